@@ -1,0 +1,5 @@
+use super::{Bench, Error};
+
+pub fn run(_: &Bench) -> Result<(), Error> {
+    Ok(())
+}

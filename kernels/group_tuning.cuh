@@ -1,0 +1,2 @@
+// Tuning numbers of the aggregating kernels.
+#pragma once

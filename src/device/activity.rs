@@ -1,0 +1,53 @@
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// Something that a [`Stream`](super::Stream) counts: the work it did, and the strategies taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Counter {
+    /// Bytes copied from the host.
+    BytesToDevice,
+    /// Bytes copied to the host.
+    BytesToHost,
+    /// Kernels launched.
+    KernelLaunches,
+    /// Nanoseconds that copies took on the device. Only the SQL operators' streams time them.
+    CopyTime,
+    /// Nanoseconds that kernels took on the device. Only the SQL operators' streams time them.
+    KernelTime,
+    /// Nanoseconds spent compiling kernels, or loading them from the cache.
+    CompileTime,
+    /// Inputs folded by the scalar reduction.
+    Reduce,
+    /// Inputs folded by runs of equal keys.
+    ReduceByKey,
+    /// Inputs aggregated in shared memory, in whole or in part.
+    SharedTable,
+    /// Inputs aggregated in the global hash table, in whole or in part.
+    GlobalTable,
+    /// Times that a hash table grew.
+    TableGrowths,
+    /// Inputs split by hash, and aggregated part by part.
+    Partitioned,
+    /// Selections finished by the priority queue.
+    PriorityQueue,
+    /// Selections finished by sorting.
+    Sort,
+}
+
+/// The values of all counters.
+#[derive(Debug, Default)]
+pub(super) struct Activity([AtomicU64; Counter::Sort as usize + 1]);
+
+impl Activity {
+    pub fn add(&self, counter: Counter, amount: u64) {
+        self.0[counter as usize].fetch_add(amount, Ordering::Relaxed);
+    }
+
+    pub fn get(&self, counter: Counter) -> u64 {
+        self.0[counter as usize].load(Ordering::Relaxed)
+    }
+
+    pub fn take(&self, counter: Counter) -> u64 {
+        self.0[counter as usize].swap(0, Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,257 @@
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::fmt;
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use parking_lot::Mutex;
+
+use super::error::{Error, Result, check};
+use super::libraries;
+use super::memory::Budget;
+use super::module::Modules;
+use super::nvrtc::Nvrtc;
+use super::staging::StagingPool;
+use super::stream::{Queue, Stream};
+
+const OLDEST_CAPABILITY: (i32, i32) = (7, 5);
+
+/// The outcome of opening each card so far. An open card stays open for the life of the process.
+static OPENED: Mutex<BTreeMap<usize, Result<Device>>> = Mutex::new(BTreeMap::new());
+
+/// One GPU. Copies of it share a context, memory pools and compiled kernels.
+#[derive(Clone, Copy)]
+pub struct Device(pub(super) &'static Context);
+
+/// A handle that the driver lets any thread use.
+#[derive(Debug, PartialEq)]
+pub(super) struct Handle<T>(pub *mut T);
+
+// SAFETY: the driver's objects are thread-safe, and the pointer is never read through.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+pub(super) struct Context {
+    raw: Handle<sys::CUctx_st>,
+    pub pool: Handle<sys::CUmemPoolHandle_st>,
+    pub nvrtc: &'static Nvrtc,
+    pub modules: Modules,
+    pub staging: StagingPool,
+    pub idle_queues: Mutex<Vec<&'static Queue>>,
+    name: String,
+    capability: (i32, i32),
+    multiprocessors: usize,
+    shared_bytes: usize,
+    pub memory_bytes: usize,
+}
+
+impl Device {
+    /// Opens the GPU with the given number, counting from 0.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        static OPENING: Mutex<()> = Mutex::new(());
+        if let Some(outcome) = Self::opened(ordinal) {
+            return outcome;
+        }
+        let _one_at_a_time = OPENING.lock();
+        Self::opened(ordinal).unwrap_or_else(|| {
+            let outcome = Context::new(ordinal).map(|context| Self(Box::leak(Box::new(context))));
+            // A card that is full now may have room later.
+            if !matches!(outcome, Err(Error::OutOfMemory(_))) {
+                OPENED.lock().insert(ordinal, outcome.clone());
+            }
+            outcome
+        })
+    }
+
+    /// The outcome of [`Self::open`], if it is known without waiting.
+    pub(crate) fn opened(ordinal: usize) -> Option<Result<Self>> {
+        OPENED.lock().get(&ordinal).cloned()
+    }
+
+    /// Fails if the card is known to be unusable, without the cost of starting it.
+    pub(crate) fn probe(ordinal: usize) -> Result<()> {
+        libraries::load()?;
+        Self::opened(ordinal).transpose().map(drop)
+    }
+
+    /// The card's name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The page-locked host memory that is held for copies to and from this card.
+    pub fn page_locked_bytes(&self) -> usize {
+        self.0.staging.bytes()
+    }
+
+    /// A new stream, whose allocations are limited only by the card.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(*self, Arc::new(Budget::default()), false)
+    }
+
+    pub(crate) fn capability(&self) -> (i32, i32) {
+        self.0.capability
+    }
+
+    pub(crate) fn multiprocessors(&self) -> usize {
+        self.0.multiprocessors
+    }
+
+    /// The most shared memory that a block can have.
+    pub(crate) fn shared_bytes(&self) -> usize {
+        self.0.shared_bytes
+    }
+
+    /// Gives the memory that the pool holds unused back to the card.
+    pub(crate) fn trim(&self) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the pool is valid, and trimming leaves live allocations alone.
+        check(
+            unsafe { sys::cuMemPoolTrimTo(self.0.pool.0, 0) },
+            "trim its pool",
+        )
+    }
+
+    /// Makes this the calling thread's device, as nearly every driver call requires.
+    pub(super) fn bind(&self) -> Result<()> {
+        // SAFETY: the context is never released.
+        check(
+            unsafe { sys::cuCtxSetCurrent(self.0.raw.0) },
+            "select the GPU",
+        )
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.0.name).finish()
+    }
+}
+
+impl Context {
+    fn new(ordinal: usize) -> Result<Self> {
+        let nvrtc = libraries::load()?;
+        let card = Card::find(ordinal)?;
+        let name = card.name()?;
+        let capability = (
+            card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        );
+        if capability < OLDEST_CAPABILITY {
+            return Err(Error::Unavailable(format!(
+                "{name} has compute capability {}.{}, and {}.{} (Turing) or newer is needed",
+                capability.0, capability.1, OLDEST_CAPABILITY.0, OLDEST_CAPABILITY.1
+            )));
+        }
+        if card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
+            return Err(Error::Unavailable(format!(
+                "{name} does not offer stream-ordered memory allocation"
+            )));
+        }
+        let (mut raw, mut memory_bytes) = (ptr::null_mut(), 0);
+        // SAFETY: the card is valid, and each call writes only the value passed to it.
+        unsafe {
+            check(
+                sys::cuDeviceTotalMem_v2(&mut memory_bytes, card.0),
+                "read the memory size",
+            )?;
+            check(
+                sys::cuDevicePrimaryCtxRetain(&mut raw, card.0),
+                "create a context",
+            )?;
+            check(sys::cuCtxSetCurrent(raw), "select the GPU")?;
+        }
+        let count = |attribute| card.attribute(attribute).map(|value| value as usize);
+        Ok(Self {
+            raw: Handle(raw),
+            pool: card.memory_pool()?,
+            nvrtc,
+            modules: Modules::default(),
+            staging: StagingPool::default(),
+            idle_queues: Mutex::default(),
+            name,
+            capability,
+            multiprocessors: count(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: count(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            memory_bytes,
+        })
+    }
+}
+
+/// A card that the driver has listed.
+struct Card(sys::CUdevice);
+
+impl Card {
+    fn find(ordinal: usize) -> Result<Self> {
+        let (mut count, mut card) = (0, 0);
+        // SAFETY: the driver's library is loaded, and each call writes one integer.
+        unsafe {
+            match sys::cuInit(0) {
+                sys::CUresult::CUDA_SUCCESS => {
+                    check(sys::cuDeviceGetCount(&mut count), "count the GPUs")?
+                }
+                sys::CUresult::CUDA_ERROR_NO_DEVICE => {}
+                status => {
+                    return Err(Error::Unavailable(format!(
+                        "the NVIDIA driver did not start ({status:?}). Check that `nvidia-smi` works"
+                    )));
+                }
+            }
+            if count == 0 {
+                return Err(Error::Unavailable(
+                    "the NVIDIA driver sees no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+                        .into(),
+                ));
+            }
+            if ordinal >= count as usize {
+                return Err(Error::Unavailable(format!(
+                    "cuda.device is {ordinal}, and the GPUs here are numbered 0 to {}",
+                    count - 1
+                )));
+            }
+            check(sys::cuDeviceGet(&mut card, ordinal as i32), "find the GPU")?;
+        }
+        Ok(Self(card))
+    }
+
+    fn name(&self) -> Result<String> {
+        let mut name = [0; 256];
+        // SAFETY: the driver writes at most 255 bytes, so the last one still ends the string.
+        unsafe {
+            check(
+                sys::cuDeviceGetName(name.as_mut_ptr(), 255, self.0),
+                "name the GPU",
+            )?;
+            Ok(CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned())
+        }
+    }
+
+    fn attribute(&self, attribute: Attribute) -> Result<i32> {
+        let mut value = 0;
+        // SAFETY: the call writes one integer.
+        let status = unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, self.0) };
+        check(status, "describe the GPU").map(|()| value)
+    }
+
+    /// A pool of our own, which keeps freed memory: mapping it again would cost more than a query.
+    fn memory_pool(&self) -> Result<Handle<sys::CUmemPoolHandle_st>> {
+        let (mut pool, mut keep) = (ptr::null_mut(), u64::MAX);
+        // SAFETY: zero is a valid value of every field, and the threshold is a 64-bit integer.
+        unsafe {
+            let mut properties: sys::CUmemPoolProps = std::mem::zeroed();
+            properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+            properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+            properties.location.id = self.0;
+            check(
+                sys::cuMemPoolCreate(&mut pool, &properties),
+                "create a memory pool",
+            )?;
+            let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+            let status = sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut keep).cast());
+            check(status, "set up a memory pool")?;
+        }
+        Ok(Handle(pool))
+    }
+}

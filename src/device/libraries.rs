@@ -1,0 +1,138 @@
+//! Finds the driver and NVRTC at run time.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use cudarc::driver::sys;
+use libloading::Library;
+
+use super::error::{Error, Result, check};
+use super::nvrtc::Nvrtc;
+
+/// The variable that names one NVRTC library to use.
+const NVRTC_VARIABLE: &str = "DATAFUSION_CUDA_NVRTC";
+const OLDEST_CUDA: i32 = 12;
+const NEWEST_CUDA: i32 = 13;
+
+/// Loads both libraries, once for the process, and touches no card.
+pub(super) fn load() -> Result<&'static Nvrtc> {
+    static LOADED: OnceLock<Result<Nvrtc>> = OnceLock::new();
+    LOADED
+        .get_or_init(|| find_nvrtc(driver_version()?))
+        .as_ref()
+        .map_err(Clone::clone)
+}
+
+/// The newest major version of CUDA that the driver runs.
+fn driver_version() -> Result<i32> {
+    // SAFETY: this only loads the driver's library, whose initialisers are sound to run.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::Unavailable(
+            "the NVIDIA driver (libcuda.so.1) was not found. Install it, or start the container \
+             with `--gpus all`"
+                .into(),
+        ));
+    }
+    let mut version = 0;
+    // SAFETY: the call writes one integer, and is allowed before `cuInit`.
+    let status = unsafe { sys::cuDriverGetVersion(&mut version) };
+    check(status, "report its version")
+        .map_err(|error| Error::Unavailable(format!("{error}. Reinstall the NVIDIA driver")))?;
+    if version / 1000 < OLDEST_CUDA {
+        return Err(Error::Unavailable(format!(
+            "the NVIDIA driver supports CUDA {}.{} only. Install driver 525 or newer",
+            version / 1000,
+            version % 1000 / 10
+        )));
+    }
+    Ok(version / 1000)
+}
+
+/// A driver loads only kernels from a compiler of its own major version, or an older one.
+fn find_nvrtc(driver: i32) -> Result<Nvrtc> {
+    if let Some(path) = env::var_os(NVRTC_VARIABLE) {
+        let refuse = |why: String| {
+            Error::Unavailable(format!(
+                "{NVRTC_VARIABLE} names {path:?}, {why}. Point it at an NVRTC library, or unset it"
+            ))
+        };
+        let nvrtc = open(Path::new(&path))
+            .map_err(|error| refuse(format!("which did not load as NVRTC ({error})")))?;
+        if !(OLDEST_CUDA..=driver).contains(&nvrtc.version.0) {
+            return Err(refuse(format!(
+                "which is NVRTC {}, and the driver runs CUDA {OLDEST_CUDA} to {driver}",
+                nvrtc.version.0
+            )));
+        }
+        return Ok(nvrtc);
+    }
+    let names: Vec<String> = (OLDEST_CUDA..=driver.min(NEWEST_CUDA))
+        .rev()
+        .map(|major| format!("libnvrtc.so.{major}"))
+        .collect();
+    let on_loader_path = names.iter().map(PathBuf::from);
+    let installed = names.iter().flat_map(|name| installed(name));
+    on_loader_path
+        .chain(installed)
+        .find_map(|path| open(&path).ok())
+        .ok_or_else(|| {
+            Error::Unavailable(format!(
+                "NVRTC ({}) was not found. Run `pip install nvidia-cuda-nvrtc-cu12`, install the \
+                 CUDA toolkit, or set {NVRTC_VARIABLE} to the library's path",
+                names.join(" or ")
+            ))
+        })
+}
+
+/// The copies of the library `name` in CUDA toolkits and in NVIDIA's pip packages.
+fn installed(name: &str) -> Vec<PathBuf> {
+    let escaped = |path: PathBuf| glob::Pattern::escape(&path.to_string_lossy());
+    let variable = |name: &str| env::var_os(name).map(PathBuf::from);
+
+    let toolkits = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"]
+        .into_iter()
+        .filter_map(variable)
+        .map(escaped)
+        .chain(["/usr/local/cuda*".into(), "/opt/cuda".into()])
+        .map(|root| format!("{root}/lib*/{name}"));
+
+    // The parent of each folder on `PATH` covers the system's Python and active environments.
+    let search_path = env::var_os("PATH").unwrap_or_default();
+    let home = dirs::home_dir();
+    let pythons = variable("VIRTUAL_ENV")
+        .into_iter()
+        .chain(env::split_paths(&search_path).filter_map(|bin| Some(bin.parent()?.to_owned())))
+        .chain(home.iter().map(|home| home.join(".local")))
+        .filter(|prefix| prefix.is_absolute())
+        .map(escaped)
+        .chain(
+            home.iter()
+                .map(|home| escaped(home.clone()) + "/.pyenv/versions/*"),
+        )
+        .map(|prefix| format!("{prefix}/lib*/python3*/*-packages/nvidia/*/lib/{name}"));
+
+    toolkits
+        .chain(pythons)
+        .flat_map(|pattern| matches(&pattern))
+        .collect()
+}
+
+fn matches(pattern: &str) -> impl Iterator<Item = PathBuf> + use<> {
+    glob::glob(pattern).into_iter().flatten().flatten()
+}
+
+fn open(path: &Path) -> std::result::Result<Nvrtc, libloading::Error> {
+    // NVRTC loads its builtins by name, so a copy off the loader's path needs them loaded first.
+    let builtins = path
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .map(|folder| glob::Pattern::escape(&folder.to_string_lossy()))
+        .into_iter()
+        .flat_map(|folder| matches(&format!("{folder}/libnvrtc-builtins.so.*")))
+        // SAFETY: NVIDIA's libraries have initialisers that are sound to run.
+        .filter_map(|path| unsafe { Library::new(path) }.ok())
+        .collect();
+    // SAFETY: as above, and the library has NVRTC's name, so its functions have NVRTC's types.
+    unsafe { Nvrtc::new(Library::new(path)?, builtins) }
+}

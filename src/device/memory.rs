@@ -1,0 +1,262 @@
+//! Device memory: stream-ordered, and counted against one budget.
+
+use std::fmt;
+use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use cudarc::driver::sys;
+use parking_lot::Mutex;
+
+use super::error::{Error, Result, check};
+use super::stream::{Queue, Stream};
+
+/// Allocations are whole multiples of this, so a kernel may load the last bytes as a full vector.
+const GRAIN: usize = 16;
+
+/// The device memory that a session holds, and may hold.
+#[derive(Debug)]
+pub(crate) struct Budget {
+    used: AtomicUsize,
+    limit: AtomicUsize,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self {
+            used: AtomicUsize::new(0),
+            limit: AtomicUsize::new(usize::MAX),
+        }
+    }
+}
+
+impl Budget {
+    pub fn used(&self) -> usize {
+        self.used.load(Ordering::Relaxed)
+    }
+
+    pub fn set_limit(&self, limit: Option<usize>) {
+        self.limit
+            .store(limit.unwrap_or(usize::MAX), Ordering::Relaxed);
+    }
+
+    fn limit(&self) -> usize {
+        self.limit.load(Ordering::Relaxed)
+    }
+
+    fn take(&self, bytes: usize) -> Result<()> {
+        let limit = self.limit();
+        let grow = |used: usize| used.checked_add(bytes).filter(|total| *total <= limit);
+        match self
+            .used
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, grow)
+        {
+            Ok(_) => Ok(()),
+            Err(used) => Err(Error::OutOfMemory(format!(
+                "{bytes} more bytes are needed, {used} are in use, and cuda.memory_limit is \
+                 {limit}. Raise the limit, or unpin a table"
+            ))),
+        }
+    }
+
+    fn give_back(&self, bytes: usize) {
+        self.used.fetch_sub(bytes, Ordering::Relaxed);
+    }
+}
+
+/// Untyped device memory. It is freed after the last work that was given its address.
+pub(crate) struct Buffer {
+    address: u64,
+    bytes: usize,
+    /// The stream that writes the buffer, and frees it.
+    home: Stream,
+    /// The other queues that have read it since.
+    readers: Mutex<Vec<&'static Queue>>,
+}
+
+fn padded(bytes: usize) -> usize {
+    bytes.max(1).saturating_add(GRAIN - 1) / GRAIN * GRAIN
+}
+
+impl Stream {
+    /// Allocates `bytes` of uninitialised memory.
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        let queue = self.bind()?;
+        let (context, size) = (self.device().0, padded(bytes));
+        let too_large = || {
+            Error::OutOfMemory(format!(
+                "{size} more bytes are needed, and the card has {} in all, of which this session \
+                 uses {}. Unpin a table, or pin fewer columns",
+                context.memory_bytes,
+                self.budget().used()
+            ))
+        };
+        if size > context.memory_bytes {
+            return Err(too_large());
+        }
+        self.budget().take(size)?;
+        let mut address = 0;
+        // SAFETY: both handles live for ever, and the call writes one address.
+        let status = unsafe {
+            sys::cuMemAllocFromPoolAsync(&mut address, size, context.pool.0, queue.raw.0)
+        };
+        if let Err(error) = check(status, "allocate memory") {
+            self.budget().give_back(size);
+            return Err(match error {
+                Error::OutOfMemory(_) => too_large(),
+                other => other,
+            });
+        }
+        Ok(Buffer {
+            address,
+            bytes,
+            home: self.clone(),
+            readers: Mutex::default(),
+        })
+    }
+
+    /// Allocates `bytes` of zeros.
+    pub(crate) fn zeroed(&self, bytes: usize) -> Result<Buffer> {
+        let mut buffer = self.allocate(bytes)?;
+        self.fill(&mut buffer, 0, bytes, 0)?;
+        Ok(buffer)
+    }
+
+    /// About how much more this stream could allocate.
+    pub(crate) fn available_bytes(&self) -> usize {
+        let limit = self.budget().limit().min(self.device().0.memory_bytes);
+        limit.saturating_sub(self.budget().used())
+    }
+
+    /// Sets `bytes` bytes of `target`, from `offset` on, to `value`.
+    pub(crate) fn fill(
+        &self,
+        target: &mut Buffer,
+        offset: usize,
+        bytes: usize,
+        value: u8,
+    ) -> Result<()> {
+        target.check_range(offset, bytes)?;
+        if bytes == 0 {
+            return Ok(());
+        }
+        let address = target.write_on(self)? + offset as u64;
+        // SAFETY: the range lies in the buffer, which is freed after this work.
+        let status = unsafe { sys::cuMemsetD8Async(address, value, bytes, self.bind()?.raw.0) };
+        check(status, "clear memory")
+    }
+
+    /// Copies `bytes` bytes from an offset in one buffer to an offset in another.
+    pub(crate) fn copy(
+        &self,
+        (source, from): (&Buffer, usize),
+        (target, to): (&mut Buffer, usize),
+        bytes: usize,
+    ) -> Result<()> {
+        source.check_range(from, bytes)?;
+        target.check_range(to, bytes)?;
+        if bytes == 0 {
+            return Ok(());
+        }
+        let from = source.read_on(self)? + from as u64;
+        let to = target.write_on(self)? + to as u64;
+        // SAFETY: both ranges lie in their buffers, which are freed after this work.
+        let status = unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.bind()?.raw.0) };
+        check(status, "copy device memory")
+    }
+}
+
+impl Buffer {
+    pub fn len(&self) -> usize {
+        self.bytes
+    }
+
+    /// The address, for work on the stream that allocated or last wrote the buffer, before any
+    /// other stream has read it.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The address, for work on `stream` that only reads. That work follows the last write.
+    pub fn read_on(&self, stream: &Stream) -> Result<u64> {
+        if !ptr::eq(stream.queue(), self.home.queue()) {
+            let mut readers = self.readers.lock();
+            if !readers
+                .iter()
+                .any(|reader| ptr::eq(*reader, stream.queue()))
+            {
+                self.check_device(stream)?;
+                stream.bind()?.follow(self.home.queue())?;
+                readers.push(stream.queue());
+            }
+        }
+        Ok(self.address)
+    }
+
+    /// The address, for work on `stream` that writes. That work follows every earlier use.
+    pub fn write_on(&mut self, stream: &Stream) -> Result<u64> {
+        self.wait_for_readers()?;
+        if !ptr::eq(stream.queue(), self.home.queue()) {
+            self.check_device(stream)?;
+            stream.bind()?.follow(self.home.queue())?;
+            if !std::sync::Arc::ptr_eq(stream.budget(), self.home.budget()) {
+                stream.budget().take(padded(self.bytes))?;
+                self.home.budget().give_back(padded(self.bytes));
+            }
+            self.home = stream.clone();
+        }
+        Ok(self.address)
+    }
+
+    pub(super) fn check_range(&self, offset: usize, bytes: usize) -> Result<()> {
+        if offset
+            .checked_add(bytes)
+            .is_some_and(|end| end <= self.bytes)
+        {
+            return Ok(());
+        }
+        Err(Error::InvalidInput(format!(
+            "{bytes} bytes at offset {offset} lie outside a buffer of {}",
+            self.bytes
+        )))
+    }
+
+    fn check_device(&self, stream: &Stream) -> Result<()> {
+        if ptr::eq(stream.device().0, self.home.device().0) {
+            return Ok(());
+        }
+        Err(Error::InvalidInput(
+            "the data and the stream are on different GPUs".into(),
+        ))
+    }
+
+    fn wait_for_readers(&mut self) -> Result<()> {
+        let readers = self.readers.get_mut();
+        while let Some(reader) = readers.last() {
+            self.home.bind()?.follow(reader)?;
+            readers.pop();
+        }
+        Ok(())
+    }
+
+    fn free(&mut self) -> Result<()> {
+        self.wait_for_readers()?;
+        // SAFETY: the home stream follows every use of the buffer, and nothing uses it later.
+        let status = unsafe { sys::cuMemFreeAsync(self.address, self.home.bind()?.raw.0) };
+        check(status, "free memory")
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Err(error) = self.free() {
+            log::debug!("{error}");
+        }
+        self.home.budget().give_back(padded(self.bytes));
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes)", self.bytes)
+    }
+}

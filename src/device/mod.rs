@@ -1,0 +1,27 @@
+//! The GPU runtime: contexts, streams, memory and compiled kernels. Nothing else calls the driver.
+//!
+//! Every call here may block on the device or on the compiler, so asynchronous code makes them
+//! from blocking threads.
+
+mod activity;
+mod cache;
+mod context;
+mod error;
+mod event;
+mod headers;
+mod libraries;
+mod memory;
+mod module;
+mod nvrtc;
+mod staging;
+mod stream;
+
+pub use activity::Counter;
+pub use context::Device;
+pub use error::Error;
+pub use stream::Stream;
+
+pub(crate) use error::Result;
+pub(crate) use memory::{Budget, Buffer};
+pub(crate) use module::{Block, Kernel, Module, Words};
+pub(crate) use staging::Uploader;

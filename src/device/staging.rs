@@ -1,0 +1,260 @@
+//! Copies between host and device, through a pool of page-locked pages.
+//!
+//! A page goes back to the pool as soon as its copy is queued, with an event that says when it may
+//! be written again. So a thread gathers into one page while its last is on the link, and no
+//! thread waits for a page while it holds one.
+
+use std::collections::VecDeque;
+use std::{ptr, slice};
+
+use bytemuck::Pod;
+use cudarc::driver::sys;
+use parking_lot::{Condvar, Mutex};
+
+use super::activity::Counter;
+use super::context::Handle;
+use super::error::{Result, check};
+use super::event::Event;
+use super::memory::Buffer;
+use super::stream::Stream;
+
+/// On an H100 with PCIe 5, pages of 1 to 4 MiB fill the link.
+const PAGE_BYTES: usize = 2 << 20;
+/// Enough for 16 threads to gather while as many copies are queued.
+const MAX_PAGES: usize = 32;
+
+#[derive(Default)]
+pub(super) struct StagingPool {
+    state: Mutex<PoolState>,
+    returned: Condvar,
+}
+
+#[derive(Default)]
+struct PoolState {
+    /// Oldest copy first.
+    idle: VecDeque<Page>,
+    pages: usize,
+}
+
+struct Page {
+    memory: Handle<u8>,
+    copied: Event,
+}
+
+impl Page {
+    fn new() -> Result<Self> {
+        let copied = Event::new(false)?;
+        let mut memory = ptr::null_mut();
+        // SAFETY: the call writes one pointer, to as many bytes as are then zeroed.
+        unsafe {
+            check(
+                sys::cuMemHostAlloc(&mut memory, PAGE_BYTES, 0),
+                "page-lock host memory",
+            )?;
+            memory.cast::<u8>().write_bytes(0, PAGE_BYTES);
+        }
+        Ok(Self {
+            memory: Handle(memory.cast()),
+            copied,
+        })
+    }
+}
+
+impl StagingPool {
+    pub fn bytes(&self) -> usize {
+        self.state.lock().pages * PAGE_BYTES
+    }
+
+    /// A page whose copy is over, else a new one, else the one that will be free first.
+    fn take(&self) -> Result<Page> {
+        let mut state = self.state.lock();
+        loop {
+            let free = state
+                .idle
+                .iter()
+                .take(2)
+                .position(|page| page.copied.is_over());
+            if free.is_none() && state.pages < MAX_PAGES {
+                state.pages += 1;
+                drop(state);
+                return Page::new().inspect_err(|_| {
+                    self.state.lock().pages -= 1;
+                    self.returned.notify_one();
+                });
+            }
+            match state.idle.remove(free.unwrap_or(0)) {
+                Some(page) => return Ok(page),
+                None => self.returned.wait(&mut state),
+            }
+        }
+    }
+}
+
+/// A page that no copy is using, on loan to one stream.
+struct Loan<'a> {
+    stream: &'a Stream,
+    page: Option<Page>,
+    memory: *mut u8,
+}
+
+impl<'a> Loan<'a> {
+    fn new(stream: &'a Stream) -> Result<Self> {
+        stream.bind()?;
+        let page = stream.device().0.staging.take()?;
+        let copied = page.copied.wait();
+        let loan = Self {
+            stream,
+            memory: page.memory.0,
+            page: Some(page),
+        };
+        copied.map(|()| loan)
+    }
+
+    fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the page is initialised and never freed, and this loan alone uses it.
+        unsafe { slice::from_raw_parts_mut(self.memory, PAGE_BYTES) }
+    }
+}
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        let Some(page) = self.page.take() else { return };
+        // The next borrower must wait for whatever was queued with this page.
+        if page.copied.record(self.stream.queue()).is_err() {
+            let _ = self.stream.synchronize();
+        }
+        let pool = &self.stream.device().0.staging;
+        pool.state.lock().idle.push_back(page);
+        pool.returned.notify_one();
+    }
+}
+
+/// Fills a buffer from the host, front to back, gathering small pieces into large copies.
+pub(crate) struct Uploader<'a> {
+    stream: &'a Stream,
+    target: Buffer,
+    sent: usize,
+    loan: Option<Loan<'a>>,
+    staged: usize,
+}
+
+impl<'a> Uploader<'a> {
+    /// Allocates a buffer of `bytes` bytes to fill.
+    pub fn new(stream: &'a Stream, bytes: usize) -> Result<Self> {
+        Ok(Self {
+            stream,
+            target: stream.allocate(bytes)?,
+            sent: 0,
+            loan: None,
+            staged: 0,
+        })
+    }
+
+    /// The device address that the next byte will have.
+    pub fn next_address(&self) -> u64 {
+        self.target.address() + (self.sent + self.staged) as u64
+    }
+
+    /// Appends `bytes`.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.write_with(bytes.len(), |first, out: &mut [u8]| {
+            out.copy_from_slice(&bytes[first..first + out.len()]);
+        })
+    }
+
+    /// Appends `count` values. `fill` gets them in pieces, each with the index of its first value.
+    /// All that was written before must be a whole number of such values, and `fill` must not copy
+    /// to or from the device.
+    pub fn write_with<T: Pod>(
+        &mut self,
+        count: usize,
+        mut fill: impl FnMut(usize, &mut [T]),
+    ) -> Result<()> {
+        let mut first = 0;
+        while first < count {
+            if PAGE_BYTES - self.staged < size_of::<T>() {
+                self.flush()?;
+            }
+            let loan = match &mut self.loan {
+                Some(loan) => loan,
+                none => none.insert(Loan::new(self.stream)?),
+            };
+            let piece = (count - first).min((PAGE_BYTES - self.staged) / size_of::<T>());
+            let end = self.staged + piece * size_of::<T>();
+            fill(
+                first,
+                bytemuck::cast_slice_mut(&mut loan.bytes()[self.staged..end]),
+            );
+            self.staged = end;
+            first += piece;
+        }
+        Ok(())
+    }
+
+    /// Queues the last copy, and does not wait for it.
+    pub fn finish(mut self) -> Result<Buffer> {
+        self.flush()?;
+        Ok(self.target)
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let Some(loan) = self.loan.take() else {
+            return Ok(());
+        };
+        let bytes = std::mem::take(&mut self.staged);
+        self.target.check_range(self.sent, bytes)?;
+        let target = self.next_address();
+        self.stream.timed(Counter::CopyTime, |raw| {
+            // SAFETY: the range lies in the buffer, and the page is not lent again before the copy
+            // is over.
+            let status =
+                unsafe { sys::cuMemcpyHtoDAsync_v2(target, loan.memory.cast(), bytes, raw) };
+            check(status, "copy to the GPU")
+        })?;
+        self.stream.add(Counter::BytesToDevice, bytes as u64);
+        self.sent += bytes;
+        Ok(())
+    }
+}
+
+impl Stream {
+    /// Queues a copy of `values` to a new buffer.
+    pub(crate) fn upload<T: Pod>(&self, values: &[T]) -> Result<Buffer> {
+        let mut uploader = Uploader::new(self, size_of_val(values))?;
+        uploader.write(bytemuck::cast_slice(values))?;
+        uploader.finish()
+    }
+
+    /// Waits for the work queued so far, and reads `count` values from byte `offset` of `source`.
+    pub(crate) fn download<T: Pod>(
+        &self,
+        source: &Buffer,
+        offset: usize,
+        count: usize,
+    ) -> Result<Vec<T>> {
+        source.check_range(offset, count.saturating_mul(size_of::<T>()))?;
+        let address = source.read_on(self)? + offset as u64;
+        let mut values = Vec::with_capacity(count);
+        while values.len() < count {
+            let bytes = (count - values.len()).min(PAGE_BYTES / size_of::<T>()) * size_of::<T>();
+            let from = address + size_of_val(&values[..]) as u64;
+            let mut loan = Loan::new(self)?;
+            self.timed(Counter::CopyTime, |raw| {
+                // SAFETY: the range lies in the buffer, and the page is not read, or lent again,
+                // before the copy is over.
+                let status =
+                    unsafe { sys::cuMemcpyDtoHAsync_v2(loan.memory.cast(), from, bytes, raw) };
+                check(status, "copy from the GPU")
+            })?;
+            self.synchronize()?;
+            values.extend_from_slice(bytemuck::cast_slice(&loan.bytes()[..bytes]));
+            self.add(Counter::BytesToHost, bytes as u64);
+        }
+        Ok(values)
+    }
+
+    /// Waits for the work queued so far, and reads the value at the start of `source`.
+    pub(crate) fn read<T: Pod>(&self, source: &Buffer) -> Result<T> {
+        Ok(self.download(source, 0, 1)?[0])
+    }
+}

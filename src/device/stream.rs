@@ -1,0 +1,206 @@
+use std::fmt;
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys;
+use parking_lot::Mutex;
+
+use super::activity::{Activity, Counter};
+use super::context::{Device, Handle};
+use super::error::{Result, check};
+use super::event::Event;
+use super::memory::Budget;
+
+/// An ordered sequence of work on a [`Device`]. Clones are the same stream.
+///
+/// Data may pass freely between the streams of one device: each use waits for the last write.
+#[derive(Clone)]
+pub struct Stream(Arc<Lease>);
+
+/// One use of a pooled queue.
+struct Lease {
+    device: Device,
+    queue: &'static Queue,
+    budget: Arc<Budget>,
+    activity: Activity,
+    /// The work whose time is not counted yet, if this stream times its work.
+    spans: Option<Mutex<Vec<Span>>>,
+}
+
+struct Span {
+    counter: Counter,
+    start: Event,
+    end: Event,
+}
+
+/// One of the driver's streams. Queues are pooled and never destroyed.
+pub(super) struct Queue {
+    pub raw: Handle<sys::CUstream_st>,
+    marker: Mutex<Event>,
+    idle_timers: Mutex<Vec<Event>>,
+}
+
+impl Queue {
+    fn new() -> Result<Self> {
+        let mut raw = ptr::null_mut();
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the call writes one handle.
+        check(
+            unsafe { sys::cuStreamCreate(&mut raw, flags) },
+            "create a stream",
+        )?;
+        Ok(Self {
+            raw: Handle(raw),
+            marker: Mutex::new(Event::new(false)?),
+            idle_timers: Mutex::default(),
+        })
+    }
+
+    /// Makes this queue's later work wait for all that `other` has queued so far.
+    pub fn follow(&self, other: &Self) -> Result<()> {
+        let marker = self.marker.lock();
+        marker.record(other)?;
+        // SAFETY: both handles live for ever.
+        check(
+            unsafe { sys::cuStreamWaitEvent(self.raw.0, marker.0.0, 0) },
+            "order two streams",
+        )
+    }
+
+    fn timer(&self) -> Result<Event> {
+        let idle = self.idle_timers.lock().pop();
+        let timer = idle.map_or_else(|| Event::new(true), Ok)?;
+        timer.record(self)?;
+        Ok(timer)
+    }
+}
+
+impl Stream {
+    pub(crate) fn new(device: Device, budget: Arc<Budget>, timed: bool) -> Result<Self> {
+        let idle = device.0.idle_queues.lock().pop();
+        let queue = match idle {
+            Some(queue) => queue,
+            None => {
+                device.bind()?;
+                Box::leak(Box::new(Queue::new()?))
+            }
+        };
+        Ok(Self(Arc::new(Lease {
+            device,
+            queue,
+            budget,
+            activity: Activity::default(),
+            spans: timed.then(Mutex::default),
+        })))
+    }
+
+    /// The device that runs this stream.
+    pub fn device(&self) -> Device {
+        self.0.device
+    }
+
+    /// Waits for all the work queued so far.
+    pub fn synchronize(&self) -> Result<()> {
+        let queue = self.bind()?;
+        // SAFETY: the handle lives for ever.
+        check(
+            unsafe { sys::cuStreamSynchronize(queue.raw.0) },
+            "finish its work",
+        )
+    }
+
+    /// What `counter` has come to on this stream.
+    pub fn count(&self, counter: Counter) -> u64 {
+        self.0.activity.get(counter)
+    }
+
+    /// Adds one to `counter`.
+    pub(crate) fn note(&self, counter: Counter) {
+        self.add(counter, 1);
+    }
+
+    /// Reads `counter` and resets it. Times cover the work that has finished.
+    pub(crate) fn take_count(&self, counter: Counter) -> u64 {
+        if matches!(counter, Counter::CopyTime | Counter::KernelTime) {
+            self.count_finished_spans();
+        }
+        self.0.activity.take(counter)
+    }
+
+    pub(crate) fn budget(&self) -> &Arc<Budget> {
+        &self.0.budget
+    }
+
+    pub(super) fn add(&self, counter: Counter, amount: u64) {
+        self.0.activity.add(counter, amount);
+    }
+
+    pub(super) fn queue(&self) -> &'static Queue {
+        self.0.queue
+    }
+
+    /// Readies the calling thread for driver calls on this stream's queue.
+    pub(super) fn bind(&self) -> Result<&'static Queue> {
+        self.0.device.bind().map(|()| self.0.queue)
+    }
+
+    /// Queues `work`, and counts the device's time for it under `counter`.
+    pub(super) fn timed(
+        &self,
+        counter: Counter,
+        work: impl FnOnce(sys::CUstream) -> Result<()>,
+    ) -> Result<()> {
+        let queue = self.bind()?;
+        let Some(spans) = &self.0.spans else {
+            return work(queue.raw.0);
+        };
+        let start = queue.timer()?;
+        work(queue.raw.0)?;
+        let end = queue.timer()?;
+        spans.lock().push(Span {
+            counter,
+            start,
+            end,
+        });
+        Ok(())
+    }
+
+    fn count_finished_spans(&self) {
+        let Some(spans) = &self.0.spans else { return };
+        let mut spans = spans.lock();
+        if spans.is_empty() || self.bind().is_err() {
+            return;
+        }
+        let mut finished = 0;
+        for span in spans.iter() {
+            let Some(time) = span.end.nanoseconds_since(&span.start) else {
+                break;
+            };
+            self.add(span.counter, time);
+            finished += 1;
+        }
+        self.0.recycle(spans.drain(..finished));
+    }
+}
+
+impl Lease {
+    fn recycle(&self, spans: impl Iterator<Item = Span>) {
+        let timers = spans.flat_map(|span| [span.start, span.end]);
+        self.queue.idle_timers.lock().extend(timers);
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(spans) = self.spans.take() {
+            self.recycle(spans.into_inner().into_iter());
+        }
+        self.device.0.idle_queues.lock().push(self.queue);
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Stream").field(&self.0.device).finish()
+    }
+}

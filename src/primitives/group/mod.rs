@@ -1,0 +1,1 @@
+//! Aggregation: the scalar reduction and the hash map.

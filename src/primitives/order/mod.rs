@@ -1,0 +1,1 @@
+//! Ordering: the priority queue, selection and sorting.

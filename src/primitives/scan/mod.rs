@@ -1,0 +1,1 @@
+//! The single-pass scan, and what is built on it.
