@@ -1,0 +1,115 @@
+// A cell is a 64-bit word that many threads update at once. `cell + n` is the same entry's word
+// `n` further on. Both kinds have the same methods, so one `Group::apply` serves both memories.
+#pragma once
+#include "common.cuh"
+
+// Adds `part` and a carry to one limb of a wide number, and returns the carry into the next.
+template <class Limb>
+INLINE bool add_limb(Limb* limb, Limb part, bool carry) {
+  Limb sum = part + carry;
+  if (sum == 0) return carry;
+  return (Limb)(atomicAdd(limb, sum) + sum) < sum;
+}
+
+struct GlobalCell {
+  u64* word;
+
+  INLINE GlobalCell operator+(int n) const { return {word + n}; }
+  INLINE u64 load() const { return peek(word); }
+  INLINE void store(u64 value) const { *(volatile u64*)word = value; }
+  INLINE void fence() const { __threadfence(); }
+
+  // Returns the old word.
+  INLINE u64 compare_exchange(u64 expected, u64 desired) const {
+    return atomicCAS(word, expected, desired);
+  }
+
+  INLINE void add(u64 value) const {
+    if (value) atomicAdd(word, value);
+  }
+
+  // Adds a little-endian number of N words.
+  template <int N>
+  INLINE void add_wide(const u64* value) const {
+    bool carry = false;
+#pragma unroll
+    for (int i = 0; i < N; i++) carry = add_limb(word + i, value[i], carry);
+  }
+
+  INLINE void add_float(f64 value) const {
+    if (value != 0) atomicAdd((f64*)word, value);
+  }
+
+  INLINE void max(u64 value) const {
+    if (value > load()) atomicMax(word, value);
+  }
+
+  INLINE void bit_or(u64 value) const {
+    if (value & ~load()) atomicOr(word, value);
+  }
+
+  INLINE void bit_xor(u64 value) const {
+    if (value) atomicXor(word, value);
+  }
+};
+
+// Shared memory has 32-bit atomics. Its 64-bit ones are loops that collapse under contention, so
+// whatever can be done by halves is.
+struct SharedCell {
+  u64* word;
+  u32 stride;
+
+  INLINE SharedCell operator+(int n) const { return {word + n * stride, stride}; }
+  INLINE u64 load() const { return peek(word); }
+  INLINE void store(u64 value) const { atomicExch(word, value); }
+  INLINE void fence() const { __threadfence_block(); }
+
+  INLINE u64 compare_exchange(u64 expected, u64 desired) const {
+    return atomicCAS(word, expected, desired);
+  }
+
+  INLINE void add(u64 value) const { add_wide<1>(&value); }
+
+  template <int N>
+  INLINE void add_wide(const u64* value) const {
+    bool carry = false;
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      u32* halves = (u32*)(word + i * stride);
+      carry = add_limb(halves, (u32)value[i], carry);
+      carry = add_limb(halves + 1, (u32)(value[i] >> 32), carry);
+    }
+  }
+
+  INLINE void add_float(f64 value) const {
+    if (value == 0) return;
+    u64 old = load();
+    if (compare_exchange(old, bit_cast<u64>(bit_cast<f64>(old) + value)) == old) return;
+    // The lanes that lost on the same word would take turns, so one of them adds for all.
+    u32 peers = __match_any_sync(__activemask(), (u32)(word - dynamic_shared));
+    if (peers & (peers - 1)) {
+      f64 own = value;
+      value = 0;
+#pragma unroll 1
+      for (u32 rest = peers; rest; rest &= rest - 1) {
+        value += __shfl_sync(peers, own, __ffs(rest) - 1);
+      }
+    }
+    if (!(peers & lanes_below())) atomicAdd((f64*)word, value);
+  }
+
+  INLINE void max(u64 value) const {
+    if (value > load()) atomicMax(word, value);
+  }
+
+  INLINE void bit_or(u64 value) const {
+    value &= ~load();
+    if ((u32)value) atomicOr((u32*)word, (u32)value);
+    if (value >> 32) atomicOr((u32*)word + 1, (u32)(value >> 32));
+  }
+
+  INLINE void bit_xor(u64 value) const {
+    if ((u32)value) atomicXor((u32*)word, (u32)value);
+    if (value >> 32) atomicXor((u32*)word + 1, (u32)(value >> 32));
+  }
+};
