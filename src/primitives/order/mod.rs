@@ -1,1 +1,14 @@
 //! Ordering: the priority queue, selection and sorting.
+
+mod arrays;
+mod comparator;
+mod heap;
+mod queue;
+mod sample;
+mod select;
+mod sorter;
+
+pub use comparator::{Ascending, Comparator, Descending};
+pub use queue::PriorityQueue;
+
+pub(crate) use select::{OrderCode, select, sort};

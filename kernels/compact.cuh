@@ -1,0 +1,47 @@
+// Stores the rows that pass, densely and in order. The source is as for for_each.cuh.
+//
+// A tile first only tests its rows, which loads just the columns of the filter. Once it knows its
+// place, it loads the rows that passed. So a tile can be larger than its registers would hold.
+#pragma once
+#include "look_back.cuh"
+#include "operators.cuh"
+
+// A thread takes `per_thread` rows: a multiple of ROWS_PER_THREAD, and at most 32.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+    compact(Rows rows, u64 count, u32 per_thread, TileState<u64, COUNT_BYTES>* tiles, u64* total) {
+  u64 first = (grid_thread() - lane()) * per_thread + lane();
+  Rows::Raw raw[ROWS_PER_THREAD];
+
+  u32 passed = 0;
+#pragma unroll 1
+  for (u32 done = 0; done < per_thread; done += ROWS_PER_THREAD) {
+    load_rows(rows, first + done * WARP, WARP, count, raw);
+#pragma unroll
+    for (int i = 0; i < ROWS_PER_THREAD; i++) {
+      u64 row = first + (done + i) * WARP;
+      Rows::Output unused;
+      if (row < count && rows.eval(raw[i], row, unused)) passed |= 1u << (done + i);
+    }
+  }
+
+  u64 position = shuffle(grid_prefix<Sum<u64>, ROW_THREADS>(tiles, (u64)__popc(passed)), 0);
+
+#pragma unroll 1
+  for (; __any_sync(ALL_LANES, passed); passed >>= ROWS_PER_THREAD) {
+#pragma unroll
+    for (int i = 0; i < ROWS_PER_THREAD; i++) {
+      raw[i] = rows.load(passed >> i & 1 ? first + i * WARP : 0);
+    }
+#pragma unroll
+    for (int i = 0; i < ROWS_PER_THREAD; i++) {
+      u32 lanes = __ballot_sync(ALL_LANES, passed >> i & 1);
+      Rows::Output output;
+      if (passed >> i & 1 && rows.eval(raw[i], first + i * WARP, output)) {
+        rows.store(position + __popc(lanes & lanes_below()), output);
+      }
+      position += __popc(lanes);
+    }
+    first += ROWS_PER_THREAD * WARP;
+  }
+  if (last_in_grid()) *total = position;
+}

@@ -1,0 +1,44 @@
+// Collects the rows that pass and are not beyond the bound, in any order. The source defines Order,
+// Rows and ROWS_PER_THREAD.
+#pragma once
+#include "ranked.cuh"
+
+extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+    gather(Rows rows, u64 count, Selection* selection, const Ranked<Order::WORDS>* minima,
+           Ranked<Order::WORDS>* candidates, u64 capacity) {
+  __shared__ Ranked<Order::WORDS> bound;
+  bool bounded = selection->bound > 0;
+  if (bounded && threadIdx.x == 0) bound = minima[selection->bound - 1];
+  __syncthreads();
+
+  for (u64 begin = (grid_thread() - lane()) * ROWS_PER_THREAD; begin < count;
+       begin += grid_threads() * ROWS_PER_THREAD) {
+    Rows::Raw raw[ROWS_PER_THREAD];
+    load_rows(rows, begin + lane(), WARP, count, raw);
+    Ranked<Order::WORDS> elements[ROWS_PER_THREAD];
+    u32 kept = 0;
+#pragma unroll
+    for (int i = 0; i < ROWS_PER_THREAD; i++) {
+      u64 row = begin + lane() + i * WARP;
+      if (row < count && rows.eval(raw[i], row, elements[i]) &&
+          !(bounded && ByRank<Order>::less(bound, elements[i]))) {
+        kept |= 1u << i;
+      }
+    }
+    if (!__any_sync(ALL_LANES, kept)) continue;
+
+    u32 lanes[ROWS_PER_THREAD], total = 0;
+#pragma unroll
+    for (int i = 0; i < ROWS_PER_THREAD; i++) {
+      lanes[i] = __ballot_sync(ALL_LANES, kept >> i & 1);
+      total += __popc(lanes[i]);
+    }
+    u64 position = shuffle(lane() == 0 ? atomicAdd(&selection->candidates, (u64)total) : 0, 0);
+#pragma unroll
+    for (int i = 0; i < ROWS_PER_THREAD; i++) {
+      u64 mine = position + __popc(lanes[i] & lanes_below());
+      if (kept >> i & 1 && mine < capacity) candidates[mine] = elements[i];
+      position += __popc(lanes[i]);
+    }
+  }
+}

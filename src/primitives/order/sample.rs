@@ -1,0 +1,59 @@
+//! Sizes the sample of `kernels/select_sample.cuh`, and what its bound will let through.
+//!
+//! The numbers here decide only speed. Selection checks what came through, and tries again.
+
+use crate::primitives::tuning::tuned;
+
+const SELECT_UNSAMPLED_ROWS: usize = tuned("SELECT_UNSAMPLED_ROWS");
+const SAMPLE_GROUPS: usize = tuned("SAMPLE_GROUPS");
+const SAMPLE_GROUP_ROWS: usize = tuned("SAMPLE_GROUP_ROWS");
+
+/// A sample has at most one row in this many.
+const SPARSENESS: usize = 16;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sample {
+    pub groups: usize,
+    pub group_rows: usize,
+    /// The bound is the group minimum of this rank, counting from 1.
+    pub rank: usize,
+}
+
+/// What a random count with this mean exceeds about once in a million times.
+fn rarely_exceeded(mean: f64) -> f64 {
+    mean + 5.0 * mean.sqrt() + 3.0
+}
+
+impl Sample {
+    /// The sample for the least `k` of `rows`, unless a bound would save too little.
+    pub fn plan(rows: usize, k: usize) -> Option<Self> {
+        if rows <= SELECT_UNSAMPLED_ROWS || k > rows / 4 {
+            return None;
+        }
+        let groups = SAMPLE_GROUPS.min(rows / SPARSENESS);
+        // A minimum hides the rest of its group, so few groups should hold one of the least k.
+        let group_rows = (rows / (8 * k))
+            .min(rows / (groups * SPARSENESS))
+            .clamp(1, SAMPLE_GROUP_ROWS);
+        let among_least = (groups * group_rows) as f64 * k as f64 / rows as f64;
+        Some(Self {
+            groups,
+            group_rows,
+            rank: k.min(rarely_exceeded(among_least).ceil() as usize),
+        })
+    }
+
+    /// The same sample with a bound that lets more rows through, or none.
+    pub fn loosened(self) -> Option<Self> {
+        let rank = 4 * self.rank;
+        (rank < self.groups).then_some(Self { rank, ..self })
+    }
+
+    /// Room for the rows that meet the bound. A row that is filtered out is like one beyond any
+    /// bound, so this also holds where too few of the sample pass to give one.
+    pub fn capacity(self, rows: usize) -> usize {
+        let groups = (rarely_exceeded(self.rank as f64) + 8.0) / self.groups as f64;
+        let share = -(1.0 - groups.min(1.0)).ln() / self.group_rows as f64;
+        rows.min((share * rows as f64).ceil() as usize)
+    }
+}

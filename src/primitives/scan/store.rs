@@ -1,0 +1,48 @@
+//! Launches the kernels whose row programs store their own output.
+
+use super::{ROW_THREADS, Tiles, row_kernel};
+use crate::device::{Block, Result, Stream};
+use crate::primitives::{RowCode, Rows};
+
+/// Stores each row that passes at its own number.
+pub(crate) fn for_each(stream: &Stream, code: &RowCode, rows: &Rows) -> Result<()> {
+    let (count, per_thread) = (rows.count(), code.rows_in_flight());
+    if count == 0 {
+        return Ok(());
+    }
+    let module = stream.module(&row_kernel(code, per_thread, "for_each.cuh"))?;
+    let kernel = module.kernel(c"for_each", Block::of(ROW_THREADS))?;
+    let blocks = kernel.blocks_for(count, per_thread);
+    // SAFETY: the kernel touches memory only through the rows.
+    unsafe { stream.launch(kernel, blocks, &[rows.arguments(), &count]) }
+}
+
+/// Stores the rows that pass, densely and in order, and returns their number.
+pub(crate) fn compact(stream: &Stream, code: &RowCode, rows: &Rows) -> Result<usize> {
+    let (count, in_flight) = (rows.count(), code.rows_in_flight());
+    if count == 0 {
+        return Ok(0);
+    }
+    let module = stream.module(&row_kernel(code, in_flight, "compact.cuh"))?;
+    let kernel = module.kernel(c"compact", Block::of(ROW_THREADS))?;
+    // Tiles grow once they fill the device, up to the 32 rows that a thread's mask can hold.
+    let rounds = count / (kernel.resident_blocks() * ROW_THREADS * in_flight);
+    let per_thread = rounds.clamp(1, u32::BITS as usize / in_flight) * in_flight;
+    let blocks = count.div_ceil(ROW_THREADS * per_thread);
+    let tiles = Tiles::new(stream, Tiles::bytes(blocks, 0))?;
+    // SAFETY: there is a state for each block, and a count packs into the least of them.
+    unsafe {
+        stream.launch(
+            kernel,
+            blocks,
+            &[
+                rows.arguments(),
+                &count,
+                &(per_thread as u32),
+                &tiles.states(),
+                &tiles.total(),
+            ],
+        )?;
+    }
+    tiles.read_total(stream)
+}
