@@ -1,1 +1,25 @@
-//! Aggregation: the scalar reduction and the hash map.
+//! Aggregation: the scalar reduction and the hash map. `docs/aggregation.md` explains them.
+//!
+//! | Input | Strategy | Host side | Kernel |
+//! |---|---|---|---|
+//! | No key | Reduction tree | `reduce.rs` | `reduce.cuh` |
+//! | Few rows | Global table | `aggregator.rs` | `group_global.cuh` |
+//! | Few keys | Shared tables | `aggregator.rs` | `group_shared.cuh` |
+//! | Many rows and keys | Partitioned | `partition.rs` | `partition.cuh`, `group_parts.cuh` |
+
+mod aggregator;
+mod code;
+mod elements;
+mod map;
+mod partition;
+mod progress;
+mod reduce;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use map::HashMap;
+pub use reduce::reduce;
+
+pub(crate) use aggregator::Aggregator;
+pub(crate) use code::GroupCode;

@@ -1,0 +1,148 @@
+// The hash table, as a small view that works over shared or global memory.
+//
+// Entries lie densely, in the order of their insertion, and never move. An open-addressing index
+// of tags finds them. A tag is EMPTY, BUSY while its entry is being written, or the entry's number
+// under some bits of its hash. So no key is reserved, and no key is seen before it is whole.
+#pragma once
+#include "cell.cuh"
+#include "entry.cuh"
+
+// The highest bits pick a part, those from 16 up a slot, and the lowest go into the tag. So keys
+// that come part by part still spread over a table.
+template <class Group>
+INLINE u64 hash_key(const u64* key) {
+  if constexpr (Group::KEY_WORDS == 1) {
+    return mix(key[0]);
+  } else {
+    return mix(Group::hash(key));
+  }
+}
+
+template <int WORDS, class Cell>
+INLINE void load_words(Cell cell, u64* words) {
+#pragma unroll
+  for (int i = 0; i < WORDS; i++) words[i] = (cell + i).load();
+}
+
+template <class Group>
+INLINE bool same_key(const u64* a, const u64* b) {
+  if constexpr (Group::KEY_WORDS == 1) {
+    return a[0] == b[0];
+  } else {
+    return Group::equal(a, b);
+  }
+}
+
+// Memory says where the index and the entries lie: see GlobalMemory and SharedMemory.
+template <class Group, class Memory>
+struct Table : Memory {
+  typedef typename Memory::Word Word;
+  static constexpr Word EMPTY = 0, BUSY = 1, FIRST_ID = 2;
+  static constexpr int ID_BITS = Memory::ID_BITS;
+
+  // Where the search for one key stands.
+  struct Search {
+    Word slot, step, check, tag;
+
+    INLINE Word id() const { return (tag ^ check) - FIRST_ID; }
+    INLINE Word tag_of(Word id) const { return check | (id + FIRST_ID); }
+  };
+
+  INLINE Search search(const u64* key) const {
+    if constexpr (Memory::TAG_IS_KEY) {
+      // A key below the number of slots indexes them directly.
+      Word small = key[0], over = small >> __popc(this->last_slot);
+      return {(small + over * 0x9e5) & this->last_slot, 0, small << ID_BITS, EMPTY};
+    }
+    u64 hash = hash_key<Group>(key);
+    return {(Word)hash >> 16 & this->last_slot, 0, (Word)hash << ID_BITS, EMPTY};
+  }
+
+  // Steps of 1, 2, 3 and so on visit every slot of a power of two.
+  INLINE void advance(Search& at) const { at.slot = (at.slot + ++at.step) & this->last_slot; }
+
+  // Goes on to the key's tag and returns true, or stops at a tag that is empty or busy.
+  INLINE bool find(const u64* key, Search& at) const {
+    for (;; advance(at)) {
+      at.tag = peek(this->index + at.slot);
+      if (at.tag < FIRST_ID) return false;
+      if ((at.tag ^ at.check) >> ID_BITS) continue;
+      if constexpr (Memory::TAG_IS_KEY) return true;
+      u64 held[Group::KEY_WORDS];
+      load_words<Group::KEY_WORDS>(this->key(at.id()), held);
+      if (same_key<Group>(held, key)) return true;
+    }
+  }
+
+  // Finds or inserts the key of each lane that is `wanted`. The whole warp calls it, and all of it
+  // gets false if the table is full. A new entry's value is zero.
+  INLINE bool claim(bool wanted, const u64* key, Word& id) const {
+    Search at = wanted ? search(key) : Search{};
+    for (;;) {
+      if (wanted && find(key, at)) {
+        id = at.id();
+        wanted = false;
+      }
+      if (!__any_sync(ALL_LANES, wanted)) return true;
+      Word* slot = this->index + at.slot;
+      bool won = wanted && at.tag == EMPTY && atomicCAS(slot, EMPTY, BUSY) == EMPTY;
+      u32 winners = __ballot_sync(ALL_LANES, won);
+      if (!winners) {
+        __nanosleep(20);
+        continue;
+      }
+      Word first = shuffle(lane() == 0 ? this->reserve(__popc(winners)) : 0, 0);
+      if (won) {
+        id = first + __popc(winners & lanes_below());
+        if (id < this->capacity) write(id, key);
+        atomicExch(slot, id < this->capacity ? at.tag_of(id) : EMPTY);
+        wanted = false;
+      }
+      if (first + __popc(winners) > this->capacity) return false;
+      if (!__any_sync(ALL_LANES, wanted)) return true;
+    }
+  }
+
+  // Applies the entry of each lane that is `wanted`, or none of the warp's if the table is full.
+  INLINE bool insert_or_apply(bool wanted, const Entry<Group>& entry) const {
+    Word id = 0;
+    if (!claim(wanted, entry.key(), id)) return false;
+    if (wanted) Group::apply(this->value(id), entry.value());
+    return true;
+  }
+
+  INLINE void write(Word id, const u64* key) const {
+    auto cell = this->key(id);
+#pragma unroll
+    for (int i = 0; i < Group::KEY_WORDS; i++) (cell + i).store(key[i]);
+    this->clear_value(id);
+    cell.fence();
+  }
+};
+
+// A table in device memory, as the host passes it. Only the index is cleared in advance.
+template <class Group>
+struct GlobalMemory {
+  typedef u64 Word;
+  static constexpr int ID_BITS = 40;
+  static constexpr bool TAG_IS_KEY = false;
+
+  u64* index;
+  u64 last_slot;
+  u64* entries;
+  u64 capacity;
+  // The entries before this launch, and where it counts the new ones. The count may overshoot.
+  u64 size;
+  u64* added;
+
+  INLINE u64 reserve(u32 count) const { return size + atomicAdd(added, (u64)count); }
+  INLINE GlobalCell key(u64 id) const { return {entries + id * Entry<Group>::WORDS}; }
+  INLINE GlobalCell value(u64 id) const { return key(id) + Group::KEY_WORDS; }
+
+  INLINE void clear_value(u64 id) const {
+    for (int i = 0; i < Group::VALUE_WORDS; i++) value(id).word[i] = 0;
+  }
+};
+
+template <class Group>
+using GlobalTable = Table<Group, GlobalMemory<Group>>;

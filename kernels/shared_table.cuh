@@ -1,0 +1,108 @@
+// A block's own hash table, in dynamic shared memory. The program defines KEYS_FIT_IN_TAGS.
+#pragma once
+#include "group_tuning.cuh"
+#include "hash_table.cuh"
+
+// So many bytes of shared memory, and a number of keys that fit in them.
+struct SharedSize {
+  u32 bytes, keys;
+};
+
+// The index, the values, then the keys; keys and values lie word by word, which spreads them over
+// the banks. Room that few keys leave is spent on copies of each value, which threads share out by
+// their number, so that they seldom meet on a word.
+template <class Group>
+struct SharedMemory {
+  typedef u32 Word;
+  static constexpr int ID_BITS = 16, KEY_WORDS = Group::KEY_WORDS, VALUE_WORDS = Group::VALUE_WORDS;
+  static constexpr bool TAG_IS_KEY = KEYS_FIT_IN_TAGS;
+
+  u32* index;
+  u32 last_slot, capacity, copies;
+  u64 *keys, *values;
+
+  // The entries, and the claims that came too late.
+  static INLINE u32& claims() {
+    __shared__ u32 count;
+    return count;
+  }
+
+  // Makes an empty table of `bytes` bytes for at least `wanted` keys, which must be able to fit.
+  // The whole block calls it.
+  INLINE void reset(u32 bytes, u32 wanted) {
+    u32 slots = 256, words = bytes / 8;
+    while (slots < wanted * SHARED_SLOTS_PER_KEY) slots *= 2;
+    while (slots / 2 + wanted * (KEY_WORDS + VALUE_WORDS) > words) slots /= 2;
+    u32 room = words - slots / 2;
+    copies = 1;
+    while (VALUE_WORDS > 0 && copies < lesser<u32>(blockDim.x, SHARED_COPIES) &&
+           wanted * (KEY_WORDS + 2 * copies * VALUE_WORDS) <= room) {
+      copies *= 2;
+    }
+    capacity = lesser(room / (KEY_WORDS + copies * VALUE_WORDS), slots * SHARED_LOAD_PERCENT / 100);
+    last_slot = slots - 1;
+    index = (u32*)dynamic_shared;
+    values = dynamic_shared + slots / 2;
+    keys = values + capacity * copies * VALUE_WORDS;
+    __syncthreads();
+    u32 cleared = keys - dynamic_shared;
+    for (u32 i = threadIdx.x; i < cleared; i += blockDim.x) dynamic_shared[i] = 0;
+    if (threadIdx.x == 0) claims() = 0;
+    __syncthreads();
+  }
+
+  // Combines all copies of each value into the first. The whole block calls it, after a barrier.
+  INLINE void merge_copies() const {
+    if constexpr (VALUE_WORDS > 0) {
+      for (u32 half = copies / 2; half > 0; half /= 2) {
+        for (u32 i = threadIdx.x; i < size() * half; i += blockDim.x) {
+          SharedCell kept = copy(i / half, i % half);
+          u64 into[VALUE_WORDS], from[VALUE_WORDS];
+          load_words<VALUE_WORDS>(kept, into);
+          load_words<VALUE_WORDS>(copy(i / half, i % half + half), from);
+          Group::combine(into, from);
+#pragma unroll
+          for (int word = 0; word < VALUE_WORDS; word++) *(kept + word).word = into[word];
+        }
+        __syncthreads();
+      }
+    }
+  }
+
+  INLINE u32 size() const { return lesser(peek(&claims()), capacity); }
+  INLINE bool has_overflowed() const { return peek(&claims()) > capacity; }
+  INLINE u32 reserve(u32 count) const { return atomicAdd(&claims(), count); }
+  INLINE SharedCell key(u32 id) const { return {keys + id, capacity}; }
+  INLINE SharedCell value(u32 id) const { return copy(id, threadIdx.x & (copies - 1)); }
+  INLINE void clear_value(u32) const {}
+
+  INLINE SharedCell copy(u32 id, u32 which) const {
+    return {values + (id * copies + which), capacity * copies};
+  }
+};
+
+template <class Group>
+using SharedTable = Table<Group, SharedMemory<Group>>;
+
+// A warp aggregates the 32 rows from `first` on, those `step` further, and so on up to `end`, or
+// until the table is full. Returns the first row that it has not done. A trial inserts keys alone.
+template <int ITEMS, class Group, class Rows>
+INLINE u64 fold_rows(const SharedTable<Group>& table, const Rows& rows, u64 first, u32 step,
+                     u64 end, bool trial = false) {
+  while (first < end && !__any_sync(ALL_LANES, table.has_overflowed())) {
+    typename Rows::Raw raw[ITEMS];
+    u64 own = first + lane();
+    load_rows(rows, own, step, end, raw);
+    u32 left = own < end ? lesser<u64>(end - own, ITEMS * step) : 0;
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) {
+      Entry<Group> entry;
+      u32 id = 0;
+      bool wanted = i * step < left && rows.eval(raw[i], own + i * step, entry);
+      if (!table.claim(wanted, entry.key(), id)) return first + i * step;
+      if (wanted && !trial) Group::apply(table.value(id), entry.value());
+    }
+    first += ITEMS * step;
+  }
+  return first;
+}

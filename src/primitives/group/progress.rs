@@ -1,0 +1,74 @@
+//! How far the aggregation of one input has come. `kernels/progress.cuh` is the device's side.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::device::{Buffer, Result, Stream, Words};
+
+/// What a launch tells the host.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Report {
+    pub added: usize,
+    pub rows_left: usize,
+    pub refused: usize,
+    pub crowded: usize,
+}
+
+pub(super) struct Progress {
+    /// A report, then a word for each warp.
+    buffer: Buffer,
+    reported: bool,
+    start: usize,
+    end: usize,
+    /// The threads of every launch on this input.
+    pub threads: usize,
+    /// No more rows than these are still to do.
+    pub rows_left: usize,
+}
+
+impl Progress {
+    pub fn new(stream: &Stream, rows: usize, threads: usize) -> Result<Self> {
+        Ok(Self {
+            buffer: stream.zeroed(size_of::<Report>() + threads / 32 * 8)?,
+            reported: false,
+            start: 0,
+            end: rows,
+            threads,
+            rows_left: rows,
+        })
+    }
+
+    /// The address of [`Report::added`].
+    pub fn added(&self) -> u64 {
+        self.buffer.address()
+    }
+
+    /// The kernel argument, with a clear report.
+    pub fn view(&mut self, stream: &Stream) -> Result<Words> {
+        if std::mem::take(&mut self.reported) {
+            stream.fill(&mut self.buffer, 0, size_of::<Report>(), 0)?;
+        }
+        let report = self.buffer.address();
+        let ahead = report + size_of::<Report>() as u64;
+        Ok(Words(vec![
+            report,
+            ahead,
+            self.start as u64,
+            self.end as u64,
+        ]))
+    }
+
+    /// Waits for the last launch, and takes its report.
+    pub fn report(&mut self, stream: &Stream) -> Result<Report> {
+        let report: Report = stream.read(&self.buffer)?;
+        self.reported = true;
+        self.rows_left = report.rows_left;
+        Ok(report)
+    }
+
+    /// Notes that every thread has done `steps` more rows.
+    pub fn advance(&mut self, steps: usize) {
+        self.start += steps * self.threads;
+        self.rows_left = self.rows_left.saturating_sub(steps * self.threads);
+    }
+}

@@ -1,0 +1,69 @@
+//! The scalar reduction.
+
+use super::code::{GroupCode, Shape};
+use super::elements::{reduction_group, retrieve};
+use super::table::Table;
+use crate::device::{Block, Buffer, Counter, Result, Stream};
+use crate::primitives::operator::Operator;
+use crate::primitives::rows::{RowCode, Rows};
+use crate::primitives::tuning::tuned;
+use crate::primitives::vec::{DeviceVec, Element};
+
+/// Combines all of `values` with `operator`, in no fixed order, so the operator must be
+/// commutative. An empty array gives its identity.
+///
+/// The result is an array of one element, and the call does not wait for it. [`Sum`] adds `f32`
+/// values as `f64`, and rounds once.
+///
+/// ```no_run
+/// use datafusion_cuda::primitives::{Device, DeviceVec, Sum, reduce};
+///
+/// let stream = Device::open(0)?.stream()?;
+/// let values = DeviceVec::from_slice(&stream, &[1_i64, 2, 3])?;
+/// assert_eq!(reduce(&stream, &values, Sum)?.to_vec(&stream)?, [6]);
+/// # Ok::<(), datafusion_cuda::primitives::Error>(())
+/// ```
+///
+/// [`Sum`]: crate::primitives::Sum
+pub fn reduce<T: Element, O: Operator<T>>(
+    stream: &Stream,
+    values: &DeviceVec<T>,
+    _operator: O,
+) -> Result<DeviceVec<T>> {
+    let group = reduction_group::<T, O>();
+    let code = RowCode {
+        source: "typedef ValueRows<Group, Value> Rows;".into(),
+        row_bytes: size_of::<T>(),
+    };
+    let mut total = Table::of_identity(stream, &group)?;
+    if !values.is_empty() {
+        reduce_rows(
+            stream,
+            &group,
+            (&code, &values.rows(stream)?),
+            &mut total.entries,
+        )?;
+    }
+    Ok(retrieve::<u8, T>(stream, &group, &total)?.1)
+}
+
+/// Applies `rows` to the one value in `total`.
+pub(super) fn reduce_rows(
+    stream: &Stream,
+    group: &GroupCode,
+    (code, rows): (&RowCode, &Rows),
+    total: &mut Buffer,
+) -> Result<()> {
+    const THREADS: usize = tuned("REDUCE_THREADS");
+    let shape = Shape {
+        threads: THREADS.min(group.threads(code)),
+        items: code.rows_in_flight(),
+    };
+    let module = group.module(stream, &shape.after(&code.source), "reduce.cuh")?;
+    let kernel = module.kernel(c"reduce", Block::of(shape.threads))?;
+    let blocks = kernel.blocks_for(rows.count(), shape.items);
+    let total = total.write_on(stream)?;
+    stream.note(Counter::Reduce);
+    // SAFETY: the rows vouch for themselves, and `total` holds one value of the group.
+    unsafe { stream.launch(kernel, blocks, &[rows.arguments(), &rows.count(), &total]) }
+}

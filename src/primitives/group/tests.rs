@@ -1,0 +1,180 @@
+//! What the public API cannot reach: wide entries, filters, small tables and memory limits.
+
+use std::collections::BTreeMap;
+
+use super::{Aggregator, GroupCode};
+use crate::device::{Counter, Device, Error, Stream};
+use crate::primitives::rows::{RowCode, Rows};
+
+/// Row `r` has the key number `r % keys`, and every seventh row is filtered out. Only the last word
+/// of a key tells it from its neighbour. Its value is a 128-bit -r, the bits of r twice, then floats.
+const PROGRAM: &str = r#"
+#include "entry.cuh"
+struct Group {
+  static constexpr int KEY_WORDS = KEYS, VALUE_WORDS = VALUES;
+  static INLINE u64 hash(const u64* key) { return mix(key[0]) + key[KEY_WORDS - 1]; }
+  static INLINE bool equal(const u64* a, const u64* b) {
+    for (int i = 0; i < KEY_WORDS; i++) if (a[i] != b[i]) return false;
+    return true;
+  }
+  static INLINE void combine(u64* into, const u64* from) {
+    if (VALUE_WORDS == 0) return;
+    into[0] += from[0];
+    into[1] += from[1] + (into[0] < from[0]);
+    into[2] |= from[2];
+    into[3] ^= from[3];
+    for (int i = 4; i < VALUE_WORDS; i++) {
+      into[i] = bit_cast<u64>(bit_cast<f64>(into[i]) + bit_cast<f64>(from[i]));
+    }
+  }
+  template <class Cell>
+  static INLINE void apply(Cell into, const u64* from) {
+    if (VALUE_WORDS == 0) return;
+    into.template add_wide<2>(from);
+    (into + 2).bit_or(from[2]);
+    (into + 3).bit_xor(from[3]);
+    for (int i = 4; i < VALUE_WORDS; i++) (into + i).add_float(bit_cast<f64>(from[i]));
+  }
+};
+"#;
+
+const ROWS: &str = "
+struct Rows {
+  u64 keys;
+  typedef u64 Raw;
+  INLINE Raw load(u64 row) const { return row % keys; }
+  INLINE bool eval(Raw key, u64 row, Entry<Group>& entry) const {
+    for (int i = 0; i < KEYS; i++) entry.key()[i] = i == KEYS - 1 ? key : key / 2;
+    u64 first[] = {-row, row ? ~0ull : 0, row << 24, row << 24};
+    for (int i = 0; i < VALUES; i++) entry.value()[i] = i < 4 ? first[i] : bit_cast<u64>((f64)i);
+    return row % 7 != 6;
+  }
+};";
+
+fn stream() -> Stream {
+    Device::open(0).and_then(|device| device.stream()).unwrap()
+}
+
+/// Enough rows for partitioning, with some to spare.
+fn many_rows() -> usize {
+    20_000 * stream().device().multiprocessors()
+}
+
+fn aggregator(key_words: usize, value_words: usize) -> Aggregator {
+    Aggregator::new(&GroupCode {
+        source: format!("constexpr int KEYS = {key_words}, VALUES = {value_words};{PROGRAM}"),
+        key_words,
+        value_words,
+        key_bits: None,
+    })
+}
+
+fn add(aggregator: &mut Aggregator, stream: &Stream, input: (usize, usize)) -> Result<(), Error> {
+    let code = RowCode {
+        source: ROWS.into(),
+        row_bytes: 8,
+    };
+    // SAFETY: the program takes one word, and reads no memory.
+    let rows = unsafe { Rows::new(vec![input.1 as u64], input.0) };
+    aggregator.add(stream, &code, &rows)
+}
+
+/// Adds each input of so many rows and keys, and checks the result.
+fn check(mut aggregator: Aggregator, stream: &Stream, inputs: &[(usize, usize)]) {
+    let (key_words, words) = (aggregator.group.key_words, aggregator.group.words());
+    let mut totals = BTreeMap::<u64, (i128, u64, u64, f64)>::new();
+    if key_words == 0 {
+        totals.insert(0, Default::default());
+    }
+    for &(rows, keys) in inputs {
+        add(&mut aggregator, stream, (rows, keys)).unwrap();
+        for row in (0..rows as u64).filter(|row| row % 7 != 6) {
+            let total = totals.entry(row % keys as u64).or_default();
+            total.0 -= i128::from(row);
+            total.1 |= row << 24;
+            total.2 ^= row << 24;
+            total.3 += 1.0;
+        }
+    }
+    let expected = totals.into_iter().map(|(key, (sum, or, xor, count))| {
+        let key = (1..=key_words).map(|word| if word == key_words { key } else { key / 2 });
+        let floats = (4..).map(|word| (count * f64::from(word)).to_bits());
+        let value = [sum as u64, (sum >> 64) as u64, or, xor].into_iter();
+        key.chain(value).chain(floats).take(words).collect()
+    });
+    let (entries, len) = aggregator.finish(stream).unwrap();
+    let entries: Vec<u64> = stream.download(&entries, 0, len * words).unwrap();
+    let mut entries: Vec<_> = entries.chunks(words).collect();
+    entries.sort_unstable();
+    assert!(entries == expected.collect::<Vec<Vec<u64>>>());
+}
+
+#[test]
+fn a_reduction_has_one_entry_however_wide_and_whatever_came() {
+    for value_words in [6, 300] {
+        let stream = stream();
+        check(aggregator(0, value_words), &stream, &[]);
+        check(
+            aggregator(0, value_words),
+            &stream,
+            &[(0, 1), (1500, 1), (1, 1)],
+        );
+        assert_eq!(stream.count(Counter::Reduce), 2);
+    }
+}
+
+#[test]
+fn entries_of_any_width_group_in_both_tables() {
+    for (key_words, value_words) in [(1, 0), (3, 6), (40, 160)] {
+        let stream = stream();
+        check(aggregator(key_words, value_words), &stream, &[]);
+        let inputs = [(33_000, 5), (10, 8), (2000, 1500)];
+        check(aggregator(key_words, value_words), &stream, &inputs);
+        assert_eq!(stream.count(Counter::SharedTable), 1);
+        assert_eq!(stream.count(Counter::GlobalTable), 2);
+    }
+}
+
+#[test]
+fn entries_too_wide_for_shared_memory_go_to_the_global_table() {
+    let (stream, mut aggregator) = (stream(), aggregator(3, 6));
+    aggregator.shared_bytes = 2048;
+    check(aggregator, &stream, &[(33_000, 5)]);
+    assert_eq!(stream.count(Counter::SharedTable), 0);
+    assert_eq!(stream.count(Counter::GlobalTable), 1);
+}
+
+#[test]
+fn partitioning_takes_as_many_passes_as_the_tables_need() {
+    let rows = many_rows();
+    for (key_words, value_words, shared_bytes) in [(1, 0, 1 << 20), (1, 0, 2048), (3, 6, 8192)] {
+        let (stream, mut aggregator) = (stream(), aggregator(key_words, value_words));
+        aggregator.shared_bytes = shared_bytes;
+        check(aggregator, &stream, &[(50, 50), (rows * 2, rows * 2 - 99)]);
+        assert_eq!(stream.count(Counter::Partitioned), 1);
+        assert_eq!(stream.count(Counter::GlobalTable), 1);
+    }
+}
+
+#[test]
+fn partitioning_works_in_slices_under_a_memory_limit() {
+    let (stream, rows) = (stream(), many_rows());
+    // Room for slices of half the input.
+    stream.budget().set_limit(Some(rows * 2 * 40 * 10));
+    let mut aggregator = aggregator(1, 4);
+    aggregator.shared_bytes = 8192;
+    check(aggregator, &stream, &[(rows * 4, 5003)]);
+    assert_eq!(stream.count(Counter::Partitioned), 1);
+    assert_eq!(stream.count(Counter::GlobalTable), 0);
+    assert!(stream.count(Counter::KernelLaunches) > 7);
+}
+
+#[test]
+fn memory_follows_the_groups_and_running_out_is_an_error() {
+    let (stream, rows) = (stream(), many_rows());
+    stream.budget().set_limit(Some(1 << 20));
+    check(aggregator(1, 4), &stream, &[(rows, 5003)]);
+    let outcome = add(&mut aggregator(1, 4), &stream, (rows, rows));
+    assert!(matches!(outcome, Err(Error::OutOfMemory(_))));
+    assert_eq!(stream.budget().used(), 0);
+}
