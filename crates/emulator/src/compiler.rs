@@ -1,0 +1,61 @@
+//! Builds a program as a shared object, with the host's C++ compiler.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::process::Command;
+use std::{fs, io};
+
+use crate::image::{File, Source};
+use crate::translate::translate;
+
+const PRELUDE: &str = concat!(
+    include_str!("../prelude/runtime.h"),
+    include_str!("../prelude/threads.h"),
+    include_str!("../prelude/numbers.h"),
+);
+
+const PREPROCESS: &str = "-E -std=c++17 -nostdinc -I. -include emulator.h -x c++ program.cu";
+
+/// Tests spend far longer compiling kernels than running them, so this optimises little.
+const BUILD: &str = "-std=c++17 -Og -w -pipe -fPIC -fwhole-program -fno-gnu-unique -fno-builtin \
+    -fno-exceptions -fno-rtti -fno-threadsafe-statics -fno-asynchronous-unwind-tables \
+    -fno-stack-protector -fno-strict-aliasing -fwrapv -fsigned-char -ffp-contract=off \
+    -fno-math-errno -fmax-errors=5 -shared -nostdlib -Wl,-Bsymbolic,-z,norelro \
+    program.ii -o program.so -lgcc -l:libm.so.6";
+
+/// A number that changes with anything that shapes a compiled program.
+pub fn fingerprint() -> i32 {
+    let mut hasher = DefaultHasher::new();
+    [
+        PRELUDE,
+        include_str!("compiler.rs"),
+        include_str!("image.rs"),
+        include_str!("instance.rs"),
+        include_str!("translate.rs"),
+    ]
+    .hash(&mut hasher);
+    (hasher.finish() >> 33) as i32
+}
+
+/// The shared object, or an error that holds the compiler's messages.
+pub fn compile(source: &Source) -> io::Result<Vec<u8>> {
+    let folder = tempfile::tempdir()?;
+    let folder = folder.path();
+    source.write_to(folder)?;
+    File::new("emulator.h", PRELUDE).write_to(folder)?;
+    let run = |arguments: &str| {
+        let output = Command::new("g++")
+            .args(arguments.split_whitespace())
+            .current_dir(folder)
+            .output()
+            .map_err(|error| io::Error::other(format!("the emulator cannot run g++: {error}")))?;
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        match output.status.success() {
+            true => Ok(text(&output.stdout)),
+            false => Err(io::Error::other(text(&output.stderr))),
+        }
+    };
+    let preprocessed = run(&format!("{PREPROCESS} -D__CUDA_ARCH__=750"))?;
+    fs::write(folder.join("program.ii"), translate(&preprocessed))?;
+    run(BUILD)?;
+    fs::read(folder.join("program.so"))
+}

@@ -1,0 +1,86 @@
+//! The `CUDA_EMULATOR_*` environment variables, read once.
+
+use std::env;
+use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::status::fatal;
+
+pub struct Settings {
+    pub seed: u64,
+    pub memory: usize,
+    pub capability: (i32, i32),
+    pub devices: usize,
+    pub timeout_seconds: u64,
+    pub sources: Option<PathBuf>,
+    failures: Vec<(Call, u64)>,
+}
+
+pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
+    seed: read("SEED", number).unwrap_or(0),
+    memory: read("MEMORY", number).unwrap_or(4 << 30),
+    capability: read("CAPABILITY", capability).unwrap_or((7, 5)),
+    devices: read("DEVICES", number).unwrap_or(1),
+    timeout_seconds: read("TIMEOUT", number).unwrap_or(60),
+    sources: read("SOURCES", |text| Some(text.into())),
+    failures: read("FAIL", |text| text.split(',').map(failure).collect()).unwrap_or_default(),
+});
+
+/// A kind of call that can be made to fail.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Call {
+    Alloc,
+    HostAlloc,
+    Copy,
+    Compile,
+    Launch,
+    /// A launch that is accepted, and then loses the context.
+    Trap,
+}
+
+impl Call {
+    /// Counts one such call, and says whether it is to fail.
+    pub fn fails(self) -> bool {
+        static COUNTS: [AtomicU64; 6] = [const { AtomicU64::new(0) }; 6];
+        let count = COUNTS[self as usize].fetch_add(1, Ordering::Relaxed) + 1;
+        let fails = SETTINGS.failures.contains(&(self, count));
+        if fails {
+            crate::status::say(format_args!("injected failure of {self:?} {count}"));
+        }
+        fails
+    }
+}
+
+fn read<T>(name: &str, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
+    let name = format!("CUDA_EMULATOR_{name}");
+    let text = env::var(&name).ok().filter(|text| !text.is_empty())?;
+    parse(&text).or_else(|| {
+        fatal(format_args!(
+            "{name} cannot be {text:?}: see docs/testing.md"
+        ))
+    })
+}
+
+fn number<T: std::str::FromStr>(text: &str) -> Option<T> {
+    text.parse().ok()
+}
+
+fn capability(text: &str) -> Option<(i32, i32)> {
+    let (major, minor) = text.split_once('.')?;
+    number(major).zip(number(minor))
+}
+
+fn failure(text: &str) -> Option<(Call, u64)> {
+    let (kind, count) = text.split_once(':')?;
+    let call = match kind {
+        "alloc" => Call::Alloc,
+        "hostalloc" => Call::HostAlloc,
+        "copy" => Call::Copy,
+        "compile" => Call::Compile,
+        "launch" => Call::Launch,
+        "trap" => Call::Trap,
+        _ => return None,
+    };
+    Some((call, number(count).filter(|&count| count > 0)?))
+}
