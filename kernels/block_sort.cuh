@@ -46,7 +46,7 @@ INLINE void copy_from(Item* to, int count, Source source) {
   constexpr int IN_FLIGHT = ITEMS * PIECES < 24 ? ITEMS * PIECES : 24;
 #pragma unroll 1
   for (int first = threadIdx.x; first < count * PIECES; first += IN_FLIGHT * THREADS) {
-    Piece held[IN_FLIGHT];
+    Piece held[IN_FLIGHT] = {};
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++) {
       if (first + i * THREADS < count * PIECES) held[i] = source(first + i * THREADS);
@@ -66,7 +66,7 @@ INLINE void copy(Item* to, const Item* from, int count) {
 // thread makes the items from `first` on. Different threads may work on different pairs of runs.
 INLINE void merge(int begin, int middle, int end, int first) {
   Item* items = tile();
-  Item merged[ITEMS];
+  Item merged[ITEMS] = {};
   __syncthreads();
   if (first < end) {
     // Find how many of the items before `first` come from each run.
@@ -87,11 +87,8 @@ INLINE void merge(int begin, int middle, int end, int first) {
       bool from_right = a >= middle || (b < end && Comparator::less(right, left));
       merged[i] = from_right ? right : left;
       if (i == ITEMS - 1) break;
-      a += !from_right;
-      b += from_right;
-      Item next = items[lesser(from_right ? b : a, end - 1)];
-      left = from_right ? left : next;
-      right = from_right ? next : right;
+      if (from_right) right = items[lesser(++b, end - 1)];
+      if (!from_right) left = items[lesser(++a, end - 1)];
     }
   }
   __syncthreads();

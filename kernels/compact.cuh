@@ -5,27 +5,29 @@
 #pragma once
 #include "look_back.cuh"
 #include "operators.cuh"
+#include "warp_rows.cuh"
 
 // A thread takes `per_thread` rows: a multiple of ROWS_PER_THREAD, and at most 32.
 extern "C" __global__ void __launch_bounds__(ROW_THREADS)
     compact(Rows rows, u64 count, u32 per_thread, TileState<u64, COUNT_BYTES>* tiles, u64* total) {
-  u64 first = (grid_thread() - lane()) * per_thread + lane();
+  u64 first = warp_first_row(per_thread);
   Rows::Raw raw[ROWS_PER_THREAD];
 
   u32 passed = 0;
 #pragma unroll 1
   for (u32 done = 0; done < per_thread; done += ROWS_PER_THREAD) {
-    load_rows(rows, first + done * WARP, WARP, count, raw);
+    WarpRows stretch(first + done * WARP, count);
+    stretch.load(rows, raw);
 #pragma unroll
     for (int i = 0; i < ROWS_PER_THREAD; i++) {
-      u64 row = first + (done + i) * WARP;
       Rows::Output unused;
-      if (row < count && rows.eval(raw[i], row, unused)) passed |= 1u << (done + i);
+      if (rows.eval(raw[i], stretch.row(i), unused) && stretch.has(i)) passed |= 1u << (done + i);
     }
   }
 
   u64 position = shuffle(grid_prefix<Sum<u64>, ROW_THREADS>(tiles, (u64)__popc(passed)), 0);
 
+  first += lane();
 #pragma unroll 1
   for (; __any_sync(ALL_LANES, passed); passed >>= ROWS_PER_THREAD) {
 #pragma unroll
@@ -35,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
 #pragma unroll
     for (int i = 0; i < ROWS_PER_THREAD; i++) {
       u32 lanes = __ballot_sync(ALL_LANES, passed >> i & 1);
-      Rows::Output output;
+      Rows::Output output = {};
       if (passed >> i & 1 && rows.eval(raw[i], first + i * WARP, output)) {
         rows.store(position + __popc(lanes & lanes_below()), output);
       }

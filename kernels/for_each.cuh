@@ -3,19 +3,19 @@
 //   struct Output;
 //   void store(u64 position, const Output&) const;
 #pragma once
-#include "common.cuh"
+#include "warp_rows.cuh"
 
 extern "C" __global__ void __launch_bounds__(ROW_THREADS) for_each(Rows rows, u64 count) {
-  constexpr int TILE = ROW_THREADS * ROWS_PER_THREAD;
-  for (u64 first = (u64)blockIdx.x * TILE + threadIdx.x; first < count;
-       first += (u64)gridDim.x * TILE) {
+  for (u64 first = warp_first_row(ROWS_PER_THREAD); first < count;
+       first += grid_threads() * ROWS_PER_THREAD) {
+    WarpRows stretch(first, count);
     Rows::Raw raw[ROWS_PER_THREAD];
-    load_rows(rows, first, ROW_THREADS, count, raw);
+    stretch.load(rows, raw);
 #pragma unroll
     for (int i = 0; i < ROWS_PER_THREAD; i++) {
-      u64 row = first + i * ROW_THREADS;
-      Rows::Output output;
-      if (row < count && rows.eval(raw[i], row, output)) rows.store(row, output);
+      u64 row = stretch.row(i);
+      Rows::Output output = {};
+      if (rows.eval(raw[i], row, output) && stretch.has(i)) rows.store(row, output);
     }
   }
 }

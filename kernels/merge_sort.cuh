@@ -13,6 +13,9 @@ constexpr int WAYS = 4;
 // One thread is spare, because two pairs of parts seldom divide evenly among threads.
 constexpr int TILE = (THREADS - 1) * ITEMS;
 
+// Wide items need all the registers they can get.
+constexpr int BLOCKS = sizeof(Item) <= 32 ? SORT_BLOCKS : 1;
+
 // A place in each of the runs that merge together.
 struct Cut {
   u64 at[WAYS];
@@ -29,7 +32,7 @@ struct Merging {
 }  // namespace sorting
 
 // `input` may be `output`.
-extern "C" __global__ void __launch_bounds__(sorting::THREADS)
+extern "C" __global__ void __launch_bounds__(sorting::THREADS, sorting::BLOCKS)
     sort_tiles(const sorting::Item* input, u64 count, sorting::Item* output) {
   u64 begin = (u64)blockIdx.x * sorting::TILE;
   int items = lesser<u64>(sorting::TILE, count - begin);
@@ -78,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(sorting::THREADS)
   cuts[grid_thread()] = cut;
 }
 
-extern "C" __global__ void __launch_bounds__(sorting::THREADS)
+extern "C" __global__ void __launch_bounds__(sorting::THREADS, sorting::BLOCKS)
     merge_runs(const sorting::Item* input, u64 count, u64 run, const sorting::Cut* cuts,
                sorting::Item* output) {
   constexpr int WAYS = sorting::WAYS, ITEMS = sorting::ITEMS, PIECES = sorting::PIECES;

@@ -7,9 +7,10 @@
 // A row that is filtered out counts as the identity.
 #pragma once
 #include "look_back.cuh"
+#include "warp_rows.cuh"
 
 // Writes `count` prefixes. An exclusive scan adds the total after them.
-extern "C" __global__ void __launch_bounds__(SCAN_THREADS)
+extern "C" __global__ void __launch_bounds__(SCAN_THREADS, SCAN_BLOCKS)
     scan(Rows rows, u64 count, TileState<scanning::Value, sizeof(scanning::Value)>* tiles,
          u32 inclusive, scanning::Value* output) {
   typedef scanning::Value T;
@@ -19,18 +20,18 @@ extern "C" __global__ void __launch_bounds__(SCAN_THREADS)
   // Neighbouring lanes load and store neighbouring rows. In between, each has a run to itself.
   T* striped = (T*)dynamic_shared + warp() * WARP * ITEMS + lane();
   T* run = (T*)dynamic_shared + threadIdx.x * ITEMS;
-  u64 first = (grid_thread() - lane()) * ITEMS + lane();
+  u64 first = warp_first_row(ITEMS);
 
 #pragma unroll 1
   for (int done = 0; done < ITEMS; done += IN_FLIGHT) {
+    WarpRows stretch(first + done * WARP, count);
     Rows::Raw raw[IN_FLIGHT];
-    load_rows(rows, first + done * WARP, WARP, count, raw);
+    stretch.load(rows, raw);
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++) {
       if (done + i >= ITEMS) break;
-      u64 row = first + (done + i) * WARP;
       T value;
-      if (row >= count || !rows.eval(raw[i], row, value)) value = Op::identity();
+      if (!rows.eval(raw[i], stretch.row(i), value) || !stretch.has(i)) value = Op::identity();
       striped[(done + i) * WARP] = value;
     }
   }
@@ -48,9 +49,10 @@ extern "C" __global__ void __launch_bounds__(SCAN_THREADS)
   }
   __syncwarp();
 
+  WarpRows stretch(first, count);
 #pragma unroll
   for (int i = 0; i < ITEMS; i++) {
-    if (first + i * WARP < count) output[first + i * WARP] = striped[i * WARP];
+    if (stretch.has(i)) output[first + lane() + i * WARP] = striped[i * WARP];
   }
   if (!inclusive && last_in_grid()) output[count] = prefix;
 }

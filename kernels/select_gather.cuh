@@ -2,6 +2,7 @@
 // Rows and ROWS_PER_THREAD.
 #pragma once
 #include "ranked.cuh"
+#include "warp_rows.cuh"
 
 extern "C" __global__ void __launch_bounds__(ROW_THREADS)
     gather(Rows rows, u64 count, Selection* selection, const Ranked<Order::WORDS>* minima,
@@ -11,16 +12,16 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
   if (bounded && threadIdx.x == 0) bound = minima[selection->bound - 1];
   __syncthreads();
 
-  for (u64 begin = (grid_thread() - lane()) * ROWS_PER_THREAD; begin < count;
-       begin += grid_threads() * ROWS_PER_THREAD) {
+  for (u64 first = warp_first_row(ROWS_PER_THREAD); first < count;
+       first += grid_threads() * ROWS_PER_THREAD) {
+    WarpRows stretch(first, count);
     Rows::Raw raw[ROWS_PER_THREAD];
-    load_rows(rows, begin + lane(), WARP, count, raw);
-    Ranked<Order::WORDS> elements[ROWS_PER_THREAD];
+    stretch.load(rows, raw);
+    Ranked<Order::WORDS> elements[ROWS_PER_THREAD] = {};
     u32 kept = 0;
 #pragma unroll
     for (int i = 0; i < ROWS_PER_THREAD; i++) {
-      u64 row = begin + lane() + i * WARP;
-      if (row < count && rows.eval(raw[i], row, elements[i]) &&
+      if (rows.eval(raw[i], stretch.row(i), elements[i]) && stretch.has(i) &&
           !(bounded && ByRank<Order>::less(bound, elements[i]))) {
         kept |= 1u << i;
       }

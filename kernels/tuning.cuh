@@ -15,6 +15,9 @@ constexpr int SCAN_THREADS = 256;
 constexpr int SCAN_TILE_BYTES = 47104;
 constexpr int SCAN_ITEMS = 23;
 
+// The scanning blocks that a multiprocessor should have registers for.
+constexpr int SCAN_BLOCKS = 4;
+
 // The threads of a block that stores, compacts, gathers or folds rows.
 constexpr int ROW_THREADS = 256;
 
@@ -27,6 +30,9 @@ constexpr int SORT_THREADS = 256;
 constexpr int SORT_TILE_BYTES = 47104;
 constexpr int SORT_ITEMS = 11;
 constexpr int SORT_ITEMS_LONG_COMPARATOR = 3;
+
+// The sorting blocks that a multiprocessor should have registers for.
+constexpr int SORT_BLOCKS = 3;
 
 // The blocks of a bulk push or pop, and the nanoseconds between tries for a lock.
 constexpr int QUEUE_BLOCKS = 32;

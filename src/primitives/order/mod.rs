@@ -12,3 +12,6 @@ pub use comparator::{Ascending, Comparator, Descending};
 pub use queue::PriorityQueue;
 
 pub(crate) use select::{OrderCode, select, sort};
+
+#[cfg(test)]
+mod tests;

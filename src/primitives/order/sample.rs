@@ -17,6 +17,8 @@ pub(super) struct Sample {
     pub group_rows: usize,
     /// The bound is the group minimum of this rank, counting from 1.
     pub rank: usize,
+    /// The candidates to make room for.
+    pub room: usize,
 }
 
 /// What a random count with this mean exceeds about once in a million times.
@@ -36,24 +38,26 @@ impl Sample {
             .min(rows / (groups * SPARSENESS))
             .clamp(1, SAMPLE_GROUP_ROWS);
         let among_least = (groups * group_rows) as f64 * k as f64 / rows as f64;
-        Some(Self {
-            groups,
-            group_rows,
-            rank: k.min(rarely_exceeded(among_least).ceil() as usize),
-        })
+        let rank = k.min(rarely_exceeded(among_least).ceil() as usize);
+        Some(Self::new(rows, groups, group_rows, rank))
     }
 
     /// The same sample with a bound that lets more rows through, or none.
-    pub fn loosened(self) -> Option<Self> {
+    pub fn loosened(self, rows: usize) -> Option<Self> {
         let rank = 4 * self.rank;
-        (rank < self.groups).then_some(Self { rank, ..self })
+        (rank < self.groups).then(|| Self::new(rows, self.groups, self.group_rows, rank))
     }
 
-    /// Room for the rows that meet the bound. A row that is filtered out is like one beyond any
-    /// bound, so this also holds where too few of the sample pass to give one.
-    pub fn capacity(self, rows: usize) -> usize {
-        let groups = (rarely_exceeded(self.rank as f64) + 8.0) / self.groups as f64;
-        let share = -(1.0 - groups.min(1.0)).ln() / self.group_rows as f64;
-        rows.min((share * rows as f64).ceil() as usize)
+    /// A row that is filtered out is like one beyond any bound, so the room also suffices where too
+    /// few of the sample pass to give a bound.
+    fn new(rows: usize, groups: usize, group_rows: usize, rank: usize) -> Self {
+        let groups_hit = (rarely_exceeded(rank as f64) + 8.0) / groups as f64;
+        let share = -(1.0 - groups_hit.min(1.0)).ln() / group_rows as f64;
+        Self {
+            groups,
+            group_rows,
+            rank,
+            room: rows.min((share * rows as f64).ceil() as usize),
+        }
     }
 }

@@ -31,7 +31,7 @@ impl OrderCode {
     /// A tile must hold an element for each thread of a warp.
     pub const MOST_WORDS: usize = 128;
 
-    fn sorter(&self) -> Result<Sorter> {
+    pub(super) fn sorter(&self) -> Result<Sorter> {
         if !(1..=Self::MOST_WORDS).contains(&self.words) {
             return Err(Error::InvalidInput(format!(
                 "sort keys take {} words, and must take 1 to {}",
@@ -118,7 +118,7 @@ impl<'a> Selection<'a> {
     }
 
     /// Selects by `strategy`. A sample that misleads costs another pass over the rows.
-    fn finish(
+    pub fn finish(
         &self,
         strategy: Counter,
         k: usize,
@@ -129,7 +129,7 @@ impl<'a> Selection<'a> {
         if k == 0 {
             return Ok((stream.allocate(0)?, 0));
         }
-        let room = |sample: Option<Sample>| sample.map_or(count, |sample| sample.capacity(count));
+        let room = |sample: Option<Sample>| sample.map_or(count, |sample| sample.room);
         let mut capacity = room(sample);
         loop {
             let (items, [found, bound, ..]) = match strategy {
@@ -144,7 +144,7 @@ impl<'a> Selection<'a> {
             if found > capacity {
                 capacity = found;
             } else if found < k && bound > 0 {
-                sample = sample.and_then(Sample::loosened);
+                sample = sample.and_then(|sample| sample.loosened(count));
                 capacity = room(sample);
             } else if strategy == Counter::PriorityQueue {
                 return Ok((items, k.min(found)));

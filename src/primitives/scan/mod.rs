@@ -73,3 +73,6 @@ impl Tiles {
         Ok(stream.read::<u64>(&self.buffer)? as usize)
     }
 }
+
+#[cfg(test)]
+mod tests;
