@@ -6,9 +6,9 @@
 // Adds `part` and a carry to one limb of a wide number, and returns the carry into the next.
 template <class Limb>
 INLINE bool add_limb(Limb* limb, Limb part, bool carry) {
-  Limb sum = part + carry;
-  if (sum == 0) return carry;
-  return (Limb)(atomicAdd(limb, sum) + sum) < sum;
+  Limb sum = part + carry, old = 0;
+  if (sum) old = atomicAdd(limb, sum);
+  return (sum < part) | ((Limb)(old + sum) < sum);
 }
 
 struct GlobalCell {

@@ -18,17 +18,6 @@ extern "C" __global__ void count_keys(Parts<Group> from, u32* map, u32 bits, u32
   }
 }
 
-// The row program of one part.
-struct PartRows {
-  const Stored<Group>* entries;
-  typedef Stored<Group> Raw;
-  INLINE Raw load(u64 row) const { return entries[row]; }
-  INLINE bool eval(const Raw& raw, u64, Entry<Group>& entry) const {
-    entry = raw.entry;
-    return true;
-  }
-};
-
 // The groups of all parts. If any part fails, `size` ends above `capacity`.
 struct Output {
   u64* entries;
@@ -43,8 +32,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   const u32 count = from.size(blockIdx.x);
   SharedTable<Group> table;
   table.reset(expected.bytes, expected.keys);
-  u64 reached =
-      fold_rows<ITEMS>(table, PartRows{from.part(blockIdx.x)}, warp() * WARP, blockDim.x, count);
+  u64 reached = fold_rows<ITEMS>(table, PartRows<Group>{from.part(blockIdx.x)}, warp() * WARP,
+                                 blockDim.x, count);
   bool failed = __syncthreads_or(reached < count || from.counts[blockIdx.x] > count);
   const u32 size = table.size();
   if (threadIdx.x == 0) first = atomicAdd(output.size, failed ? output.capacity + 1 : size);

@@ -47,7 +47,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     }
     // The cardinality check: a table that filled is flushed only if it has saved enough work.
     u64 steps = (reached - flushed) / step;
-    if (!full || __syncthreads_or(steps * THREADS >= keys * SHARED_ROWS_PER_KEY)) {
+    bool saved = steps * THREADS >= keys * SHARED_ROWS_PER_KEY;
+    if (!full || __syncthreads_count(saved) > THREADS / 2) {
       if (!flush(table, global)) {
         if (threadIdx.x == 0) {
           u64 left = progress.end - lesser(progress.end, reached);

@@ -65,42 +65,53 @@ struct Table : Memory {
   INLINE bool find(const u64* key, Search& at) const {
     for (;; advance(at)) {
       at.tag = peek(this->index + at.slot);
-      if (at.tag < FIRST_ID) return false;
-      if ((at.tag ^ at.check) >> ID_BITS) continue;
-      if constexpr (Memory::TAG_IS_KEY) return true;
-      u64 held[Group::KEY_WORDS];
-      load_words<Group::KEY_WORDS>(this->key(at.id()), held);
-      if (same_key<Group>(held, key)) return true;
+      // An empty tag, a busy one, and one of another hash all give a number that is too great.
+      bool found = at.id() < this->capacity;
+      if (!Memory::TAG_IS_KEY && found) {
+        u64 held[Group::KEY_WORDS];
+        load_words<Group::KEY_WORDS>(this->key(at.id()), held);
+        found = same_key<Group>(held, key);
+      }
+      if (found | (at.tag < FIRST_ID)) return found;
     }
   }
 
   // Finds or inserts the key of each lane that is `wanted`. The whole warp calls it, and all of it
   // gets false if the table is full. A new entry's value is zero.
   INLINE bool claim(bool wanted, const u64* key, Word& id) const {
-    Search at = wanted ? search(key) : Search{};
-    for (;;) {
-      if (wanted && find(key, at)) {
-        id = at.id();
-        wanted = false;
-      }
-      if (!__any_sync(ALL_LANES, wanted)) return true;
-      Word* slot = this->index + at.slot;
-      bool won = wanted && at.tag == EMPTY && atomicCAS(slot, EMPTY, BUSY) == EMPTY;
-      u32 winners = __ballot_sync(ALL_LANES, won);
-      if (!winners) {
-        __nanosleep(20);
-        continue;
-      }
-      Word first = shuffle(lane() == 0 ? this->reserve(__popc(winners)) : 0, 0);
-      if (won) {
-        id = first + __popc(winners & lanes_below());
-        if (id < this->capacity) write(id, key);
-        atomicExch(slot, id < this->capacity ? at.tag_of(id) : EMPTY);
-        wanted = false;
-      }
-      if (first + __popc(winners) > this->capacity) return false;
-      if (!__any_sync(ALL_LANES, wanted)) return true;
+    Search at = {0, 0, 0, FIRST_ID};
+    if (wanted) {
+      at = search(key);
+      find(key, at);
     }
+    while (__any_sync(ALL_LANES, at.tag < FIRST_ID)) {
+      if (!insert(key, at)) return false;
+      if (at.tag < FIRST_ID) find(key, at);
+    }
+    id = at.id();
+    return true;
+  }
+
+  // One try, by the whole warp, to insert the keys whose searches stopped at an empty tag.
+  INLINE bool insert(const u64* key, Search& at) const {
+    Word* slot = this->index + at.slot;
+    bool won = at.tag == EMPTY && atomicCAS(slot, EMPTY, BUSY) == EMPTY;
+    u32 winners = __ballot_sync(ALL_LANES, won);
+    if (!winners) {
+      __nanosleep(20);
+      return true;
+    }
+    Word first = shuffle(lane() == 0 ? this->reserve(__popc(winners)) : 0, 0);
+    if (won) {
+      Word id = first + __popc(winners & lanes_below());
+      if (id < this->capacity) {
+        write(id, key);
+        at.tag = at.tag_of(id);
+      }
+      atomicExch(slot, at.tag);
+    }
+    __syncwarp();
+    return first + __popc(winners) <= this->capacity;
   }
 
   // Applies the entry of each lane that is `wanted`, or none of the warp's if the table is full.

@@ -2,6 +2,7 @@
 // part's run to that part. The program defines Group, THREADS and ITEMS.
 #pragma once
 #include "parts.cuh"
+#include "row_batch.cuh"
 
 constexpr u32 TILE = THREADS * ITEMS;
 
@@ -116,9 +117,9 @@ struct Tile {
 
 // Splits all the tiles that `source` has for this block. A source has:
 //
-//   bool load(Raw (&raw)[ITEMS]);  // goes to the next tile; false, in every thread, at the end
-//   bool eval(const Raw&, int item, Entry<Group>&) const;
-//   u32 part() const;              // the part that the tile comes from
+//   bool load();        // goes to the next tile; false, in every thread, at the end
+//   bool eval(int item, Entry<Group>&) const;
+//   u32 part() const;   // the part that the tile comes from
 template <class Source>
 INLINE void partition(Source source, const Split& split) {
   Tile& tile = *(Tile*)dynamic_shared;
@@ -126,8 +127,7 @@ INLINE void partition(Source source, const Split& split) {
   if (threadIdx.x < ways) tile.lengths[threadIdx.x] = 0;
   if (threadIdx.x == 0) tile.size = 0;
   __syncthreads();
-  typename Source::Raw raw[ITEMS];
-  for (bool more = source.load(raw); more;) {
+  for (bool more = source.load(); more;) {
     const u32 first_part = source.part() * ways;
     Stored<Group> entries[ITEMS];
     // Each entry's way, and under it its rank in that run.
@@ -136,7 +136,7 @@ INLINE void partition(Source source, const Split& split) {
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
       places[i] = Tile::NONE;
-      if (!source.eval(raw[i], i, entries[i].entry)) continue;
+      if (!source.eval(i, entries[i].entry)) continue;
       u32 way = split.into.part_of(entries[i].entry.key()) - first_part;
       u32 rank = atomicAdd(tile.lengths + way, 1u);
       places[i] = way << 16 | rank;
@@ -157,7 +157,7 @@ INLINE void partition(Source source, const Split& split) {
     }
     if (threadIdx.x < ways) tile.targets[threadIdx.x] = target;
     // The next tile is on its way while this one is written.
-    more = source.load(raw);
+    more = source.load();
     __syncthreads();
     if (threadIdx.x == 0) tile.size = 0;
     tile.write_runs(split.into, first_part, count);

@@ -4,35 +4,27 @@
 
 // The tiles of all parts, each taken as if it were as long as the longest, dealt out to the blocks.
 struct PartSource {
-  typedef Stored<Group> Raw;
-
   const Parts<Group>& from;
-  u32 tiles_per_part, next, current, size;
+  u32 tiles_per_part, next, current;
+  RowBatch<ITEMS, PartRows<Group>> batch;
 
   INLINE u32 part() const { return current; }
+  INLINE bool eval(int item, Entry<Group>& entry) const { return batch.eval({}, item, entry); }
 
-  INLINE bool load(Raw (&raw)[ITEMS]) {
+  INLINE bool load() {
     for (;; next += gridDim.x) {
       current = next / tiles_per_part;
       if (current >= from.parts) return false;
       u32 first = next % tiles_per_part * TILE, end = from.size(current);
       if (first >= end) continue;
-      size = end - first;
+      batch.load({from.part(current)}, first + threadIdx.x, THREADS, end);
       next += gridDim.x;
-      const Raw* tile = from.part(current) + first;
-#pragma unroll
-      for (int i = 0; i < ITEMS; i++) raw[i] = tile[lesser(threadIdx.x + i * THREADS, size - 1)];
       return true;
     }
-  }
-
-  INLINE bool eval(const Raw& raw, int item, Entry<Group>& entry) const {
-    entry = raw.entry;
-    return threadIdx.x + item * THREADS < size;
   }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
     partition_entries(Parts<Group> from, u32 tiles_per_part, Split split) {
-  partition(PartSource{from, tiles_per_part, blockIdx.x, 0, 0}, split);
+  partition(PartSource{from, tiles_per_part, blockIdx.x}, split);
 }

@@ -28,3 +28,15 @@ struct Parts {
     return __umulhi((u32)(hash_key<Group>(key) >> 32), (u32)parts);
   }
 };
+
+// The row program of one part.
+template <class Group>
+struct PartRows {
+  const Stored<Group>* entries;
+  typedef Stored<Group> Raw;
+  INLINE Raw load(u64 row) const { return entries[row]; }
+  INLINE bool eval(const Raw& raw, u64, Entry<Group>& entry) const {
+    entry = raw.entry;
+    return true;
+  }
+};

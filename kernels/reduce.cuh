@@ -3,6 +3,7 @@
 #pragma once
 #include "cell.cuh"
 #include "entry.cuh"
+#include "row_batch.cuh"
 
 // The reduction tree: combines the entries of the first LANES lanes into lane 0's.
 template <int LANES, class Group>
@@ -33,15 +34,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) reduce(Rows rows, u64 coun
   Entry<Group> total = {};
   u64 first = (u64)blockIdx.x * THREADS * ITEMS + threadIdx.x;
   for (; first < count; first += grid_threads() * ITEMS) {
-    Rows::Raw raw[ITEMS];
-    load_rows(rows, first, THREADS, count, raw);
+    RowBatch<ITEMS, Rows> batch;
+    batch.load(rows, first, THREADS, count);
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
-      u64 row = first + i * THREADS;
       Entry<Group> entry;
-      if (row < count && rows.eval(raw[i], row, entry)) {
-        Group::combine(total.value(), entry.value());
-      }
+      if (batch.eval(rows, i, entry)) Group::combine(total.value(), entry.value());
     }
   }
   reduce_block<THREADS / WARP>(total, result);

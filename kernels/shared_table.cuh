@@ -2,6 +2,7 @@
 #pragma once
 #include "group_tuning.cuh"
 #include "hash_table.cuh"
+#include "row_batch.cuh"
 
 // So many bytes of shared memory, and a number of keys that fit in them.
 struct SharedSize {
@@ -19,7 +20,7 @@ struct SharedMemory {
 
   u32* index;
   u32 last_slot, capacity, copies;
-  u64 *keys, *values;
+  u64 *keys, *values, *own_values;
 
   // The entries, and the claims that came too late.
   static INLINE u32& claims() {
@@ -43,6 +44,7 @@ struct SharedMemory {
     last_slot = slots - 1;
     index = (u32*)dynamic_shared;
     values = dynamic_shared + slots / 2;
+    own_values = values + threadIdx.x % copies;
     keys = values + capacity * copies * VALUE_WORDS;
     __syncthreads();
     u32 cleared = keys - dynamic_shared;
@@ -73,7 +75,7 @@ struct SharedMemory {
   INLINE bool has_overflowed() const { return peek(&claims()) > capacity; }
   INLINE u32 reserve(u32 count) const { return atomicAdd(&claims(), count); }
   INLINE SharedCell key(u32 id) const { return {keys + id, capacity}; }
-  INLINE SharedCell value(u32 id) const { return copy(id, threadIdx.x & (copies - 1)); }
+  INLINE SharedCell value(u32 id) const { return {own_values + id * copies, capacity * copies}; }
   INLINE void clear_value(u32) const {}
 
   INLINE SharedCell copy(u32 id, u32 which) const {
@@ -90,15 +92,13 @@ template <int ITEMS, class Group, class Rows>
 INLINE u64 fold_rows(const SharedTable<Group>& table, const Rows& rows, u64 first, u32 step,
                      u64 end, bool trial = false) {
   while (first < end && !__any_sync(ALL_LANES, table.has_overflowed())) {
-    typename Rows::Raw raw[ITEMS];
-    u64 own = first + lane();
-    load_rows(rows, own, step, end, raw);
-    u32 left = own < end ? lesser<u64>(end - own, ITEMS * step) : 0;
+    RowBatch<ITEMS, Rows> batch;
+    batch.load(rows, first + lane(), step, end);
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
       Entry<Group> entry;
-      u32 id = 0;
-      bool wanted = i * step < left && rows.eval(raw[i], own + i * step, entry);
+      u32 id;
+      bool wanted = batch.eval(rows, i, entry);
       if (!table.claim(wanted, entry.key(), id)) return first + i * step;
       if (wanted && !trial) Group::apply(table.value(id), entry.value());
     }

@@ -24,6 +24,8 @@ pub(crate) struct Aggregator {
     pub(super) shared_from_rows: usize,
     /// The most shared memory that a table takes.
     pub(super) shared_bytes: usize,
+    /// The most parts that a pass makes of one.
+    pub(super) most_ways: usize,
 }
 
 /// The aggregation of one input.
@@ -44,6 +46,7 @@ impl Aggregator {
             table: None,
             shared_from_rows: const { tuned("SHARED_FROM_ROWS") },
             shared_bytes: const { tuned("SHARED_TABLE_BYTES") },
+            most_ways: const { tuned("PARTITION_WAYS") },
         }
     }
 
@@ -86,7 +89,7 @@ impl Aggregator {
             shared_bytes,
         };
         if shared {
-            let partitioner = Partitioner::new(&run);
+            let partitioner = Partitioner::new(&run, self.most_ways);
             // Groups that came from partitioning have no index, and would need one to be flushed to.
             let many_keys = run.table.len > 0 && !run.table.is_indexed();
             if !(many_keys && partitioner.is_some()) {

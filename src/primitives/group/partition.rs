@@ -10,7 +10,6 @@ use super::table::Table;
 use crate::device::{Block, Buffer, Counter, Error, Module, Result, Stream, Words};
 use crate::primitives::tuning::tuned;
 
-const MOST_WAYS: usize = tuned("PARTITION_WAYS");
 /// Moving wider entries costs more than updating them in the global table.
 const MOST_WORDS: usize = 10;
 /// The words of entries, or of rows, that a thread has the registers for.
@@ -75,8 +74,9 @@ fn at_most(mean: f64) -> f64 {
 
 impl Partitioner {
     /// `None` if the rows left are not worth partitioning.
-    pub fn new(run: &Run) -> Option<Self> {
+    pub fn new(run: &Run, most_ways: usize) -> Option<Self> {
         const THREADS: usize = tuned("PARTITION_THREADS");
+        const WAYS: usize = tuned("PARTITION_WAYS");
         const ITEMS: usize = tuned("PARTITION_ITEMS");
         let (group, device) = (run.group, run.stream.device());
         if group.words() > MOST_WORDS || !Self::pays(run, run.progress.rows_left) {
@@ -87,7 +87,7 @@ impl Partitioner {
             _ => group.threads(run.code),
         };
         // The size of `Tile`.
-        let bytes = |items| threads * items * (group.entry_bytes() + 4) + MOST_WAYS * 12 + 16;
+        let bytes = |items| threads * items * (group.entry_bytes() + 4) + WAYS * 12 + 16;
         let words = group.words().max(run.code.row_bytes.div_ceil(8));
         let most_items = (WORDS_PER_THREAD / words).clamp(1, ITEMS);
         let items = (1..=most_items).rfind(|items| bytes(*items) <= device.shared_bytes())?;
@@ -97,7 +97,7 @@ impl Partitioner {
                 threads,
                 shared_bytes: bytes(items),
             },
-            ways: MOST_WAYS.min(threads).min(threads * items / SHORTEST_RUN),
+            ways: most_ways.min(threads).min(threads * items / SHORTEST_RUN),
         })
     }
 

@@ -147,9 +147,10 @@ fn entries_too_wide_for_shared_memory_go_to_the_global_table() {
 #[test]
 fn partitioning_takes_as_many_passes_as_the_tables_need() {
     let rows = many_rows();
-    for (key_words, value_words, shared_bytes) in [(1, 0, 1 << 20), (1, 0, 2048), (3, 6, 8192)] {
+    for (key_words, value_words, most_ways) in [(1, 0, 264), (1, 0, 40), (2, 4, 12)] {
         let (stream, mut aggregator) = (stream(), aggregator(key_words, value_words));
-        aggregator.shared_bytes = shared_bytes;
+        aggregator.shared_bytes = 8192;
+        aggregator.most_ways = most_ways;
         check(aggregator, &stream, &[(50, 50), (rows * 2, rows * 2 - 99)]);
         assert_eq!(stream.count(Counter::Partitioned), 1);
         assert_eq!(stream.count(Counter::GlobalTable), 1);

@@ -118,7 +118,7 @@ fn no_32_bit_key_is_reserved() {
 
 #[test]
 fn narrow_keys_index_the_shared_table() {
-    for (keys, step) in [(3, 1), (3000, 1), (256, 256), (2, 65_535)] {
+    for (keys, step) in [(3, 1), (1500, 1), (256, 256), (2, 65_535)] {
         let taken = sums().insert(pairs(40_000, |_, random| (random % keys * step) as u16));
         assert_eq!(taken, [SharedTable]);
     }
@@ -148,8 +148,8 @@ fn the_strategy_changes_when_the_keys_do() {
 
 #[test]
 fn a_block_with_too_many_keys_goes_on_in_the_global_table() {
-    // Too few rows to partition: the first half leave little for each block to do.
-    let rows = size(60_000, 2_000_000);
+    // Too few rows to partition.
+    let rows = size(45_000, 2_000_000);
     let taken = sums().insert(pairs(rows, |_, random| random));
     assert_eq!(taken, [SharedTable, GlobalTable, TableGrowths]);
 }
