@@ -23,6 +23,7 @@ struct uint3 {
 typedef uint3 dim3;
 
 extern "C" char __bss_start[], _end[], emulator_dynamic_shared[];
+extern "C" const size_t emulator_static_shared[];
 
 namespace emulator {
 
@@ -51,6 +52,7 @@ struct Kernel {
 struct Exports {
   const Kernel* kernels;
   size_t kernel_count;
+  const size_t* static_shared_bytes = emulator_static_shared;
   State* state = &emulator::state;
   char* shared_start = __bss_start;
   char* shared_end = _end;

@@ -4,6 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::process::Command;
 use std::{fs, io};
 
+use crate::footprint::static_shared_table;
 use crate::image::{File, Source};
 use crate::translate::translate;
 
@@ -13,14 +14,17 @@ const PRELUDE: &str = concat!(
     include_str!("../prelude/numbers.h"),
 );
 
-const PREPROCESS: &str = "-E -std=c++17 -nostdinc -I. -include emulator.h -x c++ program.cu";
+const PREPROCESS: &str = "-E -std=c++17 -nostdinc -I. -include emulator.h \
+    -D__CUDA_ARCH__=750 -x c++ program.cu";
 
 /// Tests spend far longer compiling kernels than running them, so this optimises little.
-const BUILD: &str = "-std=c++17 -Og -w -pipe -fPIC -fwhole-program -fno-gnu-unique -fno-builtin \
+const COMPILE: &str = "-std=c++17 -Og -w -fPIC -fwhole-program -fno-gnu-unique -fno-builtin \
     -fno-exceptions -fno-rtti -fno-threadsafe-statics -fno-asynchronous-unwind-tables \
     -fno-stack-protector -fno-strict-aliasing -fwrapv -fsigned-char -ffp-contract=off \
-    -fno-math-errno -fmax-errors=5 -shared -nostdlib -Wl,-Bsymbolic,-z,norelro \
-    program.ii -o program.so -lgcc -l:libm.so.6";
+    -fno-math-errno -fmax-errors=5 -fno-section-anchors -S program.ii -o -";
+
+const LINK: &str = "-shared -nostdlib -Wl,-Bsymbolic,-z,norelro program.s -o program.so -lgcc \
+    -l:libm.so.6";
 
 /// A number that changes with anything that shapes a compiled program.
 pub fn fingerprint() -> i32 {
@@ -28,6 +32,7 @@ pub fn fingerprint() -> i32 {
     [
         PRELUDE,
         include_str!("compiler.rs"),
+        include_str!("footprint.rs"),
         include_str!("image.rs"),
         include_str!("instance.rs"),
         include_str!("translate.rs"),
@@ -54,8 +59,13 @@ pub fn compile(source: &Source) -> io::Result<Vec<u8>> {
             false => Err(io::Error::other(text(&output.stderr))),
         }
     };
-    let preprocessed = run(&format!("{PREPROCESS} -D__CUDA_ARCH__=750"))?;
+    let preprocessed = run(PREPROCESS)?;
     fs::write(folder.join("program.ii"), translate(&preprocessed))?;
-    run(BUILD)?;
+    let assembly = run(COMPILE)?;
+    fs::write(
+        folder.join("program.s"),
+        static_shared_table(&assembly) + &assembly,
+    )?;
+    run(LINK)?;
     fs::read(folder.join("program.so"))
 }

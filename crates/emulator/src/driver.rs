@@ -8,7 +8,7 @@ use crate::card::{Card, MOST_SHARED_BYTES, MULTIPROCESSORS};
 use crate::image;
 use crate::launch::Launch;
 use crate::memory::Heap;
-use crate::module::{Function, Module, resident_blocks};
+use crate::module::{Function, Module};
 use crate::settings::{Call, SETTINGS};
 use crate::status::{Error, Result, fatal, refuse};
 use crate::stream::{Event, Stream};
@@ -313,7 +313,7 @@ calls! {
         shared_bytes: usize,
     ) {
         function.card.require()?;
-        give(blocks, resident_blocks(threads as usize, shared_bytes) as c_int)
+        give(blocks, function.resident_blocks(threads as usize, shared_bytes) as c_int)
     }
 
     fn cuLaunchKernel(

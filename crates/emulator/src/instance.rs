@@ -53,6 +53,7 @@ pub struct Kernel {
 struct Exports {
     kernels: *const Kernel,
     kernel_count: usize,
+    static_shared_bytes: *const usize,
     state: *mut State,
     shared_start: *mut u8,
     shared_end: *mut u8,
@@ -112,6 +113,14 @@ impl Instance {
     pub fn kernels(&self) -> &[Kernel] {
         // SAFETY: the table is a constant of the library.
         unsafe { std::slice::from_raw_parts(self.exports.kernels, self.exports.kernel_count) }
+    }
+
+    /// The static shared memory of each of the kernels.
+    pub fn static_shared_bytes(&self) -> &[usize] {
+        // SAFETY: this table is as long as the other.
+        unsafe {
+            std::slice::from_raw_parts(self.exports.static_shared_bytes, self.exports.kernel_count)
+        }
     }
 
     /// Poisons the static shared memory, and `dynamic_bytes` of the dynamic with a guard after it.

@@ -9,7 +9,7 @@ use parking_lot::{Condvar, Mutex};
 use crate::block::{Block, Scheduler, Stack, Trapped};
 use crate::card::MULTIPROCESSORS;
 use crate::instance::Dimensions;
-use crate::module::{Function, resident_blocks};
+use crate::module::Function;
 use crate::status::{Error, Result, refuse, say};
 use crate::watchdog::Watch;
 
@@ -120,7 +120,10 @@ impl Launch {
     ) -> std::result::Result<(), Trapped> {
         let watch = Watch::new(&self.function.name);
         let mut waiting = 0..self.grid_size.map(u64::from).iter().product();
-        let resident = MULTIPROCESSORS * resident_blocks(self.threads(), self.shared_bytes);
+        let resident = MULTIPROCESSORS
+            * self
+                .function
+                .resident_blocks(self.threads(), self.shared_bytes);
         in_flight.extend(waiting.by_ref().take(resident).map(|number| {
             let mut block = Block::new(self);
             block.start(number);

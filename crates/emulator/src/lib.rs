@@ -4,7 +4,7 @@
 //! | Step | Modules |
 //! |---|---|
 //! | The C functions that a program calls | `driver`, `nvrtc` |
-//! | CUDA C++ becomes a shared object | `translate`, `compiler`, `image`, and `prelude/*.h` |
+//! | CUDA C++ becomes a shared object | `translate`, `compiler`, `footprint`, `image`, and `prelude/*.h` |
 //! | Work waits on a stream until it is needed | `card`, `stream`, `memory` |
 //! | A kernel runs, with a fiber for each thread | `module`, `launch`, `block`, `warp`, `instance` |
 //! | A kernel that hangs or crashes is named | `watchdog` |
@@ -13,6 +13,7 @@ mod block;
 mod card;
 mod compiler;
 mod driver;
+mod footprint;
 mod image;
 mod instance;
 mod launch;

@@ -10,6 +10,7 @@ use crate::status::{Error, Result, refuse};
 
 /// Fewer than a card's, since every resident block is in flight and needs a copy of the program.
 const MOST_RESIDENT_BLOCKS: usize = 2;
+const SHARED_UNIT: &str = "bytes of static and dynamic shared memory";
 
 pub struct Module(Vec<Function>);
 
@@ -21,6 +22,8 @@ pub struct Function {
     pub index: usize,
     pub argument_sizes: Vec<u32>,
     most_threads: usize,
+    static_shared_bytes: usize,
+    /// Static and dynamic together.
     most_shared_bytes: AtomicUsize,
 }
 
@@ -46,6 +49,7 @@ impl Module {
                 index,
                 argument_sizes: sizes.to_vec(),
                 most_threads: MOST_THREADS.min(kernel.most_threads as usize),
+                static_shared_bytes: instance.static_shared_bytes()[index],
                 most_shared_bytes: DEFAULT_SHARED_BYTES.into(),
             }
         });
@@ -63,16 +67,28 @@ impl Module {
 }
 
 impl Function {
-    pub fn allow_shared(&self, bytes: usize) -> Result {
-        self.check("bytes of shared memory", bytes, MOST_SHARED_BYTES)?;
+    pub fn allow_shared(&self, dynamic_bytes: usize) -> Result {
+        let bytes = self.static_shared_bytes.saturating_add(dynamic_bytes);
+        self.check(SHARED_UNIT, bytes, MOST_SHARED_BYTES)?;
         self.most_shared_bytes.store(bytes, Ordering::SeqCst);
         Ok(())
     }
 
-    pub fn check_block(&self, threads: usize, shared_bytes: usize) -> Result {
+    pub fn check_block(&self, threads: usize, dynamic_bytes: usize) -> Result {
         self.check("threads a block", threads, self.most_threads)?;
         let allowed = self.most_shared_bytes.load(Ordering::SeqCst);
-        self.check("bytes of shared memory", shared_bytes, allowed)
+        self.check(
+            SHARED_UNIT,
+            self.static_shared_bytes + dynamic_bytes,
+            allowed,
+        )
+    }
+
+    /// How many such blocks one multiprocessor runs at once.
+    pub fn resident_blocks(&self, threads: usize, dynamic_bytes: usize) -> usize {
+        (MOST_THREADS / threads.max(1))
+            .min(MOST_SHARED_BYTES / (self.static_shared_bytes + dynamic_bytes).max(1))
+            .min(MOST_RESIDENT_BLOCKS)
     }
 
     fn check(&self, unit: &str, asked: usize, most: usize) -> Result {
@@ -82,11 +98,4 @@ impl Function {
         let why = format!("kernel `{}` may have {most} {unit}, not {asked}", self.name);
         refuse(Error::InvalidValue, why)
     }
-}
-
-/// How many such blocks one multiprocessor runs at once.
-pub fn resident_blocks(threads: usize, shared_bytes: usize) -> usize {
-    (MOST_THREADS / threads.max(1))
-        .min(MOST_SHARED_BYTES / shared_bytes.max(1))
-        .min(MOST_RESIDENT_BLOCKS)
 }

@@ -66,7 +66,7 @@ __attribute__((externally_visible)) emulator::Exports emulator_exports = {{emula
     )
 }
 
-fn is_name_part(c: char) -> bool {
+pub fn is_name_part(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_'
 }
 

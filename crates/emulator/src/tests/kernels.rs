@@ -192,6 +192,27 @@ fn a_launch_keeps_to_the_limits_of_the_card() {
 }
 
 #[test]
+fn a_kernel_is_charged_for_the_static_shared_memory_that_it_can_reach() {
+    let source = r#"template <int N> __device__ u64* scratch() { __shared__ u64 s[N]; return s; }
+        extern "C" __global__ void a(u64** out) { *out = scratch<1000>(); }
+        extern "C" __global__ void b(u64** out) {
+            __shared__ u64 own[7];
+            out[0] = own, out[1] = scratch<2000>(), out[2] = scratch<1000>();
+        }"#;
+    let gpu = Gpu::new();
+    for (name, bytes) in [(c"a", 8000), (c"b", 24056)] {
+        let kernel = gpu.load(source, name);
+        assert_ne!(
+            gpu.launch(kernel, [1, 1, (48 << 10) - bytes + 1], &[&[0]]),
+            0
+        );
+        let allow = |dynamic: u32| unsafe { cuFuncSetAttribute(kernel, 8, dynamic as c_int) };
+        assert_ne!(allow((64 << 10) - bytes + 1), 0);
+        ok(allow((64 << 10) - bytes));
+    }
+}
+
+#[test]
 fn a_compile_error_names_its_line() {
     let log = compile("\nvoid f(long long* p) { atomicAdd(p, 1); }").unwrap_err();
     assert!(
