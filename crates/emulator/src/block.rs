@@ -233,7 +233,8 @@ impl<'a> Block<'a> {
                 operation, mask, ..
             } = warp.requests[warp.meeting.ilog2() as usize];
             what += &format!(
-                ", and lanes {:#x} of warp {number} wait, the last in a {operation:?} with mask {mask:#x}",
+                ", and lanes {:#x} of warp {number} wait, the last in a {operation:?} \
+                 with mask {mask:#x}",
                 warp.meeting
             );
         }

@@ -1,4 +1,4 @@
-//! The emulated cards. Each has one context and one memory pool, so one object stands for all three.
+//! The emulated cards. Each has one context and one memory pool, so one object is all three.
 
 use std::cell::Cell;
 use std::sync::OnceLock;
