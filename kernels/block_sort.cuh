@@ -86,7 +86,6 @@ INLINE void merge(int begin, int middle, int end, int first) {
     for (int i = 0; i < ITEMS; i++) {
       bool from_right = a >= middle || (b < end && Comparator::less(right, left));
       merged[i] = from_right ? right : left;
-      if (i == ITEMS - 1) break;
       if (from_right) right = items[lesser(++b, end - 1)];
       if (!from_right) left = items[lesser(++a, end - 1)];
     }

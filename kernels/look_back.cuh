@@ -97,7 +97,8 @@ constexpr int COUNT_BYTES = 7;
 // The fold of the values of the lanes below. `total` becomes that of all lanes.
 template <class Op, class T>
 INLINE T warp_prefix(T value, T& total) {
-#pragma unroll
+  // Unrolled for wide values, this would take seconds to compile.
+#pragma unroll(sizeof(T) <= 16 ? 5 : 1)
   for (int distance = 1; distance < WARP; distance *= 2) {
     T earlier = shuffle_up(value, distance);
     if (lane() >= distance) value = Op::combine(earlier, value);

@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(SCAN_THREADS, SCAN_BLOCKS)
     stretch.load(rows, raw);
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++) {
-      if (done + i >= ITEMS) break;
+      if (done + i >= ITEMS) continue;
       T value;
       if (!rows.eval(raw[i], stretch.row(i), value) || !stretch.has(i)) value = Op::identity();
       striped[(done + i) * WARP] = value;

@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
   if (mine >= count) return;
   Ranked<Order::WORDS> element = minima[mine];
   u32 below = 0;
-#pragma unroll 4
+#pragma unroll(Order::WORDS <= 4 ? 4 : 1)
   for (u32 i = lane(); i < count; i += WARP) below += ByRank<Order>::less(minima[i], element);
   for (int distance = WARP / 2; distance > 0; distance /= 2) below += shuffle_xor(below, distance);
   if (lane() == 0 && below + 1 == rank) selection->bound = mine + 1;

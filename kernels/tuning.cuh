@@ -7,16 +7,16 @@ constexpr int BYTES_IN_FLIGHT = 64;
 constexpr int ROWS_IN_FLIGHT = 8;
 
 // The look-back: nanoseconds before a tile first reads its predecessors, and between later reads.
-constexpr int LOOK_BACK_DELAY = 400;
-constexpr int LOOK_BACK_PAUSE = 100;
+constexpr int LOOK_BACK_DELAY = 800;
+constexpr int LOOK_BACK_PAUSE = 400;
 
 // The scan: a block's threads, the most shared memory for its tile, and a thread's most values.
 constexpr int SCAN_THREADS = 256;
 constexpr int SCAN_TILE_BYTES = 47104;
-constexpr int SCAN_ITEMS = 23;
+constexpr int SCAN_ITEMS = 21;
 
 // The scanning blocks that a multiprocessor should have registers for.
-constexpr int SCAN_BLOCKS = 4;
+constexpr int SCAN_BLOCKS = 5;
 
 // The threads of a block that stores, compacts, gathers or folds rows.
 constexpr int ROW_THREADS = 256;
@@ -35,13 +35,13 @@ constexpr int SORT_ITEMS_LONG_COMPARATOR = 3;
 constexpr int SORT_BLOCKS = 3;
 
 // The blocks of a bulk push or pop, and the nanoseconds between tries for a lock.
-constexpr int QUEUE_BLOCKS = 32;
+constexpr int QUEUE_BLOCKS = 16;
 constexpr int QUEUE_PAUSE = 50;
 
 // Selection samples inputs of more rows than this, in up to so many groups of so many rows.
 constexpr int SELECT_UNSAMPLED_ROWS = 4096;
 constexpr int SAMPLE_GROUPS = 1024;
-constexpr int SAMPLE_GROUP_ROWS = 256;
+constexpr int SAMPLE_GROUP_ROWS = 128;
 
-// The greatest k that the priority queue finishes. Sorting takes the rest.
+// The greatest k that the priority queue finishes. Sorting is as fast there, and faster beyond.
 constexpr int SELECT_QUEUE_K = 1024;

@@ -217,7 +217,10 @@ impl<'a> Selection<'a> {
     /// The sample's minima. `progress` is told which of them is the bound.
     fn find_bound(&self, progress: &Buffer, sample: Sample) -> Result<Buffer> {
         let stream = self.stream;
-        let module = stream.module(&row_kernel(&self.code, 1, "select_sample.cuh"))?;
+        let module = stream.module(&format!(
+            "{}\n#include \"select_sample.cuh\"\n",
+            self.code.source
+        ))?;
         let kernel = |name| module.kernel(name, Block::of(ROW_THREADS));
         let minima = allocate_items(stream, sample.groups, self.sorter.item_bytes)?;
         let (progress, address) = (progress.address(), minima.address());

@@ -130,8 +130,13 @@ fn only_whole_elements_are_compared() {
 
 #[test]
 fn elements_may_be_narrow_or_wide() {
-    for words in [1, 3, 33] {
-        let case = Case::new(5000, KEYS / 2, words, true);
+    for (words, len) in [
+        (1, 5000),
+        (3, 5000),
+        (33, 4200),
+        (OrderCode::MOST_WORDS, 400),
+    ] {
+        let case = Case::new(len, KEYS / 2, words, true);
         case.select(300, Counter::PriorityQueue);
         case.select(20_000, Counter::Sort);
     }
@@ -161,4 +166,33 @@ fn a_sample_that_misleads_costs_only_time() {
         let usual = launches(sample);
         assert!(launches(too_tight) > usual && launches(too_little_room) > usual);
     }
+}
+
+#[test]
+#[ignore = "takes minutes on the emulator"]
+fn five_billion_rows_keep_their_numbers() {
+    const COUNT: u64 = 5_000_000_000;
+    let case = Case::new(0, KEYS, 2, true);
+    let code = RowCode {
+        source: "struct Rows {
+          u64 count;
+          typedef u64 Raw;
+          INLINE u64 load(u64 row) const { return count - row; }
+          INLINE bool eval(u64 key, u64 row, Ranked<2>& output) const {
+            output = {key, row};
+            return true;
+          }
+        };"
+        .into(),
+        row_bytes: 8,
+    };
+    let case = Case {
+        code,
+        // SAFETY: these rows touch no memory.
+        rows: unsafe { Rows::new(vec![COUNT], COUNT as usize) },
+        expected: (0..COUNT).rev().take(20_000).collect(),
+        ..case
+    };
+    case.select(1000, Counter::PriorityQueue);
+    case.select(20_000, Counter::Sort);
 }

@@ -1,6 +1,6 @@
 //! What plain arrays cannot show: rows that are filtered out.
 
-use super::{exclusive_sum, for_each, reduce_by_key};
+use super::{compact, exclusive_sum, for_each, reduce_by_key};
 use crate::device::{Buffer, Counter, Device, Stream};
 use crate::primitives::{RowCode, Rows};
 
@@ -115,4 +115,31 @@ fn reduce_by_key_joins_runs_across_filtered_rows() {
         assert_eq!(entries.unwrap(), expected.concat());
         assert_eq!(case.stream.count(Counter::ReduceByKey), 1);
     }
+}
+
+#[test]
+#[ignore = "takes minutes on the emulator"]
+fn five_billion_rows_keep_their_numbers() {
+    const BILLION: u64 = 1_000_000_000;
+    let Case { stream, stored, .. } = case(&[0; 5], 0);
+    let code = RowCode {
+        source: r#"#include "common.cuh"
+        struct Rows {
+          u64* stored;
+          typedef u64 Raw;
+          typedef u64 Output;
+          INLINE u64 load(u64 row) const { return row + 1; }
+          INLINE bool eval(u64 raw, u64, u64& output) const {
+            return (output = raw) % 1000000000 == 0;
+          }
+          INLINE void store(u64 position, u64 output) const { stored[position] = output; }
+        };"#
+        .into(),
+        row_bytes: 8,
+    };
+    // SAFETY: five of these rows pass, and there is room for five.
+    let rows = unsafe { Rows::new(vec![stored.address()], 5 * BILLION as usize) };
+    assert_eq!(compact(&stream, &code, &rows).unwrap(), 5);
+    let stored = stream.download::<u64>(&stored, 0, 5).unwrap();
+    assert_eq!(stored, [1, 2, 3, 4, 5].map(|n| n * BILLION));
 }

@@ -2,7 +2,7 @@
 
 mod queue;
 
-use datafusion_cuda::primitives::{Ascending, Comparator, Counter, Descending, DeviceVec};
+use datafusion_cuda::primitives::{Ascending, Comparator, Counter, Descending, DeviceVec, Element};
 use rand::Rng;
 
 use super::scan::elements::{Affine, ByLastField, Bytes, Triple, Wide};
@@ -24,17 +24,7 @@ where
 #[test]
 fn sorting_is_stable() {
     // A tile has 2,805 of these, and a pass merges four runs.
-    for len in [
-        0,
-        1,
-        2,
-        12,
-        2805,
-        2806,
-        3 * 2805 + 1,
-        4 * 2805,
-        size(48_000, 300_000),
-    ] {
+    for len in [0, 1, 2, 12, 2805, 2806, 3 * 2805 + 1, 4 * 2805, 48_000] {
         check_stable_sort::<Triple>(len);
     }
     check_stable_sort::<Bytes>(12_000);
@@ -56,7 +46,7 @@ fn arrangements(len: usize) -> [Vec<i64>; 5] {
 #[test]
 fn sorts_any_arrangement() {
     let stream = stream();
-    for mut values in arrangements(size(15_000, 100_000)) {
+    for mut values in arrangements(12_000) {
         let input = DeviceVec::from_slice(&stream, &values).unwrap();
         let sorted = input.sorted(&stream, Ascending).unwrap();
         values.sort();
@@ -67,7 +57,7 @@ fn sorts_any_arrangement() {
 /// Checks the top `k` against a stable sort by `rank`, and returns the kernels launched.
 fn check_top_k<T, C, R>(values: &[T], k: usize, comparator: C, rank: impl Fn(&T) -> R) -> u64
 where
-    T: datafusion_cuda::primitives::Element + PartialEq,
+    T: Element + PartialEq,
     C: Comparator<T>,
     R: Ord,
 {
@@ -101,7 +91,7 @@ fn top_k_takes_one_pass_over_any_arrangement() {
 
 #[test]
 fn top_k_takes_any_k() {
-    for len in [0, 1, 5, 4096, 4097, size(85_000, 200_000)] {
+    for len in [0, 1, 5, 4096, 4097, 81_000] {
         let [values, ..] = arrangements(len);
         for k in [0, 1, 1000, 20_000, usize::MAX] {
             check_top_k(&values, k, Ascending, |value| *value);

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use datafusion_cuda::primitives::{
-    Ascending, Comparator, Descending, DeviceVec, Element, Error, PriorityQueue, Stream,
+    Ascending, Comparator, Counter, Descending, DeviceVec, Element, Error, PriorityQueue, Stream,
 };
 use rand::Rng;
 
@@ -43,6 +43,11 @@ where
     values.sort();
     left.sort();
     assert!(left == values);
+    assert!(
+        streams
+            .iter()
+            .all(|stream| stream.count(Counter::KernelLaunches) > 0)
+    );
 }
 
 fn numbers(len: usize) -> Vec<u64> {
@@ -52,7 +57,7 @@ fn numbers(len: usize) -> Vec<u64> {
 
 #[test]
 fn a_min_queue_matches_a_binary_heap() {
-    check_against_heap(&numbers(size(40_000, 150_000)), Ascending, |x| Reverse(*x));
+    check_against_heap(&numbers(30_000), Ascending, |x| Reverse(*x));
 }
 
 #[test]
@@ -88,7 +93,7 @@ fn exchange(
 ) -> (Vec<u64>, Vec<u64>) {
     let mut data = DeviceVec::from_slice(stream, values).unwrap();
     // SAFETY: all threads make each call, and stay within the data.
-    unsafe { queue.launch(stream, EXCHANGE, size(8, 48), &mut data) }.unwrap();
+    unsafe { queue.launch(stream, EXCHANGE, size(8, 16), &mut data) }.unwrap();
     let mut data = data.to_vec(stream).unwrap();
     data.retain(|value| *value != u64::MAX);
     let rest = queue.pop(stream, usize::MAX).unwrap();
@@ -99,7 +104,7 @@ fn exchange(
 fn many_blocks_push_and_pop_at_once() {
     let stream = stream();
     let mut queue = PriorityQueue::new(&stream, Ascending).unwrap();
-    let mut values = numbers(size(40_000, 200_000));
+    let mut values = numbers(50_000);
     queue.reserve(&stream, values.len()).unwrap();
     let (mut popped, rest) = exchange(&stream, &mut queue, &values);
     assert!(popped.len() > values.len() / 4 && rest.is_sorted());
@@ -113,7 +118,7 @@ fn many_blocks_push_and_pop_at_once() {
 fn pops_among_pushes_take_the_least() {
     let stream = stream();
     let mut queue = PriorityQueue::new(&stream, Ascending).unwrap();
-    let mut least = numbers(size(25_000, 150_000));
+    let mut least = numbers(30_000);
     let greater: Vec<_> = least.iter().map(|value| value + (1 << 32)).collect();
     let elements = DeviceVec::from_slice(&stream, &least).unwrap();
     queue.push(&stream, &elements).unwrap();

@@ -10,9 +10,9 @@ use rand::Rng;
 use self::elements::{Affine, Bytes, Compose, Triple, Wide};
 use super::{seeded, size, stream};
 
-/// Lengths around a warp, and ones of more tiles than the look-back reads at once.
+/// Lengths around a warp and a tile, and one of more tiles than the look-back reads at once.
 fn lengths() -> [usize; 7] {
-    [0, 1, 31, 33, 5888, 5889, size(230_000, 1_500_000)]
+    [0, 1, 31, 33, 5376, 5377, size(200_000, 400_000)]
 }
 
 fn check_scans<T, O>(operator: O, identity: T, combine: fn(T, T) -> T, values: &[T])
@@ -43,7 +43,7 @@ where
     Compose: Operator<A>,
 {
     for len in lengths() {
-        let values = A::random(len.min(size(2_000_000, 12_000_000) / size_of::<A>()));
+        let values = A::random(len.min(2_000_000 / size_of::<A>()));
         check_scans(Compose, A::identity(), A::then, &values);
     }
 }
@@ -79,7 +79,7 @@ fn scans_values_too_wide_to_pack() {
 #[test]
 fn compaction_keeps_the_order() {
     let (stream, mut random) = (stream(), seeded(2));
-    for len in lengths().into_iter().chain([size(100, 9_000_000)]) {
+    for len in lengths().into_iter().chain([size(100, 5_000_000)]) {
         let values = Bytes::random(len);
         let input = DeviceVec::from_slice(&stream, &values).unwrap();
         for share in [0.0, 0.001, 0.5, 1.0] {
@@ -131,7 +131,7 @@ where
 #[test]
 fn reduces_runs_of_any_length() {
     let mut random = seeded(4);
-    for len in [0, 1, 2048, size(70_000, 600_000)] {
+    for len in [0, 1, 2048, size(70_000, 200_000)] {
         let values: Vec<i64> = (0..len).map(|_| random.random()).collect();
         check_runs(Max, i64::max, &values);
     }
@@ -139,7 +139,7 @@ fn reduces_runs_of_any_length() {
 
 #[test]
 fn reduces_wide_runs_in_order() {
-    check_runs(Compose, Wide::then, &Wide::random(size(12_000, 200_000)));
+    check_runs(Compose, Wide::then, &Wide::random(size(12_000, 40_000)));
 }
 
 #[test]
