@@ -1,0 +1,57 @@
+//! Times a query from its text to its collected batches.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::common::Result;
+use datafusion::physical_plan::{ExecutionPlan, collect};
+use datafusion::prelude::SessionContext;
+
+use crate::checksum::{Checksum, is_ordered};
+
+pub struct Run {
+    pub plan: Arc<dyn ExecutionPlan>,
+    pub batches: Vec<RecordBatch>,
+    pub ms: f64,
+    ordered: bool,
+}
+
+impl Run {
+    pub async fn new(ctx: &SessionContext, sql: &str) -> Result<Self> {
+        let start = Instant::now();
+        let (state, logical) = ctx.sql(sql).await?.into_parts();
+        let plan = state.create_physical_plan(&logical).await?;
+        let batches = collect(plan.clone(), state.task_ctx()).await?;
+        Ok(Self {
+            ms: ms_since(start),
+            plan,
+            batches,
+            ordered: is_ordered(&logical),
+        })
+    }
+
+    pub fn checksum(&self) -> Result<Checksum> {
+        Checksum::new(&self.batches, self.ordered)
+    }
+}
+
+pub fn ms_since(start: Instant) -> f64 {
+    start.elapsed().as_secs_f64() * 1e3
+}
+
+/// The median time of `runs` runs, at least one.
+pub async fn median_ms(ctx: &SessionContext, sql: &str, runs: u32) -> Result<f64> {
+    let mut times = Vec::new();
+    for _ in 0..runs {
+        times.push(Run::new(ctx, sql).await?.ms);
+    }
+    times.sort_by(f64::total_cmp);
+    Ok(times[times.len() / 2])
+}
+
+pub async fn set_mode(ctx: &SessionContext, mode: &str) -> Result<()> {
+    ctx.sql(&format!("SET cuda.mode = '{mode}'"))
+        .await
+        .map(drop)
+}

@@ -1,0 +1,181 @@
+//! Runs one query on the CPU and on the GPU, and prints its answer, its plan and the times.
+
+#[path = "../benches/sql/checksum.rs"]
+mod checksum;
+#[path = "../benches/sql/timing.rs"]
+mod timing;
+#[path = "../benches/sql/tpch.rs"]
+mod tpch;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Instant;
+
+use clap::Parser;
+use datafusion::arrow::util::pretty::pretty_format_batches;
+use datafusion::common::{Result, exec_err};
+use datafusion::physical_plan::displayable;
+use datafusion::prelude::{ParquetReadOptions, SQLOptions, SessionContext};
+use datafusion_cuda::{CudaExt, CudaSessionExt};
+
+use timing::{Run, median_ms, ms_since, set_mode};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const TOP_SUPPLIERS: &str = "\
+SELECT l_suppkey, sum(l_extendedprice * (1 - l_discount)) AS revenue, count(*) AS lines
+FROM t WHERE l_shipdate >= DATE '1995-01-01'
+GROUP BY l_suppkey ORDER BY revenue DESC, l_suppkey LIMIT 10";
+const RUNS: u32 = 3;
+const ROWS_SHOWN: usize = 20;
+
+/// Runs a query on the CPU and on the GPU.
+#[derive(Parser)]
+#[command(name = "demo")]
+struct Options {
+    /// A Parquet file or folder, which the query knows as `t`. By default, TPC-H's `lineitem`.
+    #[arg(requires = "sql")]
+    file: Option<PathBuf>,
+    /// The query, such as "SELECT zone, sum(fare) FROM t GROUP BY zone".
+    sql: Option<String>,
+    /// The TPC-H scale factor. Each 1 is 6 million rows.
+    #[arg(long, default_value_t = 1.0, conflicts_with = "file", value_parser = scale_factor)]
+    scale: f64,
+    /// Prints the GPU's name, or what is missing, and runs nothing.
+    #[arg(long)]
+    check: bool,
+}
+
+fn scale_factor(text: &str) -> std::result::Result<f64, &'static str> {
+    let scale = text.parse().ok().filter(|n| (0.001..=1000.0).contains(n));
+    scale.ok_or("give a number from 0.001 to 1000")
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    match demo(Options::parse()).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn demo(options: Options) -> Result<()> {
+    let ctx = SessionContext::new().with_cuda()?;
+    let device = ctx.cuda_device().await;
+    if options.check {
+        println!("{}", device?.name());
+        return Ok(());
+    }
+    match &device {
+        Ok(device) => println!("GPU: {}", device.name()),
+        Err(error) => println!("{error}\nThe query runs on the CPU alone."),
+    }
+
+    set_mode(&ctx, "off").await?;
+    let folder = tempfile::tempdir()?;
+    let file = match options.file {
+        Some(file) => file,
+        None => write_lineitem(&ctx, options.scale, folder.path()).await?,
+    };
+    register(&ctx, &file).await?;
+    let sql = options.sql.as_deref().unwrap_or(TOP_SUPPLIERS);
+    // The text runs several times, so it must change nothing.
+    let queries_only = SQLOptions::new()
+        .with_allow_ddl(false)
+        .with_allow_dml(false)
+        .with_allow_statements(false);
+    ctx.sql_with_options(sql, queries_only).await?;
+
+    println!("\n{sql}\n");
+    let cpu = Run::new(&ctx, sql).await?;
+    let cpu_ms = median_ms(&ctx, sql, RUNS).await?;
+    let mut times = format!("{:<20}{cpu_ms:>10.1} ms\n", "CPU, from Parquet");
+    let shown = if device.is_ok() {
+        set_mode(&ctx, "always").await?;
+        times += &on_gpu(&ctx, sql, "GPU, from Parquet", &cpu, cpu_ms)
+            .await?
+            .1;
+        let start = Instant::now();
+        match ctx.cuda_pin("t", &[]).await {
+            Ok(pin) => println!(
+                "Pinned {} rows, {:.1} MB, in {:.0} ms.\n",
+                pin.rows,
+                pin.bytes as f64 / 1e6,
+                ms_since(start)
+            ),
+            Err(error) => println!("The table is not pinned: {error}\n"),
+        }
+        let pinned = !ctx.cuda_tables().await?.is_empty();
+        let label = if pinned { "GPU, pinned" } else { "GPU, again" };
+        let (run, line) = on_gpu(&ctx, sql, label, &cpu, cpu_ms).await?;
+        times += &line;
+        for left in ctx.cuda_explain(sql).await?.iter().filter(|p| !p.on_device) {
+            println!("One {} stays on the CPU: {}\n", left.operator, left.reason);
+        }
+        run
+    } else {
+        cpu
+    };
+    print_answer(&shown)?;
+    println!("\n{}", displayable(shown.plan.as_ref()).indent(false));
+    print!("Medians of {RUNS} warm runs:\n{times}");
+    Ok(())
+}
+
+async fn write_lineitem(ctx: &SessionContext, scale: f64, folder: &Path) -> Result<PathBuf> {
+    println!("Writing TPC-H lineitem at scale factor {scale} as Parquet...");
+    let partitions = ctx.state().config().target_partitions();
+    let rows = ctx.read_table(Arc::new(tpch::table("lineitem", scale, partitions)?))?;
+    let file = folder.join("lineitem.parquet");
+    rows.write_parquet(&file.to_string_lossy(), Default::default(), None)
+        .await?;
+    Ok(file)
+}
+
+async fn register(ctx: &SessionContext, file: &Path) -> Result<()> {
+    if !file.exists() {
+        return exec_err!("{} does not exist", file.display());
+    }
+    let extension = if file.is_dir() { ".parquet" } else { "" };
+    let options = ParquetReadOptions::new().file_extension(extension);
+    ctx.register_parquet("t", file.to_string_lossy(), options)
+        .await
+}
+
+/// One run, and a line with the median time and whether the answer is the CPU's.
+async fn on_gpu(
+    ctx: &SessionContext,
+    sql: &str,
+    label: &str,
+    cpu: &Run,
+    cpu_ms: f64,
+) -> Result<(Run, String)> {
+    let run = Run::new(ctx, sql).await?;
+    let verdict = if run.checksum()?.matches(&cpu.checksum()?) {
+        "the same answer"
+    } else {
+        "OTHER ROWS: right only if the query leaves ties open, or is random"
+    };
+    let ms = median_ms(ctx, sql, RUNS).await?;
+    let line = format!("{label:<20}{ms:>10.1} ms{:>8.1}x  {verdict}\n", cpu_ms / ms);
+    Ok((run, line))
+}
+
+fn print_answer(run: &Run) -> Result<()> {
+    let mut rows = 0;
+    let mut shown = Vec::new();
+    for batch in &run.batches {
+        shown.push(batch.slice(0, batch.num_rows().min(ROWS_SHOWN.saturating_sub(rows))));
+        rows += batch.num_rows();
+    }
+    println!("{}", pretty_format_batches(&shown)?);
+    if rows > ROWS_SHOWN {
+        println!("The first {ROWS_SHOWN} of {rows} rows.");
+    }
+    Ok(())
+}

@@ -1,0 +1,47 @@
+//! The tests that need more than SQL text: plans, metrics, the Rust API and child processes.
+
+mod bad_input;
+mod cases;
+mod explain;
+mod modes;
+mod oracle;
+mod pins;
+mod shapes;
+mod stages;
+mod strategies;
+mod streams;
+mod supported;
+
+use sqllogictest::harness::Trial;
+
+pub use bad_input::probe;
+
+/// A small table, whose answers can be worked out by hand.
+const SMALL: &str = "CREATE TABLE t AS SELECT value % 3 AS k, value AS v FROM range(100)";
+const SUMS: &str = "SELECT k, sum(v) FROM t GROUP BY k";
+const SMALL_SUMS: [&str; 3] = ["0 1683", "1 1617", "2 1650"];
+
+/// `t` with `rows` rows: `k` has `keys` values, and `v` is unique, and in no order.
+fn table(rows: usize, keys: usize) -> String {
+    format!(
+        "CREATE OR REPLACE TABLE t AS SELECT value * 7919 % {keys} * 1000003 AS k, \
+         value * 48271 % 2147483647 * 16807 % 2147483647 AS v FROM range({rows})"
+    )
+}
+
+pub fn trials() -> Vec<Trial> {
+    let modules = [
+        cases::trials,
+        strategies::trials,
+        supported::trials,
+        stages::trials,
+        shapes::trials,
+        streams::trials,
+        pins::trials,
+        modes::trials,
+        explain::trials,
+        bad_input::trials,
+        oracle::trials,
+    ];
+    modules.iter().flat_map(|trials| trials()).collect()
+}

@@ -1,0 +1,137 @@
+//! Each strategy runs on the input that it is for, and gives stock DataFusion's answer.
+
+use datafusion::datasource::MemTable;
+use datafusion::prelude::col;
+
+use super::{SUMS, table};
+use crate::harness::{Result, Route, Session, trials};
+
+trials![
+    few_keys_use_the_shared_table,
+    many_keys_grow_the_table_or_partition,
+    keys_that_turn_from_few_to_many,
+    many_groups_of_text_and_of_costly_aggregates,
+    sorted_input_is_reduced_by_key_and_keeps_its_order,
+    a_small_k_uses_the_queue,
+    a_large_k_sorts,
+    top_k_of_the_worst_order_and_of_ties,
+];
+
+const ROWS: usize = 200_000;
+const AGGREGATES: &str = "SELECT k, count(*), sum(v), min(v), max(v % 1000 / 8.0), avg(v), \
+    sum(CAST(v AS DECIMAL(20, 4))) AS d FROM t GROUP BY k";
+pub const MANY_GROUPS: [&str; 2] = ["table_growths", "strategy_partitioned"];
+
+/// A session with two partitions, so that the streamed chunks of each grow large.
+async fn session(table: &str) -> Result<Session> {
+    let session = Session::new("strict")?;
+    session.set_partitions(2)?;
+    session.run(table).await?;
+    Ok(session)
+}
+
+async fn check(session: &Session, sql: &str, metrics: &[&str]) -> Result {
+    let runs = session.same_both_ways(sql).await?;
+    runs.iter().try_for_each(|run| run.ensure_counted(metrics))
+}
+
+async fn few_keys_use_the_shared_table() -> Result {
+    for keys in [1, 100] {
+        let session = session(&table(ROWS, keys)).await?;
+        check(&session, AGGREGATES, &["strategy_shared_table"]).await?;
+    }
+    Ok(())
+}
+
+async fn many_keys_grow_the_table_or_partition() -> Result {
+    check(
+        &session(&table(ROWS, 150_001)).await?,
+        AGGREGATES,
+        &MANY_GROUPS,
+    )
+    .await
+}
+
+async fn keys_that_turn_from_few_to_many() -> Result {
+    let table = "CREATE TABLE t AS SELECT CASE WHEN value < 150000 THEN value % 4 \
+        ELSE value * 4294967296 END AS k, value AS v FROM range(270000)";
+    check(&session(table).await?, SUMS, &MANY_GROUPS).await
+}
+
+async fn many_groups_of_text_and_of_costly_aggregates() -> Result {
+    let text = "CREATE TABLE u AS SELECT 'a key of more than twelve bytes ' || k AS k, \
+        CAST(v AS VARCHAR) AS s, v FROM t";
+    let session = session(&table(150_000, 110_001)).await?;
+    session.run(text).await?;
+    check(
+        &session,
+        "SELECT k, min(s), count(*) FROM u GROUP BY k",
+        &MANY_GROUPS,
+    )
+    .await?;
+    for sql in [
+        "SELECT k % 1000, median(v), count(DISTINCT v % 50), var_pop(v) FROM t GROUP BY 1",
+        "SELECT k, s FROM u ORDER BY k DESC, s LIMIT 500",
+        "SELECT k, v FROM t QUALIFY row_number() OVER (PARTITION BY k % 5000 ORDER BY v) <= 2",
+    ] {
+        session.same_both_ways(sql).await?;
+    }
+    Ok(())
+}
+
+async fn sorted_input_is_reduced_by_key_and_keeps_its_order() -> Result {
+    // Groups of one row, groups that span batches, and a group of nulls.
+    let rows = "SELECT CASE WHEN value < 500 THEN value WHEN value < 59000 THEN value / 20000 + 500 \
+        END AS k, value * 7919 % 1009 AS v FROM range(60000)";
+    let session = Session::new("strict")?;
+    session.set_partitions(1)?;
+    let batches = session.run(rows).await?.batches;
+    let table = MemTable::try_new(batches[0].schema(), vec![batches])?;
+    session.register(
+        "t",
+        table.with_sort_order(vec![vec![col("k").sort(true, false)]]),
+    )?;
+    let sql = format!("{AGGREGATES} ORDER BY k");
+    for partitions in [1, 4] {
+        session.set_partitions(partitions)?;
+        let streamed = session.same_by(Route::Streamed, &sql).await?;
+        streamed.ensure_counted(&["strategy_reduce_by_key"])?;
+        assert_eq!(streamed.count("SortExec"), 0, "{streamed}");
+        session.same_by(Route::Pinned, &sql).await?;
+        // Sorted by the first key alone.
+        let partly = "SELECT k, v % 3, sum(v) FROM t GROUP BY 1, 2 ORDER BY k";
+        session.same_both_ways(partly).await?;
+    }
+    Ok(())
+}
+
+fn top(k: usize) -> String {
+    format!("SELECT k, v FROM t ORDER BY k DESC, v LIMIT {k}")
+}
+
+async fn a_small_k_uses_the_queue() -> Result {
+    let session = session(&table(ROWS, 5000)).await?;
+    for k in [1, 33, 1024] {
+        check(&session, &top(k), &["strategy_priority_queue"]).await?;
+    }
+    Ok(())
+}
+
+async fn a_large_k_sorts() -> Result {
+    let session = session(&table(60_000, 5000)).await?;
+    session.same_both_ways(&top(1025)).await?;
+    for k in [20_000, 100_000] {
+        check(&session, &top(k), &["strategy_sort"]).await?;
+    }
+    Ok(())
+}
+
+async fn top_k_of_the_worst_order_and_of_ties() -> Result {
+    for keys in ["value AS k, value", "7 AS k, value * 0"] {
+        let table = format!("CREATE TABLE t AS SELECT {keys} AS v FROM range(60000)");
+        let session = session(&table).await?;
+        check(&session, &top(100), &["strategy_priority_queue"]).await?;
+        check(&session, &top(20_000), &["strategy_sort"]).await?;
+    }
+    Ok(())
+}

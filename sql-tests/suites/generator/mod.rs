@@ -1,0 +1,175 @@
+//! Random schemas, data, settings and queries, each made from one seed, equal stock's answers.
+//!
+//! Neighbouring seeds share a schema and the shape of a query, and so their kernels. They differ in
+//! data, literals and settings.
+
+mod data;
+mod query;
+
+use std::collections::BTreeMap;
+use std::num::NonZero;
+use std::ops::Range;
+
+use clap::Args;
+use parking_lot::Mutex;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use sqllogictest::harness::Trial;
+
+use super::{conclude, cores, in_parallel};
+use crate::harness::{Result, Route, Session, compare, ensure, trial};
+
+const SEEDS_A_SHAPE: u64 = 5;
+const QUICK_SHAPES: u64 = 30;
+/// A run of this many queries must have met every strategy.
+const THOROUGH: u64 = 2000;
+const STRATEGIES: [&str; 8] = [
+    "strategy_reduce",
+    "strategy_global_table",
+    "strategy_shared_table",
+    "table_growths",
+    "strategy_partitioned",
+    "strategy_reduce_by_key",
+    "strategy_priority_queue",
+    "strategy_sort",
+];
+const BOTH_FAIL: &str = "the same kind of error as stock";
+
+#[derive(Args)]
+pub struct Options {
+    /// The first seed.
+    #[arg(long, default_value_t = 0)]
+    seed: u32,
+    /// The number of seeds.
+    #[arg(long, default_value_t = 1)]
+    queries: u32,
+    /// The queries that run at once.
+    #[arg(long, default_value_t = cores())]
+    jobs: NonZero<usize>,
+}
+
+/// How many queries showed each trait.
+type Tally = Mutex<BTreeMap<&'static str, u64>>;
+
+impl Options {
+    pub fn run(self) -> Result {
+        let (first, queries) = (u64::from(self.seed), u64::from(self.queries));
+        let end = first + queries;
+        let shapes = (first / SEEDS_A_SHAPE..end.div_ceil(SEEDS_A_SHAPE)).map(|shape| {
+            let seeds = seeds(shape);
+            (
+                format!("shape {shape}"),
+                seeds.start.max(first)..seeds.end.min(end),
+            )
+        });
+        let (shapes, tally): (Vec<_>, _) = (shapes.collect(), Tally::default());
+        let failures = in_parallel(self.jobs, &shapes, async |seeds| {
+            check(seeds.clone(), &tally).await
+        });
+        let tally = tally.into_inner();
+        println!(
+            "Generator: {queries} queries of {} shapes, {failures} shapes failed",
+            shapes.len()
+        );
+        for (name, count) in &tally {
+            println!("{count:>8}  {name}");
+        }
+        if queries >= THOROUGH {
+            let unmet: Vec<_> = STRATEGIES
+                .iter()
+                .filter(|s| !tally.contains_key(*s))
+                .collect();
+            ensure!(unmet.is_empty(), "no query counted {unmet:?}");
+            let errors = tally.get(BOTH_FAIL).unwrap_or(&0);
+            ensure!(
+                errors * 10 < queries,
+                "too many queries end in an error to prove much"
+            );
+        }
+        conclude(failures)
+    }
+}
+
+pub fn quick_trials() -> Vec<Trial> {
+    let test = |shape| {
+        let name = format!("generator::shape_{shape:02}");
+        trial(name, async move || {
+            check(seeds(shape), &Tally::default()).await
+        })
+    };
+    (0..QUICK_SHAPES).map(test).collect()
+}
+
+fn seeds(shape: u64) -> Range<u64> {
+    shape * SEEDS_A_SHAPE..(shape + 1) * SEEDS_A_SHAPE
+}
+
+/// Stops at the first seed that fails.
+async fn check(seeds: Range<u64>, tally: &Tally) -> Result {
+    for seed in seeds {
+        let mut shape = StdRng::seed_from_u64(seed / SEEDS_A_SHAPE);
+        let mut values = StdRng::seed_from_u64(!seed);
+        let columns = data::columns(&mut shape);
+        let query = query::Query::new(&columns, &mut shape, &mut values);
+        let (table, description) = data::table(&columns, &query, &mut values)?;
+
+        let session = Session::new("strict")?;
+        session.register("t", table)?;
+        let (partitions, batch_size) = (
+            pick(&mut values, &[1, 2, 4, 16]),
+            pick(&mut values, &[100, 8192]),
+        );
+        session.set_partitions(partitions)?;
+        session.set("datafusion.execution.batch_size", batch_size)?;
+        session.set(
+            "datafusion.optimizer.enable_window_topn",
+            values.random_bool(0.5),
+        )?;
+        let route = pick(&mut values, &Route::BOTH);
+        match compare(&session, route, &query.sql).await {
+            Ok(traits) => traits
+                .into_iter()
+                .for_each(|name| *tally.lock().entry(name).or_default() += 1),
+            Err(error) => {
+                let settings = format!("{route}, {partitions} partitions, batch size {batch_size}");
+                let sql = query.sql;
+                return Err(format!(
+                    "`generator --seed {seed}`\n{sql}\n{description}; {settings}\n{error}"
+                )
+                .into());
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Compares one query with stock DataFusion, and returns its traits.
+async fn compare(session: &Session, route: Route, sql: &str) -> Result<Vec<&'static str>> {
+    session.take(route).await?;
+    let (expected, run) = match (session.run_stock(sql).await, session.run(sql).await) {
+        (Ok(expected), Ok(run)) => (expected, run),
+        (Ok(_), Err(error)) => return Err(error.into()),
+        (Err(error), Ok(_)) => return Err(format!("only stock fails: {error}").into()),
+        (Err(expected), Err(error)) => {
+            // Which row fails first is open, so the values in the messages may differ.
+            let kind = |e: &dyn ToString| e.to_string().split(':').take(2).collect::<String>();
+            ensure!(
+                kind(&expected) == kind(&error),
+                "{error}\nwhere stock has {expected}"
+            );
+            return Ok(vec![BOTH_FAIL]);
+        }
+    };
+    compare::answers(&session.stock_state(), &expected, &run).await?;
+    let mut traits: Vec<_> = STRATEGIES
+        .into_iter()
+        .filter(|s| run.metric(s) > 0)
+        .collect();
+    traits.extend(run.used_device().then_some("used the device"));
+    traits.extend(run.reads_pin().then_some("read a pin"));
+    Ok(traits)
+}
+
+fn pick<T: Clone>(random: &mut StdRng, choices: &[T]) -> T {
+    choices[random.random_range(0..choices.len())].clone()
+}

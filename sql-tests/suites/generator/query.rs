@@ -1,0 +1,249 @@
+//! Random queries, expanded from a small grammar. Stock DataFusion's answer to each is well defined:
+//! no expression can fail on some rows alone, and float sums do not cancel catastrophically.
+
+use datafusion::arrow::datatypes::Field;
+use rand::Rng;
+use rand::rngs::StdRng;
+
+use super::pick;
+
+/// Past this depth a rule takes its first choice, which ends the recursion.
+const DEEPEST: usize = 5;
+
+/// The choices for `{rule}`. `{rule*}` is one to three, with commas. `{#}`, `{limit}`, `{text}` and
+/// `{pattern}` are literals, and `{as}` is a new alias.
+fn choices(rule: &str) -> &'static [&'static str] {
+    match rule {
+        "query" => &[
+            "SELECT {scalar*}, {scalar*} FROM t{where}",
+            "SELECT {aggregate*}, {scalar*} FROM t{where}",
+            "SELECT {key} AS g, {aggregate*} FROM t{where} GROUP BY 1",
+            "SELECT k0, {aggregate*}, {aggregate*} FROM t{where} GROUP BY 1",
+            "SELECT k0, {key} AS g, {aggregate*} FROM t{where} GROUP BY 1, 2",
+            "SELECT k0, k1, k2, {aggregate*} FROM t{where} GROUP BY 1, 2, 3 HAVING count(*) < {#}",
+            "SELECT DISTINCT k0, {key} AS g FROM t{where}",
+            "SELECT {key} AS g, count(*) AS n, {aggregate*} FROM t{where} GROUP BY 1 \
+             ORDER BY n{direction}, g{direction} LIMIT {limit}",
+            "SELECT n, count(*), max(s) FROM (SELECT count(*) AS n, sum({integer}) AS s \
+             FROM t{where} GROUP BY {key}) GROUP BY n",
+            "SELECT k1, flag, sum({integer}), count(*) FROM t{where} GROUP BY {sets}",
+            "SELECT id, k1, words FROM t{where} ORDER BY {order*}, id LIMIT {limit}",
+            "SELECT k0, k2 FROM t{where} ORDER BY {order*} LIMIT {limit} OFFSET {#}",
+            "SELECT k0, id, {integer} AS e FROM t ORDER BY k0{direction}, id DESC LIMIT {limit}",
+            "SELECT * FROM (SELECT k1, id, {window} AS n FROM t{where}) WHERE n <= {#}",
+        ],
+        "window" => &[
+            "row_number() OVER (PARTITION BY {partition} ORDER BY k2{direction}, id)",
+            "rank() OVER (PARTITION BY {partition} ORDER BY {ranked}{direction})",
+        ],
+        "partition" => &["small", "words", "flag, whole", "money"],
+        "ranked" => &["eighths", "moment", "id % {#}"],
+        "sets" => &[
+            "ROLLUP (k1, flag)",
+            "CUBE (flag, k1)",
+            "GROUPING SETS ((k1), (flag))",
+        ],
+        "where" => &["", " WHERE {test}", " WHERE {test}"],
+        "order" => &["{key}{direction}"],
+        "direction" => &["", " DESC", " NULLS FIRST", " DESC NULLS LAST"],
+        "key" => &[
+            "k1",
+            "k1",
+            "k1",
+            "k2",
+            "k2",
+            "k2",
+            "{integer}",
+            "{float}",
+            "{decimal}",
+            "{string}",
+            "{time}",
+            "({test})",
+        ],
+        // Stock's grouped `min` and `max` of NaN and the infinities are not well defined.
+        "scalar" => &["{call}{filter}{as}", "min({key}){as}", "max({key}){as}"],
+        "aggregate" => &["{call}{filter}{as}"],
+        "filter" => &["", "", "", "", " FILTER (WHERE {test})"],
+        "call" => &[
+            "count(*)",
+            "count({key})",
+            "sum({integer})",
+            "sum({integer})",
+            "sum({exact})",
+            "sum({decimal})",
+            "avg({exact})",
+            "avg(money)",
+            "{extreme}({integer})",
+            "{extreme}(eighths)",
+            "{extreme}({decimal})",
+            "{extreme}({string})",
+            "{extreme}({time})",
+            "count(DISTINCT {key})",
+            "sum(DISTINCT small)",
+            "bool_{logic}({test})",
+            "bit_{logic}(whole)",
+            "bit_xor({integer})",
+            "{spread}(eighths)",
+            "covar_pop(eighths, small)",
+            "median({middle})",
+            "{end}_value(k2 ORDER BY {ranked}{direction}, id)",
+        ],
+        "extreme" => &["min", "max"],
+        "logic" => &["and", "or"],
+        "spread" => &["var", "var_pop", "stddev"],
+        "middle" => &["small", "eighths", "money"],
+        "end" => &["first", "last"],
+        "integer" => &[
+            "whole",
+            "whole",
+            "small",
+            "(small {operator} {#})",
+            "(whole {operator} whole)",
+            "(TRY_CAST({integer} AS BIGINT) {operator} small)",
+            "(whole / {#})",
+            "(id % {#})",
+            "(1000 / nullif(small, 0))",
+            "abs(small)",
+            "coalesce(small, {#})",
+            "CASE WHEN {test} THEN small ELSE {#} END",
+            "TRY_CAST({float} AS INT)",
+            "TRY_CAST(whole AS SMALLINT)",
+            "length({string})",
+            "extract({part} FROM moment)",
+        ],
+        "operator" => &["+", "-", "*"],
+        "exact" => &[
+            "eighths",
+            "small",
+            "(eighths * {#})",
+            "(CAST(eighths AS DOUBLE) * small)",
+        ],
+        "float" => &[
+            "wild",
+            "wild",
+            "eighths",
+            "(eighths / {#})",
+            "(wild + eighths)",
+            "(-wild)",
+            "abs({float})",
+            "{rounding}({float})",
+            "CAST({integer} AS DOUBLE)",
+            "CAST(money AS DOUBLE)",
+        ],
+        "rounding" => &["floor", "ceil", "round"],
+        "decimal" => &[
+            "money",
+            "money",
+            "(money {operator} small)",
+            "(money / {#})",
+            "TRY_CAST(money AS DECIMAL(12, 1))",
+            "TRY_CAST(wild AS DECIMAL(20, 3))",
+        ],
+        "string" => &[
+            "words",
+            "words",
+            "words",
+            "substr(words, {#} % 5, {#})",
+            "CASE WHEN {test} THEN words ELSE {text} END",
+            "upper(words)",
+        ],
+        "time" => &[
+            "moment",
+            "date_trunc('{part}', moment)",
+            "date_bin(INTERVAL '{#} hours', moment)",
+            "CAST(moment AS DATE)",
+        ],
+        "part" => &["year", "quarter", "month", "week", "day", "hour", "minute"],
+        "test" => &[
+            "flag",
+            "{integer} {comparison} {#}",
+            "{integer} {comparison} small",
+            "{float} {comparison} eighths",
+            "{decimal} {comparison} {#}",
+            "{string} {comparison} {text}",
+            "words LIKE {pattern}",
+            "words NOT LIKE {pattern}",
+            "small % 50 IN ({#}, {#}, {#}, 0, -1, 1)",
+            "k2 IS NOT NULL",
+            "({key}) IS NULL",
+            "moment {comparison} '19{#}0-01-01T00:00:00Z'",
+            "NOT ({test})",
+            "({test} AND {test})",
+            "({test} OR {test})",
+        ],
+        "comparison" => &["<", "<=", ">", ">=", "<>", "<>", "="],
+        _ => panic!("the grammar has no rule {rule}"),
+    }
+}
+
+pub struct Query {
+    pub sql: String,
+    /// Whether the table is to be sorted by `k0`, and declared so.
+    pub sorted_input: bool,
+}
+
+impl Query {
+    /// `shape` picks the rules, and `values` the literals.
+    pub fn new(columns: &[Field], shape: &mut StdRng, values: &mut StdRng) -> Self {
+        let mut writer = Writer {
+            shape,
+            values,
+            aliases: 0,
+        };
+        let sql = writer.expand("{query}", 0);
+        // Sorting sets the two zeros apart, and grouping does not.
+        let sortable = !columns[0].data_type().is_floating();
+        let groups_by_k0 = sql.starts_with("SELECT k0") && sql.contains("GROUP BY");
+        let sorted_input = sortable && groups_by_k0 && shape.random_bool(0.35);
+        Self { sql, sorted_input }
+    }
+}
+
+struct Writer<'a> {
+    shape: &'a mut StdRng,
+    values: &'a mut StdRng,
+    aliases: usize,
+}
+
+impl Writer<'_> {
+    fn expand(&mut self, template: &str, depth: usize) -> String {
+        let mut sql = String::new();
+        for piece in template.split('{') {
+            match piece.split_once('}') {
+                Some((rule, rest)) => sql.extend([&self.rule(rule, depth), rest]),
+                None => sql += piece,
+            }
+        }
+        sql
+    }
+
+    fn rule(&mut self, rule: &str, depth: usize) -> String {
+        if let Some(rule) = rule.strip_suffix('*') {
+            let items = (0..self.shape.random_range(1..=3)).map(|_| self.rule(rule, depth));
+            return items.collect::<Vec<_>>().join(", ");
+        }
+        match rule {
+            "#" => self.values.random_range(2..10).to_string(),
+            "limit" => pick(self.values, &[1, 2, 10, 10, 100, 1024, 1025, 30_000]).to_string(),
+            "text" => pick(
+                self.values,
+                &["''", "'a'", "'ab5'", "'twelve bytes'", "'ż'"],
+            )
+            .into(),
+            "pattern" => pick(
+                self.values,
+                &["'a%'", "'%1'", "'%2%3%'", "'_ó%'", "'%e_b%'"],
+            )
+            .into(),
+            "as" => {
+                self.aliases += 1;
+                format!(" AS a{}", self.aliases)
+            }
+            _ if depth >= DEEPEST => self.expand(choices(rule)[0], depth + 1),
+            _ => {
+                let choice = pick(self.shape, choices(rule));
+                self.expand(choice, depth + 1)
+            }
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The 22 TPC-H queries give the answers in DataFusion's files, in mode `strict`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::datafusion_files::FOLDER;
+use super::{Share, conclude, in_parallel, report};
+use crate::harness::script::{self, Script};
+use crate::harness::{Result, Route, Session, block_on};
+use crate::tpch;
+
+const SCALE_FACTOR: f64 = 0.1;
+const TABLES: &str = "customer lineitem nation orders part partsupp region supplier";
+
+#[derive(Args)]
+pub struct Options {
+    /// The folder of outside test data.
+    outside: PathBuf,
+    #[command(flatten)]
+    share: Share,
+}
+
+impl Options {
+    pub fn run(self) -> Result {
+        let folder = self.outside.join(FOLDER).join("test_files/tpch/answers");
+        let mut queries = Vec::new();
+        for number in 1..=22 {
+            let records = script::parse(&folder.join(format!("q{number}.slt.part")))?;
+            let mut records = records.into_iter();
+            let query = records.find(|record| script::located_sql(record).is_some());
+            queries.push((format!("q{number}"), query.ok_or("a file has no query")?));
+        }
+        let queries = self.share.pick(queries)?;
+
+        let session = Session::new("strict")?;
+        for name in TABLES.split(' ') {
+            session.register(name, tpch::table(name, SCALE_FACTOR, 4)?)?;
+        }
+        let mut failures = 0;
+        for route in Route::BOTH {
+            block_on(session.take(route))?;
+            let failed = in_parallel(self.share.jobs, &queries, async |query| {
+                let (verdict, outcome) = Script::new(&session, "").run(query.clone()).await;
+                verdict?;
+                let run = outcome.ok_or("the query did not run")?.run?;
+                run.ensure_counted(&["kernel_launches"])
+            });
+            failures += report(&format!("TPC-H, {route}"), queries.len(), failed);
+        }
+        conclude(failures)
+    }
+}
