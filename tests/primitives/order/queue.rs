@@ -145,3 +145,22 @@ fn a_queue_too_large_for_the_card_is_refused() {
     let refusal = queue.reserve(&stream, usize::MAX);
     assert!(matches!(refusal, Err(Error::OutOfMemory(_))));
 }
+
+#[test]
+fn a_kernel_may_pop_into_its_own_shared_memory() {
+    const RAISE_THE_FIRST: &str = "
+    __device__ void run(sorting::Queue queue, u64*, u64) {
+      __shared__ u64 batch[64];
+      int taken = queue.pop(batch, 64);
+      if (threadIdx.x < taken) batch[threadIdx.x] += 2000;
+      queue.push(batch, taken);
+    }";
+    let stream = stream();
+    let mut queue = PriorityQueue::new(&stream, Ascending).unwrap();
+    let mut data = DeviceVec::from_slice(&stream, &Vec::from_iter(0..2000u64)).unwrap();
+    queue.push(&stream, &data).unwrap();
+    // SAFETY: all threads make each call, and touch only their block's batch.
+    unsafe { queue.launch(&stream, RAISE_THE_FIRST, 10, &mut data) }.unwrap();
+    let popped = queue.pop(&stream, 2000).unwrap().to_vec(&stream).unwrap();
+    assert!(popped.into_iter().eq(640..2640));
+}
