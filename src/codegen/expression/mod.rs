@@ -1,18 +1,166 @@
-//! DataFusion's physical expressions as CUDA C++.
+//! DataFusion's physical expressions as CUDA C++, with the same values, types, nulls and errors.
+//!
+//! What cannot be matched exactly is refused. The code has no branches around subexpressions: it
+//! runs on null and excluded rows too, so it is harmless on any operands.
 
-use datafusion::physical_expr::expressions::{Column, Literal};
+mod arithmetic;
+mod binary;
+mod case;
+mod cast;
+mod compare;
+mod exact;
+mod float;
+mod function;
+mod in_list;
+mod like;
+mod math;
+#[cfg(test)]
+mod tests;
+mod text;
+mod time;
 
+use std::fmt::{self, Write};
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
+use datafusion::physical_expr::ScalarFunctionExpr;
+use datafusion::physical_expr::expressions::{
+    BinaryExpr, CaseExpr, CastExpr, Column, InListExpr, IsNotNullExpr, IsNullExpr, LikeExpr,
+    Literal, NegativeExpr, NotExpr, TryCastExpr,
+};
+use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
+
+use self::exact::OnError;
 use super::builder::Builder;
 use super::value::Value;
 use super::{Expr, Lowered, Unsupported};
 
+/// Bounds the stack that compiling takes. A chain such as `a OR b OR c` is one level.
+const MAX_DEPTH: usize = 100;
+/// Bounds the time that compiling takes. The literals of an `IN` list do not count.
+const MAX_TERMS: usize = 4000;
+
 /// Writes the code of `expr`, or says what the device lacks.
 pub(super) fn compile(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
+    check_size(expr)?;
+    lower(builder, expr)
+}
+
+fn check_size(expr: &Expr) -> Lowered<()> {
+    let mut unvisited = vec![(expr, 1)];
+    for _ in 0..=MAX_TERMS {
+        let Some((expr, depth)) = unvisited.pop() else {
+            return Ok(());
+        };
+        if depth > MAX_DEPTH {
+            return refuse(format!("expressions nested over {MAX_DEPTH} deep"));
+        }
+        let is_list = expr.is::<InListExpr>();
+        for (index, child) in expr.children().into_iter().enumerate() {
+            let is_chained = index == 0 && expr.is::<BinaryExpr>() && child.is::<BinaryExpr>();
+            if !(is_list && child.is::<Literal>()) {
+                unvisited.push((child, depth + usize::from(!is_chained)));
+            }
+        }
+    }
+    refuse(format!("expressions of over {MAX_TERMS} terms"))
+}
+
+fn lower(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
     if let Some(column) = expr.downcast_ref::<Column>() {
-        return builder.column(column.index());
+        builder.column(column.index())
+    } else if let Some(literal) = literal_of(expr) {
+        builder.literal(literal)
+    } else if let Some(binary) = expr.downcast_ref::<BinaryExpr>() {
+        binary::chain(builder, binary)
+    } else if let Some(cast) = expr.downcast_ref::<CastExpr>() {
+        let on_error = match cast.cast_options().safe {
+            true => OnError::Null,
+            false => OnError::Fail,
+        };
+        let value = lower(builder, cast.expr())?;
+        cast::cast(builder, value, cast.cast_type(), on_error)
+    } else if let Some(cast) = expr.downcast_ref::<TryCastExpr>() {
+        let value = lower(builder, cast.expr())?;
+        cast::cast(builder, value, cast.cast_type(), OnError::Null)
+    } else if let Some(case) = expr.downcast_ref::<CaseExpr>() {
+        case::case(builder, case)
+    } else if let Some(list) = expr.downcast_ref::<InListExpr>() {
+        in_list::in_list(builder, list)
+    } else if let Some(like) = expr.downcast_ref::<LikeExpr>() {
+        let text = lower(builder, like.expr())?;
+        let matches = like::like(builder, &text, like.pattern(), like.case_insensitive())?;
+        binary::not_if(builder, matches, like.negated())
+    } else if let Some(call) = expr.downcast_ref::<ScalarFunctionExpr>() {
+        function::call(builder, call)
+    } else if let Some(not) = expr.downcast_ref::<NotExpr>() {
+        let value = lower(builder, not.arg())?;
+        binary::not_if(builder, value, true)
+    } else if let Some(negative) = expr.downcast_ref::<NegativeExpr>() {
+        let value = lower(builder, negative.arg())?;
+        arithmetic::negate(builder, &value, reads_columns(negative.arg()))
+    } else if let Some(test) = expr.downcast_ref::<IsNullExpr>() {
+        let value = lower(builder, test.arg())?;
+        builder.value(&DataType::Boolean, format!("!{}", value.is_valid()), None)
+    } else if let Some(test) = expr.downcast_ref::<IsNotNullExpr>() {
+        let value = lower(builder, test.arg())?;
+        builder.value(&DataType::Boolean, value.is_valid(), None)
+    } else if expr.is::<ScalarSubqueryExpr>() {
+        builder.evaluated_on_host(expr, &expr.data_type(builder.schema())?)
+    } else {
+        let mut name = FirstWord(String::new());
+        let _ = write!(name, "{expr:?}");
+        refuse(format!("expressions of the kind {}", name.0))
     }
-    if let Some(literal) = expr.downcast_ref::<Literal>() {
-        return builder.literal(literal.value());
+}
+
+/// Stops whatever writes to it after one word, which in `Debug` output is the name of a type.
+struct FirstWord(String);
+
+impl Write for FirstWord {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        let letters = text.chars().take_while(|c| c.is_alphanumeric());
+        self.0.extend(letters);
+        Err(fmt::Error)
     }
-    Err(Unsupported(format!("the device lacks `{expr}`")))
+}
+
+fn refuse<T>(what: impl fmt::Display) -> Lowered<T> {
+    Err(Unsupported(format!("the device lacks {what}")))
+}
+
+fn literal_of(expr: &Expr) -> Option<&ScalarValue> {
+    expr.downcast_ref::<Literal>().map(Literal::value)
+}
+
+/// Whether stock evaluates `expr` to an array. It treats a few edge values differently in a scalar.
+fn reads_columns(expr: &Expr) -> bool {
+    let mut unvisited = vec![expr];
+    while let Some(expr) = unvisited.pop() {
+        if expr.is::<Column>() {
+            return true;
+        }
+        unvisited.extend(expr.children());
+    }
+    false
+}
+
+/// The type of a dictionary's values, or any other type itself.
+fn plain(data_type: &DataType) -> &DataType {
+    match data_type {
+        DataType::Dictionary(_, values) => values,
+        other => other,
+    }
+}
+
+/// The same value as one of another type of the same kind.
+fn retyped(value: Value, data_type: &DataType) -> Value {
+    Value {
+        data_type: data_type.clone(),
+        ..value
+    }
+}
+
+fn null(builder: &mut Builder, data_type: &DataType) -> Lowered<Value> {
+    builder.value(data_type, "{}", Some("false".into()))
 }

@@ -1,0 +1,122 @@
+// Parts of strings, and searches in them. Places count bytes, unless they are called characters.
+#pragma once
+#include "text.cuh"
+
+namespace sql {
+
+constexpr u64 LOW_BIT_OF_BYTES = 0x0101010101010101ull, HIGH_BIT_OF_BYTES = LOW_BIT_OF_BYTES << 7;
+
+// The 8 bytes of any string from `index` < length on, and zeros past its end.
+INLINE u64 word_at(Text text, u32 index) {
+  if (!text.is_inline()) return text.word(index);
+  return (u64)(((u128)text.tail << 32 | text.head >> 32) >> (8 * index));
+}
+
+INLINE u64 first_bytes(u64 word, u32 count) {
+  return count < 8 ? word & ((1ull << (8 * count)) - 1) : word;
+}
+
+// Whether `part` lies at place `at` of `text`.
+INLINE bool lies_at(Text text, i64 at, Text part) {
+  if (at < 0 || at + part.length() > text.length()) return false;
+  for (u32 i = 0; i < part.length(); i += 8) {
+    if (first_bytes(word_at(text, at + i), part.length() - i) != word_at(part, i)) return false;
+  }
+  return true;
+}
+
+// These three match a `part`, and give the place after it. They give -1 if it is not there, or if
+// `from` is -1, so that they can be chained.
+INLINE i64 match_start(Text text, i64 from, Text part) {
+  return lies_at(text, from, part) ? from + part.length() : -1;
+}
+
+INLINE i64 match_end(Text text, i64 from, Text part) {
+  const i64 at = (i64)text.length() - part.length();
+  return from >= 0 && from <= at ? match_start(text, at, part) : -1;
+}
+
+INLINE i64 match_anywhere(Text text, i64 from, Text part) {
+  if (from < 0 || part.length() == 0) return from;
+  const u64 first = (u8)(part.head >> 32) * LOW_BIT_OF_BYTES;
+  for (; from + part.length() <= text.length(); from += 8) {
+    // Marks the bytes that equal the part's first, and a few others.
+    const u64 differences = word_at(text, from) ^ first;
+    u64 marks = (differences - LOW_BIT_OF_BYTES) & ~differences & HIGH_BIT_OF_BYTES;
+    for (; marks; marks &= marks - 1) {
+      const i64 end = match_start(text, from + (__ffsll(marks) - 1) / 8, part);
+      if (end >= 0) return end;
+    }
+  }
+  return -1;
+}
+
+// The bytes of the UTF-8 character that starts with `first`.
+INLINE u32 character_bytes(u8 first) {
+  return 1 + (first >= 0xc0) + (first >= 0xe0) + (first >= 0xf0);
+}
+
+INLINE u32 character_count(Text text) {
+  u32 count = text.length();
+  for (u32 i = 0; i < text.length(); i += 8) {
+    const u64 word = word_at(text, i);
+    count -= __popcll(word & ~(word << 1) & HIGH_BIT_OF_BYTES);
+  }
+  return count;
+}
+
+// The place that is `count` characters after `from`, or the end.
+INLINE u32 skip_characters(Text text, u32 from, i64 count) {
+  if (count >= text.length()) return text.length();
+  for (; count > 0 && from < text.length(); count--) from += character_bytes(text.byte(from));
+  return lesser(from, text.length());
+}
+
+INLINE Text slice(Text text, u32 start, u32 end) {
+  if (start >= end) return {0, 0};
+  const u32 length = end - start;
+  const u64 head = length | first_bytes(word_at(text, start), length) << 32;
+  if (length > Text::INLINE_BYTES) return {head, text.tail + start};
+  return {head, length > 4 ? first_bytes(word_at(text, start + 4), length - 4) : 0};
+}
+
+// The characters from the one numbered `first` on. They are numbered from 1.
+INLINE Text substring(Text text, i64 first) {
+  return slice(text, skip_characters(text, 0, greater(first, 1ll) - 1), text.length());
+}
+
+// At most `count` of those, less one for each number before 1.
+INLINE Text substring(Text text, i64 first, i64 count) {
+  const u32 start = skip_characters(text, 0, greater(first, 1ll) - 1);
+  if (first < 1) count = (u64)count + first - 1;
+  return slice(text, start, skip_characters(text, start, count));
+}
+
+// The first `count` characters or, if that is negative, all but the last so many.
+INLINE Text leftmost(Text text, i64 count) {
+  return substring(text, 1, count < 0 ? count + character_count(text) : count);
+}
+
+// The last `count` characters or, if that is negative, all but the first so many.
+INLINE Text rightmost(Text text, i64 count) {
+  const i64 all = character_count(text);
+  return substring(text, 1 + (count < 0 ? -greater(count, -all) : all - lesser(count, all)));
+}
+
+INLINE bool is_utf8(Text text) {
+  for (u32 i = 0; i < text.length();) {
+    const u64 word = word_at(text, i);
+    const u8 first = word, second = word >> 8;
+    const u32 bytes = word & HIGH_BIT_OF_BYTES ? character_bytes(first) : 8;
+    i += bytes;
+    if (first < 0x80) continue;
+    if (first < 0xc2 || first > 0xf4) return false;
+    if (first_bytes((word & 0xc0c0c000) ^ 0x80808000, bytes)) return false;
+    // Neither a longer form than is needed, nor a surrogate, nor past the last code point.
+    if (second < (first == 0xe0 ? 0xa0 : first == 0xf0 ? 0x90 : 0x80)) return false;
+    if (second > (first == 0xed ? 0x9f : first == 0xf4 ? 0x8f : 0xbf)) return false;
+  }
+  return true;
+}
+
+}  // namespace sql

@@ -1,0 +1,135 @@
+//! Chains of binary operators, and three-valued logic.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::logical_expr::Operator;
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::expressions::{BinaryExpr, NoOp};
+
+use super::time::Interval;
+use super::{arithmetic, compare, like, literal_of, lower, refuse};
+use crate::codegen::builder::Builder;
+use crate::codegen::program::integer_of;
+use crate::codegen::value::Value;
+use crate::codegen::{Expr, Lowered};
+use crate::column::{Kind, Range};
+
+/// Compiles `last` and the operators down its left side, without recursion on that side.
+pub(super) fn chain(builder: &mut Builder, last: &BinaryExpr) -> Lowered<Value> {
+    let (mut first, mut later) = (last, Vec::new());
+    while let Some(left) = first.left().downcast_ref::<BinaryExpr>() {
+        later.push(first);
+        first = left;
+    }
+    let (left, right) = match first.op() {
+        Operator::Plus if Interval::of(first.left()).is_some() => (first.right(), first.left()),
+        _ => (first.left(), first.right()),
+    };
+    let mut value = operand(builder, left)?;
+    value = apply(builder, value, first, right)?;
+    for link in later.into_iter().rev() {
+        value = apply(builder, value, link, link.right())?;
+    }
+    Ok(value)
+}
+
+/// Gives a small decimal literal a tighter range than the builder's, which keeps a product such as
+/// `price * (1 - discount) * (1 + tax)` in 64 bits.
+fn operand(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
+    let mut value = lower(builder, expr)?;
+    let is_small = |number| i8::try_from(number).is_ok();
+    if value.kind == Kind::I128 && literal_of(expr).and_then(integer_of).is_some_and(is_small) {
+        value.range = Kind::I8.range();
+    }
+    Ok(value)
+}
+
+fn apply(builder: &mut Builder, left: Value, link: &BinaryExpr, right: &Expr) -> Lowered<Value> {
+    use Operator::*;
+    let op = *link.op();
+    match op {
+        And | Or => logic(builder, &left, op, |builder| lower(builder, right)),
+        Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom => {
+            let right = lower(builder, right)?;
+            compare::compare(builder, &left, op, &right)
+        }
+        LikeMatch | NotLikeMatch | ILikeMatch | NotILikeMatch => {
+            let any_case = matches!(op, ILikeMatch | NotILikeMatch);
+            let matches = like::like(builder, &left, right, any_case)?;
+            not_if(builder, matches, matches!(op, NotLikeMatch | NotILikeMatch))
+        }
+        Plus | Minus | Multiply => {
+            if let Some(interval) = Interval::of(right).filter(|_| op != Multiply) {
+                return interval.add_to(builder, &left, op == Minus);
+            }
+            if fails_on_overflow(link)? {
+                return refuse("arithmetic that fails on overflow");
+            }
+            let right = operand(builder, right)?;
+            arithmetic::arithmetic(builder, &left, op, &right)
+        }
+        Divide | Modulo | BitwiseAnd | BitwiseOr | BitwiseXor | BitwiseShiftLeft
+        | BitwiseShiftRight => {
+            // The result's range, and a faster division, need the literal itself.
+            let known = literal_of(right).and_then(integer_of);
+            let mut right = lower(builder, right)?;
+            if let (Some(number), Some(_)) = (known, right.kind.range()) {
+                right.range = Some(Range::new(number, number));
+            }
+            match op {
+                Divide | Modulo => arithmetic::arithmetic(builder, &left, op, &right),
+                _ => arithmetic::bitwise(builder, &left, op, &right),
+            }
+        }
+        _ => refuse(format!("the operator {op}")),
+    }
+}
+
+/// The flag has no getter, so this compares copies that have no operands to compare.
+fn fails_on_overflow(link: &BinaryExpr) -> Lowered<bool> {
+    let nothing = || Arc::new(NoOp::new()) as Expr;
+    let bare = Arc::new(link.clone()).with_new_children(vec![nothing(), nothing()])?;
+    let wrapping = BinaryExpr::new(nothing(), *link.op(), nothing());
+    Ok(bare.downcast_ref::<BinaryExpr>() != Some(&wrapping))
+}
+
+pub(super) fn expect_boolean(value: &Value) -> Lowered<()> {
+    match &value.data_type {
+        DataType::Boolean => Ok(()),
+        other => refuse(format!("conditions of type {other}")),
+    }
+}
+
+/// `AND` or `OR`. The right side fails only on the rows that the left does not decide.
+pub(super) fn logic(
+    builder: &mut Builder,
+    left: &Value,
+    op: Operator,
+    right: impl FnOnce(&mut Builder) -> Lowered<Value>,
+) -> Lowered<Value> {
+    // One false side decides an AND, and one true side an OR.
+    let sign = if op == Operator::And { "!" } else { "" };
+    let decides = |side: &Value| match &side.valid {
+        Some(valid) => format!("({valid} & {sign}{})", side.code),
+        None => format!("{sign}{}", side.code),
+    };
+    expect_boolean(left)?;
+    let right = builder.guarded(&format!("!{}", decides(left)), right)?;
+    expect_boolean(&right)?;
+    let decided = format!("({} | {})", decides(left), decides(&right));
+    let valid = (left.valid.is_some() || right.valid.is_some()).then(|| {
+        let code = format!("({} & {}) | {decided}", left.is_valid(), right.is_valid());
+        builder.variable(Kind::Bool, code)
+    });
+    builder.value(&DataType::Boolean, format!("{sign}{decided}"), valid)
+}
+
+/// `NOT value` if `negated`, and else `value`.
+pub(super) fn not_if(builder: &mut Builder, value: Value, negated: bool) -> Lowered<Value> {
+    expect_boolean(&value)?;
+    if !negated {
+        return Ok(value);
+    }
+    builder.value(&DataType::Boolean, format!("!{}", value.code), value.valid)
+}

@@ -1,0 +1,105 @@
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, BinaryArray, Int64Array, StringArray};
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::datatypes::DataType;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+
+use super::oracle::Table;
+use super::{fill, list};
+
+const TYPES: [&str; 4] = ["s", "large", "v", "coded"];
+
+fn random_text(random: &mut StdRng, pieces: &[&str], most: usize) -> String {
+    let count = random.random_range(0..=most);
+    (0..count)
+        .map(|_| *pieces.choose(random).unwrap())
+        .collect()
+}
+
+fn table() -> Table {
+    let random = &mut StdRng::seed_from_u64(3);
+    let edges = "|a|a\0|ab|abab|twelve bytes|twelve bytes.|twelve bytes!|100%|a_b|\\|a\nb|é|\
+                 日本語のテキスト|🙂a🙂|\u{212a}i\u{17f}s|KISS|a long text that ends in ab";
+    let mut texts: Vec<_> = edges.split('|').map(String::from).collect();
+    texts.resize_with(30, || random_text(random, &["a", "a", "b", "é", "🙂"], 24));
+    let patterns = (0..200).map(|_| random_text(random, &["a", "b", "é", "%", "%", "_", "\\"], 5));
+    let patterns = StringArray::from_iter_values(patterns.collect::<Vec<_>>());
+    let bytes = (0..900).map(|_| {
+        let firsts = [b'a', 0x80, 0xc1, 0xc2, 0xe0, 0xe1, 0xed, 0xf0, 0xf4, 0xf5];
+        let mut bytes = vec![b'a'; random.random_range(0..20)];
+        bytes.extend(firsts.choose(random));
+        for _ in 0..random.random_range(0..4) {
+            bytes.extend([b'a', 0x80, 0x8f, 0x90, 0x9f, 0xa0, 0xbf].choose(random));
+        }
+        bytes
+    });
+    let bytes = BinaryArray::from_iter_values(bytes.collect::<Vec<_>>());
+    let numbers = vec![
+        i64::MIN,
+        i64::MIN + 1,
+        -14,
+        -2,
+        -1,
+        0,
+        1,
+        2,
+        5,
+        13,
+        40,
+        i64::MAX,
+    ];
+    let mut columns: Vec<(String, ArrayRef)> = vec![
+        ("pattern".into(), Arc::new(patterns)),
+        ("b".into(), Arc::new(bytes)),
+        ("n".into(), Arc::new(Int64Array::from(numbers))),
+    ];
+    let coded = DataType::Dictionary(Box::new(DataType::Int32), Box::new(DataType::Utf8));
+    let types = [
+        DataType::Utf8,
+        DataType::LargeUtf8,
+        DataType::Utf8View,
+        coded,
+    ];
+    let texts = StringArray::from(texts);
+    for (name, data_type) in TYPES.iter().zip(types) {
+        columns.push((name.to_string(), cast(&texts, &data_type).unwrap()));
+    }
+    Table::new(31 * 31, columns)
+}
+
+#[test]
+fn comparisons_functions_and_casts() {
+    let templates = list(
+        "@ = @_2; @ <> 'twelve bytes.'; @ < @_2; @ >= v_2; length(@); octet_length(@);
+         substr(@, n); substr(@, n, n_2); substr(@, 2, 12) = 'welve bytes.'; left(@, n); right(@, n);
+         starts_with(@, @_2); ends_with(@, @_2); contains(@, @_2); nullif(@, 'ab');
+         coalesce(@, @_2); arrow_cast(@, 'Utf8View'); arrow_cast(@, 'Binary') > b;
+         arrow_cast(@, 'Dictionary(Int64, LargeUtf8)'); @ IN ('a', 'é', 'twelve bytes.', '');
+         @ NOT IN ('z', 'a', 'é', 'twelve bytes!', '', 'b', '日本語のテキスト', 'twelve bytes',
+                   'abab')",
+    );
+    let mut all = fill(&templates, "@", &TYPES);
+    all.extend(list("b <= b_2; b::varchar; TRY_CAST(b AS varchar)"));
+    table().check(&all);
+}
+
+#[test]
+fn like_patterns() {
+    let patterns = list(
+        r"a%; %ab; %ab%; a%b; ab%ab; %a%b%é%; %%a; %ends in a%; twelve bytes%; %🙂; _; %_é_%; a_b;
+          a\_b; %\%; %\; %a%a%a%b%b; ki_s; %SS",
+    );
+    let mut all = fill(&["s LIKE '@'", "v NOT LIKE '@'"], "@", &patterns);
+    let ascii: Vec<_> = patterns
+        .iter()
+        .filter(|pattern| pattern.is_ascii())
+        .collect();
+    all.extend(fill(&["coded ILIKE '@'"], "@", &ascii));
+    all.extend(list(
+        "s LIKE pattern; v LIKE pattern_2; s LIKE s_2; s NOT ILIKE 'kiss'",
+    ));
+    table().check(&all);
+}

@@ -1,0 +1,119 @@
+//! Functions of strings.
+
+use datafusion::arrow::datatypes::DataType;
+
+use super::exact::{OnError, between, on_failure};
+use super::function::Arguments;
+use crate::codegen::Lowered;
+use crate::codegen::builder::Builder;
+use crate::codegen::value::Value;
+use crate::column::Kind;
+
+/// Where in a string a part must be.
+#[derive(Clone, Copy)]
+pub(super) enum Place {
+    Start,
+    End,
+    Anywhere,
+}
+
+/// Whether `text` has all of `parts`, each after the one before.
+pub(super) fn has_parts(
+    builder: &mut Builder,
+    text: &Value,
+    parts: &[(Place, Value)],
+) -> Lowered<Value> {
+    builder.include("strings.cuh");
+    let mut from = "0".to_owned();
+    for (place, part) in parts {
+        let function = match place {
+            Place::Start => "match_start",
+            Place::End => "match_end",
+            Place::Anywhere => "match_anywhere",
+        };
+        let code = format!("sql::{function}({}, {from}, {})", text.code, part.code);
+        from = builder.variable(Kind::I64, code);
+    }
+    let valid = builder.all(parts.iter().map(|part| &part.1.valid).chain([&text.valid]));
+    builder.value(&DataType::Boolean, format!("{from} >= 0"), valid)
+}
+
+/// `starts_with`, `ends_with` or `contains`.
+pub(super) fn has(arguments: &mut Arguments, place: Place) -> Lowered<Value> {
+    let [text, part] = arguments.values()?;
+    check(arguments, &text, &[])?;
+    check(arguments, &part, &[])?;
+    has_parts(arguments.builder, &text, &[(place, part)])
+}
+
+pub(super) fn length(
+    arguments: &mut Arguments,
+    in_characters: bool,
+    to: &DataType,
+) -> Lowered<Value> {
+    let [text] = arguments.values()?;
+    check(arguments, &text, &[])?;
+    let code = if in_characters {
+        arguments.builder.include("strings.cuh");
+        format!("sql::character_count({})", text.code)
+    } else {
+        format!("{}.length()", text.code)
+    };
+    let length = arguments.builder.value(to, code, text.valid)?;
+    let most = length.bounds().map(|all| all.greatest.min(u32::MAX.into()));
+    Ok(Value {
+        range: most.map(|most| between(0, most)),
+        ..length
+    })
+}
+
+pub(super) fn substr(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> {
+    let (text, first) = (arguments.value(0)?, arguments.value(1)?);
+    let mut failed = format!("({} == (i64)(1ull << 63))", first.code);
+    let mut numbers = vec![first];
+    if arguments.exprs.len() > 2 {
+        let count = arguments.value(2)?;
+        failed = format!("{failed} | ({} < 0)", count.code);
+        numbers.push(count);
+    }
+    let result = slice(arguments, "substring", &text, &numbers, to)?;
+    let failed = arguments.builder.variable(Kind::Bool, failed);
+    on_failure(
+        arguments.builder,
+        result.valid.clone(),
+        &failed,
+        OnError::Fail,
+    );
+    Ok(result)
+}
+
+/// `left` or `right`.
+pub(super) fn end(arguments: &mut Arguments, is_right: bool, to: &DataType) -> Lowered<Value> {
+    let [text, count] = arguments.values()?;
+    let function = if is_right { "rightmost" } else { "leftmost" };
+    slice(arguments, function, &text, &[count], to)
+}
+
+fn slice(
+    arguments: &mut Arguments,
+    function: &str,
+    text: &Value,
+    numbers: &[Value],
+    to: &DataType,
+) -> Lowered<Value> {
+    check(arguments, text, numbers)?;
+    let operands = || std::iter::once(text).chain(numbers);
+    let codes: Vec<_> = operands().map(|operand| operand.code.as_str()).collect();
+    let builder = &mut *arguments.builder;
+    builder.include("strings.cuh");
+    let valid = builder.all(operands().map(|operand| &operand.valid));
+    builder.value(to, format!("sql::{function}({})", codes.join(", ")), valid)
+}
+
+fn check(arguments: &Arguments, text: &Value, numbers: &[Value]) -> Lowered<()> {
+    if !text.data_type.is_string() {
+        return arguments.refuse(text);
+    }
+    let other = numbers.iter().find(|n| n.data_type != DataType::Int64);
+    other.map_or(Ok(()), |other| arguments.refuse(other))
+}
