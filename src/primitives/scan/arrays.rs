@@ -57,19 +57,23 @@ impl<T: Element> DeviceVec<T> {
         self.check_same_len(values, "values")?;
         check_layout::<V>()?;
         let definitions = definitions::<T>(&[V::DEFINITION, O::DEFINITION])?;
-        let types = format!("{}, {}, {}", T::NAME, V::NAME, O::NAME);
+        let (key, value, operator) = (T::NAME, V::NAME, O::NAME);
+        let (key_words, data_words) = (size_of::<T>().div_ceil(8), size_of::<V>().div_ceil(8));
+        // An accumulator of several words has one more, for the hash map's lock.
+        let words = key_words + data_words + usize::from(data_words > 1);
         let code = RowCode {
             source: format!(
-                "{definitions}typedef PairGroup<{types}> Group;\ntypedef PairRows<{types}> Rows;"
+                "{definitions}typedef ElementGroup<{key_words}, {value}, {operator}> Group;\n\
+                 typedef PairRows<Group, {key}, {value}> Rows;\n\
+                 static_assert(Entry<Group>::WORDS == {words});"
             ),
             row_bytes: size_of::<T>() + size_of::<V>(),
         };
         let arguments = vec![self.buffer.read_on(stream)?, values.buffer.read_on(stream)?];
         // SAFETY: these are the two arrays of `PairRows`, both of this length.
         let rows = unsafe { Rows::new(arguments, self.len()) };
-        let words = size_of::<T>().div_ceil(8) + size_of::<V>().div_ceil(8);
         let entries = reduce_by_key(stream, &code, words, &rows)?;
-        let coding = format!("ZeroBased<{}, {}>", V::NAME, O::NAME);
+        let coding = format!("Accumulator<{value}, {operator}>");
         // SAFETY: an entry is a key and a value in that coding.
         unsafe { unzip(stream, &definitions, &coding, entries) }
     }
