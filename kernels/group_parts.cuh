@@ -18,6 +18,16 @@ extern "C" __global__ void count_keys(Parts<Group> from, u32* map, u32 bits, u32
   }
 }
 
+// The entries of a part that are this block's, where several blocks share it.
+struct ShareRows : PartRows<Group> {
+  bool alone;
+
+  INLINE bool eval(const Raw& raw, u64, Entry<Group>& entry) const {
+    entry = raw.entry;
+    return alone || Parts<Group>::part_of(entry.key(), gridDim.x) == blockIdx.x;
+  }
+};
+
 // The groups of all parts. If any part fails, `size` ends above `capacity`.
 struct Output {
   u64* entries;
@@ -29,12 +39,13 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     group_parts(Parts<Group> from, Output output, SharedSize expected) {
   constexpr int WORDS = Entry<Group>::WORDS, KEY_WORDS = Group::KEY_WORDS;
   __shared__ u64 first;
-  const u32 count = from.size(blockIdx.x);
+  const u32 shares = gridDim.x / (u32)from.parts, part = blockIdx.x / shares;
+  const u32 count = from.size(part);
+  const ShareRows rows = {{from.part(part)}, shares == 1};
   SharedTable<Group> table;
   table.reset(expected.bytes, expected.keys);
-  u64 reached = fold_rows<ITEMS>(table, PartRows<Group>{from.part(blockIdx.x)}, warp() * WARP,
-                                 blockDim.x, count);
-  bool failed = __syncthreads_or(reached < count || from.counts[blockIdx.x] > count);
+  u64 reached = fold_rows<ITEMS>(table, rows, warp() * WARP, blockDim.x, count);
+  bool failed = __syncthreads_or(reached < count || from.counts[part] > count);
   const u32 size = table.size();
   if (threadIdx.x == 0) first = atomicAdd(output.size, failed ? output.capacity + 1 : size);
   table.merge_copies();

@@ -6,10 +6,12 @@ constexpr int REDUCE_THREADS = 512;
 
 // An input of fewer rows goes straight to the global table.
 constexpr int SHARED_FROM_ROWS = 32768;
+// The most rows that a thread of the shared-memory kernel has in flight.
+constexpr int SHARED_ITEMS = 4;
 // The most shared memory that a block's table takes.
 constexpr int SHARED_TABLE_BYTES = 231424;
 // The slots of a shared table's index for each key, where there is room, and its greatest load.
-constexpr int SHARED_SLOTS_PER_KEY = 8;
+constexpr int SHARED_SLOTS_PER_KEY = 32;
 constexpr int SHARED_LOAD_PERCENT = 65;
 // The most copies of each value in a shared table.
 constexpr int SHARED_COPIES = 256;
@@ -20,8 +22,9 @@ constexpr int SHARED_ROWS_PER_KEY = 8;
 constexpr int PARTITION_FROM_ROWS = 16384;
 // The most parts that one pass makes of one.
 constexpr int PARTITION_WAYS = 264;
-// The threads of a block that partitions narrow entries, and the most entries that each holds.
-constexpr int PARTITION_THREADS = 512;
+// The most entries that a thread holds while it partitions.
 constexpr int PARTITION_ITEMS = 8;
-// How many blocks that aggregate a part should share a multiprocessor.
+// How many blocks that aggregate a part should share a multiprocessor, and the load of their
+// indexes that the later passes aim for.
 constexpr int PARTS_AT_ONCE = 2;
+constexpr int PART_LOAD_PERCENT = 20;

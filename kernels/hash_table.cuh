@@ -95,7 +95,10 @@ struct Table : Memory {
   // One try, by the whole warp, to insert the keys whose searches stopped at an empty tag.
   INLINE bool insert(const u64* key, Search& at) const {
     Word* slot = this->index + at.slot;
-    bool won = at.tag == EMPTY && atomicCAS(slot, EMPTY, BUSY) == EMPTY;
+    // Sorted rows bring many lanes to one slot, where they would take turns to lose.
+    Word goal = at.tag == EMPTY ? at.slot : ~Word(0);
+    bool follows = shuffle_up(goal, 1) == goal && lane() > 0;
+    bool won = at.tag == EMPTY && !follows && atomicCAS(slot, EMPTY, BUSY) == EMPTY;
     u32 winners = __ballot_sync(ALL_LANES, won);
     if (!winners) {
       __nanosleep(20);

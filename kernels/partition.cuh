@@ -137,7 +137,7 @@ INLINE void partition(Source source, const Split& split) {
     for (int i = 0; i < ITEMS; i++) {
       places[i] = Tile::NONE;
       if (!source.eval(i, entries[i].entry)) continue;
-      u32 way = split.into.part_of(entries[i].entry.key()) - first_part;
+      u32 way = split.into.part_of(entries[i].entry.key(), split.into.parts) - first_part;
       u32 rank = atomicAdd(tile.lengths + way, 1u);
       places[i] = way << 16 | rank;
       skewed |= rank >= longest_run;

@@ -24,7 +24,7 @@ struct PartSource {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     partition_entries(Parts<Group> from, u32 tiles_per_part, Split split) {
   partition(PartSource{from, tiles_per_part, blockIdx.x}, split);
 }

@@ -4,11 +4,11 @@
 #include "partition.cuh"
 #include "progress.cuh"
 
-// Each warp's next `tiles` times ITEMS sets of rows.
+// Each warp's next `tiles` times ITEMS steps.
 struct RowSource {
   const Rows& rows;
   u64 end, next;
-  u32 tiles;
+  u32 stride, tiles;
   RowBatch<ITEMS, Rows> batch;
 
   INLINE u32 part() const { return 0; }
@@ -17,13 +17,14 @@ struct RowSource {
   INLINE bool load() {
     if (tiles == 0) return false;
     tiles--;
-    batch.load(rows, next, gridDim.x * THREADS, end);
-    next += ITEMS * batch.step;
+    batch.load(rows, next, stride, end);
+    next += ITEMS * stride;
     return true;
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     partition_rows(Rows rows, Progress progress, u32 tiles, Split split) {
-  partition(RowSource{rows, progress.end, progress.resume() + lane(), tiles}, split);
+  partition(RowSource{rows, progress.end(), progress.resume() + lane(), progress.stride(), tiles},
+            split);
 }

@@ -24,8 +24,8 @@ struct Parts {
   INLINE u32 size(u32 which) const { return counts[which] > capacity ? 0 : counts[which]; }
 
   // With n times the parts, the keys of part p go to the n parts from p * n on.
-  INLINE u32 part_of(const u64* key) const {
-    return __umulhi((u32)(hash_key<Group>(key) >> 32), (u32)parts);
+  static INLINE u32 part_of(const u64* key, u32 parts) {
+    return __umulhi((u32)(hash_key<Group>(key) >> 32), parts);
   }
 };
 

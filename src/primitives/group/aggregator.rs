@@ -72,7 +72,7 @@ impl Aggregator {
             // Each row in flight is another copy of the code, which wide entries make slow to compile.
             items: code
                 .rows_in_flight()
-                .min(4)
+                .min(const { tuned("SHARED_ITEMS") })
                 .min(64_usize.div_ceil(group.words())),
         };
         let shared =
@@ -145,7 +145,7 @@ impl Run<'_> {
             if report.refused == 0 || report.crowded != 0 {
                 return Ok(());
             }
-            let more = report.refused.min(report.rows_left);
+            let more = report.refused.min(self.progress.rows_left);
             self.table.grow(stream, group, more)?;
         }
     }
@@ -160,11 +160,11 @@ impl Run<'_> {
         let kernel = module.kernel(c"group_global", Block::of(shape.threads))?;
         stream.note(Counter::GlobalTable);
         loop {
-            let report = self.launch(kernel, shape, None)?;
-            if report.rows_left == 0 {
+            self.launch(kernel, shape, None)?;
+            if self.progress.rows_left == 0 {
                 return Ok(());
             }
-            let more = report.rows_left.min(3 * self.table.len);
+            let more = self.progress.rows_left.min(3 * self.table.len);
             self.table.grow(stream, group, more)?;
         }
     }

@@ -47,11 +47,15 @@ impl GroupCode {
 
     /// The most keys that a shared table of `bytes` bytes holds, with the best size of index.
     pub(super) fn shared_keys(&self, bytes: usize) -> usize {
-        const LOAD_PERCENT: usize = tuned("SHARED_LOAD_PERCENT");
+        self.shared_keys_at(bytes, const { tuned("SHARED_LOAD_PERCENT") })
+    }
+
+    /// The same, with the index at most `percent` full.
+    pub(super) fn shared_keys_at(&self, bytes: usize, percent: usize) -> usize {
         (8..=16)
             .map(|bits| {
                 let entries = bytes.saturating_sub(4 << bits) / self.entry_bytes();
-                entries.min((LOAD_PERCENT << bits) / 100)
+                entries.min((percent << bits) / 100)
             })
             .fold(0, usize::max)
     }

@@ -12,6 +12,8 @@ use crate::primitives::tuning::tuned;
 
 /// Moving wider entries costs more than updating them in the global table.
 const MOST_WORDS: usize = 10;
+/// From this width on, two blocks may share a part.
+const SHARED_PART_WORDS: usize = 4;
 /// The words of entries, or of rows, that a thread has the registers for.
 const WORDS_PER_THREAD: usize = 20;
 /// Shorter runs would waste the memory's bandwidth.
@@ -75,17 +77,13 @@ fn at_most(mean: f64) -> f64 {
 impl Partitioner {
     /// `None` if the rows left are not worth partitioning.
     pub fn new(run: &Run, most_ways: usize) -> Option<Self> {
-        const THREADS: usize = tuned("PARTITION_THREADS");
         const WAYS: usize = tuned("PARTITION_WAYS");
         const ITEMS: usize = tuned("PARTITION_ITEMS");
         let (group, device) = (run.group, run.stream.device());
         if group.words() > MOST_WORDS || !Self::pays(run, run.progress.rows_left) {
             return None;
         }
-        let threads = match group.words() {
-            0..=2 => THREADS.min(group.threads(run.code)),
-            _ => group.threads(run.code),
-        };
+        let threads = group.threads(run.code);
         // The size of `Tile`.
         let bytes = |items| threads * items * (group.entry_bytes() + 4) + WAYS * 12 + 16;
         let words = group.words().max(run.code.row_bytes.div_ceil(8));
@@ -147,8 +145,14 @@ impl Partitioner {
         let keys_in = |parts: usize| at_most(keys / parts as f64) as usize;
 
         let tables = PartTables::new(run);
+        // Reading a part of wide entries twice, for half its keys each time, beats another pass.
+        let most_shares = if group.words() >= SHARED_PART_WORDS {
+            2
+        } else {
+            1
+        };
         // A part has no more keys than entries.
-        while keys_in(parts.parts).min(fullest) > tables.most_keys() {
+        while keys_in(parts.parts * most_shares).min(fullest) > tables.most_keys() {
             let ways = (2..self.ways)
                 .find(|ways| keys_in(parts.parts * ways) <= tables.best_keys())
                 .unwrap_or(self.ways);
@@ -157,7 +161,7 @@ impl Partitioner {
             self.split_entries(run, &parts.view(), fullest, &self.split(&into, ways))?;
             parts = into;
             fullest = capacity;
-            if keys_in(parts.parts) > tables.most_keys() {
+            if keys_in(parts.parts * most_shares) > tables.most_keys() {
                 let Some((size, _)) = parts.sizes(stream)? else {
                     return Ok(None);
                 };
@@ -165,7 +169,13 @@ impl Partitioner {
             }
         }
         let table = Table::new(stream, group, (keys as usize).max(32))?;
-        tables.aggregate(last_step, &parts, keys_in(parts.parts).min(fullest), table)
+        let keys_at = |shares| keys_in(parts.parts * shares).min(fullest);
+        let shares = if keys_at(1) <= tables.most_keys() {
+            1
+        } else {
+            most_shares
+        };
+        tables.aggregate(last_step, (&parts, shares), keys_at(shares), table)
     }
 
     fn first_pass(&self, run: &mut Run, tiles: usize) -> Result<Parts> {
@@ -259,18 +269,20 @@ impl<'a> PartTables<'a> {
     }
 
     fn best_keys(&self) -> usize {
-        self.group.shared_keys(self.small.shared_bytes)
+        const PERCENT: usize = tuned("PART_LOAD_PERCENT");
+        self.group.shared_keys_at(self.small.shared_bytes, PERCENT)
     }
 
     fn most_keys(&self) -> usize {
         self.group.shared_keys(self.large.shared_bytes)
     }
 
-    /// Fills `table` with the groups of `parts`, each expected to have at most `keys`.
+    /// Fills `table` with the groups of `parts`. Each has `shares` blocks, which expect at most
+    /// `keys` keys.
     fn aggregate(
         &self,
         module: &Module,
-        parts: &Parts,
+        (parts, shares): (&Parts, usize),
         keys: usize,
         mut table: Table,
     ) -> Result<Option<Table>> {
@@ -287,8 +299,14 @@ impl<'a> PartTables<'a> {
             size.address(),
         ];
         let shared = [block.shared_bytes as u32, keys.max(1) as u32];
-        // SAFETY: there is a block for each part, and none writes past the table's capacity.
-        unsafe { stream.launch(kernel, parts.parts, &[&parts.view(), &output, &shared])? };
+        // SAFETY: the blocks are a multiple of the parts, and none writes past the table's capacity.
+        unsafe {
+            stream.launch(
+                kernel,
+                parts.parts * shares,
+                &[&parts.view(), &output, &shared],
+            )?
+        };
         table.len = stream.read(&size)?;
         Ok((table.len <= table.capacity).then_some(table))
     }

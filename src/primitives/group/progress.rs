@@ -9,7 +9,7 @@ use crate::device::{Buffer, Result, Stream, Words};
 #[repr(C)]
 pub(super) struct Report {
     pub added: usize,
-    pub rows_left: usize,
+    steps_left: usize,
     pub refused: usize,
     pub crowded: usize,
 }
@@ -18,8 +18,9 @@ pub(super) struct Progress {
     /// A report, then a word for each warp.
     buffer: Buffer,
     reported: bool,
-    start: usize,
-    end: usize,
+    /// The steps that all warps have done without noting it in the buffer.
+    skipped: usize,
+    rows: usize,
     /// The threads of every launch on this input.
     pub threads: usize,
     /// No more rows than these are still to do.
@@ -31,8 +32,8 @@ impl Progress {
         Ok(Self {
             buffer: stream.zeroed(size_of::<Report>() + threads / 32 * 8)?,
             reported: false,
-            start: 0,
-            end: rows,
+            skipped: 0,
+            rows,
             threads,
             rows_left: rows,
         })
@@ -49,26 +50,23 @@ impl Progress {
             stream.fill(&mut self.buffer, 0, size_of::<Report>(), 0)?;
         }
         let report = self.buffer.address();
-        let ahead = report + size_of::<Report>() as u64;
-        Ok(Words(vec![
-            report,
-            ahead,
-            self.start as u64,
-            self.end as u64,
-        ]))
+        let done = report + size_of::<Report>() as u64;
+        let steps = self.rows.div_ceil(self.threads);
+        let sizes = [self.skipped, steps, self.rows].map(|size| size as u64);
+        Ok(Words([&[report, done][..], &sizes].concat()))
     }
 
     /// Waits for the last launch, and takes its report.
     pub fn report(&mut self, stream: &Stream) -> Result<Report> {
         let report: Report = stream.read(&self.buffer)?;
         self.reported = true;
-        self.rows_left = report.rows_left;
+        self.rows_left = self.rows.min(report.steps_left * self.threads);
         Ok(report)
     }
 
     /// Notes that every thread has done `steps` more rows.
     pub fn advance(&mut self, steps: usize) {
-        self.start += steps * self.threads;
+        self.skipped += steps;
         self.rows_left = self.rows_left.saturating_sub(steps * self.threads);
     }
 }

@@ -158,6 +158,18 @@ fn partitioning_takes_as_many_passes_as_the_tables_need() {
 }
 
 #[test]
+fn two_blocks_share_a_part_of_wide_entries_to_save_a_pass() {
+    let (stream, mut aggregator) = (stream(), aggregator(1, 4));
+    // Each of 8 parts has about 1,000 keys, and a table holds 998.
+    aggregator.shared_bytes = 47 << 10;
+    aggregator.most_ways = 8;
+    check(aggregator, &stream, &[(many_rows(), 8009)]);
+    assert_eq!(stream.count(Counter::Partitioned), 1);
+    // The shared tables, one pass, the count of keys, and the parts.
+    assert_eq!(stream.count(Counter::KernelLaunches), 4);
+}
+
+#[test]
 fn partitioning_works_in_slices_under_a_memory_limit() {
     let (stream, rows) = (stream(), many_rows());
     // Room for slices of half the input.
