@@ -86,14 +86,13 @@ struct SharedCell {
     u64 old = load();
     if (compare_exchange(old, bit_cast<u64>(bit_cast<f64>(old) + value)) == old) return;
     // The lanes that lost on the same word would take turns, so one of them adds for all.
-    u32 peers = __match_any_sync(__activemask(), (u32)(word - dynamic_shared));
-    if (peers & (peers - 1)) {
-      f64 own = value;
-      value = 0;
-#pragma unroll 1
-      for (u32 rest = peers; rest; rest &= rest - 1) {
-        value += __shfl_sync(peers, own, __ffs(rest) - 1);
-      }
+    u32 losers = __activemask(), peers = __match_any_sync(losers, (u32)(word - dynamic_shared));
+    // Each has the sum of the peers from itself up to `next`, and doubles that reach every round.
+    for (int next = __ffs(peers & ~1u << lane()) - 1; __any_sync(losers, next >= 0);) {
+      int source = next >= 0 ? next : lane();
+      f64 further = __shfl_sync(losers, value, source);
+      if (next >= 0) value += further;
+      next = __shfl_sync(losers, next, source);
     }
     if (!(peers & lanes_below())) atomicAdd((f64*)word, value);
   }

@@ -15,6 +15,10 @@ constexpr int SHARED_SLOTS_PER_KEY = 32;
 constexpr int SHARED_LOAD_PERCENT = 65;
 // The most copies of each value in a shared table.
 constexpr int SHARED_COPIES = 256;
+// A key that so many lanes of a warp have at once is kept in registers, if its value is this
+// narrow.
+constexpr int HOT_KEY_LANES = 7;
+constexpr int HOT_KEY_WORDS = 6;
 // A full shared table is worth flushing if it has taken this many rows for each key.
 constexpr int SHARED_ROWS_PER_KEY = 8;
 

@@ -86,23 +86,58 @@ struct SharedMemory {
 template <class Group>
 using SharedTable = Table<Group, SharedMemory<Group>>;
 
+// A key that has much of a warp's rows, in a table with few copies. Each lane keeps a value of its
+// own for it in registers, as all warps would otherwise queue for the same words.
+template <class Group>
+struct HotKey {
+  static constexpr u32 NONE = ~0u;
+  static constexpr bool FITS = Group::VALUE_WORDS > 0 && Group::VALUE_WORDS <= HOT_KEY_WORDS;
+
+  u32 id = NONE;
+  Entry<Group> held = {};
+
+  // The whole warp calls it, each lane with the number of its row's entry, or NONE.
+  INLINE void look_for(const SharedTable<Group>& table, u32 own) {
+    if (!FITS || id != NONE || table.copies >= WARP) return;
+    u32 candidate = shuffle(own, 0);
+    if (__popc(__ballot_sync(ALL_LANES, own == candidate)) >= HOT_KEY_LANES) id = candidate;
+  }
+
+  INLINE void apply(const SharedTable<Group>& table, u32 own, const u64* value) {
+    if (FITS && own == id) {
+      Group::combine(held.value(), value);
+    } else {
+      Group::apply(table.value(own), value);
+    }
+  }
+
+  INLINE void flush(const SharedTable<Group>& table) const {
+    if (FITS && id != NONE) Group::apply(table.value(id), held.value());
+  }
+};
+
 // A warp aggregates the 32 rows from `first` on, those `step` further, and so on up to `end`, or
 // until the table is full. Returns the first row that it has not done. A trial inserts keys alone.
 template <int ITEMS, class Group, class Rows>
 INLINE u64 fold_rows(const SharedTable<Group>& table, const Rows& rows, u64 first, u32 step,
                      u64 end, bool trial = false) {
+  HotKey<Group> hot;
   while (first < end && !__any_sync(ALL_LANES, table.has_overflowed())) {
     RowBatch<ITEMS, Rows> batch;
     batch.load(rows, first + lane(), step, end);
+    int done = 0;
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++) {
+    for (; done < ITEMS; done++) {
       Entry<Group> entry;
       u32 id;
-      bool wanted = batch.eval(rows, i, entry);
-      if (!table.claim(wanted, entry.key(), id)) return first + i * step;
-      if (wanted && !trial) Group::apply(table.value(id), entry.value());
+      bool wanted = batch.eval(rows, done, entry);
+      if (!table.claim(wanted, entry.key(), id)) break;
+      wanted &= !trial;
+      if (done == 0) hot.look_for(table, wanted ? id : hot.NONE);
+      if (wanted) hot.apply(table, id, entry.value());
     }
-    first += ITEMS * step;
+    first += done * step;
   }
+  hot.flush(table);
   return first;
 }

@@ -11,8 +11,8 @@ use crate::primitives::tuning::tuned;
 
 /// A shared table that holds fewer keys is not worth trying.
 const FEWEST_SHARED_KEYS: usize = 16;
-/// The first global table has an entry for every so many rows of a large input.
-const ROWS_PER_FIRST_ENTRY: usize = 256;
+/// The first global table has a slot for every so many rows of a large input.
+const ROWS_PER_FIRST_SLOT: usize = 256;
 
 /// Aggregates any number of inputs into one entry a group.
 #[derive(Debug)]
@@ -124,7 +124,9 @@ fn first_table(
     if group.key_words == 0 {
         return Table::of_identity(stream, group);
     }
-    let wish = (shared_bytes / group.entry_bytes()).max(rows / ROWS_PER_FIRST_ENTRY);
+    // Two thirds of a power of two make the most of an index.
+    let for_rows = (rows / ROWS_PER_FIRST_SLOT).next_power_of_two() * 2 / 3;
+    let wish = (shared_bytes / group.entry_bytes()).max(for_rows);
     Table::with_about(stream, group, wish.min(rows))
 }
 

@@ -4,10 +4,16 @@
 //! The groups so far go in with each slice of rows, and the result replaces them only if nothing
 //! overflowed. So a wrong estimate loses time alone, and the global table takes over.
 
+use std::collections::BTreeSet;
+use std::thread;
+
+use parking_lot::Mutex;
+
 use super::aggregator::Run;
 use super::code::{GroupCode, Shape};
 use super::table::Table;
-use crate::device::{Block, Buffer, Counter, Error, Module, Result, Stream, Words};
+use crate::device::{Block, Buffer, Counter, Error, Kernel, Module, Result, Stream, Words};
+use crate::primitives::rows::RowCode;
 use crate::primitives::tuning::tuned;
 
 /// Moving wider entries costs more than updating them in the global table.
@@ -132,9 +138,9 @@ impl Partitioner {
     /// The groups of the table and of each block's next `tiles` tiles, unless something overflowed.
     fn slice(&self, run: &mut Run, tiles: usize) -> Result<Option<Table>> {
         let (stream, group) = (run.stream, run.group);
+        self.compile_together(run);
         let mut parts = self.first_pass(run, tiles)?;
-        let items = format!("constexpr int ITEMS = {};", (8 / group.words()).clamp(1, 4));
-        let last_step = group.module(stream, &items, "group_parts.cuh")?;
+        let last_step = last_step(stream, group)?;
         let bits = count_keys(stream, last_step, &parts)?;
         let Some((mut fullest, set)) = parts.sizes(stream)? else {
             return Ok(None);
@@ -178,15 +184,40 @@ impl Partitioner {
         tables.aggregate(last_step, (&parts, shares), keys_at(shares), table)
     }
 
+    /// Compiles a new group's programs side by side. A failure shows when the program is used.
+    fn compile_together(&self, run: &Run) {
+        static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+        let (stream, group, code) = (run.stream, run.group, run.code);
+        if SEEN.lock().insert(group.source.clone()) {
+            thread::scope(|scope| {
+                _ = thread::Builder::new().spawn_scoped(scope, || last_step(stream, group));
+                _ = thread::Builder::new().spawn_scoped(scope, || self.for_entries(stream, group));
+                _ = self.for_rows(stream, group, code);
+            });
+        }
+    }
+
+    fn for_rows(&self, stream: &Stream, group: &GroupCode, code: &RowCode) -> Result<Kernel> {
+        let module = group.module(
+            stream,
+            &self.shape.after(&code.source),
+            "partition_rows.cuh",
+        )?;
+        module.kernel(c"partition_rows", self.block)
+    }
+
+    fn for_entries(&self, stream: &Stream, group: &GroupCode) -> Result<Kernel> {
+        let module = group.module(stream, &self.shape.after(""), "partition_entries.cuh")?;
+        module.kernel(c"partition_entries", self.block)
+    }
+
     fn first_pass(&self, run: &mut Run, tiles: usize) -> Result<Parts> {
-        let rows = self.shape.after(&run.code.source);
-        let module = run.group.module(run.stream, &rows, "partition_rows.cuh")?;
         let (stream, len) = (run.stream, run.table.len);
         let blocks = run.progress.threads / self.shape.threads;
         let capacity = (blocks * tiles + len.div_ceil(self.tile())) * self.longest_run(self.ways);
         let parts = Parts::new(stream, run.group, self.ways, capacity)?;
         let split = self.split(&parts, self.ways);
-        let kernel = module.kernel(c"partition_rows", self.block)?;
+        let kernel = self.for_rows(stream, run.group, run.code)?;
         let (rows, progress) = (run.rows.arguments(), run.progress.view(stream)?);
         // SAFETY: the rows vouch for themselves, the progress has a word for each warp of this
         // grid, and the kernel stops at a part's capacity.
@@ -202,9 +233,7 @@ impl Partitioner {
 
     /// Splits the parts `from`, the fullest of which has `fullest` entries.
     fn split_entries(&self, run: &Run, from: &Words, fullest: usize, split: &Words) -> Result<()> {
-        let (stream, shape) = (run.stream, self.shape.after(""));
-        let module = run.group.module(stream, &shape, "partition_entries.cuh")?;
-        let kernel = module.kernel(c"partition_entries", self.block)?;
+        let (stream, kernel) = (run.stream, self.for_entries(run.stream, run.group)?);
         let tiles = fullest.div_ceil(self.tile()) as u32;
         // SAFETY: the kernel reads each part up to its count, and writes each up to its capacity.
         unsafe { stream.launch(kernel, kernel.resident_blocks(), &[from, &tiles, split]) }
@@ -224,6 +253,11 @@ impl Partitioner {
         split.0.extend([ways as u64, self.longest_run(ways) as u64]);
         split
     }
+}
+
+fn last_step(stream: &Stream, group: &GroupCode) -> Result<&'static Module> {
+    let items = format!("constexpr int ITEMS = {};", (8 / group.words()).clamp(1, 4));
+    group.module(stream, &items, "group_parts.cuh")
 }
 
 /// Queues a count of the bits that the keys of part 0 set in a map, and returns the map's size.

@@ -16,7 +16,7 @@ pub(super) struct Table {
 }
 
 fn slots(capacity: usize) -> usize {
-    (capacity + capacity / 2 + 1).next_power_of_two()
+    (capacity + capacity.div_ceil(2)).next_power_of_two()
 }
 
 /// The greatest capacity up to `wish`, and from `least`, that leaves room for other work.

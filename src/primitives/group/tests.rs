@@ -151,7 +151,7 @@ fn partitioning_takes_as_many_passes_as_the_tables_need() {
         let (stream, mut aggregator) = (stream(), aggregator(key_words, value_words));
         aggregator.shared_bytes = 8192;
         aggregator.most_ways = most_ways;
-        check(aggregator, &stream, &[(50, 50), (rows * 2, rows * 2 - 99)]);
+        check(aggregator, &stream, &[(50, 50), (rows, rows - 99)]);
         assert_eq!(stream.count(Counter::Partitioned), 1);
         assert_eq!(stream.count(Counter::GlobalTable), 1);
     }
@@ -173,10 +173,10 @@ fn two_blocks_share_a_part_of_wide_entries_to_save_a_pass() {
 fn partitioning_works_in_slices_under_a_memory_limit() {
     let (stream, rows) = (stream(), many_rows());
     // Room for slices of half the input.
-    stream.budget().set_limit(Some(rows * 2 * 40 * 10));
+    stream.budget().set_limit(Some(rows * 11 * 40));
     let mut aggregator = aggregator(1, 4);
     aggregator.shared_bytes = 8192;
-    check(aggregator, &stream, &[(rows * 4, 5003)]);
+    check(aggregator, &stream, &[(rows * 2, 5003)]);
     assert_eq!(stream.count(Counter::Partitioned), 1);
     assert_eq!(stream.count(Counter::GlobalTable), 0);
     assert!(stream.count(Counter::KernelLaunches) > 7);

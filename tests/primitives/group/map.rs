@@ -82,7 +82,7 @@ fn pairs<K>(rows: usize, key: impl Fn(u64, u64) -> K) -> impl Iterator<Item = (K
 
 /// Enough rows to fill every shared table, and to be partitioned.
 fn many_rows() -> usize {
-    size(150_000, 3_000_000)
+    size(100_000, 2_400_000)
 }
 
 fn no_key_is_reserved<K: Element + Ord + Debug>(special: [K; 4], other: fn(u64) -> K) {
@@ -127,22 +127,24 @@ fn narrow_keys_index_the_shared_table() {
 #[test]
 fn shared_tables_adapt_to_any_few_keys() {
     for keys in [1, 2, 33, 128, 1000, 2500] {
-        let taken = sums().insert(pairs(many_rows(), |_, random| (random % keys) << 44));
+        let taken = sums().insert(pairs(size(100_000, 400_000), |_, random| {
+            (random % keys) << 44
+        }));
         assert_eq!(taken, [SharedTable], "{keys} keys");
     }
 }
 
 #[test]
 fn sorted_keys_are_flushed_as_they_pass() {
-    let taken = sums().insert(pairs(many_rows() * 4, |row, _| row / 20));
+    let taken = sums().insert(pairs(size(400_000, 1_500_000), |row, _| row / 20));
     assert_eq!(taken, [SharedTable, TableGrowths]);
 }
 
 #[test]
 fn the_strategy_changes_when_the_keys_do() {
-    let few = many_rows() as u64;
+    let few = many_rows() as u64 / 3;
     let key = |row, random| if row < few { random % 7 } else { random };
-    let taken = sums().insert(pairs(many_rows() * 3, key));
+    let taken = sums().insert(pairs(many_rows(), key));
     assert!(taken.starts_with(&[SharedTable, Partitioned]), "{taken:?}");
 }
 
@@ -176,14 +178,14 @@ fn a_map_grows_and_passes_between_streams_and_strategies() {
 fn skewed_keys_are_partitioned() {
     let rows = many_rows() as u64;
     let shapes: [&dyn Fn(u64, u64) -> u64; 5] = [
-        &|_, random| if random % 5 < 2 { 42 } else { random },
-        &|_, random| 1e9_f64.powf(random as f64 / u64::MAX as f64) as u64,
-        &|row, _| row / 2,
+        &|_, random| if random % 3 == 0 { 42 } else { random },
+        &|_, random| 1e18_f64.powf(random as f64 / u64::MAX as f64) as u64,
+        &|row, _| row * 2 / 3,
         &|row, random| if row > rows * 3 / 4 { 0 } else { random },
         &|row, _| row << 40,
     ];
     for (shape, key) in shapes.into_iter().enumerate() {
-        let taken = sums().insert(pairs(many_rows() * 2, key));
+        let taken = sums().insert(pairs(many_rows(), key));
         assert_eq!(taken, [SharedTable, Partitioned], "shape {shape}");
     }
 }
@@ -201,7 +203,7 @@ fn keys_that_defeat_partitioning_end_in_the_global_table() {
     }
 }
 
-/// Checks an operator under each strategy, with one key holding most of the rows.
+/// Checks an operator under each strategy, with one key holding a quarter of the rows.
 fn under_every_strategy<K: Element + Ord + Debug, V: Element + PartialEq + Debug>(
     mut map: Checked<K, V, impl Operator<V>>,
     key: fn(u32) -> K,
@@ -210,10 +212,11 @@ fn under_every_strategy<K: Element + Ord + Debug, V: Element + PartialEq + Debug
     for (rows, keys, strategy) in [
         (1000, 50, GlobalTable),
         (33_000, 50, SharedTable),
+        (33_000, 700, SharedTable),
         (many_rows(), u32::MAX, Partitioned),
     ] {
         let hot_or_not = |row, random| {
-            if row % 16 == 0 {
+            if row % 4 == 0 {
                 0
             } else {
                 random as u32 % keys
