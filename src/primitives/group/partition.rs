@@ -152,11 +152,7 @@ impl Partitioner {
 
         let tables = PartTables::new(run);
         // Reading a part of wide entries twice, for half its keys each time, beats another pass.
-        let most_shares = if group.words() >= SHARED_PART_WORDS {
-            2
-        } else {
-            1
-        };
+        let most_shares = 1 + usize::from(group.words() >= SHARED_PART_WORDS);
         // A part has no more keys than entries.
         while keys_in(parts.parts * most_shares).min(fullest) > tables.most_keys() {
             let ways = (2..self.ways)
@@ -176,11 +172,7 @@ impl Partitioner {
         }
         let table = Table::new(stream, group, (keys as usize).max(32))?;
         let keys_at = |shares| keys_in(parts.parts * shares).min(fullest);
-        let shares = if keys_at(1) <= tables.most_keys() {
-            1
-        } else {
-            most_shares
-        };
+        let shares = most_shares.min(1 + usize::from(keys_at(1) > tables.most_keys()));
         tables.aggregate(last_step, (&parts, shares), keys_at(shares), table)
     }
 
