@@ -69,7 +69,7 @@ impl Aggregator {
         }
         let shape = Shape {
             threads: group.threads(code),
-            // Each row in flight is another copy of the code, which wide entries make slow to compile.
+            // Each row in flight is another copy of the code, slow to compile for wide entries.
             items: code
                 .rows_in_flight()
                 .min(const { tuned("SHARED_ITEMS") })
@@ -90,7 +90,7 @@ impl Aggregator {
         };
         if shared {
             let partitioner = Partitioner::new(&run, self.most_ways);
-            // Groups that came from partitioning have no index, and would need one to be flushed to.
+            // Groups that came from partitioning have no index, which a flush would need.
             let many_keys = run.table.len > 0 && !run.table.is_indexed();
             if !(many_keys && partitioner.is_some()) {
                 run.in_shared_tables(shape)?;

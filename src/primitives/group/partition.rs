@@ -325,7 +325,7 @@ impl<'a> PartTables<'a> {
             size.address(),
         ];
         let shared = [block.shared_bytes as u32, keys.max(1) as u32];
-        // SAFETY: the blocks are a multiple of the parts, and none writes past the table's capacity.
+        // SAFETY: each part has `shares` blocks, and none writes past the table's capacity.
         unsafe {
             stream.launch(
                 kernel,

@@ -7,7 +7,8 @@ use crate::device::{Counter, Device, Error, Stream};
 use crate::primitives::rows::{RowCode, Rows};
 
 /// Row `r` has the key number `r % keys`, and every seventh row is filtered out. Only the last word
-/// of a key tells it from its neighbour. Its value is a 128-bit -r, the bits of r twice, then floats.
+/// of a key tells it from its neighbour.
+/// Its value is a 128-bit -r, the bits of r twice, then floats.
 const PROGRAM: &str = r#"
 #include "entry.cuh"
 struct Group {
