@@ -1,4 +1,34 @@
 //! Runs Apache DataFusion's aggregates and top-k on NVIDIA GPUs.
+//!
+//! ```
+//! use datafusion::prelude::SessionContext;
+//! use datafusion_cuda::CudaExt;
+//!
+//! # #[tokio::main]
+//! # async fn main() -> datafusion::error::Result<()> {
+//! let ctx = SessionContext::new().with_cuda()?;
+//! let query = "SELECT value % 3 AS k, count(*) FROM range(1000) GROUP BY k";
+//! assert_eq!(ctx.sql(query).await?.count().await?, 3);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! [`CudaExt`] adds the plugin to a session. [`CudaSessionExt`] pins tables in device memory and
+//! explains where queries run. [`primitives`] has the GPU algorithms on their own.
 
+#![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
+
+mod codegen;
+mod column;
+mod config;
 mod device;
+mod exec;
+mod functions;
+mod pin;
+mod planner;
 pub mod primitives;
+mod session;
+
+pub use pin::PinnedTable;
+pub use planner::Placement;
+pub use session::{CudaExt, CudaSessionExt};

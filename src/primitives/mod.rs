@@ -15,7 +15,7 @@ pub use crate::device::{Counter, Device, Error, Stream};
 pub use group::*;
 pub use operator::*;
 pub use order::*;
-pub use scan::*;
+pub(crate) use scan::*;
 pub use vec::{DeviceVec, Element};
 
 pub(crate) use rows::{RowCode, Rows};

@@ -1,0 +1,69 @@
+// The last step of averages and medians.
+#pragma once
+#include "sql.cuh"
+
+namespace sql {
+
+// An integer as the nearest double, or one beside it.
+INLINE f64 sum_as_float(i128 sum) {
+  if (sum == (i64)sum) return (f64)(i64)sum;
+  return (f64)(i64)(sum >> 64) * 0x1p64 + (f64)(u64)sum;
+}
+
+struct Quotient {
+  i128 value;
+  bool overflows;
+};
+
+// sum * scale / count, truncated. It overflows if the product does not fit in `sum_words` words, or
+// if the result's magnitude reaches `limit`.
+__device__ __noinline__ Quotient decimal_average(i256 sum, int sum_words, u64 scale, u64 count,
+                                                 i128 limit) {
+  const bool negative = (i64)sum.words[3] < 0;
+  u64 product[4], increment = negative, carry = 0;
+  bool overflows = false;
+  for (int i = 0; i < 4; i++) {
+    const u64 magnitude = (negative ? ~sum.words[i] : sum.words[i]) + increment;
+    increment &= magnitude == 0;
+    const u128 part = (u128)magnitude * scale + carry;
+    product[i] = (u64)part, carry = (u64)(part >> 64);
+    overflows |=
+        i >= sum_words ? product[i] != 0 : i == sum_words - 1 && scale > 1 && (i64)product[i] < 0;
+  }
+  u64 remainder = 0;
+  for (int i = 3; i >= 0; i--) {
+    const u64 word = product[i];
+    product[i] = remainder ? (u64)((u128)from_words(word, remainder) / count) : word / count;
+    remainder = word - product[i] * count;
+  }
+  const u128 magnitude = (u128)from_words(product[0], product[1]);
+  overflows |= carry || product[2] || product[3] || magnitude >= (u128)limit;
+  return {(i128)(negative ? 0 - magnitude : magnitude), overflows};
+}
+
+// The mean of the two middle values. Integers give their exact sum halved, towards zero.
+template <class T>
+INLINE T midpoint(T low, T high) {
+  const T floor = (low & high) + ((low ^ high) >> 1);
+  return floor + (floor < 0 && ((low ^ high) & 1));
+}
+
+template <>
+INLINE f32 midpoint(f32 low, f32 high) {
+  return (low + high) / 2;
+}
+
+template <>
+INLINE f64 midpoint(f64 low, f64 high) {
+  return (low + high) / 2;
+}
+
+// The value at a fractional `index`, given its neighbours. DataFusion cuts the weight to 6 digits.
+template <class T>
+INLINE T interpolate(T low, T high, f64 index) {
+  const f64 fraction = index - floor(index);
+  const f64 weight = (f64)(u64)(fraction * 1e6) / 1e6;
+  return fraction == 0 ? low : (T)((f64)low + ((f64)high - (f64)low) * weight);
+}
+
+}  // namespace sql

@@ -1,0 +1,150 @@
+//! The words of a group's value, and the operations of `kernels/accumulators.cuh` that own them.
+
+use std::fmt::Write;
+
+use crate::codegen::builder::Builder;
+use crate::codegen::packing::Packing;
+use crate::codegen::{Lowered, Program};
+use crate::primitives::GroupCode;
+
+#[derive(Clone, Debug)]
+pub(super) enum Operation {
+    Add(usize),
+    AddFloat,
+    MaxWord,
+    Or,
+    Xor,
+    MaxTuple(Packing),
+    Moments(usize),
+}
+
+impl Operation {
+    /// The C++ struct, and the definition that it needs, if it starts at word `at` of the value.
+    fn code(&self, at: usize) -> (String, String) {
+        let name = match self {
+            Self::Add(words) => format!("Add<{words}>"),
+            Self::AddFloat => "AddFloat".into(),
+            Self::MaxWord => "MaxWord".into(),
+            Self::Or => "Or".into(),
+            Self::Xor => "Xor".into(),
+            Self::Moments(variables) => format!("Moments<{variables}>"),
+            Self::MaxTuple(packing) => {
+                let order = format!("struct Tuple{at} {{\n{}}};\n", packing.order_members());
+                return (format!("MaxTuple<sql::Tuple{at}>"), order);
+            }
+        };
+        (name, String::new())
+    }
+}
+
+struct Cell {
+    operation: Operation,
+    at: usize,
+    stage: usize,
+    contribution: Vec<String>,
+}
+
+/// The accumulators of an aggregate. Each is fed by one stage: the rows, or one side's entries.
+#[derive(Default)]
+pub(super) struct Cells {
+    cells: Vec<Cell>,
+    words: usize,
+}
+
+/// How the entries of one table behave.
+#[derive(Clone, Debug)]
+pub(crate) struct TableCode {
+    pub group: GroupCode,
+    /// Where views lie in an entry.
+    pub text_words: Vec<usize>,
+}
+
+impl TableCode {
+    pub fn entry_words(&self) -> usize {
+        self.group.key_words + self.group.value_words
+    }
+
+    /// A program that gives entries of this table as they are, to be folded again.
+    pub fn merge(&self) -> Lowered<Program> {
+        Builder::copying_entries("Entry<Group>", self.entry_words())
+    }
+}
+
+impl Cells {
+    /// An accumulator to which each row of `stage` gives `contribution`, by its first word's place
+    /// in the value. Functions that ask for the same one share it.
+    pub fn add(&mut self, stage: usize, operation: Operation, contribution: Vec<String>) -> usize {
+        let is_same = |cell: &&Cell| {
+            cell.stage == stage
+                && cell.contribution == contribution
+                && cell.operation.code(0) == operation.code(0)
+        };
+        if let Some(cell) = self.cells.iter().find(is_same) {
+            return cell.at;
+        }
+        let at = self.words;
+        self.words += contribution.len();
+        self.cells.push(Cell {
+            operation,
+            at,
+            stage,
+            contribution,
+        });
+        at
+    }
+
+    /// The value that a row of `stage` contributes. With no stage, that is the identity.
+    pub fn contribution(&self, stage: Option<usize>) -> Vec<String> {
+        let words = self.cells.iter().flat_map(|cell| {
+            cell.contribution
+                .iter()
+                .map(move |word| if Some(cell.stage) == stage { word } else { "0" })
+        });
+        words.map(str::to_owned).collect()
+    }
+
+    /// A table with these accumulators, and the given keys.
+    pub fn table(&self, keys: &Packing) -> TableCode {
+        let (key_words, value_words) = (keys.words(), self.words);
+        let mut text_words: Vec<usize> = keys.text_words().collect();
+        let (mut definitions, mut combine, mut apply) =
+            (String::new(), String::new(), String::new());
+        for Cell { operation, at, .. } in &self.cells {
+            let (name, definition) = operation.code(*at);
+            definitions += &definition;
+            let _ = writeln!(
+                combine,
+                "    sql::{name}::combine(into + {at}, from + {at});"
+            );
+            let _ = writeln!(apply, "    sql::{name}::apply(into + {at}, from + {at});");
+            if let Operation::MaxTuple(tuple) = operation {
+                text_words.extend(tuple.text_words().map(|word| key_words + at + 1 + word));
+            }
+        }
+        let (hash, equal) = (
+            keys.hash_function(),
+            keys.equal_function("equal", key_words),
+        );
+        let source = format!(
+            "#include \"accumulators.cuh\"\n#include \"entry.cuh\"\n#include \"text.cuh\"
+namespace sql {{\n{definitions}}}
+struct Group {{
+  static constexpr int KEY_WORDS = {key_words}, VALUE_WORDS = {value_words};
+{hash}{equal}  static INLINE void combine(u64* into, const u64* from) {{\n{combine}  }}
+  template <class Cell>
+  static INLINE void apply(Cell into, const u64* from) {{\n{apply}  }}
+}};
+"
+        );
+        let key_bits = keys.single_word_bits().filter(|bits| *bits < 64);
+        TableCode {
+            group: GroupCode {
+                source,
+                key_words,
+                value_words,
+                key_bits,
+            },
+            text_words,
+        }
+    }
+}

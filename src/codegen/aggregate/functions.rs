@@ -1,0 +1,348 @@
+//! The aggregate functions. To add one, name it in [`Function::of`] and give it its accumulators
+//! in [`Function::accumulate`].
+
+use std::sync::{Arc, LazyLock};
+
+use datafusion::arrow::compute::SortOptions;
+use datafusion::arrow::datatypes::{DataType, IntervalUnit};
+use datafusion::functions_aggregate as stock;
+use datafusion::logical_expr::AggregateUDF;
+use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
+
+use super::call::{Call, Finish, Group, Total};
+use super::cells::Operation;
+use super::statistics::{self, Statistic};
+use crate::codegen::program::Slot;
+use crate::codegen::value::{Value, kind_of};
+use crate::codegen::{Lowered, Unsupported};
+use crate::column::Kind;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Function {
+    Count,
+    Sum,
+    Average,
+    Min,
+    Max,
+    And,
+    Or,
+    Xor,
+    First,
+    Last,
+    Any,
+    Median,
+    Percentile,
+    Statistic(Statistic),
+}
+
+impl Function {
+    /// The built-in that `call` calls. A function is known by its type, never by its name.
+    pub fn of(call: &AggregateFunctionExpr) -> Lowered<Self> {
+        static KNOWN: LazyLock<Vec<(Arc<AggregateUDF>, Function)>> = LazyLock::new(|| {
+            let mut known = vec![
+                (stock::count::count_udaf(), Function::Count),
+                (stock::sum::sum_udaf(), Function::Sum),
+                (stock::average::avg_udaf(), Function::Average),
+                (stock::min_max::min_udaf(), Function::Min),
+                (stock::min_max::max_udaf(), Function::Max),
+                (stock::bool_and_or::bool_and_udaf(), Function::Min),
+                (stock::bool_and_or::bool_or_udaf(), Function::Max),
+                (stock::bit_and_or_xor::bit_and_udaf(), Function::And),
+                (stock::bit_and_or_xor::bit_or_udaf(), Function::Or),
+                (stock::bit_and_or_xor::bit_xor_udaf(), Function::Xor),
+                (stock::any_value::any_value_udaf(), Function::Any),
+                (stock::median::median_udaf(), Function::Median),
+                (
+                    stock::percentile_cont::percentile_cont_udaf(),
+                    Function::Percentile,
+                ),
+            ];
+            known.extend(
+                statistics::known().map(|(udaf, statistic)| (udaf, Function::Statistic(statistic))),
+            );
+            known
+        });
+        let udaf = call.fun();
+        // These two change their fields to suit the order of their input.
+        if udaf.inner().is::<stock::first_last::FirstValue>() {
+            return Ok(Self::First);
+        }
+        if udaf.inner().is::<stock::first_last::LastValue>() {
+            return Ok(Self::Last);
+        }
+        let known = KNOWN
+            .iter()
+            .find(|known| *known.0 == *udaf)
+            .map(|known| known.1);
+        known.ok_or_else(|| {
+            Unsupported(format!(
+                "the device lacks the aggregate function {}",
+                udaf.name()
+            ))
+        })
+    }
+
+    /// Whether `DISTINCT` changes what stock DataFusion computes.
+    pub fn heeds_distinct(self) -> Lowered<bool> {
+        match self {
+            Self::Count
+            | Self::Sum
+            | Self::Average
+            | Self::Xor
+            | Self::Median
+            | Self::Percentile => Ok(true),
+            Self::Statistic(Statistic::Variance { root: false, .. }) => Ok(true),
+            Self::Statistic(_) => Err(Unsupported(
+                "the device lacks DISTINCT in this statistic".into(),
+            )),
+            Self::Min | Self::Max | Self::And | Self::Or | Self::First | Self::Last | Self::Any => {
+                Ok(false)
+            }
+        }
+    }
+
+    /// Whether the device reads and writes DataFusion's partial state of the function.
+    pub fn has_state(self, is_scalar: bool) -> bool {
+        match self {
+            Self::First | Self::Last | Self::Any | Self::Median | Self::Percentile => false,
+            // With groups, that state is plain sums, which have lost the digits that ours keep.
+            Self::Statistic(Statistic::Correlation) => is_scalar,
+            _ => true,
+        }
+    }
+
+    pub fn sorts_values(self) -> bool {
+        matches!(self, Self::Median | Self::Percentile)
+    }
+
+    /// Sets up the accumulators. `order` is the call's `ORDER BY`.
+    pub fn accumulate(
+        self,
+        call: &mut Call,
+        order: Vec<(Value, SortOptions)>,
+        skips_nulls: bool,
+    ) -> Lowered<Finish> {
+        let reverse = |options: SortOptions| {
+            if matches!(self, Self::Max | Self::Last) {
+                options
+            } else {
+                !options
+            }
+        };
+        match self {
+            Self::Count => count(call),
+            Self::Sum => sum(call),
+            Self::Average => average(call),
+            Self::And | Self::Or | Self::Xor => bitwise(call, self),
+            Self::Statistic(statistic) => statistics::accumulate(call, statistic),
+            // The side that sorts the values gives each group one: its median.
+            Self::Min | Self::Max | Self::Median | Self::Percentile => {
+                let value = call.argument(0)?;
+                let counts = call.counts([&value]);
+                Ok(call.greatest(
+                    &[(
+                        Value {
+                            valid: None,
+                            ..value
+                        },
+                        reverse(SortOptions::default()),
+                    )],
+                    &counts,
+                ))
+            }
+            Self::First | Self::Last | Self::Any => {
+                let value = call.argument(0)?;
+                let counts = call.counts((skips_nulls || self == Self::Any).then_some(&value));
+                // The row's number breaks ties, so that all calls with one order choose one row.
+                let number = format!("{} + row", call.builder.given(Slot::FirstRow));
+                let rest = [call.builder.value(&DataType::UInt64, number, None)?, value];
+                let tuple = order
+                    .into_iter()
+                    .chain(rest.map(|value| (value, SortOptions::default())));
+                let tuple: Vec<_> = tuple
+                    .map(|(value, options)| (value, reverse(options)))
+                    .collect();
+                Ok(call.greatest(&tuple, &counts))
+            }
+        }
+    }
+}
+
+/// Counts the rows where `values` are not null, or adds up such counts from column `state`.
+fn counter(call: &mut Call, values: &[Value], state: usize) -> Lowered<usize> {
+    if !call.reads_state {
+        let counts = call.counts(values);
+        return Ok(call.count(&counts));
+    }
+    let state = call.argument(state)?;
+    Ok(call.cell(
+        Operation::Add(1),
+        &state.valid,
+        vec![format!("(u64){}", state.code)],
+    ))
+}
+
+fn count(call: &mut Call) -> Lowered<Finish> {
+    let at = counter(call, &call.arguments.clone(), 0)?;
+    Ok(Box::new(move |group| {
+        let count = group.word(at);
+        Ok(vec![group.builder.value_of_words(
+            &DataType::Int64,
+            &[count],
+            None,
+        )?])
+    }))
+}
+
+fn sum(call: &mut Call) -> Lowered<Finish> {
+    let (value, data_type) = (call.argument(0)?, call.outputs[0].clone());
+    let kind = kind_of(&data_type)?;
+    if kind != value.kind || data_type == DataType::Interval(IntervalUnit::YearMonth) {
+        return Err(Unsupported(format!(
+            "the device lacks a sum of {}",
+            value.data_type
+        )));
+    }
+    let counts = call.counts([&value]);
+    let (total, presence) = (
+        call.total(&value, &counts, kind.bytes().div_ceil(8)),
+        call.presence(&counts),
+    );
+    Ok(Box::new(move |group| {
+        let valid = group.is_present(presence);
+        Ok(vec![total.value(group, &data_type, valid)?])
+    }))
+}
+
+/// The type in which DataFusion sums the values of an average.
+fn average_sum_type(data_type: &DataType) -> Lowered<DataType> {
+    use DataType::*;
+    Ok(match *data_type {
+        Decimal32(precision, scale) | Decimal64(precision, scale) if precision <= 5 => {
+            Decimal64(18, scale)
+        }
+        Decimal32(precision, scale)
+        | Decimal64(precision, scale)
+        | Decimal128(precision, scale)
+            if precision <= 25 =>
+        {
+            Decimal128(38, scale)
+        }
+        Decimal128(_, scale) => Decimal256(76, scale),
+        Decimal256(..) => return Err(Unsupported::of_type(data_type)),
+        Duration(_) => data_type.clone(),
+        _ => Float64,
+    })
+}
+
+fn average(call: &mut Call) -> Lowered<Finish> {
+    let value = call.argument(usize::from(call.reads_state))?;
+    let sum_type = if call.reads_state {
+        value.data_type.clone()
+    } else {
+        average_sum_type(&value.data_type)?
+    };
+    // Integers that stand for doubles are summed exactly, in two words.
+    let words = if sum_type == DataType::Float64 {
+        2
+    } else {
+        kind_of(&sum_type)?.bytes() / 8
+    };
+    let counts = call.counts([&value]);
+    let (total, at) = (
+        call.total(&value, &counts, words),
+        counter(call, &[value], 0)?,
+    );
+    let (writes_state, data_type) = (call.writes_state, call.outputs[0].clone());
+    Ok(Box::new(move |group| {
+        let (count, valid) = (group.word(at), group.is_present(Some(at)));
+        if writes_state {
+            return Ok(vec![
+                Value::new(&DataType::UInt64, count, None)?,
+                total.value(group, &sum_type, valid)?,
+            ]);
+        }
+        let divisor = format!("greater({count}, 1ull)");
+        let code = match data_type {
+            DataType::Float64 => format!(
+                "{} / (f64){divisor}",
+                total.value(group, &sum_type, None)?.code
+            ),
+            DataType::Duration(_) => format!(
+                "{} / (i64){divisor}",
+                total.value(group, &sum_type, None)?.code
+            ),
+            _ => decimal_average(group, total, &divisor, &sum_type, &data_type)?,
+        };
+        Ok(vec![group.builder.value(&data_type, code, valid)?])
+    }))
+}
+
+fn decimal_average(
+    group: &mut Group,
+    total: Total,
+    count: &str,
+    sum_type: &DataType,
+    data_type: &DataType,
+) -> Lowered<String> {
+    use DataType::*;
+    let (
+        Decimal64(_, sum_scale @ 0..)
+        | Decimal128(_, sum_scale @ 0..)
+        | Decimal256(_, sum_scale @ 0..),
+        Decimal32(precision, scale) | Decimal64(precision, scale) | Decimal128(precision, scale),
+    ) = (sum_type, data_type)
+    else {
+        return Err(Unsupported(format!(
+            "the device lacks an average of type {data_type}"
+        )));
+    };
+    let sum = total.value(group, &Decimal256(76, 0), None)?.code;
+    let (builder, sum_words) = (&mut *group.builder, kind_of(sum_type)?.bytes() / 8);
+    let (scale, limit) = (
+        10u64.pow(scale.abs_diff(*sum_scale).into()),
+        10u128.pow((*precision).into()),
+    );
+    let limit = format!(
+        "sql::from_words({}ull, {}ull)",
+        limit as u64,
+        (limit >> 64) as u64
+    );
+    builder.include("average.cuh");
+    let quotient = format!("sql::decimal_average({sum}, {sum_words}, {scale}, {count}, {limit})");
+    let quotient = builder.variable_of("sql::Quotient", quotient);
+    builder.describe_failure("Arithmetic Overflow in AvgAccumulator");
+    builder.fail_if(&format!("{quotient}.overflows"));
+    Ok(format!("({}){quotient}.value", kind_of(data_type)?.name()))
+}
+
+fn bitwise(call: &mut Call, function: Function) -> Lowered<Finish> {
+    let (value, data_type) = (call.argument(0)?, call.outputs[0].clone());
+    if value.kind != Kind::Bool && !data_type.is_integer() {
+        return Err(Unsupported(format!(
+            "the device lacks bitwise aggregates of {data_type}"
+        )));
+    }
+    // AND is the complement of the OR of complements, whose identity is 0.
+    let not = if function == Function::And { "~" } else { "" };
+    let operation = if function == Function::Xor {
+        Operation::Xor
+    } else {
+        Operation::Or
+    };
+    let counts = call.counts([&value]);
+    let at = call.cell(
+        operation,
+        &counts,
+        vec![format!("{not}(u64){}", value.code)],
+    );
+    let presence = call.presence(&counts);
+    Ok(Box::new(move |group| {
+        let (word, valid) = (group.word(at), group.is_present(presence));
+        Ok(vec![group.builder.value_of_words(
+            &data_type,
+            &[format!("{not}{word}")],
+            valid,
+        )?])
+    }))
+}

@@ -1,0 +1,421 @@
+//! The programs of an aggregate.
+//!
+//! Each row becomes an entry: its packed keys, then its contribution to every accumulator. A table
+//! folds the entries of each group, and a last program turns them into the output columns.
+
+mod call;
+mod cells;
+mod functions;
+mod side;
+mod statistics;
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
+use datafusion::physical_expr::expressions::CastExpr;
+use datafusion::physical_plan::aggregates::PhysicalGroupBy;
+
+use self::call::{Call, Finish, Group};
+use self::cells::Cells;
+use self::functions::Function;
+use self::side::{SideBuilder, SideKey};
+use super::builder::Builder;
+use super::packing::Packing;
+use super::program::Slot;
+use super::value::Value;
+use super::{Expr, Input, Lowered, Materialize, Program, Unsupported, resolve};
+use crate::column::{Kind, Range};
+
+pub(crate) use cells::TableCode;
+pub(crate) use side::Side;
+
+/// Bounds the time to compile a kernel, and the registers that it needs.
+const MAX_ENTRY_WORDS: usize = 400;
+/// Each is a pass over the input.
+const MAX_GROUPING_SETS: usize = 4096;
+
+/// What an aggregate computes.
+#[derive(Clone, Debug)]
+pub(crate) struct AggregationSpec {
+    pub group_by: PhysicalGroupBy,
+    pub calls: Vec<Arc<AggregateFunctionExpr>>,
+    pub filters: Vec<Option<Expr>>,
+    /// Whether the input is keys and DataFusion's partial states, and not rows.
+    pub reads_state: bool,
+    pub writes_state: bool,
+    pub schema: SchemaRef,
+}
+
+impl AggregationSpec {
+    /// Whether each group is whole when its rows end, also if stages exchange states `in_stages`.
+    pub fn can_stream(&self, in_stages: bool) -> bool {
+        self.calls.iter().all(|call| {
+            let is_simple = |function: Function| {
+                !function.sorts_values() && (function.has_state(false) || !in_stages)
+            };
+            !call.is_distinct() && Function::of(call).is_ok_and(is_simple)
+        })
+    }
+
+    /// The expressions that the aggregate evaluates, each with the filter that guards it.
+    pub fn expressions(&self) -> Vec<(Expr, Option<Expr>)> {
+        let mut all: Vec<_> = self
+            .group_by
+            .input_exprs()
+            .into_iter()
+            .map(|key| (key, None))
+            .collect();
+        for (call, filter) in self
+            .calls
+            .iter()
+            .zip(&self.filters)
+            .filter(|_| !self.reads_state)
+        {
+            let order = call.order_bys().iter().map(|key| Arc::clone(&key.expr));
+            all.extend(filter.clone().map(|filter| (filter, None)));
+            all.extend(
+                call.expressions()
+                    .into_iter()
+                    .chain(order)
+                    .map(|expr| (expr, filter.clone())),
+            );
+        }
+        all
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Aggregation {
+    pub table: TableCode,
+    /// Gives an entry for each row. It runs once for each of `grouping_ids`, as the sides do.
+    pub rows: Program,
+    pub grouping_ids: Vec<u64>,
+    /// Gives an entry that holds no row, for each of the grouping sets that have a group even then.
+    pub empty_groups: Option<(Program, Vec<u64>)>,
+    pub sides: Vec<Side>,
+    /// Reads the table's entries.
+    pub finish: Materialize,
+}
+
+impl Aggregation {
+    pub fn new(spec: &AggregationSpec, input: &Input) -> Lowered<Self> {
+        let sets = GroupingSets::new(spec)?;
+        let (mut rows, keys) = sets.keyed_rows(spec, input)?;
+        let packing = Packing::of_keys(&keys);
+        let key_words = packing.pack(&mut rows, keys.iter().map(Some));
+
+        let mut stages = Stages {
+            spec,
+            input,
+            sets: &sets,
+            packing: &packing,
+            rows,
+            sides: Vec::new(),
+            cells: Cells::default(),
+            next_state: keys.len(),
+        };
+        let calls = spec.calls.iter().zip(&spec.filters);
+        let finishes = calls
+            .map(|(call, filter)| stages.add(call, filter.as_ref()))
+            .collect::<Lowered<Vec<_>>>()?;
+        let Stages {
+            rows, sides, cells, ..
+        } = stages;
+
+        let table = cells.table(&packing);
+        let entry_words = table.entry_words();
+        if !(1..=MAX_ENTRY_WORDS).contains(&entry_words) {
+            return Err(Unsupported(format!(
+                "its keys and accumulators take {entry_words} words, and the device takes 1 to {MAX_ENTRY_WORDS}"
+            )));
+        }
+        let mut builder = Builder::over_entries();
+        let word = |builder: &mut Builder, index| builder.entry_word(entry_words, index);
+        let mut columns = (0..keys.len())
+            .map(|key| packing.unpack(&mut builder, key, None, word))
+            .collect::<Lowered<Vec<_>>>()?;
+        for finish in &finishes {
+            columns.extend(finish(&mut Group {
+                builder: &mut builder,
+                key_words: packing.words(),
+                entry_words,
+            })?);
+        }
+        conform(&mut columns, &spec.schema)?;
+
+        let sides = sides
+            .into_iter()
+            .enumerate()
+            .map(|(index, side)| side.finish(cells.contribution(Some(index + 1))));
+        Ok(Self {
+            table,
+            rows: rows.finish_words(
+                "Entry<Group>",
+                &[key_words, cells.contribution(Some(0))].concat(),
+                "",
+            )?,
+            empty_groups: sets.empty_groups(&packing, &cells)?,
+            grouping_ids: sets.ids,
+            sides: sides.collect::<Lowered<_>>()?,
+            finish: Materialize::plain(builder, &columns)?,
+        })
+    }
+
+    /// The input columns that any of the programs reads.
+    pub fn columns(&self) -> impl Iterator<Item = usize> {
+        self.rows
+            .columns()
+            .chain(self.sides.iter().flat_map(|side| side.collect.columns()))
+    }
+}
+
+/// Gives `columns` the types of `schema`, which may differ only in how the host stores them.
+fn conform(columns: &mut [Value], schema: &SchemaRef) -> Lowered<()> {
+    let kinds = schema
+        .fields()
+        .iter()
+        .map(|field| Kind::of(field.data_type()));
+    if !kinds.eq(columns.iter().map(|column| Some(column.kind))) {
+        return Err(Unsupported(format!(
+            "the device cannot give the columns {schema}"
+        )));
+    }
+    for (column, field) in columns.iter_mut().zip(schema.fields()) {
+        column.data_type = field.data_type().clone();
+    }
+    Ok(())
+}
+
+/// The programs that feed the table, while functions are added to them. Stage 0 is the rows.
+struct Stages<'a> {
+    spec: &'a AggregationSpec,
+    input: &'a Input,
+    sets: &'a GroupingSets,
+    packing: &'a Packing,
+    rows: Builder,
+    sides: Vec<SideBuilder>,
+    cells: Cells,
+    /// The input column at which the next function's state starts.
+    next_state: usize,
+}
+
+impl Stages<'_> {
+    fn add(&mut self, expr: &AggregateFunctionExpr, filter: Option<&Expr>) -> Lowered<Finish> {
+        let (spec, function) = (self.spec, Function::of(expr)?);
+        let is_distinct = expr.is_distinct() && function.heeds_distinct()?;
+        let is_sorted = function.sorts_values();
+        let is_scalar = spec.group_by.is_true_no_grouping();
+        let mut state = Vec::new();
+        if spec.reads_state || spec.writes_state {
+            if expr.is_distinct() || !function.has_state(is_scalar) {
+                return Err(Unsupported(format!(
+                    "the device lacks the partial state of {}",
+                    expr.name()
+                )));
+            }
+            state.extend(
+                expr.state_fields()?
+                    .iter()
+                    .map(|field| field.data_type().clone()),
+            );
+        }
+
+        let (mut stage, mut passes, mut order) = (0, None, Vec::new());
+        let arguments = if spec.reads_state {
+            let columns = self.next_state..self.next_state + state.len();
+            self.next_state = columns.end;
+            columns
+                .map(|column| self.rows.column(column))
+                .collect::<Lowered<_>>()?
+        } else if is_distinct || is_sorted {
+            let argument = match &expr.expressions()[..] {
+                [argument] => Arc::clone(argument),
+                [argument, _] if function == Function::Percentile => Arc::clone(argument),
+                _ => return Err(Unsupported("DISTINCT takes one argument".into())),
+            };
+            stage = self.side(SideKey {
+                argument: (argument, filter.cloned()),
+                is_distinct,
+                is_sorted,
+            })? + 1;
+            vec![self.sides[stage - 1].argument(function, expr)?]
+        } else {
+            passes = filter
+                .map(|filter| self.rows.evaluate(filter, None))
+                .transpose()?
+                .map(|filter| filter.is_true());
+            if matches!(function, Function::First | Function::Last) {
+                for key in expr.order_bys() {
+                    order.push((self.rows.evaluate(&key.expr, filter)?, key.options));
+                }
+            }
+            expr.expressions()
+                .iter()
+                .map(|argument| self.argument(function, argument, filter))
+                .collect::<Lowered<_>>()?
+        };
+
+        let mut call = Call {
+            builder: if stage == 0 {
+                &mut self.rows
+            } else {
+                &mut self.sides[stage - 1].fold
+            },
+            cells: &mut self.cells,
+            stage,
+            arguments,
+            filter: passes,
+            outputs: if spec.writes_state {
+                state
+            } else {
+                vec![expr.field().data_type().clone()]
+            },
+            reads_state: spec.reads_state,
+            writes_state: spec.writes_state,
+            is_scalar,
+            has_empty_groups: is_scalar || stage > 0 || !self.sets.totals.is_empty(),
+            most_rows: self.input.most_rows,
+        };
+        function.accumulate(&mut call, order, expr.ignore_nulls())
+    }
+
+    /// The average of integers takes them before their cast to doubles, if that cast is exact.
+    fn argument(
+        &mut self,
+        function: Function,
+        expr: &Expr,
+        filter: Option<&Expr>,
+    ) -> Lowered<Value> {
+        if function == Function::Average
+            && let Some(cast) =
+                resolve(&self.input.hoisted, expr, filter).downcast_ref::<CastExpr>()
+            && *cast.cast_type() == DataType::Float64
+            && cast.expr().data_type(self.rows.schema())?.is_integer()
+        {
+            let integer = self.rows.evaluate(cast.expr(), filter)?;
+            if integer
+                .bounds()
+                .is_some_and(|range| range.is_within(Range::new(-1 << 53, 1 << 53)))
+            {
+                return Ok(integer);
+            }
+        }
+        self.rows.evaluate(expr, filter)
+    }
+
+    fn side(&mut self, key: SideKey) -> Lowered<usize> {
+        if let Some(index) = self.sides.iter().position(|side| side.key == key) {
+            return Ok(index);
+        }
+        let (rows, keys) = self.sets.keyed_rows(self.spec, self.input)?;
+        self.sides
+            .push(SideBuilder::new(key, rows, &keys, self.packing)?);
+        Ok(self.sides.len() - 1)
+    }
+}
+
+/// The sets of keys that an aggregate groups by. An id has a bit for each key that its set leaves
+/// out, the first key's highest, and above those the number of equal sets before it.
+struct GroupingSets {
+    keys: usize,
+    ids: Vec<u64>,
+    /// The ids of the sets that leave out every key.
+    totals: Vec<u64>,
+    /// The type of the key that holds the id, unless this is a plain `GROUP BY`.
+    id_type: Option<DataType>,
+}
+
+impl GroupingSets {
+    fn new(spec: &AggregationSpec) -> Lowered<Self> {
+        let (keys, sets) = (spec.group_by.expr().len(), spec.group_by.groups());
+        if spec.group_by.is_single() {
+            return Ok(Self {
+                keys,
+                ids: vec![0],
+                totals: Vec::new(),
+                id_type: None,
+            });
+        }
+        if sets.len() > MAX_GROUPING_SETS || keys > 51 {
+            return Err(Unsupported(format!(
+                "the device takes {MAX_GROUPING_SETS} grouping sets, of 51 keys"
+            )));
+        }
+        let masks: Vec<u64> = sets
+            .iter()
+            .map(|set| set.iter().fold(0, |mask, out| mask << 1 | u64::from(*out)))
+            .collect();
+        let id = |(index, mask): (usize, &u64)| {
+            mask | (masks[..index].iter().filter(|other| *other == mask).count() as u64) << keys
+        };
+        let ids: Vec<u64> = masks.iter().enumerate().map(id).collect();
+        let totals = ids
+            .iter()
+            .copied()
+            .filter(|id| id.trailing_ones() as usize >= keys)
+            .collect();
+        Ok(Self {
+            keys,
+            ids,
+            totals,
+            id_type: Some(spec.schema.field(keys).data_type().clone()),
+        })
+    }
+
+    fn id(&self, builder: &mut Builder) -> Lowered<Option<Value>> {
+        let Some(id_type) = &self.id_type else {
+            return Ok(None);
+        };
+        let range = Range::new(0, self.ids.iter().max().copied().unwrap_or(0).into());
+        let word = builder.given(Slot::GroupingId);
+        Ok(Some(Value {
+            range: Some(range),
+            ..builder.value_of_words(id_type, &[word], None)?
+        }))
+    }
+
+    /// A program over `input`, and its keys.
+    fn keyed_rows(&self, spec: &AggregationSpec, input: &Input) -> Lowered<(Builder, Vec<Value>)> {
+        let mut builder = Builder::new(input)?;
+        let mut keys = Vec::new();
+        for (index, (expr, _)) in spec.group_by.expr().iter().enumerate() {
+            let mut key = builder.evaluate(expr, None)?;
+            if key.kind.is_float() {
+                // -0.0 is in the group of 0.0.
+                key.code = builder.variable(key.kind, format!("{0} == 0 ? 0 : {0}", key.code));
+            }
+            let bit = self.keys - 1 - index;
+            if self.id_type.is_some() && self.ids.iter().any(|id| id >> bit & 1 == 1) {
+                let id = builder.given(Slot::GroupingId);
+                let is_in_set = builder.variable(Kind::Bool, format!("!({id} >> {bit} & 1)"));
+                key.valid = builder.all([&key.valid, &Some(is_in_set)]);
+            }
+            keys.push(key);
+        }
+        keys.extend(self.id(&mut builder)?);
+        Ok((builder, keys))
+    }
+
+    fn empty_groups(
+        &self,
+        packing: &Packing,
+        cells: &Cells,
+    ) -> Lowered<Option<(Program, Vec<u64>)>> {
+        if self.totals.is_empty() {
+            return Ok(None);
+        }
+        let mut builder = Builder::over_entries();
+        let id = self.id(&mut builder)?;
+        let keys = packing.pack(
+            &mut builder,
+            std::iter::repeat_n(None, self.keys).chain([id.as_ref()]),
+        );
+        let program = builder.finish_words(
+            "Entry<Group>",
+            &[keys, cells.contribution(None)].concat(),
+            "",
+        )?;
+        Ok(Some((program, self.totals.clone())))
+    }
+}

@@ -1,0 +1,519 @@
+//! Writes one row program: straight-line C++ in which each variable is set once.
+//!
+//! Only fixed text and numbers go into the source. Whatever a user wrote is an argument.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt::Write;
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, Schema, SchemaRef};
+use datafusion::common::ScalarValue;
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::split_conjunction;
+
+use super::program::{Argument, PASSED_WORDS, Program, Slot, argument_word};
+use super::replay::{Evaluation, Trace};
+use super::value::{Value, kind_of};
+use super::{Expr, Hoisted, Input, Lowered, Step, Unsupported, expression, resolve};
+use crate::column::{Dictionary, Encoding, Kind, Layout, Range};
+use crate::device::Buffer;
+use crate::primitives::RowCode;
+
+/// Bounds the time to compile a kernel.
+const MAX_VARIABLES: usize = 4000;
+
+/// A column of the rows that expressions now see.
+#[derive(Clone)]
+enum Visible {
+    Input(usize),
+    Computed(Value),
+}
+
+pub(super) struct Builder {
+    layouts: Vec<Option<Layout>>,
+    hoisted: Vec<Hoisted>,
+    schema: SchemaRef,
+    visible: Vec<Visible>,
+    loaded: HashMap<usize, Value>,
+    evaluated: HashMap<(Expr, Option<String>), Value>,
+    variables: HashMap<String, String>,
+    guard: Option<String>,
+    given: HashMap<Slot, String>,
+    headers: BTreeSet<&'static str>,
+    arguments: Vec<Argument>,
+    argument_words: usize,
+    raw_fields: Vec<(Kind, String)>,
+    /// C++ for the row of the input columns that a row of the program reads.
+    input_row: String,
+    body: String,
+    drops_rows: bool,
+    trace: Trace,
+}
+
+impl Builder {
+    /// A program whose rows are those of `input` that pass its steps.
+    pub fn new(input: &Input) -> Lowered<Self> {
+        let mut builder = Self::over_columns(input);
+        input.steps.iter().try_for_each(|step| builder.step(step))?;
+        Ok(builder)
+    }
+
+    /// A program with a row for each of its entries, of `words` words. The last word of an entry
+    /// is the number of a row of `input` that has passed the filters.
+    pub fn gathering(input: &Input, words: usize) -> Lowered<Self> {
+        let mut builder = Self::over_columns(input);
+        builder.input_row = builder.entry_word_code(words, words - 1);
+        let mut projections = input
+            .steps
+            .iter()
+            .filter(|step| matches!(step, Step::Project(..)));
+        projections.try_for_each(|step| builder.step(step))?;
+        Ok(builder)
+    }
+
+    /// A program that reads no columns, but has a row for each of its entries.
+    pub fn over_entries() -> Self {
+        Self::over_columns(&Input::on_host(Arc::new(Schema::empty()), Vec::new()))
+    }
+
+    /// A whole program that gives each of its entries, of `words` words, as a struct `output`.
+    pub fn copying_entries(output: &str, words: usize) -> Lowered<Program> {
+        let mut builder = Self::over_entries();
+        let entry: Vec<String> = (0..words)
+            .map(|index| builder.entry_word(words, index))
+            .collect();
+        builder.finish_words(output, &entry, "")
+    }
+
+    fn over_columns(input: &Input) -> Self {
+        Self {
+            layouts: input.layouts.clone(),
+            hoisted: input.hoisted.clone(),
+            schema: Arc::clone(&input.schema),
+            visible: (0..input.layouts.len()).map(Visible::Input).collect(),
+            loaded: HashMap::new(),
+            evaluated: HashMap::new(),
+            variables: HashMap::new(),
+            guard: None,
+            given: HashMap::new(),
+            headers: BTreeSet::from(["sql.cuh"]),
+            arguments: Vec::new(),
+            argument_words: 0,
+            raw_fields: Vec::new(),
+            input_row: "row".into(),
+            body: String::new(),
+            drops_rows: false,
+            trace: Trace::new(&input.schema),
+        }
+    }
+
+    fn step(&mut self, step: &Step) -> Lowered<()> {
+        match step {
+            Step::Filter(predicate) => {
+                for term in split_conjunction(predicate) {
+                    let passes = expression::compile(self, term)?.is_true();
+                    self.keep_if(&passes);
+                }
+            }
+            Step::Project(expressions, schema) => {
+                let visible = expressions
+                    .iter()
+                    .map(|expr| match expr.downcast_ref::<Column>() {
+                        Some(column) => self.visible(column.index()),
+                        None => expression::compile(self, expr).map(Visible::Computed),
+                    });
+                self.visible = visible.collect::<Lowered<_>>()?;
+                self.schema = Arc::clone(schema);
+            }
+        }
+        self.trace.evaluations.push(Evaluation::Step(step.clone()));
+        Ok(())
+    }
+
+    /// The value of an operator's own expression. It fails only on rows where `filter` is true.
+    pub fn evaluate(&mut self, expr: &Expr, filter: Option<&Expr>) -> Lowered<Value> {
+        let expr = &resolve(&self.hoisted, expr, filter);
+        let filter = filter.map(|filter| resolve(&self.hoisted, filter, None));
+        let guard = filter
+            .as_ref()
+            .map(|filter| self.evaluate(filter, None))
+            .transpose()?
+            .map(|filter| filter.is_true());
+        let key = (Arc::clone(expr), guard);
+        if let Some(value) = self.evaluated.get(&key) {
+            return Ok(value.clone());
+        }
+        let value = match &key.1 {
+            Some(guard) => self.guarded(guard, |builder| expression::compile(builder, expr))?,
+            None => expression::compile(self, expr)?,
+        };
+        self.trace
+            .evaluations
+            .push(Evaluation::Expr(Arc::clone(expr), filter));
+        self.evaluated.insert(key, value.clone());
+        Ok(value)
+    }
+
+    /// The schema that expressions now refer to.
+    pub fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    fn visible(&self, index: usize) -> Lowered<Visible> {
+        let column = self.visible.get(index).cloned();
+        column.ok_or_else(|| Unsupported(format!("column {index} is not in the input")))
+    }
+
+    /// The column at `index` of [`Self::schema`].
+    pub fn column(&mut self, index: usize) -> Lowered<Value> {
+        let input = match self.visible(index)? {
+            Visible::Computed(value) => return Ok(value),
+            Visible::Input(input) => input,
+        };
+        if let Some(value) = self.loaded.get(&input) {
+            return Ok(value.clone());
+        }
+        let layout = self.layouts[input].clone();
+        let layout =
+            layout.ok_or_else(|| Unsupported::of_type(self.schema.field(index).data_type()))?;
+        let row = self.input_row.clone();
+        let values = self.argument(Argument::Values(input));
+        let stored = layout.stored();
+        let stored = self.load(
+            stored,
+            format!("sql::array<{}>({values})[{row}]", stored.name()),
+        );
+        let valid = layout.nullable.then(|| {
+            let validity = self.argument(Argument::Validity(input));
+            self.load(
+                Kind::Bool,
+                format!("!{validity} || sql::array<bool>({validity})[{row}]"),
+            )
+        });
+        let mut value = match &layout.encoding {
+            Encoding::Plain => Value::new(&layout.data_type, stored, None)?,
+            Encoding::Narrow(range) => self.widen(&layout.data_type, *range, &stored)?,
+            Encoding::Dictionary(dictionary) => {
+                self.look_up(&layout.data_type, dictionary, &stored)?
+            }
+        };
+        value.valid = valid;
+        self.loaded.insert(input, value.clone());
+        Ok(value)
+    }
+
+    /// The integer that lies `distance` above the least value of `range`.
+    pub fn widen(&mut self, data_type: &DataType, range: Range, distance: &str) -> Lowered<Value> {
+        let kind = kind_of(data_type)?;
+        let low = self.word(range.least as u64);
+        let code = if kind != Kind::I128 {
+            format!("({})({low} + {distance})", kind.name())
+        } else if range.is_within(Range::new(i64::MIN.into(), i64::MAX.into())) {
+            format!("(i64)({low} + {distance})")
+        } else {
+            format!(
+                "sql::from_words({low}, {}) + {distance}",
+                self.word((range.least >> 64) as u64)
+            )
+        };
+        Ok(Value {
+            range: Some(range),
+            ..self.value(data_type, code, None)?
+        })
+    }
+
+    /// The text at place `code` of `dictionary`.
+    pub fn look_up(
+        &mut self,
+        data_type: &DataType,
+        dictionary: &Arc<Dictionary>,
+        code: &str,
+    ) -> Lowered<Value> {
+        let views = self.buffer(&dictionary.views);
+        let code = self.variable(Kind::U64, code);
+        let value = self.value(
+            data_type,
+            format!("sql::array<sql::Text>({views})[{code}]"),
+            None,
+        )?;
+        Ok(Value {
+            coded: Some((code, Arc::clone(dictionary))),
+            ..value
+        })
+    }
+
+    /// Reads `code`, a load that depends only on `row` and arguments, ahead of the row's other work.
+    fn load(&mut self, kind: Kind, code: String) -> String {
+        let known = self.raw_fields.iter().position(|field| field.1 == code);
+        let index = known.unwrap_or_else(|| {
+            self.raw_fields.push((kind, code));
+            self.raw_fields.len() - 1
+        });
+        format!("raw.r{index}")
+    }
+
+    /// A word of this row's entry, where entries have `words` words.
+    pub fn entry_word(&mut self, words: usize, index: usize) -> String {
+        let code = self.entry_word_code(words, index);
+        self.load(Kind::U64, code)
+    }
+
+    fn entry_word_code(&mut self, words: usize, index: usize) -> String {
+        format!(
+            "sql::array<u64>({})[row * {words} + {index}]",
+            self.given(Slot::Entries)
+        )
+    }
+
+    /// A variable that holds `code`. The same code gives the same variable.
+    pub fn variable(&mut self, kind: Kind, code: impl AsRef<str>) -> String {
+        self.variable_of(kind.name(), code)
+    }
+
+    /// As [`Self::variable`], for any C++ type.
+    pub fn variable_of(&mut self, type_name: &str, code: impl AsRef<str>) -> String {
+        let (count, code) = (self.variables.len(), code.as_ref());
+        let variable = self
+            .variables
+            .entry(format!("{type_name}={code}"))
+            .or_insert_with(|| {
+                let _ = writeln!(self.body, "    const {type_name} v{count} = {code};");
+                format!("v{count}")
+            });
+        variable.clone()
+    }
+
+    /// A value of type `data_type` that `code` computes.
+    pub fn value(
+        &mut self,
+        data_type: &DataType,
+        code: impl AsRef<str>,
+        valid: Option<String>,
+    ) -> Lowered<Value> {
+        let code = self.variable(kind_of(data_type)?, code);
+        Value::new(data_type, code, valid)
+    }
+
+    /// A variable that is true where all of `conditions` are, unless there are none.
+    pub fn all<'a>(
+        &mut self,
+        conditions: impl IntoIterator<Item = &'a Option<String>>,
+    ) -> Option<String> {
+        let conditions: BTreeSet<&str> = conditions
+            .into_iter()
+            .filter_map(Option::as_deref)
+            .collect();
+        match Vec::from_iter(conditions)[..] {
+            [] => None,
+            [only] => Some(only.to_owned()),
+            ref several => Some(self.variable(Kind::Bool, several.join(" & "))),
+        }
+    }
+
+    /// Appends a statement.
+    pub fn statement(&mut self, code: impl AsRef<str>) {
+        let _ = writeln!(self.body, "    {};", code.as_ref());
+    }
+
+    /// Drops the rows where `condition` is false.
+    pub fn keep_if(&mut self, condition: &str) {
+        self.statement(format!("if (!({condition})) return false"));
+        self.drops_rows = true;
+    }
+
+    pub fn drops_rows(&self) -> bool {
+        self.drops_rows
+    }
+
+    /// Runs `write`, whose code will fail only on rows where `condition` is true. It still runs on
+    /// the others, so it must be harmless on any operands.
+    pub fn guarded<T>(&mut self, condition: &str, write: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = self.guard.clone();
+        self.guard = self.all([&outer, &Some(format!("({condition})"))]);
+        let result = write(self);
+        self.guard = outer;
+        result
+    }
+
+    /// Fails the query on a row where `condition` holds, unless a guard excludes the row. The host
+    /// then evaluates the row with stock DataFusion, whose error it reports.
+    pub fn fail_if(&mut self, condition: &str) {
+        let faults = self.given(Slot::Faults);
+        let guard = self.guard.as_deref().unwrap_or("true");
+        self.statement(format!(
+            "if ({guard} & ({condition})) return sql::fail({faults}, row)"
+        ));
+    }
+
+    /// Sets the error for a failure that is not an expression's.
+    pub fn describe_failure(&mut self, message: &'static str) {
+        self.trace.failure = Some(message);
+    }
+
+    /// Includes a file of `kernels/`.
+    pub fn include(&mut self, header: &'static str) {
+        self.headers.insert(header);
+    }
+
+    /// C++ for the `u64` that `argument` starts with.
+    fn argument(&mut self, argument: Argument) -> String {
+        let first = self.argument_words;
+        self.argument_words += argument.words();
+        self.arguments.push(argument);
+        argument_word(first)
+    }
+
+    /// C++ for a `u64` argument that holds `word`.
+    pub fn word(&mut self, word: u64) -> String {
+        self.argument(Argument::Word(word))
+    }
+
+    /// C++ for a `u64` argument that holds the address of a copy of `bytes`, aligned to 16.
+    pub fn constant(&mut self, bytes: Vec<u8>) -> String {
+        self.argument(Argument::Constant(bytes))
+    }
+
+    /// C++ for a `u64` argument that holds the address of `buffer`.
+    pub fn buffer(&mut self, buffer: &Arc<Buffer>) -> String {
+        self.argument(Argument::Buffer(Arc::clone(buffer)))
+    }
+
+    /// C++ for a `u64` argument that each run of the program sets.
+    pub fn given(&mut self, slot: Slot) -> String {
+        if let Some(word) = self.given.get(&slot) {
+            return word.clone();
+        }
+        let word = self.argument(Argument::Given(slot));
+        self.given.insert(slot, word.clone());
+        word
+    }
+
+    /// A literal, passed as arguments.
+    pub fn literal(&mut self, literal: &ScalarValue) -> Lowered<Value> {
+        let valid = literal.is_null().then(|| "false".to_owned());
+        let first = self.argument_words;
+        let value = self.scalar(&literal.data_type(), first, valid)?;
+        self.argument(Argument::Scalar(value.kind, literal.clone()));
+        // Ranges are coarse, so that a new constant seldom changes the source.
+        let integer = super::program::integer_of(literal);
+        let ranges = [Kind::I16, Kind::I32, Kind::I64]
+            .into_iter()
+            .filter_map(Kind::range);
+        let mut ranges =
+            ranges.filter(|range| integer.is_some_and(|n| Range::new(n, n).is_within(*range)));
+        let range = ranges.find(|range| value.kind.range().is_some_and(|all| range.is_within(all)));
+        Ok(Value { range, ..value })
+    }
+
+    /// The value of an expression that reads no column, which the host evaluates before each run.
+    pub fn evaluated_on_host(&mut self, expr: &Expr, data_type: &DataType) -> Lowered<Value> {
+        let first = self.argument_words;
+        let argument = Argument::Evaluated(kind_of(data_type)?, Arc::clone(expr));
+        let valid = self.variable(Kind::Bool, argument_word(first + argument.words() - 1));
+        self.argument(argument);
+        self.scalar(data_type, first, Some(valid))
+    }
+
+    fn scalar(
+        &mut self,
+        data_type: &DataType,
+        first: usize,
+        valid: Option<String>,
+    ) -> Lowered<Value> {
+        let words = kind_of(data_type)?.bytes().div_ceil(8);
+        let words: Vec<_> = (first..first + words).map(argument_word).collect();
+        self.value_of_words(data_type, &words, valid)
+    }
+
+    /// The value whose bytes are the first ones of `words`.
+    pub fn value_of_words(
+        &mut self,
+        data_type: &DataType,
+        words: &[String],
+        valid: Option<String>,
+    ) -> Lowered<Value> {
+        let (kind, words) = (kind_of(data_type)?, words.join(", "));
+        let code = match kind {
+            Kind::F32 => format!("bit_cast<f32>((u32)({words}))"),
+            Kind::F64 => format!("bit_cast<f64>({words})"),
+            Kind::I128 => format!("sql::from_words({words})"),
+            Kind::I256 | Kind::Text => format!("{{{words}}}"),
+            _ => format!("({})({words})", kind.name()),
+        };
+        self.value(data_type, code, valid)
+    }
+
+    /// Ends a program whose output is `words`, in a struct of type `output`.
+    pub fn finish_words(
+        mut self,
+        output: &str,
+        words: &[String],
+        members: &str,
+    ) -> Lowered<Program> {
+        for (index, word) in words.iter().enumerate() {
+            self.statement(format!("out.words[{index}] = {word}"));
+        }
+        self.finish(output, 8 * words.len(), members)
+    }
+
+    /// Ends a program that stores `words` as an entry of its target.
+    pub fn finish_stored(mut self, words: &[String], members: &str) -> Lowered<Program> {
+        let target = self.given(Slot::Target);
+        let members = format!(
+            "{members}  struct Output {{ u64 words[{}]; }};
+  INLINE void store(u64 at, const Output& out) const {{ sql::array<Output>({target})[at] = out; }}
+",
+            words.len()
+        );
+        self.finish_words("Output", words, &members)
+    }
+
+    /// Ends the program. `eval` fills `out`, of type `output`, which takes `output_bytes`.
+    /// `members` are further members of `Rows`.
+    pub fn finish(self, output: &str, output_bytes: usize, members: &str) -> Lowered<Program> {
+        if self.variables.len().max(self.argument_words) > MAX_VARIABLES {
+            return Err(Unsupported(format!(
+                "its expressions take over {MAX_VARIABLES} operations"
+            )));
+        }
+        let includes: String = self
+            .headers
+            .iter()
+            .map(|header| format!("#include \"{header}\"\n"))
+            .collect();
+        let (mut fields, mut loads) = (String::new(), String::new());
+        for (index, (kind, code)) in self.raw_fields.iter().enumerate() {
+            let _ = write!(fields, " {} r{index};", kind.name());
+            let _ = writeln!(loads, "    raw.r{index} = {code};");
+        }
+        let (words, body) = (self.argument_words.clamp(1, PASSED_WORDS + 1), self.body);
+        let source = format!(
+            "{includes}struct Rows {{
+  u64 w[{words}];
+  struct Raw {{{fields} }};
+{members}  INLINE Raw load(u64 row) const {{
+    Raw raw;
+{loads}    return raw;
+  }}
+  INLINE bool eval(const Raw& raw, u64 row, {output}& out) const {{
+{body}    return true;
+  }}
+}};
+"
+        );
+        // A register holds 4 bytes.
+        let raw_bytes: usize = self
+            .raw_fields
+            .iter()
+            .map(|field| field.0.bytes().max(4))
+            .sum();
+        Ok(Program {
+            code: RowCode {
+                source,
+                row_bytes: raw_bytes.max(output_bytes),
+            },
+            arguments: self.arguments,
+            trace: self.trace,
+        })
+    }
+}

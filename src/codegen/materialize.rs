@@ -1,0 +1,124 @@
+//! Programs that write their values out as columns.
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use datafusion::common::Result;
+
+use super::builder::Builder;
+use super::program::{Entries, Given, Program, Slot};
+use super::value::Value;
+use super::{Input, Lowered};
+use crate::column::{DeviceBatch, DeviceColumn, Encoding, Layout};
+use crate::device::Stream;
+use crate::primitives::{compact, for_each};
+
+#[derive(Debug)]
+pub(crate) struct Materialize {
+    program: Program,
+    layouts: Vec<Layout>,
+    drops_rows: bool,
+}
+
+impl Materialize {
+    /// Writes plain columns: those at `indices` of what the steps of `input` give.
+    pub fn columns(input: &Input, indices: impl Iterator<Item = usize>) -> Lowered<Self> {
+        let mut builder = Builder::new(input)?;
+        let values = indices
+            .map(|index| builder.column(index))
+            .collect::<Lowered<Vec<_>>>()?;
+        Self::plain(builder, &values)
+    }
+
+    /// Writes each of `values` as a plain column.
+    pub(super) fn plain(builder: Builder, values: &[Value]) -> Lowered<Self> {
+        let columns = values.iter().map(|value| {
+            let layout = Layout {
+                data_type: value.data_type.clone(),
+                kind: value.kind,
+                nullable: value.valid.is_some(),
+                encoding: Encoding::Plain,
+            };
+            (layout, value.code.clone(), value.valid.clone())
+        });
+        Self::new(builder, columns.collect())
+    }
+
+    /// Writes columns, each given by its layout, the code of what it stores, and its validity.
+    pub(super) fn new(
+        mut builder: Builder,
+        columns: Vec<(Layout, String, Option<String>)>,
+    ) -> Lowered<Self> {
+        let (mut fields, mut stores, mut bytes) = (String::new(), String::new(), 0);
+        for (index, (layout, code, valid)) in columns.iter().enumerate() {
+            let stored = layout.stored().name();
+            let valid = valid.as_deref().unwrap_or("true");
+            let values = builder.given(Slot::OutputValues(index));
+            builder.statement(format!(
+                "out.c{index} = {valid} ? ({stored})({code}) : {stored}{{}}"
+            ));
+            let _ = write!(fields, " {stored} c{index};");
+            let _ = writeln!(
+                stores,
+                "    sql::array<{stored}>({values})[at] = out.c{index};"
+            );
+            bytes += layout.stored().bytes().max(4);
+            if layout.nullable {
+                let validity = builder.given(Slot::OutputValidity(index));
+                builder.statement(format!("out.n{index} = {valid}"));
+                let _ = write!(fields, " bool n{index};");
+                let _ = writeln!(
+                    stores,
+                    "    sql::array<bool>({validity})[at] = out.n{index};"
+                );
+            }
+        }
+        let members = format!(
+            "  struct Output {{{fields} }};\n  INLINE void store(u64 at, const Output& out) const {{\n{stores}  }}\n"
+        );
+        Ok(Self {
+            drops_rows: builder.drops_rows(),
+            program: builder.finish("Output", bytes, &members)?,
+            layouts: columns.into_iter().map(|column| column.0).collect(),
+        })
+    }
+
+    pub fn layouts(&self) -> Vec<Option<Layout>> {
+        self.layouts.iter().cloned().map(Some).collect()
+    }
+
+    /// Queues the program over `entries`, if it reads any, and else over `batch`.
+    pub fn run(
+        &self,
+        stream: &Stream,
+        batch: &DeviceBatch,
+        entries: Option<&Entries>,
+    ) -> Result<DeviceBatch> {
+        let rows = entries.map_or(batch.rows(), |entries| entries.count);
+        let outputs = self
+            .layouts
+            .iter()
+            .map(|layout| DeviceColumn::allocate(stream, layout, rows));
+        let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
+        let given = Given {
+            entries,
+            outputs: &outputs,
+            ..Given::default()
+        };
+        let (rows, heaps) =
+            self.program
+                .run(stream, batch, given, |code, input| match self.drops_rows {
+                    true => compact(stream, code, input),
+                    false => for_each(stream, code, input).map(|()| rows),
+                })?;
+        let columns = outputs
+            .into_iter()
+            .map(|column| Some(Arc::new(column)))
+            .collect();
+        Ok(DeviceBatch {
+            columns,
+            range: 0..rows,
+            heaps,
+        })
+    }
+}

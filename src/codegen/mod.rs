@@ -1,0 +1,117 @@
+//! Turns typed expressions and accumulators into row programs, the part of a kernel that is not
+//! written by hand.
+//!
+//! Planning runs this code too: what it accepts runs, and what it refuses has a reason.
+
+mod aggregate;
+mod builder;
+mod encode;
+mod expression;
+mod materialize;
+mod packing;
+mod program;
+mod rank;
+mod replay;
+mod step;
+mod value;
+
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::DataFusionError;
+use datafusion::physical_expr::PhysicalExpr;
+
+use crate::column::Layout;
+
+pub(crate) use aggregate::{Aggregation, AggregationSpec, Side, TableCode};
+pub(crate) use encode::encoder;
+pub(crate) use materialize::Materialize;
+pub(crate) use program::{Entries, Given, Program};
+pub(crate) use rank::{Ranking, RankingSpec, Window};
+pub(crate) use step::Step;
+
+pub(crate) type Expr = Arc<dyn PhysicalExpr>;
+
+/// Why the device cannot run something, in words for the user.
+#[derive(Clone, Debug)]
+pub(crate) struct Unsupported(pub String);
+
+pub(crate) type Lowered<T> = Result<T, Unsupported>;
+
+impl Unsupported {
+    pub fn of_type(data_type: &DataType) -> Self {
+        Self(format!("the device does not hold the type {data_type}"))
+    }
+}
+
+impl From<DataFusionError> for Unsupported {
+    fn from(error: DataFusionError) -> Self {
+        Self(error.strip_backtrace())
+    }
+}
+
+impl From<Unsupported> for DataFusionError {
+    fn from(reason: Unsupported) -> Self {
+        Self::NotImplemented(reason.0)
+    }
+}
+
+impl fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// The rows that an operator sees: columns on the device, then filters and projections.
+#[derive(Clone, Debug)]
+pub(crate) struct Input {
+    pub schema: SchemaRef,
+    /// One for each field, unless the device cannot hold its type.
+    pub layouts: Vec<Option<Layout>>,
+    /// The most rows that the columns can have in all, if that is known.
+    pub most_rows: Option<usize>,
+    pub steps: Vec<Step>,
+    pub hoisted: Vec<Hoisted>,
+}
+
+/// An operator's expression that a stock node has computed, on the rows that pass `filter`.
+#[derive(Clone, Debug)]
+pub(crate) struct Hoisted {
+    pub expr: Expr,
+    pub filter: Option<Expr>,
+    pub column: Expr,
+}
+
+impl Input {
+    /// Batches of `schema` that are uploaded as they come.
+    pub fn on_host(schema: SchemaRef, steps: Vec<Step>) -> Self {
+        Self {
+            layouts: Layout::of_schema(&schema),
+            schema,
+            most_rows: None,
+            steps,
+            hoisted: Vec::new(),
+        }
+    }
+
+    /// The schema after the steps.
+    pub fn output_schema(&self) -> SchemaRef {
+        Step::schema_after(&self.steps, &self.schema)
+    }
+}
+
+/// The column that holds `expr` if it was hoisted, and else `expr`.
+pub(crate) fn resolve(hoisted: &[Hoisted], expr: &Expr, filter: Option<&Expr>) -> Expr {
+    let found = hoisted
+        .iter()
+        .find(|other| other.expr == Arc::clone(expr) && other.filter.as_ref() == filter);
+    Arc::clone(found.map_or(expr, |found| &found.column))
+}
+
+/// Whether the device can compute `expr` from columns of `schema`.
+pub(crate) fn check(expr: &Expr, schema: &SchemaRef) -> Lowered<()> {
+    let mut builder = builder::Builder::new(&Input::on_host(Arc::clone(schema), Vec::new()))?;
+    builder.evaluate(expr, None)?;
+    builder.finish("bool", 1, "").map(drop)
+}

@@ -1,0 +1,285 @@
+//! A generated row program, and the arguments of one run of it.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::Schema;
+use datafusion::common::{Result, ScalarValue, internal_datafusion_err, internal_err};
+use datafusion::logical_expr::ColumnarValue;
+
+use super::Expr;
+use super::replay::Trace;
+use crate::column::{DeviceBatch, DeviceColumn, Kind, view_of};
+use crate::device::{self, Buffer, Stream};
+use crate::primitives::{RowCode, Rows};
+
+/// A kernel's arguments take 4 KiB at most, and the algorithms need some of that. After so many
+/// words, `Rows` holds the address of the rest.
+pub(super) const PASSED_WORDS: usize = 400;
+
+/// C++ for one word of the arguments.
+pub(super) fn argument_word(index: usize) -> String {
+    match index.checked_sub(PASSED_WORDS) {
+        None => format!("w[{index}]"),
+        Some(index) => format!("sql::array<u64>(w[{PASSED_WORDS}])[{index}]"),
+    }
+}
+
+/// What one or more words of the `Rows` struct hold.
+#[derive(Debug)]
+pub(super) enum Argument {
+    Word(u64),
+    /// The address of an input column's values.
+    Values(usize),
+    /// The address of an input column's validity, or 0.
+    Validity(usize),
+    Buffer(Arc<Buffer>),
+    /// The address of a copy of these bytes.
+    Constant(Vec<u8>),
+    Scalar(Kind, ScalarValue),
+    /// The scalar that an expression gives, then a word that says whether it is valid.
+    Evaluated(Kind, Expr),
+    Given(Slot),
+}
+
+impl Argument {
+    pub fn words(&self) -> usize {
+        match self {
+            Self::Scalar(kind, _) => kind.bytes().div_ceil(8),
+            Self::Evaluated(kind, _) => kind.bytes().div_ceil(8) + 1,
+            _ => 1,
+        }
+    }
+}
+
+/// An argument that differs from run to run. Most are fields of [`Given`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Slot {
+    Entries,
+    RowCount,
+    Target,
+    OutputValues(usize),
+    OutputValidity(usize),
+    GroupingId,
+    FirstRow,
+    Faults,
+}
+
+/// An array of structs of words.
+#[derive(Debug)]
+pub(crate) struct Entries {
+    pub buffer: Buffer,
+    pub count: usize,
+}
+
+impl Entries {
+    /// Queues a copy of a range of the entries, which have `words` words.
+    pub fn copy(
+        &self,
+        stream: &Stream,
+        range: std::ops::Range<usize>,
+        words: usize,
+    ) -> Result<Self> {
+        let (count, bytes) = (range.len(), 8 * words);
+        let mut buffer = stream.allocate(count * bytes)?;
+        stream.copy(
+            (&self.buffer, range.start * bytes),
+            (&mut buffer, 0),
+            count * bytes,
+        )?;
+        Ok(Self { buffer, count })
+    }
+}
+
+impl From<(Buffer, usize)> for Entries {
+    fn from((buffer, count): (Buffer, usize)) -> Self {
+        Self { buffer, count }
+    }
+}
+
+/// What a run needs beside its input columns. Buffers that it writes must be new on its stream.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Given<'a> {
+    /// If there are entries, the program has a row for each.
+    pub entries: Option<&'a Entries>,
+    /// Room for an entry a row.
+    pub target: Option<&'a Buffer>,
+    /// Room for a value a row.
+    pub outputs: &'a [DeviceColumn],
+    pub grouping_id: u64,
+    /// The number of the first row, in the order of the operator's whole input.
+    pub first_row: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Program {
+    pub(super) code: RowCode,
+    pub(super) arguments: Vec<Argument>,
+    pub(super) trace: Trace,
+}
+
+impl Program {
+    /// The input columns that the program reads.
+    pub fn columns(&self) -> impl Iterator<Item = usize> {
+        self.arguments.iter().filter_map(|argument| match argument {
+            Argument::Values(column) => Some(*column),
+            _ => None,
+        })
+    }
+
+    /// Runs `algorithm` over the rows of `batch`, which must have the layouts that the program was
+    /// built for. Beside its result comes all the memory that text in that result may point into.
+    pub fn run<T>(
+        &self,
+        stream: &Stream,
+        batch: &DeviceBatch,
+        given: Given,
+        algorithm: impl FnOnce(&RowCode, &Rows) -> device::Result<T>,
+    ) -> Result<(T, Vec<Arc<Buffer>>)> {
+        batch.read_heaps_on(stream)?;
+        let mut run = Run {
+            stream,
+            batch,
+            given,
+            words: Vec::new(),
+            heaps: batch.heaps.clone(),
+            faults: None,
+        };
+        self.arguments
+            .iter()
+            .try_for_each(|argument| run.bind(argument))?;
+        if run.words.len() > PASSED_WORDS {
+            let rest = run.words.split_off(PASSED_WORDS);
+            run.bind(&Argument::Constant(bytemuck::cast_slice(&rest).to_vec()))?;
+        }
+        // `Rows` is never empty.
+        run.words.resize(run.words.len().max(1), 0);
+        let count = run.rows();
+        // SAFETY: the words follow the list from which the builder wrote `Rows`. Each address was
+        // given out for this stream, by a buffer that outlives this call and holds `count` rows.
+        let rows = unsafe { Rows::new(run.words, count) };
+        let result = algorithm(&self.code, &rows)?;
+        match run
+            .faults
+            .map(|faults| stream.read::<u64>(&faults))
+            .transpose()?
+        {
+            None | Some(0) => Ok((result, run.heaps)),
+            Some(complement) => Err(self
+                .trace
+                .error(stream, &batch.slice(!complement as usize, 1))),
+        }
+    }
+}
+
+struct Run<'a> {
+    stream: &'a Stream,
+    batch: &'a DeviceBatch,
+    given: Given<'a>,
+    words: Vec<u64>,
+    heaps: Vec<Arc<Buffer>>,
+    faults: Option<Buffer>,
+}
+
+impl Run<'_> {
+    fn rows(&self) -> usize {
+        self.given
+            .entries
+            .map_or(self.batch.rows(), |entries| entries.count)
+    }
+
+    fn bind(&mut self, argument: &Argument) -> Result<()> {
+        let word = match argument {
+            Argument::Word(word) => *word,
+            Argument::Values(column) => self.batch.values(self.stream, *column)?,
+            Argument::Validity(column) => self.batch.validity(self.stream, *column)?,
+            Argument::Buffer(buffer) => buffer.read_on(self.stream)?,
+            Argument::Constant(bytes) => self.constant(bytes)?,
+            Argument::Given(slot) => self.slot(*slot)?,
+            Argument::Scalar(kind, scalar) => return self.scalar(*kind, scalar),
+            Argument::Evaluated(kind, expr) => {
+                let nothing = RecordBatch::new_empty(Arc::new(Schema::empty()));
+                let ColumnarValue::Scalar(scalar) = expr.evaluate(&nothing)? else {
+                    return internal_err!("{expr} gave an array, and not a scalar");
+                };
+                self.scalar(*kind, &scalar)?;
+                u64::from(!scalar.is_null())
+            }
+        };
+        self.words.push(word);
+        Ok(())
+    }
+
+    fn slot(&mut self, slot: Slot) -> Result<u64> {
+        let given = self.given;
+        let output = |index: usize| given.outputs.get(index);
+        let word = match slot {
+            Slot::Entries => given
+                .entries
+                .map(|entries| entries.buffer.read_on(self.stream))
+                .transpose()?,
+            Slot::RowCount => Some(self.rows() as u64),
+            Slot::Target => given.target.map(Buffer::address),
+            Slot::OutputValues(index) => output(index).map(|column| column.values.address()),
+            Slot::OutputValidity(index) => output(index)
+                .and_then(|column| column.validity.as_ref())
+                .map(Buffer::address),
+            Slot::GroupingId => Some(given.grouping_id),
+            Slot::FirstRow => Some(given.first_row),
+            Slot::Faults => Some(
+                self.faults
+                    .insert(self.stream.zeroed(size_of::<u64>())?)
+                    .address(),
+            ),
+        };
+        word.ok_or_else(|| internal_datafusion_err!("a row program was not given its {slot:?}"))
+    }
+
+    fn constant(&mut self, bytes: &[u8]) -> Result<u64> {
+        let buffer = Arc::new(self.stream.upload(bytes)?);
+        self.heaps.push(Arc::clone(&buffer));
+        Ok(buffer.address())
+    }
+
+    fn scalar(&mut self, kind: Kind, scalar: &ScalarValue) -> Result<()> {
+        let mut bytes = bytes_of(scalar)?;
+        if kind == Kind::Text {
+            let view = view_of(&bytes, || self.constant(&bytes))?;
+            self.words.extend(view);
+            return Ok(());
+        }
+        bytes.resize(kind.bytes().next_multiple_of(8), 0);
+        self.words
+            .extend(bytes.chunks(8).map(bytemuck::pod_read_unaligned::<u64>));
+        Ok(())
+    }
+}
+
+/// A scalar as Arrow stores it, or no bytes for a null.
+fn bytes_of(scalar: &ScalarValue) -> Result<Vec<u8>> {
+    use ScalarValue::*;
+    Ok(match scalar {
+        _ if scalar.is_null() => Vec::new(),
+        Dictionary(_, value) => bytes_of(value)?,
+        Boolean(Some(value)) => vec![u8::from(*value)],
+        Utf8(Some(text)) | LargeUtf8(Some(text)) | Utf8View(Some(text)) => {
+            text.clone().into_bytes()
+        }
+        Binary(Some(bytes)) | LargeBinary(Some(bytes)) | BinaryView(Some(bytes)) => bytes.clone(),
+        _ => scalar
+            .to_array()?
+            .to_data()
+            .buffers()
+            .first()
+            .map_or_else(Vec::new, |buffer| buffer.to_vec()),
+    })
+}
+
+/// The integer that stands for a scalar, if one of up to 128 bits does.
+pub(super) fn integer_of(scalar: &ScalarValue) -> Option<i128> {
+    let range = Kind::of(&scalar.data_type())?.range()?;
+    let mut bytes = bytes_of(scalar).ok()?;
+    let is_negative = range.least < 0 && *bytes.last()? >= 0x80;
+    bytes.resize(size_of::<i128>(), if is_negative { 0xff } else { 0 });
+    Some(bytemuck::pod_read_unaligned(&bytes))
+}

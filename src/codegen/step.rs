@@ -1,0 +1,71 @@
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::Result;
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_plan::filter::batch_filter;
+
+use super::Expr;
+
+/// The work of a stock node that is fused into a kernel.
+#[derive(Clone, Debug)]
+pub(crate) enum Step {
+    Filter(Expr),
+    /// The expressions, and the schema of their values.
+    Project(Vec<Expr>, SchemaRef),
+}
+
+impl Step {
+    /// The schema after `steps`, given the one before them.
+    pub fn schema_after(steps: &[Self], before: &SchemaRef) -> SchemaRef {
+        let last = steps.iter().rev().find_map(|step| match step {
+            Self::Filter(_) => None,
+            Self::Project(_, schema) => Some(schema),
+        });
+        Arc::clone(last.unwrap_or(before))
+    }
+
+    /// The expressions that compute something.
+    pub fn computations(&self) -> impl Iterator<Item = &Expr> {
+        let expressions = match self {
+            Self::Filter(predicate) => std::slice::from_ref(predicate),
+            Self::Project(expressions, _) => expressions,
+        };
+        expressions
+            .iter()
+            .filter(move |expr| matches!(self, Self::Filter(_)) || !expr.is::<Column>())
+    }
+
+    /// Runs the step as stock DataFusion does.
+    pub fn run_on_host(&self, batch: &RecordBatch) -> Result<RecordBatch> {
+        match self {
+            Self::Filter(predicate) => batch_filter(batch, predicate),
+            Self::Project(expressions, schema) => {
+                let rows = batch.num_rows();
+                let columns = expressions
+                    .iter()
+                    .map(|expr| expr.evaluate(batch)?.into_array(rows));
+                let options = RecordBatchOptions::new().with_row_count(Some(rows));
+                Ok(RecordBatch::try_new_with_options(
+                    Arc::clone(schema),
+                    columns.collect::<Result<_>>()?,
+                    &options,
+                )?)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Filter(predicate) => write!(f, "filter({predicate})"),
+            Self::Project(expressions, _) => {
+                let expressions: Vec<_> = expressions.iter().map(ToString::to_string).collect();
+                write!(f, "project({})", expressions.join(", "))
+            }
+        }
+    }
+}

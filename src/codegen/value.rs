@@ -1,0 +1,57 @@
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::DataType;
+
+use super::{Lowered, Unsupported};
+use crate::column::{Dictionary, Kind, Range};
+
+/// An SQL value inside a row program.
+#[derive(Clone, Debug)]
+pub(crate) struct Value {
+    pub data_type: DataType,
+    pub kind: Kind,
+    /// A C++ variable of the kind's type. On a null or excluded row it holds anything, except that
+    /// text is always safe to read.
+    pub code: String,
+    /// A C++ `bool` that is false where the value is null, unless it never is.
+    pub valid: Option<String>,
+    /// What is known of an integer, beyond its kind, on the rows where it is valid and not excluded.
+    pub range: Option<Range>,
+    /// The variable that holds the value's place in a dictionary, if it was read from one.
+    pub coded: Option<(String, Arc<Dictionary>)>,
+}
+
+impl Value {
+    pub fn new(data_type: &DataType, code: String, valid: Option<String>) -> Lowered<Self> {
+        Ok(Self {
+            kind: kind_of(data_type)?,
+            data_type: data_type.clone(),
+            code,
+            valid,
+            range: None,
+            coded: None,
+        })
+    }
+
+    /// C++ that is true where the value is not null.
+    pub fn is_valid(&self) -> &str {
+        self.valid.as_deref().unwrap_or("true")
+    }
+
+    /// C++ that is true where a boolean is true, and so not null.
+    pub fn is_true(&self) -> String {
+        match &self.valid {
+            Some(valid) => format!("({valid} & {})", self.code),
+            None => self.code.clone(),
+        }
+    }
+
+    /// The values that an integer can have.
+    pub fn bounds(&self) -> Option<Range> {
+        self.range.or(self.kind.range())
+    }
+}
+
+pub(super) fn kind_of(data_type: &DataType) -> Lowered<Kind> {
+    Kind::of(data_type).ok_or_else(|| Unsupported::of_type(data_type))
+}

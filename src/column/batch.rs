@@ -1,0 +1,94 @@
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::layout::{Encoding, Layout};
+use crate::device::{Buffer, Error, Result, Stream};
+
+/// An array in device memory. A null's value is a harmless one: empty text, or code 0.
+#[derive(Debug)]
+pub(crate) struct DeviceColumn {
+    pub layout: Layout,
+    pub values: Buffer,
+    /// A byte a row, or nothing if every row is valid.
+    pub validity: Option<Buffer>,
+}
+
+impl DeviceColumn {
+    /// A column of `rows` rows that a kernel is yet to write.
+    pub fn allocate(stream: &Stream, layout: &Layout, rows: usize) -> Result<Self> {
+        Ok(Self {
+            values: stream.allocate(rows * layout.stored().bytes())?,
+            validity: layout.nullable.then(|| stream.allocate(rows)).transpose()?,
+            layout: layout.clone(),
+        })
+    }
+
+    /// The device memory that the column takes, but for the heaps of its text.
+    pub fn bytes(&self) -> usize {
+        let dictionary = match &self.layout.encoding {
+            Encoding::Dictionary(dictionary) => dictionary.views.len(),
+            _ => 0,
+        };
+        self.values.len() + self.validity.as_ref().map_or(0, Buffer::len) + dictionary
+    }
+}
+
+/// A range of rows of some columns.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct DeviceBatch {
+    /// One for each field of the batch's schema. Those that no kernel reads may be missing.
+    pub columns: Vec<Option<Arc<DeviceColumn>>>,
+    pub range: Range<usize>,
+    /// All the memory that the columns' text points into.
+    pub heaps: Vec<Arc<Buffer>>,
+}
+
+impl DeviceBatch {
+    /// No columns, for a program that reads entries whose text points into `heaps`.
+    pub fn of_heaps(heaps: Vec<Arc<Buffer>>) -> Self {
+        Self {
+            heaps,
+            ..Self::default()
+        }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.range.len()
+    }
+
+    /// The same columns, from row `offset` of this batch on, for at most `rows` rows.
+    pub fn slice(&self, offset: usize, rows: usize) -> Self {
+        let start = self.range.end.min(self.range.start + offset);
+        Self {
+            range: start..self.range.end.min(start.saturating_add(rows)),
+            ..self.clone()
+        }
+    }
+
+    pub fn column(&self, index: usize) -> Result<&DeviceColumn> {
+        let column = self.columns.get(index).and_then(Option::as_deref);
+        column.ok_or_else(|| Error::InvalidInput(format!("column {index} is not on the device")))
+    }
+
+    /// The address of the first row's value in a column, for reading on `stream`.
+    pub fn values(&self, stream: &Stream, index: usize) -> Result<u64> {
+        let column = self.column(index)?;
+        Ok(column.values.read_on(stream)?
+            + (self.range.start * column.layout.stored().bytes()) as u64)
+    }
+
+    /// The address of the first row's validity in a column, or 0 if every row is valid.
+    pub fn validity(&self, stream: &Stream, index: usize) -> Result<u64> {
+        match &self.column(index)?.validity {
+            Some(validity) => Ok(validity.read_on(stream)? + self.range.start as u64),
+            None => Ok(0),
+        }
+    }
+
+    /// Lets work on `stream` follow the pointers in the batch's text.
+    pub fn read_heaps_on(&self, stream: &Stream) -> Result<()> {
+        self.heaps
+            .iter()
+            .try_for_each(|heap| heap.read_on(stream).map(drop))
+    }
+}

@@ -1,0 +1,210 @@
+//! How values lie in device memory. Kernels are generated for a layout.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, Field, IntervalUnit, Schema};
+
+use crate::device::Buffer;
+
+/// The type that a value has inside a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Bool,
+    I8,
+    I16,
+    I32,
+    I64,
+    I128,
+    I256,
+    U8,
+    U16,
+    U32,
+    U64,
+    F32,
+    F64,
+    Text,
+}
+
+impl Kind {
+    /// The kind of an Arrow type's values, if the device can hold them.
+    pub fn of(data_type: &DataType) -> Option<Self> {
+        use DataType::*;
+        Some(match data_type {
+            Boolean | Null => Self::Bool,
+            Int8 => Self::I8,
+            Int16 => Self::I16,
+            Int32 | Date32 | Time32(_) | Decimal32(..) | Interval(IntervalUnit::YearMonth) => {
+                Self::I32
+            }
+            Int64 | Date64 | Time64(_) | Decimal64(..) | Timestamp(..) | Duration(_) => Self::I64,
+            Decimal128(..) => Self::I128,
+            Decimal256(..) => Self::I256,
+            UInt8 => Self::U8,
+            UInt16 => Self::U16,
+            UInt32 => Self::U32,
+            UInt64 => Self::U64,
+            Float32 => Self::F32,
+            Float64 => Self::F64,
+            Utf8 | LargeUtf8 | Utf8View | Binary | LargeBinary | BinaryView
+            | FixedSizeBinary(_) => Self::Text,
+            Dictionary(_, values) if !matches!(**values, Dictionary(..) | Null) => {
+                Self::of(values)?
+            }
+            _ => return None,
+        })
+    }
+
+    /// The type's name in CUDA C++.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bool => "bool",
+            Self::I8 => "i8",
+            Self::I16 => "i16",
+            Self::I32 => "i32",
+            Self::I64 => "i64",
+            Self::I128 => "i128",
+            Self::I256 => "sql::i256",
+            Self::U8 => "u8",
+            Self::U16 => "u16",
+            Self::U32 => "u32",
+            Self::U64 => "u64",
+            Self::F32 => "f32",
+            Self::F64 => "f64",
+            Self::Text => "sql::Text",
+        }
+    }
+
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Bool | Self::I8 | Self::U8 => 1,
+            Self::I16 | Self::U16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+            Self::I128 | Self::Text => 16,
+            Self::I256 => 32,
+        }
+    }
+
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::F32 | Self::F64)
+    }
+
+    /// All the values of a boolean, or of an integer of up to 128 bits.
+    pub fn range(self) -> Option<Range> {
+        let unused = 128 - 8 * self.bytes().min(16);
+        match self {
+            Self::Bool => Some(Range::new(0, 1)),
+            Self::I8 | Self::I16 | Self::I32 | Self::I64 | Self::I128 => {
+                Some(Range::new(i128::MIN >> unused, i128::MAX >> unused))
+            }
+            Self::U8 | Self::U16 | Self::U32 | Self::U64 => {
+                Some(Range::new(0, (u128::MAX >> unused) as i128))
+            }
+            Self::I256 | Self::F32 | Self::F64 | Self::Text => None,
+        }
+    }
+
+    /// The narrowest unsigned integer of at least `bits` bits, or of 64.
+    fn unsigned(bits: u32) -> Self {
+        match bits {
+            0..=8 => Self::U8,
+            9..=16 => Self::U16,
+            17..=32 => Self::U32,
+            _ => Self::U64,
+        }
+    }
+}
+
+/// The integers from `least` to `greatest`, both included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Range {
+    pub least: i128,
+    pub greatest: i128,
+}
+
+impl Range {
+    pub fn new(least: i128, greatest: i128) -> Self {
+        Self { least, greatest }
+    }
+
+    /// The bits that a value's distance from the least one can take.
+    pub fn bits(self) -> u32 {
+        128 - self.greatest.abs_diff(self.least).leading_zeros()
+    }
+
+    pub fn union(self, other: Self) -> Self {
+        Self::new(
+            self.least.min(other.least),
+            self.greatest.max(other.greatest),
+        )
+    }
+
+    pub fn is_within(self, other: Self) -> bool {
+        other.least <= self.least && self.greatest <= other.greatest
+    }
+}
+
+/// The distinct values of a text column, in ascending order, so that codes order as their text.
+#[derive(Debug)]
+pub(crate) struct Dictionary {
+    pub views: Arc<Buffer>,
+    pub len: usize,
+}
+
+impl Dictionary {
+    pub fn codes(&self) -> Range {
+        Range::new(0, self.len as i128 - 1)
+    }
+}
+
+/// What a column stores for each value.
+#[derive(Clone, Debug)]
+pub(crate) enum Encoding {
+    /// The value itself.
+    Plain,
+    /// Its distance from the least value of a range of up to 64 bits.
+    Narrow(Range),
+    /// Its place in a dictionary that is not empty.
+    Dictionary(Arc<Dictionary>),
+}
+
+/// All that a kernel must know of a column.
+#[derive(Clone, Debug)]
+pub(crate) struct Layout {
+    pub data_type: DataType,
+    pub kind: Kind,
+    pub nullable: bool,
+    pub encoding: Encoding,
+}
+
+impl Layout {
+    /// The layout that a field has when it is uploaded, if the device can hold its type.
+    pub fn plain(field: &Field) -> Option<Self> {
+        let data_type = field.data_type().clone();
+        Some(Self {
+            kind: Kind::of(&data_type)?,
+            // These two hold nulls that their field does not know of.
+            nullable: field.is_nullable()
+                || matches!(data_type, DataType::Null | DataType::Dictionary(..)),
+            data_type,
+            encoding: Encoding::Plain,
+        })
+    }
+
+    pub fn of_schema(schema: &Schema) -> Vec<Option<Self>> {
+        schema
+            .fields()
+            .iter()
+            .map(|field| Self::plain(field))
+            .collect()
+    }
+
+    /// The type of the array in memory.
+    pub fn stored(&self) -> Kind {
+        match &self.encoding {
+            Encoding::Plain => self.kind,
+            Encoding::Narrow(range) => Kind::unsigned(range.bits()),
+            Encoding::Dictionary(dictionary) => Kind::unsigned(dictionary.codes().bits()),
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! Arrow arrays on the device.
+//!
+//! A column is an array of fixed-width values and, if it has nulls, a byte of validity a row. Text
+//! is a 16-byte view that holds a short string, or points into a heap; `kernels/text.cuh` has it.
+
+mod batch;
+mod download;
+mod layout;
+mod text;
+mod upload;
+
+pub(crate) use batch::{DeviceBatch, DeviceColumn};
+pub(crate) use download::download;
+pub(crate) use layout::{Dictionary, Encoding, Kind, Layout, Range};
+pub(crate) use text::{relocate_text, view_of};
+pub(crate) use upload::{range_of, upload, upload_bytes};

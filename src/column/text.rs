@@ -1,0 +1,108 @@
+//! Views of text, and the heaps that the long ones point into.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{MAX_INLINE_VIEW_LEN, make_view};
+
+use crate::device::{Buffer, Error, Result, Stream};
+use crate::primitives::{RowCode, Rows, exclusive_sum, for_each};
+
+/// The two words of the view of `bytes`. If they are long, `address` says where the device has them.
+pub(crate) fn view_of<E: From<Error>>(
+    bytes: &[u8],
+    address: impl FnOnce() -> std::result::Result<u64, E>,
+) -> std::result::Result<[u64; 2], E> {
+    let view = make_view(bytes, 0, 0);
+    Ok([
+        view as u64,
+        if heap_bytes(view) > 0 {
+            address()?
+        } else {
+            (view >> 64) as u64
+        },
+    ])
+}
+
+/// The bytes that a view's string takes in a heap.
+pub(super) fn heap_bytes(view: u128) -> usize {
+    let length = view as u32;
+    if length > MAX_INLINE_VIEW_LEN {
+        length as usize
+    } else {
+        0
+    }
+}
+
+/// Views on the device, and the place of each long one in a heap that would hold them in order.
+pub(super) struct Views<'a> {
+    stream: &'a Stream,
+    /// The first one's address, and the words from one to the next.
+    arguments: [u64; 2],
+    count: usize,
+    offsets: Buffer,
+    pub heap_bytes: usize,
+}
+
+fn code(rows: &str) -> RowCode {
+    RowCode {
+        source: format!("#include \"text_heap.cuh\"\ntypedef {rows} Rows;\n"),
+        row_bytes: 64,
+    }
+}
+
+impl<'a> Views<'a> {
+    /// # Safety
+    /// `count` views, `step` words apart from `address` on, and all the text that they point to,
+    /// must be readable on `stream` while the result lives.
+    pub unsafe fn measure(
+        stream: &'a Stream,
+        address: u64,
+        step: usize,
+        count: usize,
+    ) -> Result<Self> {
+        let arguments = [address, step as u64];
+        // SAFETY: these are the fields of `HeapBytes`, and the caller vouches for the memory.
+        let rows = unsafe { Rows::new(arguments.to_vec(), count) };
+        let (offsets, bytes) = exclusive_sum(stream, &code("HeapBytes"), &rows)?;
+        Ok(Self {
+            stream,
+            arguments,
+            count,
+            offsets,
+            heap_bytes: bytes as usize,
+        })
+    }
+
+    /// Queues a copy of the long strings to a new heap.
+    pub fn copy_to_heap(&self, repoints: bool) -> Result<Buffer> {
+        let heap = self.stream.allocate(self.heap_bytes)?;
+        let arguments = [self.offsets.address(), heap.address(), repoints.into()];
+        // SAFETY: these are the fields of `HeapCopy`, and the heap has room for what was measured.
+        let rows = unsafe { Rows::new([&self.arguments[..], &arguments].concat(), self.count) };
+        if self.heap_bytes > 0 {
+            for_each(self.stream, &code("HeapCopy"), &rows)?;
+        }
+        Ok(heap)
+    }
+}
+
+/// Gives the text of `count` entries heaps of its own, so that the `old` ones can be freed. An entry
+/// has `words` words, and a view at each of `text_words`.
+pub(crate) fn relocate_text(
+    stream: &Stream,
+    (entries, count): (&mut Buffer, usize),
+    (words, text_words): (usize, &[usize]),
+    old: &[Arc<Buffer>],
+) -> Result<Vec<Arc<Buffer>>> {
+    old.iter()
+        .try_for_each(|heap| heap.read_on(stream).map(drop))?;
+    let (address, mut heaps) = (entries.write_on(stream)?, Vec::new());
+    for word in text_words.iter().filter(|_| !old.is_empty()) {
+        // SAFETY: the entries and the old heaps were given out for this stream, and are borrowed.
+        let views = unsafe { Views::measure(stream, address + 8 * *word as u64, words, count)? };
+        if views.heap_bytes > 0 {
+            heaps.push(Arc::new(views.copy_to_heap(true)?));
+        }
+    }
+    Ok(heaps)
+}

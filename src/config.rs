@@ -1,0 +1,144 @@
+//! The `cuda.*` settings.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
+use datafusion::common::{Result, config_datafusion_err, config_err};
+use datafusion::prelude::SessionContext;
+use parking_lot::Mutex;
+
+use crate::device::Budget;
+use crate::exec::Gpu;
+use crate::planner::Placement;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Mode {
+    #[default]
+    Auto,
+    Always,
+    Strict,
+    Off,
+}
+
+const MODES: [(&str, Mode); 4] = [
+    ("auto", Mode::Auto),
+    ("always", Mode::Always),
+    ("strict", Mode::Strict),
+    ("off", Mode::Off),
+];
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct CudaOptions {
+    pub mode: Mode,
+    device: usize,
+    /// The limit as it was written, and in bytes.
+    memory_limit: Option<(String, usize)>,
+    /// Not a setting: where `cuda_explain` has planning leave its decisions.
+    pub report: Option<Arc<Mutex<Vec<Placement>>>>,
+}
+
+impl CudaOptions {
+    pub fn of(config: &ConfigOptions) -> Self {
+        config.extensions.get::<Self>().cloned().unwrap_or_default()
+    }
+
+    /// The chosen card, with the limit now set on `budget`.
+    pub fn gpu(&self, budget: &Arc<Budget>) -> Gpu {
+        budget.set_limit(self.memory_limit.as_ref().map(|limit| limit.1));
+        Gpu {
+            ordinal: self.device,
+            budget: Arc::clone(budget),
+        }
+    }
+}
+
+impl ConfigExtension for CudaOptions {
+    const PREFIX: &'static str = "cuda";
+}
+
+// DataFusion's macro for this would list the settings without their prefix.
+impl ExtensionOptions for CudaOptions {
+    fn as_any(&self) -> &dyn Any {
+        self
+    }
+
+    fn as_any_mut(&mut self) -> &mut dyn Any {
+        self
+    }
+
+    fn cloned(&self) -> Box<dyn ExtensionOptions> {
+        Box::new(self.clone())
+    }
+
+    fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        match key {
+            "mode" => match MODES.iter().find(|mode| mode.0.eq_ignore_ascii_case(value)) {
+                Some(mode) => self.mode = mode.1,
+                None => {
+                    return config_err!(
+                        "cuda.mode is auto, always, strict or off, and not {value:?}"
+                    );
+                }
+            },
+            "device" => {
+                let invalid = |_| {
+                    config_datafusion_err!(
+                        "cuda.device is the number of a GPU, from 0, and not {value:?}"
+                    )
+                };
+                self.device = value.parse().map_err(invalid)?;
+            }
+            "memory_limit" if value.eq_ignore_ascii_case("none") => self.memory_limit = None,
+            "memory_limit" => {
+                let invalid = |_| {
+                    config_datafusion_err!(
+                        "cuda.memory_limit is a size such as '64M' or '1.5G', or 'none', and not {value:?}"
+                    )
+                };
+                let bytes = value
+                    .is_ascii()
+                    .then(|| SessionContext::parse_capacity_limit("cuda.memory_limit", value).ok());
+                self.memory_limit = Some((
+                    value.to_owned(),
+                    bytes.flatten().ok_or(()).map_err(invalid)?,
+                ));
+            }
+            _ => {
+                return config_err!(
+                    "there is no setting cuda.{key}. There are cuda.mode, cuda.device and cuda.memory_limit"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn entries(&self) -> Vec<ConfigEntry> {
+        let entry = |key: &str, value: &str, description| ConfigEntry {
+            key: key.into(),
+            value: Some(value.into()),
+            description,
+        };
+        let mode = MODES
+            .iter()
+            .find(|mode| mode.1 == self.mode)
+            .map_or("", |mode| mode.0);
+        vec![
+            entry(
+                "cuda.mode",
+                mode,
+                "What runs on the GPU: auto, always, strict or off",
+            ),
+            entry(
+                "cuda.device",
+                &self.device.to_string(),
+                "The number of the GPU to use, from 0",
+            ),
+            entry(
+                "cuda.memory_limit",
+                self.memory_limit.as_ref().map_or("none", |limit| &limit.0),
+                "The most GPU memory that the session's pins and queries hold, such as '64M'",
+            ),
+        ]
+    }
+}

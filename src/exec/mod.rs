@@ -1,0 +1,71 @@
+//! The plan nodes that run on the device.
+//!
+//! | Stock plan | Node |
+//! |---|---|
+//! | An aggregate, with all its stages and the `HAVING` above it | `CudaAggregateExec` |
+//! | A sort with a limit, with its merge; a bounded `row_number()` or `rank()` | `CudaTopKExec` |
+//!
+//! Both are a [`CudaExec`], which holds what they share: the input, the partitions and the metrics.
+
+mod aggregate;
+mod chunks;
+mod node;
+mod output;
+mod scan;
+mod top_k;
+mod worker;
+
+use std::sync::Arc;
+
+use datafusion::common::{DataFusionError, Result};
+use datafusion::execution::TaskContext;
+use datafusion::physical_plan::ExecutionPlan;
+use futures::future::BoxFuture;
+
+use crate::column::{DeviceBatch, Layout};
+use crate::device::Error;
+
+pub(crate) use aggregate::{Accumulation, Aggregate, AggregateSpec};
+pub(crate) use chunks::Chunks;
+pub(crate) use node::{CudaExec, Frame, Operator, Scope};
+pub(crate) use scan::CudaScanExec;
+pub(crate) use top_k::{TopK, TopKSpec, keep_best};
+pub(crate) use worker::{Gpu, Worker, in_parallel};
+
+pub(crate) type Plan = Arc<dyn ExecutionPlan>;
+
+/// A node that can hand all its rows to a parent without leaving the device.
+pub(crate) trait DeviceSource {
+    fn layouts(&self) -> Vec<Option<Layout>>;
+
+    /// The most rows that it can give, if that is known.
+    fn most_rows(&self) -> Option<usize>;
+
+    fn produce(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<DeviceBatch>>;
+}
+
+pub(crate) fn device_source(plan: &Plan) -> Option<&dyn DeviceSource> {
+    if let Some(scan) = plan.downcast_ref::<CudaScanExec>() {
+        return Some(scan);
+    }
+    let aggregate = plan.downcast_ref::<CudaExec<Aggregate>>()?;
+    aggregate.is_whole().then_some(aggregate)
+}
+
+/// Whether `plan` takes its input on the device, if that input offers it.
+pub(crate) fn takes_device_input(plan: &Plan) -> bool {
+    plan.downcast_ref::<CudaExec<Aggregate>>()
+        .is_some_and(CudaExec::is_whole)
+        || plan
+            .downcast_ref::<CudaExec<TopK>>()
+            .is_some_and(CudaExec::is_whole)
+}
+
+impl From<Error> for DataFusionError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::OutOfMemory(_) => Self::ResourcesExhausted(error.to_string()),
+            _ => Self::External(Box::new(error)),
+        }
+    }
+}

@@ -1,0 +1,336 @@
+//! What the device's operators share as plan nodes.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{Result, internal_err};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::execution_plan::{apply_expression_roots, reset_plan_states};
+use datafusion::physical_plan::metrics::{
+    BaselineMetrics, ExecutionPlanMetricsSet, MetricBuilder, MetricsSet, RecordOutput,
+};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties,
+};
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+
+use super::chunks::Chunks;
+use super::output::{Downloader, Output, SharedRun};
+use super::worker::{Gpu, Worker};
+use super::{Plan, device_source};
+use crate::codegen::{Expr, Hoisted, Input, Lowered, Step};
+use crate::column::DeviceBatch;
+
+/// Which input rows make up one result.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Scope {
+    /// Those of all partitions. The result is spread over the node's partitions in no known way.
+    Whole,
+    /// Those of the partition with the same number.
+    Partition,
+}
+
+/// The work of a node, compiled for its input.
+pub(crate) trait Operator: fmt::Debug + Send + Sync + Sized + 'static {
+    const NAME: &'static str;
+    type Spec: Clone + fmt::Debug + Send + Sync;
+
+    fn new(spec: &Self::Spec, input: Input, is_on_device: bool) -> Lowered<Self>;
+
+    /// What `EXPLAIN` shows.
+    fn describe(spec: &Self::Spec) -> Vec<(&'static str, String)>;
+
+    /// The expressions that it evaluates, each with the filter that guards it.
+    fn expressions(spec: &Self::Spec) -> Vec<(Expr, Option<Expr>)>;
+
+    /// The spec for a plan that runs again.
+    fn reset(spec: &Self::Spec) -> Self::Spec {
+        spec.clone()
+    }
+
+    /// The result of all the task's partitions.
+    fn run(self: Arc<Self>, task: Task) -> BoxFuture<'static, Result<Output>>;
+
+    /// The result of the task's one partition, as soon as parts of it are known.
+    fn stream(self: Arc<Self>, task: Task) -> BoxStream<'static, Result<Output>> {
+        futures::stream::once(self.run(task)).boxed()
+    }
+}
+
+/// A node's place in its plan.
+#[derive(Clone, Debug)]
+pub(crate) struct Frame {
+    pub gpu: Gpu,
+    pub scope: Scope,
+    pub input: Plan,
+    /// The work that is fused in below the operator.
+    pub steps: Vec<Step>,
+    pub hoisted: Vec<Hoisted>,
+    pub properties: Arc<PlanProperties>,
+    /// The subplan that the node replaced, if it may run that while the device is not ready.
+    pub stock: Option<Plan>,
+}
+
+/// One run of an operator.
+#[derive(Clone)]
+pub(crate) struct Task {
+    gpu: Gpu,
+    input: Plan,
+    takes_device_input: bool,
+    metrics: ExecutionPlanMetricsSet,
+    pub context: Arc<TaskContext>,
+    pub partitions: std::ops::Range<usize>,
+}
+
+impl Task {
+    pub async fn worker(&self, partition: usize) -> Result<Worker> {
+        Worker::new(&self.gpu, &self.metrics, partition).await
+    }
+
+    /// All the input, if it is on the device.
+    pub fn device_input(&self) -> Option<BoxFuture<'static, Result<DeviceBatch>>> {
+        let source = device_source(&self.input).filter(|_| self.takes_device_input)?;
+        Some(source.produce(Arc::clone(&self.context)))
+    }
+
+    /// Whether the task reads every partition of its input.
+    pub fn covers_input(&self) -> bool {
+        self.partitions.len() == self.input.output_partitioning().partition_count()
+    }
+
+    pub fn chunks(&self, partition: usize, columns: &Arc<[usize]>) -> Result<Chunks> {
+        Chunks::new(&self.input, partition, &self.context, columns)
+    }
+}
+
+pub(crate) struct CudaExec<O: Operator> {
+    pub spec: O::Spec,
+    pub frame: Frame,
+    pub(super) operator: Arc<O>,
+    metrics: ExecutionPlanMetricsSet,
+    runs_stock: OnceLock<bool>,
+    run: SharedRun,
+}
+
+impl<O: Operator> CudaExec<O> {
+    pub fn new(spec: O::Spec, frame: Frame) -> Lowered<Self> {
+        let mut input = Input::on_host(frame.input.schema(), frame.steps.clone());
+        input.hoisted = frame.hoisted.clone();
+        let source = device_source(&frame.input).filter(|_| frame.scope == Scope::Whole);
+        if let Some(source) = source {
+            (input.layouts, input.most_rows) = (source.layouts(), source.most_rows());
+        }
+        let operator = Arc::new(O::new(&spec, input, source.is_some())?);
+        Ok(Self::of(spec, frame, operator))
+    }
+
+    pub(super) fn of(spec: O::Spec, frame: Frame, operator: Arc<O>) -> Self {
+        Self {
+            spec,
+            frame,
+            operator,
+            metrics: ExecutionPlanMetricsSet::new(),
+            runs_stock: OnceLock::new(),
+            run: SharedRun::default(),
+        }
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.frame.scope == Scope::Whole
+    }
+
+    pub(super) fn task(&self, partition: usize, context: Arc<TaskContext>) -> Task {
+        Task {
+            gpu: self.frame.gpu.clone(),
+            input: Arc::clone(&self.frame.input),
+            takes_device_input: self.is_whole(),
+            metrics: self.metrics.clone(),
+            context,
+            partitions: match self.frame.scope {
+                Scope::Whole => 0..self.frame.input.output_partitioning().partition_count(),
+                Scope::Partition => partition..partition + 1,
+            },
+        }
+    }
+
+    pub(super) fn baseline(&self, partition: usize) -> BaselineMetrics {
+        BaselineMetrics::new(&self.metrics, partition)
+    }
+}
+
+impl<O: Operator> fmt::Debug for CudaExec<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct(O::NAME)
+            .field("spec", &self.spec)
+            .field("input", &self.frame.input)
+            .finish()
+    }
+}
+
+impl<O: Operator> DisplayAs for CudaExec<O> {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut parts = O::describe(&self.spec);
+        if self.frame.scope == Scope::Partition {
+            parts.push(("per_partition", "true".into()));
+        }
+        if !self.frame.steps.is_empty() {
+            parts.push(("fused", list(&self.frame.steps)));
+        }
+        write_parts(O::NAME, &parts, format, f)
+    }
+}
+
+/// Items in the form that plans show lists in.
+pub(super) fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    format!(
+        "[{}]",
+        items
+            .into_iter()
+            .map(|item| item.to_string())
+            .collect::<Vec<_>>()
+            .join(", ")
+    )
+}
+
+pub(super) fn write_parts(
+    name: &str,
+    parts: &[(&str, String)],
+    format: DisplayFormatType,
+    f: &mut fmt::Formatter,
+) -> fmt::Result {
+    let parts: Vec<String> = parts
+        .iter()
+        .map(|(key, value)| format!("{key}={value}"))
+        .collect();
+    match format {
+        DisplayFormatType::TreeRender => write!(f, "{}", parts.join("\n")),
+        DisplayFormatType::Default | DisplayFormatType::Verbose => {
+            write!(f, "{name}: {}", parts.join(", "))
+        }
+    }
+}
+
+impl<O: Operator> ExecutionPlan for CudaExec<O> {
+    fn name(&self) -> &str {
+        O::NAME
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.frame.properties
+    }
+
+    fn children(&self) -> Vec<&Plan> {
+        vec![&self.frame.input]
+    }
+
+    fn benefits_from_input_partitioning(&self) -> Vec<bool> {
+        vec![false]
+    }
+
+    fn apply_expressions(
+        &self,
+        f: &mut dyn FnMut(&Expr) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        let own = O::expressions(&self.spec);
+        let fused = self.frame.steps.iter().flat_map(Step::computations);
+        apply_expression_roots(fused.chain(own.iter().map(|own| &own.0)), f)
+    }
+
+    fn with_new_children(self: Arc<Self>, children: Vec<Plan>) -> Result<Plan> {
+        let partitions = |plan: &Plan| plan.output_partitioning().partition_count();
+        let input = match <[Plan; 1]>::try_from(children) {
+            Ok([input])
+                if self.is_whole() || partitions(&input) == partitions(&self.frame.input) =>
+            {
+                input
+            }
+            _ => {
+                return internal_err!(
+                    "{} takes one child, with the partitions that it was planned for",
+                    O::NAME
+                );
+            }
+        };
+        // The stock subplan still reads the old child.
+        let stock = self
+            .frame
+            .stock
+            .clone()
+            .filter(|_| Arc::ptr_eq(&input, &self.frame.input));
+        Ok(Arc::new(Self::new(
+            self.spec.clone(),
+            Frame {
+                input,
+                stock,
+                ..self.frame.clone()
+            },
+        )?))
+    }
+
+    fn reset_state(self: Arc<Self>) -> Result<Plan> {
+        let stock = self
+            .frame
+            .stock
+            .clone()
+            .map(reset_plan_states)
+            .transpose()?;
+        let node = Self::new(
+            O::reset(&self.spec),
+            Frame {
+                stock,
+                ..self.frame.clone()
+            },
+        )?;
+        Ok(Arc::new(node))
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.metrics.clone_inner())
+    }
+
+    fn execute(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
+        let partitions = self.frame.properties.partitioning.partition_count();
+        if partition >= partitions {
+            return internal_err!(
+                "{} has {partitions} partitions, and was asked for number {partition}",
+                O::NAME
+            );
+        }
+        if let Some(stock) = &self.frame.stock
+            && *self.runs_stock.get_or_init(|| !self.frame.gpu.is_ready())
+        {
+            MetricBuilder::new(&self.metrics)
+                .counter("strategy_stock", partition)
+                .add(1);
+            return stock.execute(partition, context);
+        }
+        let downloader = Downloader {
+            gpu: self.frame.gpu.clone(),
+            metrics: self.metrics.clone(),
+            partition,
+            schema: self.schema(),
+            batch_rows: context.session_config().batch_size(),
+        };
+        let (operator, task) = (Arc::clone(&self.operator), self.task(partition, context));
+        let outputs = match self.frame.scope {
+            Scope::Whole => self.run.part(partition, partitions, || operator.run(task)),
+            Scope::Partition => operator.stream(task),
+        };
+        let baseline = self.baseline(partition);
+        let batches = downloader
+            .batches(outputs)
+            .map_ok(move |batch| batch.record_output(&baseline));
+        Ok(Box::pin(RecordBatchStreamAdapter::new(
+            self.schema(),
+            batches,
+        )))
+    }
+}

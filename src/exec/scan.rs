@@ -1,0 +1,187 @@
+//! The leaf that reads a pinned table.
+
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::stats::Precision;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{Result, Statistics};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::{EquivalenceProperties, Partitioning};
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
+use datafusion::physical_plan::metrics::{
+    BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet, RecordOutput,
+};
+use datafusion::physical_plan::statistics::StatisticsArgs;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, TryStreamExt};
+
+use super::node::{list, write_parts};
+use super::output::{Downloader, Output};
+use super::worker::{Gpu, Worker};
+use super::{DeviceSource, Plan};
+use crate::codegen::{Expr, Input, Materialize};
+use crate::column::{DeviceBatch, Layout};
+
+#[derive(Debug)]
+pub(crate) struct CudaScanExec {
+    /// Tells the scans of one query apart.
+    pub id: usize,
+    table: String,
+    gpu: Gpu,
+    batch: DeviceBatch,
+    properties: Arc<PlanProperties>,
+    metrics: ExecutionPlanMetricsSet,
+}
+
+impl CudaScanExec {
+    pub fn new(
+        id: usize,
+        table: String,
+        gpu: Gpu,
+        (schema, batch): (SchemaRef, DeviceBatch),
+        partitions: usize,
+    ) -> Self {
+        let properties = PlanProperties::new(
+            EquivalenceProperties::new(schema),
+            Partitioning::UnknownPartitioning(partitions),
+            EmissionType::Incremental,
+            Boundedness::Bounded,
+        );
+        let properties = Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative));
+        Self {
+            id,
+            table,
+            gpu,
+            batch,
+            properties,
+            metrics: ExecutionPlanMetricsSet::new(),
+        }
+    }
+
+    fn part(&self, partition: usize) -> DeviceBatch {
+        let rows = self
+            .batch
+            .rows()
+            .div_ceil(self.properties.partitioning.partition_count());
+        self.batch.slice(partition.saturating_mul(rows), rows)
+    }
+}
+
+impl DeviceSource for CudaScanExec {
+    fn layouts(&self) -> Vec<Option<Layout>> {
+        self.batch
+            .columns
+            .iter()
+            .map(|column| Some(column.as_ref()?.layout.clone()))
+            .collect()
+    }
+
+    fn most_rows(&self) -> Option<usize> {
+        Some(self.batch.rows())
+    }
+
+    fn produce(&self, _: Arc<TaskContext>) -> BoxFuture<'static, Result<DeviceBatch>> {
+        BaselineMetrics::new(&self.metrics, 0).record_output(self.batch.rows());
+        futures::future::ok(self.batch.clone()).boxed()
+    }
+}
+
+impl DisplayAs for CudaScanExec {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
+        let columns = list(self.schema().fields().iter().map(|field| field.name()));
+        let parts = [
+            ("table", self.table.clone()),
+            ("columns", columns),
+            ("rows", self.batch.rows().to_string()),
+        ];
+        write_parts(self.name(), &parts, format, f)
+    }
+}
+
+impl ExecutionPlan for CudaScanExec {
+    fn name(&self) -> &str {
+        "CudaScanExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Plan> {
+        Vec::new()
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Expr) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(self: Arc<Self>, _: Vec<Plan>) -> Result<Plan> {
+        Ok(self)
+    }
+
+    fn statistics_from_inputs(
+        &self,
+        _: &[Arc<Statistics>],
+        arguments: &StatisticsArgs,
+    ) -> Result<Arc<Statistics>> {
+        let rows = arguments
+            .partition()
+            .map_or(self.batch.rows(), |partition| self.part(partition).rows());
+        let mut statistics =
+            Statistics::new_unknown(&self.schema()).with_num_rows(Precision::Exact(rows));
+        statistics.calculate_total_byte_size(&self.schema());
+        Ok(Arc::new(statistics))
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.metrics.clone_inner())
+    }
+
+    /// Planning leaves a scan only under a device node, so this serves plans that were changed since.
+    fn execute(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
+        let (schema, batch) = (self.schema(), self.part(partition));
+        let input = Input {
+            layouts: self.layouts(),
+            ..Input::on_host(self.schema(), Vec::new())
+        };
+        let decode = Materialize::columns(&input, 0..schema.fields().len())?;
+        let (gpu, metrics, batch_rows) = (
+            self.gpu.clone(),
+            self.metrics.clone(),
+            context.session_config().batch_size(),
+        );
+        let downloader = Downloader {
+            gpu: gpu.clone(),
+            metrics: metrics.clone(),
+            partition,
+            schema,
+            batch_rows,
+        };
+        let plain = async move {
+            let worker = Worker::new(&gpu, &metrics, partition).await?;
+            worker
+                .run(move |stream| decode.run(stream, &batch, None))
+                .await
+                .map(Output::Device)
+        };
+        let baseline = BaselineMetrics::new(&self.metrics, partition);
+        let batches = downloader
+            .batches(plain.into_stream().boxed())
+            .map_ok(move |batch| batch.record_output(&baseline));
+        Ok(Box::pin(RecordBatchStreamAdapter::new(
+            self.schema(),
+            batches,
+        )))
+    }
+}

@@ -1,0 +1,175 @@
+//! Runs device work off Tokio's workers, and counts it.
+
+use std::sync::{Arc, Once};
+
+use datafusion::common::Result;
+use datafusion::common::exec_datafusion_err;
+use datafusion::common::runtime::SpawnedTask;
+use datafusion::physical_plan::metrics::{
+    Count, ExecutionPlanMetricsSet, MetricBuilder, MetricType, Time,
+};
+use futures::TryStreamExt;
+
+use crate::device::{Budget, Counter, Device, Error, Stream};
+
+const COUNTS: [(Counter, &str); 11] = [
+    (Counter::KernelLaunches, "kernel_launches"),
+    (Counter::BytesToDevice, "bytes_to_device"),
+    (Counter::BytesToHost, "bytes_to_host"),
+    (Counter::Reduce, "strategy_reduce"),
+    (Counter::ReduceByKey, "strategy_reduce_by_key"),
+    (Counter::SharedTable, "strategy_shared_table"),
+    (Counter::GlobalTable, "strategy_global_table"),
+    (Counter::Partitioned, "strategy_partitioned"),
+    (Counter::PriorityQueue, "strategy_priority_queue"),
+    (Counter::Sort, "strategy_sort"),
+    (Counter::TableGrowths, "table_growths"),
+];
+const TIMES: [(Counter, &str); 3] = [
+    (Counter::CopyTime, "copy_time"),
+    (Counter::CompileTime, "compile_time"),
+    (Counter::KernelTime, "kernel_time"),
+];
+
+/// The card that a session has chosen, and its share of that card's memory.
+#[derive(Clone, Debug)]
+pub(crate) struct Gpu {
+    pub ordinal: usize,
+    pub budget: Arc<Budget>,
+}
+
+impl Gpu {
+    pub async fn open(&self) -> Result<Device> {
+        let ordinal = self.ordinal;
+        match Device::opened(ordinal) {
+            Some(outcome) => Ok(outcome?),
+            None => blocking(move || Ok(Device::open(ordinal)?)).await,
+        }
+    }
+
+    /// Gives the memory that nothing uses back to the card, for other processes.
+    pub async fn trim(&self) -> Result<()> {
+        let device = self.open().await?;
+        blocking(move || Ok(device.trim()?)).await
+    }
+
+    /// Whether the card can start on work at once. If it was never opened, that begins now.
+    pub fn is_ready(&self) -> bool {
+        let ordinal = self.ordinal;
+        let Some(outcome) = Device::opened(ordinal) else {
+            tokio::task::spawn_blocking(move || Device::open(ordinal).inspect_err(Self::warn));
+            return false;
+        };
+        outcome.inspect_err(Self::warn).is_ok()
+    }
+
+    /// Says, once for the process, why queries stay on the CPU.
+    pub fn warn(error: &Error) {
+        static WARNED: Once = Once::new();
+        WARNED.call_once(|| log::warn!("queries run on the CPU: {error}"));
+    }
+}
+
+/// A stream, for one partition's work.
+#[derive(Clone)]
+pub(crate) struct Worker {
+    stream: Stream,
+    metrics: Arc<Metrics>,
+}
+
+/// A metric appears once it is not 0, so a plan lists only the strategies that it took.
+struct Metrics {
+    set: ExecutionPlanMetricsSet,
+    partition: usize,
+    counts: [std::sync::OnceLock<Count>; COUNTS.len()],
+    times: [Time; TIMES.len()],
+}
+
+impl Worker {
+    pub async fn new(
+        gpu: &Gpu,
+        metrics: &ExecutionPlanMetricsSet,
+        partition: usize,
+    ) -> Result<Self> {
+        let stream = Stream::new(gpu.open().await?, Arc::clone(&gpu.budget), true)?;
+        let times = TIMES.map(|(_, name)| summary(metrics).subset_time(name, partition));
+        let metrics = Metrics {
+            set: metrics.clone(),
+            partition,
+            counts: Default::default(),
+            times,
+        };
+        Ok(Self {
+            stream,
+            metrics: Arc::new(metrics),
+        })
+    }
+
+    /// Runs `job` on a blocking thread, and waits for the work that it queued.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Stream) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let Self { stream, metrics } = self.clone();
+        blocking(move || {
+            let result = job(&stream);
+            let finished = stream.synchronize();
+            metrics.take_from(&stream);
+            result.and_then(|result| Ok(finished.map(|()| result)?))
+        })
+        .await
+    }
+}
+
+fn summary(metrics: &ExecutionPlanMetricsSet) -> MetricBuilder<'_> {
+    MetricBuilder::new(metrics).with_type(MetricType::Summary)
+}
+
+impl Metrics {
+    fn take_from(&self, stream: &Stream) {
+        for ((counter, name), count) in COUNTS.into_iter().zip(&self.counts) {
+            let amount = stream.take_count(counter) as usize;
+            if amount > 0 || matches!(counter, Counter::BytesToDevice | Counter::BytesToHost) {
+                count
+                    .get_or_init(|| summary(&self.set).counter(name, self.partition))
+                    .add(amount);
+            }
+        }
+        for ((counter, _), time) in TIMES.into_iter().zip(&self.times) {
+            time.add_duration(std::time::Duration::from_nanos(stream.take_count(counter)));
+        }
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    job: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    joined(SpawnedTask::spawn_blocking(job)).await
+}
+
+async fn joined<T: 'static>(task: SpawnedTask<Result<T>>) -> Result<T> {
+    task.join_unwind()
+        .await
+        .map_err(|error| exec_datafusion_err!("GPU work was cancelled: {error}"))?
+}
+
+/// Runs each future as a task. The first error, or a drop, cancels them all.
+pub(crate) async fn in_parallel<T, F>(futures: impl IntoIterator<Item = F>) -> Result<Vec<T>>
+where
+    T: Send + 'static,
+    F: Future<Output = Result<T>> + Send + 'static,
+{
+    let tasks: Vec<_> = futures.into_iter().map(SpawnedTask::spawn).collect();
+    // Unlike `try_join_all`, this sees an error at once, whichever task has it.
+    let numbered = tasks
+        .into_iter()
+        .enumerate()
+        .map(|(index, task)| async move { Ok((index, joined(task).await?)) });
+    let results: Result<Vec<_>> = numbered
+        .collect::<futures::stream::FuturesUnordered<_>>()
+        .try_collect()
+        .await;
+    let mut results = results?;
+    results.sort_by_key(|result| result.0);
+    Ok(results.into_iter().map(|result| result.1).collect())
+}

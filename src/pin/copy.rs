@@ -1,0 +1,284 @@
+//! Copies a table to the device, and stores each column as narrowly as its values allow.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::{Field, Schema};
+use datafusion::catalog::TableProvider;
+use datafusion::common::{DataFusionError, Result, internal_datafusion_err, plan_err};
+use datafusion::datasource::provider_as_source;
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::LogicalPlanBuilder;
+use datafusion::physical_expr::PhysicalSortExpr;
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_plan::ExecutionPlanProperties;
+use datafusion::physical_plan::aggregates::PhysicalGroupBy;
+use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
+
+use crate::codegen::{Aggregation, AggregationSpec, Expr, Input, Ranking, RankingSpec, encoder};
+use crate::column::{
+    DeviceBatch, DeviceColumn, Dictionary, Encoding, Kind, Layout, Range, range_of, relocate_text,
+    upload,
+};
+use crate::device::{Buffer, Stream};
+use crate::exec::{Accumulation, Chunks, Gpu, Worker, in_parallel, keep_best};
+
+/// Text gets a dictionary if each distinct value is in at least so many rows, on average.
+const ROWS_PER_CODE: usize = 4;
+
+#[derive(Clone, Debug)]
+pub(super) struct PinnedColumn {
+    pub column: Arc<DeviceColumn>,
+    pub heaps: Vec<Arc<Buffer>>,
+}
+
+impl PinnedColumn {
+    pub fn bytes(&self) -> usize {
+        self.column.bytes() + self.heaps.iter().map(|heap| heap.len()).sum::<usize>()
+    }
+
+    /// The only column of `batch`.
+    fn of(mut batch: DeviceBatch) -> Result<Self> {
+        let column = batch.columns.drain(..).flatten().next();
+        Ok(Self {
+            column: column.ok_or_else(|| internal_datafusion_err!("a batch lacks its column"))?,
+            heaps: batch.heaps,
+        })
+    }
+
+    /// The column as the input of a program.
+    fn as_input(&self, rows: usize) -> (Input, DeviceBatch) {
+        let layout = &self.column.layout;
+        let schema = Arc::new(Schema::new(vec![Field::new(
+            "",
+            layout.data_type.clone(),
+            true,
+        )]));
+        let input = Input {
+            layouts: vec![Some(layout.clone())],
+            ..Input::on_host(schema, Vec::new())
+        };
+        (
+            input,
+            DeviceBatch {
+                columns: vec![Some(Arc::clone(&self.column))],
+                range: 0..rows,
+                heaps: self.heaps.clone(),
+            },
+        )
+    }
+}
+
+/// One column of one chunk.
+struct Piece {
+    pinned: PinnedColumn,
+    rows: usize,
+    range: Option<Range>,
+}
+
+/// The number of rows of `provider`, and its `columns` on the device.
+pub(super) async fn copy(
+    state: &SessionState,
+    gpu: &Gpu,
+    provider: &Arc<dyn TableProvider>,
+    columns: &[usize],
+) -> Result<(usize, Vec<PinnedColumn>)> {
+    let scan = LogicalPlanBuilder::scan(
+        "pinned",
+        provider_as_source(Arc::clone(provider)),
+        Some(columns.to_vec()),
+    )?
+    .build()?;
+    let plan = state.create_physical_plan(&scan).await?;
+    if plan.boundedness().is_unbounded() {
+        return plan_err!("the table is an endless stream");
+    }
+    let plan = plan
+        .repartitioned(state.config().target_partitions(), state.config_options())?
+        .unwrap_or(plan);
+    let (schema, context, metrics) = (
+        plan.schema(),
+        state.task_ctx(),
+        ExecutionPlanMetricsSet::new(),
+    );
+    let all: Arc<[usize]> = (0..columns.len()).collect();
+
+    let mut partitions = Vec::new();
+    for partition in 0..plan.output_partitioning().partition_count() {
+        let (mut chunks, worker) = (
+            Chunks::new(&plan, partition, &context, &all)?,
+            Worker::new(gpu, &metrics, partition).await?,
+        );
+        let schema = Arc::clone(&schema);
+        partitions.push(async move {
+            let mut uploaded = Vec::new();
+            while let Some(chunk) = chunks.next(0).await? {
+                let schema = Arc::clone(&schema);
+                uploaded.push(
+                    worker
+                        .run(move |stream| upload_pieces(stream, &schema, &chunk))
+                        .await?,
+                );
+            }
+            Ok(uploaded)
+        });
+    }
+    let (mut rows, mut pieces) = (0, Vec::from_iter(all.iter().map(|_| Vec::new())));
+    for (chunk_rows, chunk) in in_parallel(partitions).await?.into_iter().flatten() {
+        rows += chunk_rows;
+        pieces
+            .iter_mut()
+            .zip(chunk)
+            .for_each(|(column, piece)| column.push(piece));
+    }
+
+    let (worker, mut pinned) = (Worker::new(gpu, &metrics, 0).await?, Vec::new());
+    for (field, pieces) in schema.fields().iter().cloned().zip(pieces) {
+        pinned.push(
+            worker
+                .run(move |stream| store(stream, &field, pieces, rows))
+                .await?,
+        );
+    }
+    Ok((rows, pinned))
+}
+
+fn upload_pieces(
+    stream: &Stream,
+    schema: &Schema,
+    chunk: &[RecordBatch],
+) -> Result<(usize, Vec<Piece>)> {
+    let rows = chunk.iter().map(RecordBatch::num_rows).sum();
+    let pieces = (0..schema.fields().len()).map(|index| {
+        let pinned = PinnedColumn::of(upload(stream, schema, chunk, &[index])?)?;
+        let ranges = chunk
+            .iter()
+            .map(|batch| range_of(batch.column(index)))
+            .collect::<Result<Vec<_>>>()?;
+        Ok(Piece {
+            pinned,
+            rows,
+            range: ranges.into_iter().flatten().reduce(Range::union),
+        })
+    });
+    Ok((rows, pieces.collect::<Result<_>>()?))
+}
+
+fn store(stream: &Stream, field: &Field, pieces: Vec<Piece>, rows: usize) -> Result<PinnedColumn> {
+    let range = pieces
+        .iter()
+        .filter_map(|piece| piece.range)
+        .reduce(Range::union);
+    let plain = concatenate(stream, field, pieces, rows)?;
+    let narrowed = match range {
+        Some(range) if range.bits() <= 64 => {
+            encode(stream, &plain, rows, Encoding::Narrow(range), Vec::new()).map(Some)
+        }
+        _ if plain.column.layout.kind == Kind::Text => with_dictionary(stream, &plain, rows),
+        _ => Ok(None),
+    };
+    match narrowed {
+        Ok(None) | Err(DataFusionError::ResourcesExhausted(_)) => Ok(plain),
+        Ok(Some(narrowed)) => Ok(narrowed),
+        Err(error) => Err(error),
+    }
+}
+
+fn concatenate(
+    stream: &Stream,
+    field: &Field,
+    pieces: Vec<Piece>,
+    rows: usize,
+) -> Result<PinnedColumn> {
+    let layout =
+        Layout::plain(field).ok_or_else(|| internal_datafusion_err!("{field} cannot be pinned"))?;
+    let nullable = pieces
+        .iter()
+        .any(|piece| piece.pinned.column.validity.is_some());
+    let mut column = DeviceColumn::allocate(stream, &Layout { nullable, ..layout }, rows)?;
+    let (width, mut first, mut heaps) = (column.layout.kind.bytes(), 0, Vec::new());
+    for Piece { pinned, rows, .. } in pieces {
+        stream.copy(
+            (&pinned.column.values, 0),
+            (&mut column.values, first * width),
+            rows * width,
+        )?;
+        match (&mut column.validity, &pinned.column.validity) {
+            (Some(all), Some(validity)) => stream.copy((validity, 0), (all, first), rows)?,
+            (Some(all), None) => stream.fill(all, first, rows, 1)?,
+            (None, _) => {}
+        }
+        heaps.extend(pinned.heaps);
+        first += rows;
+    }
+    Ok(PinnedColumn {
+        column: Arc::new(column),
+        heaps,
+    })
+}
+
+fn encode(
+    stream: &Stream,
+    plain: &PinnedColumn,
+    rows: usize,
+    encoding: Encoding,
+    heaps: Vec<Arc<Buffer>>,
+) -> Result<PinnedColumn> {
+    let (input, batch) = plain.as_input(rows);
+    let layout = Layout {
+        encoding,
+        ..plain.column.layout.clone()
+    };
+    Ok(PinnedColumn {
+        heaps,
+        ..PinnedColumn::of(encoder(&input, &layout)?.run(stream, &batch, None)?)?
+    })
+}
+
+fn with_dictionary(
+    stream: &Stream,
+    plain: &PinnedColumn,
+    rows: usize,
+) -> Result<Option<PinnedColumn>> {
+    let (mut input, batch) = plain.as_input(rows);
+    // A null's text is as harmless in the dictionary as in the column.
+    input.layouts = vec![Some(Layout {
+        nullable: false,
+        ..plain.column.layout.clone()
+    })];
+    let column: Expr = Arc::new(Column::new("", 0));
+    let distinct = AggregationSpec {
+        group_by: PhysicalGroupBy::new_single(vec![(Arc::clone(&column), String::new())]),
+        calls: Vec::new(),
+        filters: Vec::new(),
+        reads_state: false,
+        writes_state: false,
+        schema: Arc::clone(&input.schema),
+    };
+    let mut accumulation = Accumulation::new(&Arc::new(Aggregation::new(&distinct, &input)?));
+    accumulation.add(stream, &batch, 0)?;
+    let values = accumulation.finish(stream)?;
+    let len = values.rows();
+    if len == 0 || len > rows / ROWS_PER_CODE {
+        return Ok(None);
+    }
+    let ascending = RankingSpec {
+        order: vec![PhysicalSortExpr::new_default(column)],
+        k: len,
+        window: None,
+    };
+    let sorted = PinnedColumn::of(keep_best(
+        stream,
+        &Ranking::new(&ascending, &input, true)?,
+        len,
+        &values,
+    )?)?;
+    let shared = || internal_datafusion_err!("a new column is shared");
+    let mut views = Arc::into_inner(sorted.column).ok_or_else(shared)?.values;
+    let heaps = relocate_text(stream, (&mut views, len), (2, &[0]), &sorted.heaps)?;
+    let dictionary = Arc::new(Dictionary {
+        views: Arc::new(views),
+        len,
+    });
+    encode(stream, plain, rows, Encoding::Dictionary(dictionary), heaps).map(Some)
+}

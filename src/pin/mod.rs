@@ -1,0 +1,302 @@
+//! Pinned tables: copies in device memory, which planning uses in place of their sources.
+//!
+//! A pin is a cache. The catalog is untouched, and a pin that may be stale is dropped.
+
+mod copy;
+mod provider;
+mod version;
+
+use std::sync::{Arc, Weak};
+
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{
+    ResolvedTableReference, Result, TableReference, plan_datafusion_err, plan_err,
+};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::LogicalPlan;
+use parking_lot::Mutex;
+
+use self::copy::PinnedColumn;
+use self::version::Version;
+use crate::column::Layout;
+use crate::config::CudaOptions;
+use crate::device::Budget;
+use crate::exec::Gpu;
+
+pub(crate) use provider::PinProvider;
+
+/// A table that has a copy in device memory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PinnedTable {
+    /// The name by which it was pinned.
+    pub name: String,
+    /// Its rows.
+    pub rows: usize,
+    /// The device memory that the copy takes.
+    pub bytes: usize,
+    /// The columns that were copied.
+    pub columns: Vec<String>,
+    /// The columns that were left out, because the device does not hold their type.
+    pub skipped_columns: Vec<String>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Pin {
+    table: PinnedTable,
+    reference: ResolvedTableReference,
+    /// The provider, unless the catalog makes a new one for each query, as for `'file.parquet'`.
+    source: Option<Weak<dyn TableProvider>>,
+    version: Version,
+    schema: SchemaRef,
+    gpu: Gpu,
+    columns: Vec<Option<PinnedColumn>>,
+}
+
+/// A session's pins, and the budget that they share with its queries.
+#[derive(Debug, Default)]
+pub(crate) struct Pins {
+    pub budget: Arc<Budget>,
+    pins: Mutex<Vec<Arc<Pin>>>,
+}
+
+fn resolve(session: &dyn Session, table: TableReference) -> ResolvedTableReference {
+    let catalog = &session.config_options().catalog;
+    table.resolve(&catalog.default_catalog, &catalog.default_schema)
+}
+
+async fn look_up(
+    session: &dyn Session,
+    table: &ResolvedTableReference,
+) -> Result<Option<Arc<dyn TableProvider>>> {
+    match session
+        .catalog_list()
+        .catalog(&table.catalog)
+        .and_then(|catalog| catalog.schema(&table.schema))
+    {
+        Some(schema) => schema.table(&table.table).await,
+        None => Ok(None),
+    }
+}
+
+/// The table that `name` stands for: in SQL's syntax, or else taken as it is, like a file's path.
+async fn find(
+    state: &SessionState,
+    name: &str,
+) -> Result<(ResolvedTableReference, Arc<dyn TableProvider>)> {
+    let keeps_case = !state.config_options().sql_parser.enable_ident_normalization;
+    for table in [
+        TableReference::parse_str_normalized(name, keeps_case),
+        TableReference::bare(name),
+    ] {
+        let table = resolve(state, table);
+        if let Some(provider) = look_up(state, &table).await? {
+            return Ok((table, provider));
+        }
+    }
+    plan_err!("table {name:?} was not found. SHOW TABLES lists those that there are")
+}
+
+impl Pin {
+    /// Whether this is a copy of `provider`, which `table` names, though perhaps a stale one.
+    fn is_of(&self, table: &ResolvedTableReference, provider: &Arc<dyn TableProvider>) -> bool {
+        match &self.source {
+            Some(source) => std::ptr::addr_eq(source.as_ptr(), Arc::as_ptr(provider)),
+            None => self.reference == *table,
+        }
+    }
+
+    async fn is_current(&self, session: &dyn Session, provider: &Arc<dyn TableProvider>) -> bool {
+        self.schema == provider.schema() && self.version.is_current(session, provider).await
+    }
+}
+
+impl Pins {
+    pub fn gpu(&self, session: &dyn Session) -> Gpu {
+        CudaOptions::of(session.config_options()).gpu(&self.budget)
+    }
+
+    fn all(&self) -> Vec<Arc<Pin>> {
+        self.pins.lock().clone()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pins.lock().is_empty()
+    }
+
+    /// Drops the pins that `is_stale` picks, and says whether there were any.
+    fn remove(&self, is_stale: impl Fn(&Arc<Pin>) -> bool) -> bool {
+        let removed: Vec<_> = self
+            .pins
+            .lock()
+            .extract_if(.., |pin| is_stale(pin))
+            .collect();
+        !removed.is_empty()
+    }
+
+    pub async fn pin(
+        &self,
+        state: &SessionState,
+        name: &str,
+        columns: &[&str],
+    ) -> Result<PinnedTable> {
+        let (reference, provider) = find(state, name).await?;
+        if let Some(view) = provider.get_logical_plan() {
+            return plan_err!(
+                "{name:?} is a view, which cannot be pinned. Pin its tables: {}",
+                tables_of(&view)?
+            );
+        }
+        let schema = provider.schema();
+        let index = |column: &&str| {
+            let names = Vec::from_iter(schema.fields().iter().map(|field| field.name().as_str()));
+            let found = schema
+                .index_of(column)
+                .or_else(|_| schema.index_of(&column.to_lowercase()));
+            found.map_err(|_| {
+                plan_datafusion_err!(
+                    "table {name:?} has no column {column:?}. It has {}",
+                    names.join(", ")
+                )
+            })
+        };
+        let chosen = columns.iter().map(index).collect::<Result<Vec<_>>>()?;
+        let chosen =
+            (0..schema.fields().len()).filter(|index| columns.is_empty() || chosen.contains(index));
+        let (held, skipped): (Vec<usize>, Vec<usize>) =
+            chosen.partition(|index| Layout::plain(schema.field(*index)).is_some());
+
+        let gpu = self.gpu(state);
+        gpu.open().await?;
+        self.drop_stale(state).await;
+        self.remove(|pin| pin.is_of(&reference, &provider));
+        let is_lasting = look_up(state, &reference)
+            .await?
+            .is_some_and(|again| Arc::ptr_eq(&again, &provider));
+        // A change during the copy shows as a newer version.
+        let version = Version::of(state, &provider).await?;
+        let copied = copy::copy(state, &gpu, &provider, &held).await;
+        let (rows, copied) =
+            copied.map_err(|error| error.context(format!("table {name:?} was not pinned")))?;
+
+        let names = |indices: &[usize]| {
+            indices
+                .iter()
+                .map(|index| schema.field(*index).name().clone())
+                .collect()
+        };
+        let bytes = copied.iter().map(PinnedColumn::bytes).sum();
+        let table = PinnedTable {
+            name: name.to_owned(),
+            rows,
+            bytes,
+            columns: names(&held),
+            skipped_columns: names(&skipped),
+        };
+        let mut columns = vec![None; schema.fields().len()];
+        for (index, column) in held.into_iter().zip(copied) {
+            columns[index] = Some(column);
+        }
+        let source = is_lasting.then(|| Arc::downgrade(&provider));
+        let mut pins = self.pins.lock();
+        pins.retain(|pin| !pin.is_of(&reference, &provider));
+        pins.push(Arc::new(Pin {
+            table: table.clone(),
+            reference,
+            source,
+            version,
+            schema,
+            gpu,
+            columns,
+        }));
+        Ok(table)
+    }
+
+    pub async fn unpin(&self, state: &SessionState, name: &str) -> Result<bool> {
+        let gpu = self.gpu(state);
+        let was_pinned = match find(state, name).await {
+            Ok((reference, provider)) => self.remove(|pin| pin.is_of(&reference, &provider)),
+            // The file may be gone, and its pin not.
+            Err(_) if self.remove(|pin| pin.table.name == name) => true,
+            Err(error) => return Err(error),
+        };
+        if was_pinned {
+            gpu.trim().await?;
+        }
+        Ok(was_pinned)
+    }
+
+    pub async fn list(&self, session: &dyn Session) -> Vec<PinnedTable> {
+        for pin in self.all() {
+            match look_up(session, &pin.reference).await {
+                Ok(Some(provider))
+                    if pin.is_of(&pin.reference, &provider)
+                        && pin.is_current(session, &provider).await => {}
+                _ => drop(self.remove(|other| Arc::ptr_eq(other, &pin))),
+            }
+        }
+        self.all().iter().map(|pin| pin.table.clone()).collect()
+    }
+
+    /// Drops the pins of providers that no longer exist.
+    pub fn forget_dropped(&self) {
+        self.remove(|pin| {
+            pin.source
+                .as_ref()
+                .is_some_and(|source| source.strong_count() == 0)
+        });
+    }
+
+    /// Drops the pins of tables that have left the catalog, or been replaced.
+    pub async fn drop_stale(&self, session: &dyn Session) {
+        for pin in self.all().into_iter().filter(|pin| pin.source.is_some()) {
+            if !matches!(look_up(session, &pin.reference).await, Ok(Some(provider)) if pin.is_of(&pin.reference, &provider))
+            {
+                self.remove(|other| Arc::ptr_eq(other, &pin));
+            }
+        }
+    }
+
+    /// Drops the pin of a table that is about to be written.
+    pub fn drop_written(
+        &self,
+        session: &dyn Session,
+        table: &TableReference,
+        provider: &Arc<dyn TableProvider>,
+    ) {
+        let table = resolve(session, table.clone());
+        self.remove(|pin| pin.is_of(&table, provider));
+    }
+
+    /// The copy of `provider` on the session's card, if there is a current one.
+    pub async fn get(
+        &self,
+        session: &dyn Session,
+        table: &TableReference,
+        provider: &Arc<dyn TableProvider>,
+    ) -> Option<Arc<Pin>> {
+        let table = resolve(session, table.clone());
+        let pin = self
+            .all()
+            .into_iter()
+            .find(|pin| pin.is_of(&table, provider))?;
+        if !pin.is_current(session, provider).await {
+            self.remove(|other| Arc::ptr_eq(other, &pin));
+            return None;
+        }
+        (pin.gpu.ordinal == self.gpu(session).ordinal).then_some(pin)
+    }
+}
+
+fn tables_of(view: &LogicalPlan) -> Result<String> {
+    let mut tables = std::collections::BTreeSet::new();
+    view.apply_with_subqueries(|node| {
+        if let LogicalPlan::TableScan(scan) = node {
+            tables.insert(scan.table_name.to_string());
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(Vec::from_iter(tables).join(", "))
+}

@@ -1,0 +1,173 @@
+//! Recognises aggregates, and the filters above them.
+
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use datafusion::physical_plan::aggregates::{
+    AggregateExec, AggregateInputMode, AggregateMode, AggregateOutputMode,
+};
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::{
+    ExecutionPlan, ExecutionPlanProperties, InputOrderMode, PlanProperties,
+};
+
+use super::fuse::{below_exchange, fuse, without_arranging};
+use super::restore::{Needs, whole_properties};
+use super::rewrite::{Candidate, Rewriter};
+use crate::codegen::AggregationSpec;
+use crate::exec::{Aggregate, AggregateSpec, CudaExec, Frame, Plan, Scope};
+
+/// The stages of the aggregate that `last` ends, last first, if they reach down to its rows.
+fn stages(last: &Plan) -> Option<Vec<&Plan>> {
+    let mut stages = vec![last];
+    let mut stage = last.downcast_ref::<AggregateExec>()?;
+    if stage.mode().output_mode() != AggregateOutputMode::Final {
+        return None;
+    }
+    while stage.mode().input_mode() == AggregateInputMode::Partial {
+        let mut below = without_arranging(stage.input());
+        while let Some(child) = below_exchange(below) {
+            below = child;
+        }
+        let earlier = below.downcast_ref::<AggregateExec>()?;
+        let names = |stage: &AggregateExec| {
+            Vec::from_iter(
+                stage
+                    .aggr_expr()
+                    .iter()
+                    .map(|call| call.field().data_type().clone()),
+            )
+        };
+        if earlier.mode().output_mode() != AggregateOutputMode::Partial
+            || names(earlier) != names(stage)
+        {
+            return None;
+        }
+        stages.push(below);
+        stage = earlier;
+    }
+    Some(stages)
+}
+
+/// The aggregate that takes what `first` takes, and gives what `last` gives.
+fn spec(first: &AggregateExec, last: &AggregateExec, is_sorted: bool) -> AggregateSpec {
+    let aggregation = AggregationSpec {
+        group_by: first.group_expr().clone(),
+        calls: first.aggr_expr().to_vec(),
+        filters: first.filter_expr().to_vec(),
+        reads_state: first.mode().input_mode() == AggregateInputMode::Partial,
+        writes_state: last.mode().output_mode() == AggregateOutputMode::Partial,
+        schema: last.schema(),
+    };
+    AggregateSpec {
+        aggregation,
+        is_sorted,
+        having: Vec::new(),
+    }
+}
+
+/// Whether the stage gives each group as soon as its rows end, and the device can too.
+fn streams(stage: &AggregateExec) -> bool {
+    *stage.input_order_mode() == InputOrderMode::Sorted
+        && stage.group_expr().is_single()
+        && !stage.group_expr().is_empty()
+        && stage.input().output_ordering().is_some()
+}
+
+impl Rewriter {
+    pub(super) fn aggregate(&mut self, node: &Plan) -> Result<Option<Plan>> {
+        let Some(last) = node.downcast_ref::<AggregateExec>() else {
+            return Ok(None);
+        };
+        let limit = last
+            .limit_options()
+            .filter(|limit| limit.descending().is_none() && last.aggr_expr().is_empty());
+        let mut candidate = Candidate::<Aggregate> {
+            spec: spec(last, last, streams(last)),
+            nodes: vec![node],
+            stock: Arc::clone(node),
+            input: last.input(),
+            scope: Scope::Partition,
+            properties: Arc::clone(node.properties()),
+            is_sorted: streams(last),
+            stops_early: limit
+                .filter(|_| !streams(last))
+                .map(|_| "it is a DISTINCT under a LIMIT, which the CPU stops early"),
+        };
+        if let Some(stages) = stages(node)
+            && let Some(first) = stages[stages.len() - 1].downcast_ref::<AggregateExec>()
+        {
+            // Sorted stages stay apart, so that each streams, if the device has their states.
+            let is_single = matches!(
+                last.mode(),
+                AggregateMode::Single | AggregateMode::SinglePartitioned
+            );
+            if streams(first)
+                && streams(last)
+                && spec(first, last, true).aggregation.can_stream(!is_single)
+            {
+                return self.place("aggregate", candidate);
+            }
+            // The device orders the rows of a call with ORDER BY itself.
+            let is_sorted_for_calls = first
+                .aggr_expr()
+                .iter()
+                .any(|call| !call.order_bys().is_empty());
+            candidate = Candidate {
+                spec: spec(first, last, false),
+                nodes: stages,
+                input: if is_sorted_for_calls {
+                    without_arranging(first.input())
+                } else {
+                    first.input()
+                },
+                scope: Scope::Whole,
+                properties: whole_properties(node, &[]),
+                is_sorted: false,
+                ..candidate
+            };
+        } else if *last.input_order_mode() != InputOrderMode::Linear && !streams(last) {
+            // A stage that must keep an order, and cannot stream, has that order restored.
+            let mut properties = PlanProperties::clone(node.properties());
+            let mut equivalences = properties.eq_properties.clone();
+            equivalences.clear_orderings();
+            properties = properties.with_eq_properties(equivalences);
+            candidate.properties = Arc::new(properties);
+        }
+        self.place("aggregate", candidate)
+    }
+
+    /// Fuses a filter, and the projections below it, into the aggregate that they follow.
+    pub(super) fn having(&mut self, node: &Plan) -> Result<Option<Plan>> {
+        let mut bottom = node;
+        while node.is::<FilterExec>()
+            && !bottom.is::<AggregateExec>()
+            && let [child] = bottom.children()[..]
+        {
+            bottom = child;
+        }
+        if !node.is::<FilterExec>() || !bottom.is::<AggregateExec>() {
+            return Ok(None);
+        }
+        let fused = fuse(node, Scope::Whole);
+        if !Arc::ptr_eq(&fused.source, bottom) {
+            return Ok(None);
+        }
+        let below = self.rewrite(bottom, Needs::default())?;
+        let Some(aggregate) = below
+            .downcast_ref::<CudaExec<Aggregate>>()
+            .filter(|aggregate| aggregate.is_whole())
+        else {
+            return Ok(None);
+        };
+        let frame = Frame {
+            properties: whole_properties(node, &[]),
+            stock: self.fallback(node),
+            ..aggregate.frame.clone()
+        };
+        Ok(aggregate
+            .followed_by(fused.steps, frame)
+            .ok()
+            .map(|fused| Arc::new(fused) as Plan))
+    }
+}

@@ -1,0 +1,156 @@
+//! Splits what lies below an operator into the work that its kernel takes on, and a source.
+
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use datafusion::physical_expr::Partitioning;
+use datafusion::physical_expr::expressions::{CaseExpr, Column};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::coop::CooperativeExec;
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::sorts::partitioned_topk::PartitionedTopKExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
+
+use crate::codegen::{Expr, Hoisted, Step, check};
+use crate::exec::{Plan, Scope};
+
+pub(super) struct Fused {
+    pub source: Plan,
+    pub steps: Vec<Step>,
+    /// A round robin that was passed, and that would spread the copying of a host source too.
+    pub spread: Option<Partitioning>,
+    /// The expressions that ended the fusion.
+    pub left_to_cpu: Vec<String>,
+}
+
+/// The child of a node that only moves rows between partitions.
+pub(super) fn below_exchange(plan: &Plan) -> Option<&Plan> {
+    let is_exchange = plan.is::<RepartitionExec>()
+        || plan.is::<CoalescePartitionsExec>()
+        || plan.is::<CooperativeExec>();
+    (is_exchange && plan.fetch().is_none()).then(|| plan.children()[0])
+}
+
+/// `plan` without the exchanges and full sorts at its top, for a parent that needs neither.
+pub(super) fn without_arranging(mut plan: &Plan) -> &Plan {
+    let mut below = plan;
+    loop {
+        let is_sort = plan.is::<SortExec>() || plan.is::<SortPreservingMergeExec>();
+        if (is_sort && plan.fetch().is_none()) || plan.is::<PartitionedTopKExec>() {
+            plan = plan.children()[0];
+            below = plan;
+        } else if let Some(child) = below_exchange(plan) {
+            plan = child;
+        } else {
+            return below;
+        }
+    }
+}
+
+/// The columns that `filter` passes on, unless it passes all.
+pub(super) fn projection_of(filter: &FilterExec) -> Option<Vec<Expr>> {
+    let schema = filter.input().schema();
+    let column = |index: &usize| Arc::new(Column::new(schema.field(*index).name(), *index)) as Expr;
+    Some(filter.projection().as_ref()?.iter().map(column).collect())
+}
+
+/// What a filter or a projection does, last step first.
+fn steps_of(plan: &Plan) -> Option<Vec<Step>> {
+    if let Some(projection) = plan.downcast_ref::<ProjectionExec>() {
+        let expressions = projection
+            .expr()
+            .iter()
+            .map(|column| Arc::clone(&column.expr));
+        return Some(vec![Step::Project(expressions.collect(), plan.schema())]);
+    }
+    let filter = plan
+        .downcast_ref::<FilterExec>()
+        .filter(|filter| filter.fetch().is_none())?;
+    let projection = projection_of(filter).map(|columns| Step::Project(columns, plan.schema()));
+    Some(
+        projection
+            .into_iter()
+            .chain([Step::Filter(Arc::clone(filter.predicate()))])
+            .collect(),
+    )
+}
+
+pub(super) fn fuse(plan: &Plan, scope: Scope) -> Fused {
+    let mut fused = Fused {
+        source: Arc::clone(plan),
+        steps: Vec::new(),
+        spread: None,
+        left_to_cpu: Vec::new(),
+    };
+    loop {
+        let source = &fused.source;
+        if let Some(steps) = steps_of(source) {
+            let schema = source.children()[0].schema();
+            let lacking = steps
+                .iter()
+                .flat_map(Step::computations)
+                .filter(|expr| check(expr, &schema).is_err());
+            fused.left_to_cpu.extend(lacking.map(ToString::to_string));
+            if !fused.left_to_cpu.is_empty() {
+                break;
+            }
+            fused.steps.extend(steps);
+        } else if scope == Scope::Partition || below_exchange(source).is_none() {
+            break;
+        } else if let Some(exchange) = source.downcast_ref::<RepartitionExec>()
+            && let spread @ Partitioning::RoundRobinBatch(_) = exchange.partitioning()
+        {
+            fused.spread = Some(spread.clone());
+        }
+        fused.source = Arc::clone(source.children()[0]);
+    }
+    fused.steps.reverse();
+    fused
+}
+
+/// Those of an operator's `expressions` that the device lacks, each with a column for its values
+/// that follows the columns of `input`.
+pub(super) fn hoisted(input: &Plan, expressions: Vec<(Expr, Option<Expr>)>) -> Vec<Hoisted> {
+    let (schema, mut hoisted) = (input.schema(), Vec::<Hoisted>::new());
+    for (expr, filter) in expressions {
+        let is_new = !hoisted
+            .iter()
+            .any(|other| *other.expr == *expr && other.filter == filter);
+        if is_new && !expr.is::<Column>() && check(&expr, &schema).is_err() {
+            let index = schema.fields().len() + hoisted.len();
+            hoisted.push(Hoisted {
+                expr,
+                filter,
+                column: Arc::new(Column::new(&format!("__cuda_{index}"), index)),
+            });
+        }
+    }
+    hoisted
+}
+
+/// A stock node that appends the `hoisted` columns. It lies above the filters of `input`, and keeps
+/// each expression's own guard, so none of them sees a row that it did not see before.
+pub(super) fn compute_on_host(input: Plan, hoisted: &[Hoisted]) -> Result<Plan> {
+    let schema = input.schema();
+    let fields = schema.fields().iter().enumerate();
+    let mut columns: Vec<(Expr, String)> = fields
+        .map(|(index, field)| {
+            (
+                Arc::new(Column::new(field.name(), index)) as Expr,
+                field.name().clone(),
+            )
+        })
+        .collect();
+    for Hoisted { expr, filter, .. } in hoisted.iter().cloned() {
+        let expr = match filter {
+            Some(filter) => Arc::new(CaseExpr::try_new(None, vec![(filter, expr)], None)?),
+            None => expr,
+        };
+        columns.push((expr, format!("__cuda_{}", columns.len())));
+    }
+    Ok(Arc::new(ProjectionExec::try_new(columns, input)?))
+}

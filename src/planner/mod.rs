@@ -1,0 +1,96 @@
+//! Finds the stock subplans that the device can run, replaces them, and records why.
+//!
+//! [`PinPlanner`] points scans at pins before DataFusion plans a query. [`CudaRule`] is the last
+//! physical rule, and sees the plan that would otherwise run.
+
+mod aggregate;
+mod explain;
+mod fuse;
+mod pins;
+mod placement;
+mod restore;
+mod rewrite;
+mod top_k;
+mod window;
+
+use std::sync::Arc;
+
+use datafusion::common::config::ConfigOptions;
+use datafusion::common::{Result, plan_err};
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
+
+use self::rewrite::Rewriter;
+use crate::config::{CudaOptions, Mode};
+use crate::device::Budget;
+use crate::exec::Plan;
+
+pub(crate) use explain::explain;
+pub(crate) use pins::PinPlanner;
+pub use placement::Placement;
+
+#[derive(Debug)]
+pub(crate) struct CudaRule {
+    budget: Arc<Budget>,
+}
+
+impl CudaRule {
+    pub fn new(budget: Arc<Budget>) -> Self {
+        Self { budget }
+    }
+}
+
+impl PhysicalOptimizerRule for CudaRule {
+    fn optimize(&self, stock: Plan, config: &ConfigOptions) -> Result<Plan> {
+        let options = CudaOptions::of(config);
+        if options.mode == Mode::Off && options.report.is_none() {
+            return Ok(stock);
+        }
+        let (mut plan, mut placements) =
+            Rewriter::run(&stock, options.gpu(&self.budget), &options)?;
+        if !Arc::ptr_eq(&plan, &stock)
+            && let Err(error) = SanityCheckPlan::new().optimize(Arc::clone(&plan), config)
+        {
+            log::debug!("a plan stays on the CPU: {error}");
+            plan = stock;
+            for placement in placements
+                .iter_mut()
+                .filter(|placement| placement.on_device)
+            {
+                placement.on_device = false;
+                placement.reason =
+                    "a node above it needs an order or a partitioning that the device cannot give"
+                        .into();
+            }
+        }
+        match (
+            &options.report,
+            placements.iter().find(|placement| !placement.on_device),
+        ) {
+            (Some(report), _) => *report.lock() = placements,
+            (
+                None,
+                Some(Placement {
+                    operator,
+                    detail,
+                    reason,
+                    ..
+                }),
+            ) if options.mode == Mode::Strict => {
+                return plan_err!(
+                    "cuda.mode is strict, and the {operator} {detail} would run on the CPU: {reason}"
+                );
+            }
+            (None, _) => {}
+        }
+        Ok(plan)
+    }
+
+    fn name(&self) -> &str {
+        "cuda"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,257 @@
+//! Points a query's scans at their pins, where a device node will read them.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::catalog::Session;
+use datafusion::common::Result;
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::datasource::{provider_as_source, source_as_provider};
+use datafusion::execution::context::QueryPlanner;
+use datafusion::logical_expr::utils::conjunction;
+use datafusion::logical_expr::{
+    Expr, LogicalPlan, LogicalPlanBuilder, TableProviderFilterPushDown, TableScan, WriteOp,
+};
+use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
+
+use crate::config::{CudaOptions, Mode};
+use crate::exec::{CudaScanExec, Plan, takes_device_input};
+use crate::pin::{Pin, PinProvider, Pins};
+
+/// Wraps the session's own planner.
+#[derive(Debug)]
+pub(crate) struct PinPlanner {
+    inner: Option<Arc<dyn QueryPlanner + Send + Sync>>,
+    pins: Arc<Pins>,
+}
+
+impl PinPlanner {
+    pub fn new(inner: Option<Arc<dyn QueryPlanner + Send + Sync>>, pins: Arc<Pins>) -> Self {
+        Self { inner, pins }
+    }
+
+    async fn plan(&self, plan: &LogicalPlan, session: &dyn Session) -> Result<Plan> {
+        match &self.inner {
+            Some(inner) => inner.create_physical_plan(plan, session).await,
+            None => {
+                DefaultPhysicalPlanner::default()
+                    .create_physical_plan(plan, session)
+                    .await
+            }
+        }
+    }
+
+    /// The current pins of the tables that `plan` scans. Those of the tables that it writes are dropped.
+    async fn pins_for(
+        &self,
+        plan: &LogicalPlan,
+        session: &dyn Session,
+    ) -> Result<HashMap<usize, Arc<Pin>>> {
+        self.pins.drop_stale(session).await;
+        let (mut scans, mut changes_rows) = (Vec::new(), false);
+        plan.apply_with_subqueries(|node| {
+            match node {
+                LogicalPlan::TableScan(scan) => scans.push((
+                    source_id(scan),
+                    scan.table_name.clone(),
+                    source_as_provider(&scan.source),
+                )),
+                LogicalPlan::Dml(write) => {
+                    let is_insert = matches!(write.op, WriteOp::Insert(_));
+                    changes_rows |= !is_insert;
+                    // Other writes happen when they are planned, under EXPLAIN too.
+                    if let Ok(target) = source_as_provider(&write.target)
+                        && !(is_insert && matches!(plan, LogicalPlan::Explain(_)))
+                    {
+                        self.pins.drop_written(session, &write.table_name, &target);
+                    }
+                }
+                _ => {}
+            }
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        let mut pins = HashMap::new();
+        if !changes_rows && CudaOptions::of(session.config_options()).mode != Mode::Off {
+            for (id, table, provider) in scans {
+                if let Ok(provider) = provider {
+                    pins.extend(
+                        self.pins
+                            .get(session, &table, &provider)
+                            .await
+                            .map(|pin| (id, pin)),
+                    );
+                }
+            }
+        }
+        Ok(pins)
+    }
+}
+
+#[async_trait]
+impl QueryPlanner for PinPlanner {
+    async fn create_physical_plan(
+        &self,
+        plan: &LogicalPlan,
+        session: &dyn Session,
+    ) -> Result<Plan> {
+        let pins = if self.pins.is_empty() {
+            HashMap::new()
+        } else {
+            self.pins_for(plan, session).await?
+        };
+        if pins.is_empty() {
+            return self.plan(plan, session).await;
+        }
+        // Only the physical plan shows whether a device node reads a scan. A scan that none reads
+        // goes back to its source, and the query is planned again.
+        let (query, mut redirect) = (
+            query_of(plan),
+            Redirect {
+                pins,
+                refused: BTreeSet::new(),
+                next_id: 0,
+            },
+        );
+        loop {
+            let trial = self.plan(&redirect.apply(query)?, session).await;
+            let refused = redirect.refused.len();
+            if let Ok(trial) = &trial {
+                refuse_unread(trial, &mut redirect.refused)?;
+            }
+            if redirect.refused.len() == refused {
+                return if std::ptr::eq(query, plan) {
+                    trial
+                } else {
+                    self.plan(&redirect.apply(plan)?, session).await
+                };
+            }
+        }
+    }
+}
+
+/// The part of a statement that can be planned without any effect.
+fn query_of(plan: &LogicalPlan) -> &LogicalPlan {
+    match plan {
+        LogicalPlan::Explain(explain) => query_of(&explain.plan),
+        LogicalPlan::Analyze(analyze) => query_of(&analyze.input),
+        LogicalPlan::Dml(write) => &write.input,
+        LogicalPlan::Copy(copy) => &copy.input,
+        query => query,
+    }
+}
+
+fn refuse_unread(plan: &Plan, refused: &mut BTreeSet<usize>) -> Result<()> {
+    refused.extend(plan.downcast_ref::<CudaScanExec>().map(|scan| scan.id));
+    plan.apply(|node| {
+        let scans = node
+            .children()
+            .into_iter()
+            .filter_map(|child| child.downcast_ref::<CudaScanExec>());
+        refused.extend(
+            scans
+                .filter(|_| !takes_device_input(node))
+                .map(|scan| scan.id),
+        );
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(())
+}
+
+fn source_id(scan: &TableScan) -> usize {
+    Arc::as_ptr(&scan.source).addr()
+}
+
+struct Redirect {
+    pins: HashMap<usize, Arc<Pin>>,
+    /// The numbers of the scans that keep their sources.
+    refused: BTreeSet<usize>,
+    next_id: usize,
+}
+
+impl Redirect {
+    fn apply(&mut self, plan: &LogicalPlan) -> Result<LogicalPlan> {
+        self.next_id = 0;
+        let redirected = plan
+            .clone()
+            .transform_up_with_subqueries(|node| match &node {
+                LogicalPlan::Aggregate(_) | LogicalPlan::Window(_) => {
+                    node.map_children(|child| self.below_operator(child))
+                }
+                LogicalPlan::Sort(sort) if sort.fetch.is_some() => {
+                    node.map_children(|child| self.below_operator(child))
+                }
+                _ => Ok(Transformed::no(node)),
+            });
+        Ok(redirected?.data)
+    }
+
+    fn below_operator(&mut self, plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+        match &plan {
+            LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) => {
+                plan.map_children(|child| self.below_operator(child))
+            }
+            LogicalPlan::TableScan(scan) => Ok(self
+                .scan(scan)?
+                .map_or(Transformed::no(plan), Transformed::yes)),
+            _ => Ok(Transformed::no(plan)),
+        }
+    }
+
+    fn scan(&mut self, scan: &TableScan) -> Result<Option<LogicalPlan>> {
+        let id = self.next_id;
+        self.next_id += 1;
+        let Some(pin) = self
+            .pins
+            .get(&source_id(scan))
+            .filter(|_| scan.fetch.is_none() && !self.refused.contains(&id))
+        else {
+            return Ok(None);
+        };
+        // A filter that the source promised to apply is nowhere else in the plan.
+        let support = scan
+            .source
+            .supports_filters_pushdown(&Vec::from_iter(&scan.filters))?;
+        let filters = scan
+            .filters
+            .iter()
+            .zip(support)
+            .filter(|(_, support)| *support == TableProviderFilterPushDown::Exact);
+        let filter = conjunction(filters.map(|(filter, _)| filter.clone()));
+        let schema = scan.source.schema();
+        let mut columns = scan
+            .projection
+            .clone()
+            .unwrap_or_else(|| (0..schema.fields().len()).collect());
+        let filtered = filter
+            .iter()
+            .flat_map(Expr::column_refs)
+            .map(|column| schema.index_of(&column.name));
+        for index in filtered.collect::<Result<BTreeSet<_>, _>>()? {
+            if !columns.contains(&index) {
+                columns.push(index);
+            }
+        }
+        let Some(provider) = PinProvider::new(pin, id, &columns) else {
+            return Ok(None);
+        };
+        let source = provider_as_source(Arc::new(provider));
+        let Some(filter) = filter else {
+            return Ok(Some(LogicalPlan::TableScan(TableScan {
+                source,
+                ..scan.clone()
+            })));
+        };
+        let filter = datafusion::logical_expr::expr_rewriter::unnormalize_col(filter);
+        let wanted = scan
+            .projected_schema
+            .columns()
+            .into_iter()
+            .map(Expr::Column);
+        LogicalPlanBuilder::scan(scan.table_name.clone(), source, Some(columns))?
+            .filter(filter)?
+            .project(wanted)?
+            .build()
+            .map(Some)
+    }
+}

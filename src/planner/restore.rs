@@ -1,0 +1,106 @@
+//! Gives a device node's parent the partitioning and the order that the stock node gave it.
+
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use datafusion::physical_expr::{Distribution, Partitioning, PhysicalSortExpr};
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::execution_plan::{EmissionType, SchedulingType};
+use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
+use datafusion::physical_plan::union::InterleaveExec;
+use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
+
+use crate::exec::Plan;
+
+/// What the nodes above rely on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Needs {
+    pub partitioning: bool,
+    pub order: bool,
+}
+
+impl Needs {
+    pub const ALL: Self = Self {
+        partitioning: true,
+        order: true,
+    };
+
+    /// Only one partition can be in the order of an `ORDER BY`.
+    pub fn of_root(root: &Plan) -> Self {
+        Self {
+            partitioning: false,
+            order: root.output_partitioning().partition_count() == 1,
+        }
+    }
+
+    /// What is needed of each child of `node`, of which `self` is needed.
+    pub fn of_children(self, node: &Plan) -> Vec<Self> {
+        let moves_rows = node.is::<RepartitionExec>()
+            || node.is::<CoalescePartitionsExec>()
+            || node.is::<SortPreservingMergeExec>();
+        let inherited = (self.partitioning && !moves_rows) || node.is::<InterleaveExec>();
+        let requirements = node.input_distribution_requirements();
+        let children = requirements
+            .per_child_distributions()
+            .zip(node.required_input_ordering())
+            .zip(node.maintains_input_order());
+        let needs = children.map(|((distribution, ordering), keeps_order)| Self {
+            partitioning: inherited
+                || !matches!(
+                    distribution,
+                    Distribution::UnspecifiedDistribution | Distribution::SinglePartition
+                ),
+            // A limit takes the first rows, and a sort may rely on an order that is already there.
+            order: ordering.is_some() || (keeps_order && self.order) || node.fetch().is_some(),
+        });
+        needs.collect()
+    }
+}
+
+/// The properties of a node that gives the rows of `stock`, in `order`, spread in no known way.
+pub(super) fn whole_properties(stock: &Plan, order: &[PhysicalSortExpr]) -> Arc<PlanProperties> {
+    let mut equivalences = stock.equivalence_properties().clone();
+    equivalences.clear_orderings();
+    equivalences.clear_per_partition_constants();
+    equivalences.add_ordering(order.iter().cloned());
+    let partitioning =
+        Partitioning::UnknownPartitioning(stock.output_partitioning().partition_count());
+    let properties = PlanProperties::new(
+        equivalences,
+        partitioning,
+        EmissionType::Final,
+        stock.boundedness(),
+    );
+    Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative))
+}
+
+pub(super) fn restore(mut plan: Plan, stock: &Plan, needs: Needs) -> Result<Plan> {
+    let partitioning = stock.output_partitioning();
+    if needs.partitioning
+        && matches!(
+            partitioning,
+            Partitioning::Hash(..) | Partitioning::Range(_)
+        )
+        && matches!(
+            plan.output_partitioning(),
+            Partitioning::UnknownPartitioning(_)
+        )
+    {
+        plan = Arc::new(RepartitionExec::try_new(plan, partitioning.clone())?);
+    }
+    if let Some(order) = stock.output_ordering().filter(|_| needs.order) {
+        for alternative in stock.equivalence_properties().oeq_class().iter() {
+            if !plan
+                .equivalence_properties()
+                .ordering_satisfy(alternative.clone())?
+            {
+                return Ok(Arc::new(
+                    SortExec::new(order.clone(), plan).with_preserve_partitioning(true),
+                ));
+            }
+        }
+    }
+    Ok(plan)
+}

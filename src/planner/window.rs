@@ -1,0 +1,188 @@
+//! Recognises a top-k of each group: `row_number()` or `rank()` under a filter that bounds it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::{Result, ScalarValue};
+use datafusion::functions_window::rank::rank_udwf;
+use datafusion::functions_window::row_number::row_number_udwf;
+use datafusion::logical_expr::Operator;
+use datafusion::physical_expr::expressions::{BinaryExpr, Column, Literal, lit};
+use datafusion::physical_expr::window::StandardWindowExpr;
+use datafusion::physical_expr::{PhysicalSortExpr, split_conjunction};
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowUDFExpr};
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
+
+use super::fuse::{below_exchange, projection_of, without_arranging};
+use super::restore::whole_properties;
+use super::rewrite::{Candidate, NodeId, Rewriter};
+use crate::codegen::{Expr, RankingSpec, Window};
+use crate::exec::{Plan, Scope, TopK, TopKSpec};
+
+/// The bounds that a plan's filters put on its windows.
+#[derive(Default)]
+pub(super) struct Windows {
+    bounds: HashMap<NodeId, usize>,
+    /// The filters that do nothing but bound a window, and that window.
+    filters: HashMap<NodeId, NodeId>,
+}
+
+impl Windows {
+    pub fn find(plan: &Plan) -> Result<Self> {
+        let mut windows = Self::default();
+        plan.apply(|node| {
+            if let Some(filter) = node.downcast_ref::<FilterExec>() {
+                let terms = split_conjunction(filter.predicate());
+                for (column, k, is_exact) in terms.iter().copied().filter_map(bound) {
+                    let Some(window) = window_of(filter.input(), column).map(NodeId::of) else {
+                        continue;
+                    };
+                    windows
+                        .bounds
+                        .entry(window)
+                        .and_modify(|other| *other = k.min(*other))
+                        .or_insert(k);
+                    if is_exact && terms.len() == 1 && filter.fetch().is_none() {
+                        windows.filters.insert(NodeId::of(node), window);
+                    }
+                }
+            }
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        Ok(windows)
+    }
+}
+
+/// If `term` passes no row whose rank is above some k: the rank's column, k, and whether it passes
+/// all other rows.
+fn bound(term: &Expr) -> Option<(usize, usize, bool)> {
+    let term = term.downcast_ref::<BinaryExpr>()?;
+    let (column, operator, limit) = match term.left().is::<Literal>() {
+        true => (term.right(), term.op().swap()?, term.left()),
+        false => (term.left(), *term.op(), term.right()),
+    };
+    let limit = Some(limit.downcast_ref::<Literal>()?.value())
+        .filter(|limit| limit.data_type().is_integer())?;
+    let ScalarValue::UInt64(Some(limit)) = limit.cast_to(&DataType::UInt64).ok()? else {
+        return None;
+    };
+    let (column, limit) = (
+        column.downcast_ref::<Column>()?.index(),
+        usize::try_from(limit).ok()?,
+    );
+    match operator {
+        Operator::LtEq => Some((column, limit, true)),
+        Operator::Lt => Some((column, limit.saturating_sub(1), true)),
+        Operator::Eq => Some((column, limit, limit <= 1)),
+        _ => None,
+    }
+}
+
+/// The window node whose only function gives `column` of `plan`.
+fn window_of(mut plan: &Plan, mut column: usize) -> Option<&Plan> {
+    loop {
+        if let Some(projection) = plan.downcast_ref::<ProjectionExec>() {
+            column = projection
+                .expr()
+                .get(column)?
+                .expr
+                .downcast_ref::<Column>()?
+                .index();
+            plan = projection.input();
+        } else if let Some(window) = plan.downcast_ref::<BoundedWindowAggExec>() {
+            return (window.window_expr().len() == 1
+                && column == window.input().schema().fields().len())
+            .then_some(plan);
+        } else {
+            plan = below_exchange(plan)?;
+        }
+    }
+}
+
+fn ranking(window: &BoundedWindowAggExec, k: usize) -> Option<RankingSpec> {
+    let call = &window.window_expr()[0];
+    let function = call
+        .as_any()
+        .downcast_ref::<StandardWindowExpr>()?
+        .get_standard_func_expr();
+    let function = function.as_any().downcast_ref::<WindowUDFExpr>()?.fun();
+    let keeps_ties = *function == rank_udwf();
+    if !keeps_ties && *function != row_number_udwf() {
+        return None;
+    }
+    // Any order of the groups is right, and the one that stock DataFusion has needs no restoring.
+    let stock_order = window
+        .input()
+        .output_ordering()
+        .map_or(&[][..], |order| order.as_ref());
+    let groups = call.partition_by().iter().map(|key| {
+        let ordered = stock_order
+            .iter()
+            .find(|other| *other.expr == **key)
+            .cloned();
+        ordered.unwrap_or_else(|| PhysicalSortExpr::new_default(Arc::clone(key)))
+    });
+    let order: Vec<_> = groups.chain(call.order_by().iter().cloned()).collect();
+    let window = Some(Window {
+        group_keys: call.partition_by().len(),
+        keeps_ties,
+    });
+    (!order.is_empty()).then_some(RankingSpec { order, k, window })
+}
+
+impl Rewriter {
+    pub(super) fn window(&mut self, node: &Plan) -> Result<Option<Plan>> {
+        let (Some(window), Some(&k)) = (
+            node.downcast_ref::<BoundedWindowAggExec>(),
+            self.windows.bounds.get(&NodeId::of(node)),
+        ) else {
+            return Ok(None);
+        };
+        let Some(ranking) = ranking(window, k) else {
+            return Ok(None);
+        };
+        let (schema, last) = (node.schema(), window.input().schema().fields().len());
+        let rank = Arc::new(Column::new(schema.field(last).name(), last));
+        let within_k = Arc::new(BinaryExpr::new(rank, Operator::LtEq, lit(k as u64)));
+        let candidate = Candidate::<TopK> {
+            properties: whole_properties(node, &ranking.order),
+            spec: TopKSpec {
+                ranking,
+                schema,
+                filter: None,
+            },
+            nodes: vec![node],
+            stock: Arc::new(FilterExec::try_new(within_k, Arc::clone(node))?),
+            input: without_arranging(window.input()),
+            scope: Scope::Whole,
+            is_sorted: false,
+            stops_early: None,
+        };
+        self.place("top-k", candidate)
+    }
+
+    /// `plan`, which is `node` over its new child, less a filter that the device has applied.
+    pub(super) fn without_bound(&self, node: &Plan, plan: Plan) -> Result<Plan> {
+        let is_applied = self
+            .windows
+            .filters
+            .get(&NodeId::of(node))
+            .is_some_and(|window| self.is_placed_on_device(*window));
+        let Some(filter) = plan.downcast_ref::<FilterExec>().filter(|_| is_applied) else {
+            return Ok(plan);
+        };
+        let (input, schema) = (Arc::clone(filter.input()), filter.schema());
+        let Some(columns) = projection_of(filter) else {
+            return Ok(input);
+        };
+        let names = schema.fields().iter().map(|field| field.name().clone());
+        Ok(Arc::new(ProjectionExec::try_new(
+            columns.into_iter().zip(names),
+            input,
+        )?))
+    }
+}

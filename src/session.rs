@@ -1,0 +1,127 @@
+//! Registration, and the Rust twins of the SQL functions.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::common::{Result, plan_datafusion_err};
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::prelude::{SessionConfig, SessionContext};
+
+use crate::config::CudaOptions;
+use crate::functions;
+use crate::pin::{PinnedTable, Pins};
+use crate::planner::{self, CudaRule, PinPlanner, Placement};
+use crate::primitives::Device;
+
+/// Adds the plugin to a session.
+pub trait CudaExt: Sized {
+    /// Registers the `cuda.*` settings, the `cuda_*` SQL functions and the planning rule. It does
+    /// not touch the GPU, and a second call changes nothing.
+    ///
+    /// On a builder, call it after `with_config` and `with_query_planner`. On a context, call it
+    /// before `PREPARE`.
+    fn with_cuda(self) -> Result<Self>;
+}
+
+impl CudaExt for SessionStateBuilder {
+    fn with_cuda(mut self) -> Result<Self> {
+        let config = self.config().get_or_insert_with(SessionConfig::new);
+        if config.get_extension::<Pins>().is_some() {
+            return Ok(self);
+        }
+        let pins = Arc::new(Pins::default());
+        config.set_extension(Arc::clone(&pins));
+        config
+            .options_mut()
+            .extensions
+            .insert(CudaOptions::default());
+        self.table_functions()
+            .get_or_insert_default()
+            .extend(functions::all());
+        let planner = PinPlanner::new(self.query_planner().take(), Arc::clone(&pins));
+        let rule = CudaRule::new(Arc::clone(&pins.budget));
+        Ok(self
+            .with_query_planner(Arc::new(planner))
+            .with_physical_optimizer_rule(Arc::new(rule)))
+    }
+}
+
+impl CudaExt for SessionContext {
+    fn with_cuda(self) -> Result<Self> {
+        let shared = self.state_ref();
+        let mut state = shared.write();
+        if pins_of(&state).is_err() {
+            let builder = SessionStateBuilder::new_from_existing(state.clone());
+            *state = builder
+                .with_session_id(state.session_id().to_owned())
+                .with_cuda()?
+                .build();
+        }
+        drop(state);
+        Ok(self)
+    }
+}
+
+/// What a session can do once it has the plugin.
+#[async_trait]
+pub trait CudaSessionExt {
+    /// Copies `columns` of `table` to device memory, or all of them if there are none. It replaces
+    /// an earlier pin of the table.
+    async fn cuda_pin(&self, table: &str, columns: &[&str]) -> Result<PinnedTable>;
+
+    /// Frees the device's copy of `table`, and says whether there was one.
+    async fn cuda_unpin(&self, table: &str) -> Result<bool>;
+
+    /// The tables that are pinned.
+    async fn cuda_tables(&self) -> Result<Vec<PinnedTable>>;
+
+    /// Where each aggregate and top-k of the query `sql` would run, and why. It executes nothing.
+    async fn cuda_explain(&self, sql: &str) -> Result<Vec<Placement>>;
+
+    /// Opens the GPU that `cuda.device` names. The error says what is missing.
+    async fn cuda_device(&self) -> Result<Device>;
+
+    /// The bytes of device memory that the session's pins and running queries hold.
+    fn cuda_memory_used(&self) -> Result<usize>;
+}
+
+#[async_trait]
+impl CudaSessionExt for SessionContext {
+    async fn cuda_pin(&self, table: &str, columns: &[&str]) -> Result<PinnedTable> {
+        let state = self.state();
+        pins_of(&state)?.pin(&state, table, columns).await
+    }
+
+    async fn cuda_unpin(&self, table: &str) -> Result<bool> {
+        let state = self.state();
+        pins_of(&state)?.unpin(&state, table).await
+    }
+
+    async fn cuda_tables(&self) -> Result<Vec<PinnedTable>> {
+        let state = self.state();
+        Ok(pins_of(&state)?.list(&state).await)
+    }
+
+    async fn cuda_explain(&self, sql: &str) -> Result<Vec<Placement>> {
+        let state = self.state();
+        planner::explain(&state, &*pins_of(&state)?, sql).await
+    }
+
+    async fn cuda_device(&self) -> Result<Device> {
+        let state = self.state();
+        pins_of(&state)?.gpu(&state).open().await
+    }
+
+    fn cuda_memory_used(&self) -> Result<usize> {
+        let pins = pins_of(&self.state_ref().read())?;
+        pins.forget_dropped();
+        Ok(pins.budget.used())
+    }
+}
+
+pub(crate) fn pins_of(state: &SessionState) -> Result<Arc<Pins>> {
+    let pins = state.config().get_extension::<Pins>();
+    pins.ok_or_else(|| {
+        plan_datafusion_err!("this session lacks the GPU plugin. Call `with_cuda()` on it first")
+    })
+}
