@@ -146,7 +146,10 @@ async fn run(job: &Job, tally: &Mutex<Tally>) -> Result {
             continue;
         };
         let is_plan = words(record).first().is_some_and(|word| word == "explain");
-        if is_plan && stock.run.is_ok() && outcome.run.is_ok() {
+        if let (Ok(_), Err(error)) = (&stock.run, &outcome.run) {
+            println!("FAILED {place}: {error}\n");
+            tally.lock().failures += 1;
+        } else if is_plan && stock.run.is_ok() {
             tally.lock().plan_text += 1;
         } else if in_off.is_err() {
             tally.lock().failed_in_off += 1;
