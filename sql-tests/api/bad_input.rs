@@ -134,7 +134,7 @@ pub async fn probe() -> Result {
         session.set("cuda.mode", mode)?;
         match session.run(sql).await {
             Ok(run) => println!("{name}: {:?}", run.sorted_rows()),
-            Err(error) => println!("{name}: {error}"),
+            Err(error) => println!("{name}: {}", error.to_string().replace('\n', " ")),
         }
     }
     Ok(())

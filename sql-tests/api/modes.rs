@@ -5,7 +5,7 @@ use datafusion::execution::SessionStateBuilder;
 use datafusion::functions_aggregate::min_max::max_udaf;
 use datafusion::functions_aggregate::sum::sum;
 use datafusion::logical_expr::{ColumnarValue, Volatility, create_udaf, create_udf};
-use datafusion::prelude::{SessionContext, col, lit};
+use datafusion::prelude::{SessionConfig, SessionContext, col, lit};
 use datafusion_cuda::{CudaExt, CudaSessionExt};
 use std::sync::Arc;
 
@@ -64,7 +64,7 @@ async fn off_gives_stock_plans_and_ignores_pins() -> Result {
     let session = Session::with(&[SMALL]).await?;
     session.take(Route::Pinned).await?;
     session.run("SET cuda.mode = 'off'").await?;
-    let config = session.ctx.copied_config();
+    let config = SessionConfig::new().with_target_partitions(4);
     let ctx = SessionContext::new_with_config(config);
     ctx.sql(SMALL).await?;
     let stock = Session { ctx };

@@ -188,10 +188,11 @@ async fn a_new_literal_compiles_nothing() -> Result {
         )
     };
     for route in Route::BOTH {
-        session.same_by(route, &sql(2)).await?;
-        // No earlier run has used this literal, so a cache on disk cannot hide a compile.
+        session.same_by(route, &sql(1_000_003)).await?;
+        // No earlier run has used this literal, so a cache on disk cannot hide a compile. It is as
+        // wide as the first, because a literal's width chooses the arithmetic.
         let run = session
-            .same_by(route, &sql(rand::random_range(3..u32::MAX)))
+            .same_by(route, &sql(rand::random_range(1 << 20..1 << 30)))
             .await?;
         assert!(run.metric("compile_time") < 30_000_000, "{run}");
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::catalog::TableProvider;
+use datafusion::common::TableReference;
 use datafusion::datasource::{MemTable, TableType};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
@@ -224,15 +225,19 @@ impl Session {
     /// Unpins all tables, or pins those that are not pinned yet.
     pub async fn take(&self, route: Route) -> Result {
         let pinned = self.pinned().await?;
+        if route == Route::Streamed {
+            for name in &pinned {
+                self.ctx.cuda_unpin(name).await?;
+            }
+            return Ok(());
+        }
         let catalog = self.ctx.catalog("datafusion").ok_or("no catalog")?;
         let schema = catalog.schema("public").ok_or("no schema")?;
         for name in schema.table_names() {
-            let quoted = format!("\"{}\"", name.replace('"', "\"\""));
             let is_view = schema.table_type(&name).await? == Some(TableType::View);
-            match (route, pinned.contains(&name)) {
-                (Route::Streamed, true) => drop(self.ctx.cuda_unpin(&quoted).await?),
-                (Route::Pinned, false) if !is_view => drop(self.ctx.cuda_pin(&quoted, &[]).await?),
-                _ => {}
+            let name = TableReference::bare(name).to_quoted_string();
+            if !is_view && !pinned.contains(&name) {
+                self.ctx.cuda_pin(&name, &[]).await?;
             }
         }
         Ok(())
