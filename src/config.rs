@@ -101,7 +101,11 @@ impl ExtensionOptions for CudaOptions {
                     .then(|| SessionContext::parse_capacity_limit("cuda.memory_limit", value).ok());
                 self.memory_limit = Some((
                     value.to_owned(),
-                    bytes.flatten().ok_or(()).map_err(invalid)?,
+                    bytes
+                        .flatten()
+                        .filter(|bytes| *bytes < usize::MAX)
+                        .ok_or(())
+                        .map_err(invalid)?,
                 ));
             }
             _ => {

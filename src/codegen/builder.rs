@@ -394,8 +394,9 @@ impl Builder {
         let first = self.argument_words;
         let value = self.scalar(&literal.data_type(), first, valid)?;
         self.argument(Argument::Scalar(value.kind, literal.clone()));
-        // Ranges are coarse, so that a new constant seldom changes the source.
-        let integer = super::program::integer_of(literal);
+        // A range changes the source, so only wide decimals get one, which saves them 128-bit
+        // arithmetic, and it is coarse.
+        let integer = super::program::integer_of(literal).filter(|_| value.kind == Kind::I128);
         let ranges = [Kind::I16, Kind::I32, Kind::I64]
             .into_iter()
             .filter_map(Kind::range);

@@ -168,6 +168,15 @@ impl Pins {
         let (held, skipped): (Vec<usize>, Vec<usize>) =
             chosen.partition(|index| Layout::plain(schema.field(*index)).is_some());
 
+        if let (None, Some(index)) = (held.first(), skipped.first()) {
+            let field = schema.field(*index);
+            return plan_err!(
+                "the GPU holds none of the columns of {name:?}: {:?} has the type {}",
+                field.name(),
+                field.data_type()
+            );
+        }
+
         let gpu = self.gpu(state);
         gpu.open().await?;
         self.drop_stale(state).await;

@@ -59,12 +59,15 @@ impl Needs {
     }
 }
 
-/// The properties of a node that gives the rows of `stock`, in `order`, spread in no known way.
-pub(super) fn whole_properties(stock: &Plan, order: &[PhysicalSortExpr]) -> Arc<PlanProperties> {
+/// The properties of a node that gives the rows of `stock`, in each of `orders`, spread in no known way.
+pub(super) fn whole_properties(
+    stock: &Plan,
+    orders: &[&[PhysicalSortExpr]],
+) -> Arc<PlanProperties> {
     let mut equivalences = stock.equivalence_properties().clone();
     equivalences.clear_orderings();
     equivalences.clear_per_partition_constants();
-    equivalences.add_ordering(order.iter().cloned());
+    equivalences.add_orderings(orders.iter().map(|order| order.to_vec()));
     let partitioning =
         Partitioning::UnknownPartitioning(stock.output_partitioning().partition_count());
     let properties = PlanProperties::new(
@@ -88,7 +91,12 @@ pub(super) fn restore(mut plan: Plan, stock: &Plan, needs: Needs) -> Result<Plan
             Partitioning::UnknownPartitioning(_)
         )
     {
-        plan = Arc::new(RepartitionExec::try_new(plan, partitioning.clone())?);
+        let exchange = RepartitionExec::try_new(plan, partitioning.clone())?;
+        plan = Arc::new(if needs.order {
+            exchange.with_preserve_order()
+        } else {
+            exchange
+        });
     }
     if let Some(order) = stock.output_ordering().filter(|_| needs.order) {
         for alternative in stock.equivalence_properties().oeq_class().iter() {

@@ -31,7 +31,7 @@ fn candidate<'a>(
     let filter = sort.dynamic_expressions_produced().pop();
     let filter = filter.and_then(|filter| (filter as Arc<dyn Any + Send + Sync>).downcast().ok());
     Ok(Candidate {
-        properties: whole_properties(&stock, &order),
+        properties: whole_properties(&stock, &[&order]),
         spec: TopKSpec {
             ranking: RankingSpec {
                 order,

@@ -146,10 +146,12 @@ impl Rewriter {
             return Ok(None);
         };
         let (schema, last) = (node.schema(), window.input().schema().fields().len());
-        let rank = Arc::new(Column::new(schema.field(last).name(), last));
+        let rank: Expr = Arc::new(Column::new(schema.field(last).name(), last));
+        let mut by_rank = ranking.order[..window.window_expr()[0].partition_by().len()].to_vec();
+        by_rank.push(PhysicalSortExpr::new_default(Arc::clone(&rank)).nulls_last());
         let within_k = Arc::new(BinaryExpr::new(rank, Operator::LtEq, lit(k as u64)));
         let candidate = Candidate::<TopK> {
-            properties: whole_properties(node, &ranking.order),
+            properties: whole_properties(node, &[&ranking.order, &by_rank]),
             spec: TopKSpec {
                 ranking,
                 schema,

@@ -102,13 +102,16 @@ impl Function {
     }
 
     /// Whether the device reads and writes DataFusion's partial state of the function.
-    pub fn has_state(self, is_scalar: bool) -> bool {
-        match self {
-            Self::First | Self::Last | Self::Any | Self::Median | Self::Percentile => false,
-            // With groups, that state is plain sums, which have lost the digits that ours keep.
-            Self::Statistic(Statistic::Correlation) => is_scalar,
-            _ => true,
-        }
+    pub fn has_state(self) -> bool {
+        !matches!(
+            self,
+            Self::First | Self::Last | Self::Any | Self::Median | Self::Percentile
+        )
+    }
+
+    /// Whether that state keeps all the digits that the device's accumulator has.
+    pub fn has_exact_state(self) -> bool {
+        self.has_state() && self != Self::Statistic(Statistic::Correlation)
     }
 
     pub fn sorts_values(self) -> bool {
@@ -253,12 +256,15 @@ fn average(call: &mut Call) -> Lowered<Finish> {
         call.total(&value, &counts, words),
         counter(call, &[value], 0)?,
     );
-    let (writes_state, data_type) = (call.writes_state, call.outputs[0].clone());
+    let (writes_state, is_scalar, data_type) =
+        (call.writes_state, call.is_scalar, call.outputs[0].clone());
     Ok(Box::new(move |group| {
         let (count, valid) = (group.word(at), group.is_present(Some(at)));
         if writes_state {
+            // Stock DataFusion takes a group with a valid count to have values.
+            let count_valid = valid.clone().filter(|_| !is_scalar);
             return Ok(vec![
-                Value::new(&DataType::UInt64, count, None)?,
+                Value::new(&DataType::UInt64, count, count_valid)?,
                 total.value(group, &sum_type, valid)?,
             ]);
         }

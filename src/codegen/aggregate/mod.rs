@@ -52,7 +52,7 @@ impl AggregationSpec {
     pub fn can_stream(&self, in_stages: bool) -> bool {
         self.calls.iter().all(|call| {
             let is_simple = |function: Function| {
-                !function.sorts_values() && (function.has_state(false) || !in_stages)
+                !function.sorts_values() && (function.has_exact_state() || !in_stages)
             };
             !call.is_distinct() && Function::of(call).is_ok_and(is_simple)
         })
@@ -208,7 +208,7 @@ impl Stages<'_> {
         let is_scalar = spec.group_by.is_true_no_grouping();
         let mut state = Vec::new();
         if spec.reads_state || spec.writes_state {
-            if expr.is_distinct() || !function.has_state(is_scalar) {
+            if expr.is_distinct() || !function.has_state() {
                 return Err(Unsupported(format!(
                     "the device lacks the partial state of {}",
                     expr.name()

@@ -85,11 +85,26 @@ pub(super) fn known() -> impl Iterator<Item = (Arc<AggregateUDF>, Statistic)> {
     .into_iter()
 }
 
+impl Moment {
+    /// The two variables of a co-moment.
+    fn variables(sum: usize) -> [usize; 2] {
+        [sum / 2, sum.div_ceil(2)]
+    }
+}
+
 impl Statistic {
+    /// Whether DataFusion's state holds sums of values and of products, in place of each moment.
+    fn has_plain_sums(self, is_scalar: bool) -> bool {
+        self == Self::Correlation && !is_scalar
+    }
+
     /// The columns of DataFusion's state that follow the count.
-    fn state(self) -> &'static [Moment] {
+    fn state(self, is_scalar: bool) -> &'static [Moment] {
         use Moment::*;
         match self {
+            _ if self.has_plain_sums(is_scalar) => {
+                &[Mean(0), Mean(1), Comoment(1), Comoment(0), Comoment(2)]
+            }
             Self::Variance { .. } => &[Mean(0), Comoment(0)],
             Self::Covariance { .. } => &[Mean(0), Mean(1), Comoment(1)],
             Self::Correlation => &[Mean(0), Comoment(0), Mean(1), Comoment(2), Comoment(1)],
@@ -104,19 +119,18 @@ pub(super) fn accumulate(call: &mut Call, statistic: Statistic) -> Lowered<Finis
     } else {
         2
     };
-    let arguments = call.arguments.clone();
+    let (arguments, is_scalar) = (call.arguments.clone(), call.is_scalar);
+    let (state, has_plain_sums) = (
+        statistic.state(is_scalar),
+        statistic.has_plain_sums(is_scalar),
+    );
     let (count, counts) = match call.reads_state {
         true => (call.argument(0)?.code, call.counts(&arguments[..1])),
         false => ("1".to_owned(), call.counts(&arguments)),
     };
     let column = |moment: Moment| {
         let index = match moment {
-            _ if call.reads_state => {
-                1 + statistic
-                    .state()
-                    .iter()
-                    .position(|other| *other == moment)?
-            }
+            _ if call.reads_state => 1 + state.iter().position(|other| *other == moment)?,
             Moment::Mean(variable) => variable,
             Moment::Comoment(_) => return None,
         };
@@ -124,7 +138,15 @@ pub(super) fn accumulate(call: &mut Call, statistic: Statistic) -> Lowered<Finis
             .get(index)
             .map(|value| format!("(f64){}", value.code))
     };
-    let float = |moment| column(moment).unwrap_or_else(|| "0.0".into());
+    let column = |moment| column(moment).unwrap_or_else(|| "0.0".into());
+    let float = |moment| match moment {
+        _ if !(call.reads_state && has_plain_sums) => column(moment),
+        Moment::Mean(_) => format!("{} / (f64){count}", column(moment)),
+        Moment::Comoment(sum) => {
+            let [a, b] = Moment::variables(sum).map(|variable| column(Moment::Mean(variable)));
+            format!("{} - {a} * ({b} / (f64){count})", column(moment))
+        }
+    };
     let mut words = vec![count.clone()];
     words.extend((0..variables).map(|i| {
         format!(
@@ -138,17 +160,22 @@ pub(super) fn accumulate(call: &mut Call, statistic: Statistic) -> Lowered<Finis
     );
     let at = call.cell(Operation::Moments(variables), &counts, words);
 
-    let (writes_state, is_scalar) = (call.writes_state, call.is_scalar);
+    let writes_state = call.writes_state;
     Ok(Box::new(move |group| {
         let mut moments = Moments::read(group, at, variables);
         if !writes_state {
             return Ok(vec![moments.finish(statistic, is_scalar)?]);
         }
-        let mut state = vec![Value::new(&DataType::UInt64, moments.count.clone(), None)?];
-        for moment in statistic.state() {
-            state.push(Value::new(&DataType::Float64, moments.get(*moment), None)?);
+        let mut columns = vec![Value::new(&DataType::UInt64, moments.count.clone(), None)?];
+        for &moment in state {
+            let code = if has_plain_sums {
+                moments.plain_sum(moment)
+            } else {
+                moments.get(moment)
+            };
+            columns.push(Value::new(&DataType::Float64, code, None)?);
         }
-        Ok(state)
+        Ok(columns)
     }))
 }
 
@@ -180,13 +207,27 @@ impl<'a, 'b> Moments<'a, 'b> {
         let call = match moment {
             Moment::Mean(i) => format!("mean({}, {i})", self.words),
             Moment::Comoment(sum) => {
-                format!("comoment({}, {}, {})", self.words, sum / 2, sum.div_ceil(2))
+                let [i, j] = Moment::variables(sum);
+                format!("comoment({}, {i}, {j})", self.words)
             }
         };
         self.group.builder.variable(
             Kind::F64,
             format!("sql::Moments<{}>::{call}", self.variables),
         )
+    }
+
+    fn plain_sum(&mut self, moment: Moment) -> String {
+        let (own, count) = (self.get(moment), self.count.clone());
+        let code = match moment {
+            Moment::Mean(_) => format!("{own} * (f64){count}"),
+            Moment::Comoment(sum) => {
+                let [a, b] =
+                    Moment::variables(sum).map(|variable| self.get(Moment::Mean(variable)));
+                format!("{own} + {a} * {b} * (f64){count}")
+            }
+        };
+        self.group.builder.variable(Kind::F64, code)
     }
 
     fn finish(&mut self, statistic: Statistic, is_scalar: bool) -> Lowered<Value> {
