@@ -121,14 +121,25 @@ async fn a_division_by_zero_frees_its_memory() -> Result {
 /// Prints what each use of the device comes to. The libraries load once in a process, so the tests
 /// below run this in a child.
 pub async fn probe() -> Result {
+    // The sums are the small table's, from enough rows for `auto` to want the device.
+    let large = "CREATE TABLE large AS SELECT value % 3 AS k, \
+        CASE WHEN value < 100 THEN value END AS v FROM range(10000000)";
     let session = Session::with(&[SMALL]).await?;
+    // With a usable card, nothing is to be warned of, and the small table will do.
+    let large_sums = match session.ctx.cuda_device().await {
+        Ok(_) => SUMS,
+        Err(_) => session
+            .run(large)
+            .await
+            .map(|_| "SELECT k, sum(v) FROM large GROUP BY k")?,
+    };
     for (name, mode, sql) in [
         ("auto", "auto", SUMS),
         ("always", "always", SUMS),
         ("strict", "strict", SUMS),
         ("pin", "auto", "SELECT rows FROM cuda_pin('t')"),
-        ("auto again", "auto", SUMS),
-        ("auto once more", "auto", SUMS),
+        ("auto again", "auto", large_sums),
+        ("auto once more", "auto", large_sums),
         ("off", "off", SUMS),
     ] {
         session.set("cuda.mode", mode)?;

@@ -91,6 +91,7 @@ async fn sorted_input_is_reduced_by_key_and_keeps_its_order() -> Result {
         "t",
         table.with_sort_order(vec![vec![col("k").sort(true, false)]]),
     )?;
+    session.set("datafusion.optimizer.prefer_existing_sort", true)?;
     let sql = format!("{AGGREGATES} ORDER BY k");
     for partitions in [1, 4] {
         session.set_partitions(partitions)?;
