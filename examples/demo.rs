@@ -93,7 +93,7 @@ async fn demo(options: Options) -> Result<()> {
 
     println!("\n{sql}\n");
     let cpu = Run::new(&ctx, sql).await?;
-    let cpu_ms = median_ms(&ctx, sql, RUNS).await?;
+    let (cpu_ms, _) = median_ms(&ctx, sql, RUNS).await?;
     let mut times = format!("{:<20}{cpu_ms:>10.1} ms\n", "CPU, from Parquet");
     let shown = if device.is_ok() {
         set_mode(&ctx, "always").await?;
@@ -155,13 +155,13 @@ async fn on_gpu(
     cpu: &Run,
     cpu_ms: f64,
 ) -> Result<(Run, String)> {
-    let run = Run::new(ctx, sql).await?;
+    Run::new(ctx, sql).await?;
+    let (ms, run) = median_ms(ctx, sql, RUNS).await?;
     let verdict = if run.checksum()?.matches(&cpu.checksum()?) {
         "the same answer"
     } else {
         "OTHER ROWS: right only if the query leaves ties open, or is random"
     };
-    let ms = median_ms(ctx, sql, RUNS).await?;
     let line = format!("{label:<20}{ms:>10.1} ms{:>8.1}x  {verdict}\n", cpu_ms / ms);
     Ok((run, line))
 }

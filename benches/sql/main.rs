@@ -1,9 +1,12 @@
 //! Times SQL workloads on stock DataFusion and on the device. Prints CSV, with notes on stderr.
 
 mod checksum;
+mod everyday;
+mod first_use;
 mod plan;
 mod timing;
 mod tpch;
+mod tpch_queries;
 mod upload;
 mod workload;
 
@@ -26,7 +29,7 @@ use workload::{Case, Workload};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-#[derive(Parser)]
+#[derive(Clone, Parser)]
 struct Options {
     /// Workload files (`*.sql`; the project's own by default), and filters: only the cases whose
     /// names hold one of those run. The upload's case is `upload`.
@@ -56,7 +59,16 @@ struct Options {
     /// A setting for the device's session, such as `cuda.memory_limit=8G`.
     #[arg(long = "set", value_name = "KEY=VALUE")]
     settings: Vec<String>,
-    /// Prints the plan of one more run, with its metrics.
+    /// Times these everyday situations instead of the workloads; all of them, if none is named.
+    #[arg(long, value_delimiter = ',', num_args = 0..)]
+    everyday: Option<Vec<everyday::Situation>>,
+    /// The timed runs of each TPC-H query under `--everyday`.
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    tpch_runs: u32,
+    /// Makes this one of the fresh processes that time a first use.
+    #[arg(long, hide = true)]
+    first_use: Option<Route>,
+    /// Prints the plan of the last run, with its metrics.
     #[arg(long)]
     analyze: bool,
     /// Passed by `cargo bench`.
@@ -76,6 +88,12 @@ enum Route {
     Pinned,
 }
 
+impl Route {
+    fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
 #[tokio::main]
 async fn main() -> ExitCode {
     env_logger::init();
@@ -90,27 +108,9 @@ async fn main() -> ExitCode {
 
 impl Options {
     async fn run(&self) -> Result<()> {
-        let (files, filters): (Vec<_>, Vec<_>) = self
-            .files_and_filters
-            .iter()
-            .partition(|name| name.ends_with(".sql"));
-        let wants = |name: &str| filters.is_empty() || filters.iter().any(|f| name.contains(*f));
-        let wants_upload = wants("upload") && (files.is_empty() || !filters.is_empty());
-        let mut workloads = Vec::new();
-        let files: Vec<_> = files.iter().map(PathBuf::from).collect();
-        for file in if files.is_empty() {
-            workload::own_files()
-        } else {
-            files
-        } {
-            let mut workload = Workload::read(&file)?;
-            workload.cases.retain(|case| wants(&case.name));
-            workloads.extend((!workload.cases.is_empty()).then_some(workload));
+        if let Some(route) = self.first_use {
+            return first_use::in_fresh_process(self, route).await;
         }
-        if workloads.is_empty() && !wants_upload {
-            return exec_err!("no case has such a name");
-        }
-
         let ctx = SessionContext::new_with_config(self.config());
         let partitions = ctx.state().config().target_partitions();
         let device = self.with_plugin(&ctx).await?.cuda_device().await?;
@@ -120,13 +120,10 @@ impl Options {
             self.scale
         );
         println!("case,path,median_ms");
-        let mut failures = 0;
-        for workload in &workloads {
-            failures += self.measure(workload).await?;
-        }
-        if wants_upload {
-            upload::measure(self.scale, self.runs).await?;
-        }
+        let failures = match &self.everyday {
+            Some(situations) => everyday::measure(self, situations).await,
+            None => self.measure_files().await?,
+        };
         eprintln!(
             "page-locked memory held: {} bytes",
             device.page_locked_bytes()
@@ -135,6 +132,42 @@ impl Options {
             0 => Ok(()),
             _ => exec_err!("{failures} runs failed, and have no time"),
         }
+    }
+
+    fn wants(&self, case: &str) -> bool {
+        let filters = self
+            .files_and_filters
+            .iter()
+            .filter(|name| !name.ends_with(".sql"));
+        filters.clone().count() == 0 || filters.into_iter().any(|filter| case.contains(filter))
+    }
+
+    /// Times the workload files and the upload, and returns the number of failures.
+    async fn measure_files(&self) -> Result<usize> {
+        let files = self
+            .files_and_filters
+            .iter()
+            .filter(|name| name.ends_with(".sql"));
+        let mut files: Vec<_> = files.map(PathBuf::from).collect();
+        let only_files = !files.is_empty() && files.len() == self.files_and_filters.len();
+        let wants_upload = self.wants("upload") && !only_files;
+        if files.is_empty() {
+            files = workload::own_files();
+        }
+        let workloads = files.iter().map(|file| Workload::read(file));
+        let workloads = workloads.collect::<Result<Vec<_>>>()?;
+        let mut cases = workloads.iter().flat_map(|workload| &workload.cases);
+        if !wants_upload && !cases.any(|case| self.wants(&case.name)) {
+            return exec_err!("no case has such a name");
+        }
+        let mut failures = 0;
+        for workload in workloads {
+            failures += self.measure(workload).await?;
+        }
+        if wants_upload {
+            upload::measure(self.scale, self.runs).await?;
+        }
+        Ok(failures)
     }
 
     fn config(&self) -> SessionConfig {
@@ -157,7 +190,11 @@ impl Options {
     }
 
     /// Times one workload, and returns the number of failures.
-    async fn measure(&self, workload: &Workload) -> Result<usize> {
+    async fn measure(&self, mut workload: Workload) -> Result<usize> {
+        workload.cases.retain(|case| self.wants(&case.name));
+        if workload.cases.is_empty() {
+            return Ok(0);
+        }
         let stock = SessionContext::new_with_config(self.config());
         let tables = workload.load(&stock, self.scale).await?;
         let folder = tempfile::tempdir()?;
@@ -179,7 +216,7 @@ impl Options {
             if self.paths.contains(&Route::Stock) {
                 let ms = match self.stock_runs.unwrap_or(self.runs) {
                     0 => first_ms,
-                    runs => median_ms(&stock, sql, runs).await?,
+                    runs => median_ms(&stock, sql, runs).await?.0,
                 };
                 println!("{name},stock,{ms:.3}");
             }
@@ -193,9 +230,8 @@ impl Options {
                 Route::Pinned => pin(&ctx, &tables, &sizes).await?,
                 Route::Stock | Route::Auto => {}
             }
-            let path = format!("{route:?}").to_lowercase();
             for (case, (schema, answer)) in workload.cases.iter().zip(&answers) {
-                let label = format!("{},{path}", case.name);
+                let label = format!("{},{}", case.name, route.name());
                 match self
                     .time(&ctx, &label, &case.sql, route, (schema, answer))
                     .await
@@ -219,21 +255,30 @@ impl Options {
         route: Route,
         (schema, answer): (&SchemaRef, &Checksum),
     ) -> Result<f64> {
+        let check = |run: &Run| {
+            if run.plan.schema() != *schema || !run.checksum()?.matches(answer) {
+                return exec_err!("the answer is not stock DataFusion's");
+            }
+            Ok(())
+        };
+        let launches = |run: &Run| plan::metric(&run.plan, "kernel_launches");
         let first = Run::new(ctx, sql).await?;
-        if first.plan.schema() != *schema || !first.checksum()?.matches(answer) {
-            return exec_err!("the answer is not stock DataFusion's");
-        }
-        let on_device = plan::metric(&first.plan, "kernel_launches") > 0;
+        check(&first)?;
+        let (first_ms, began_on_device) = (first.ms, launches(&first) > 0);
+        drop(first);
+        let (ms, last) = median_ms(ctx, sql, self.runs).await?;
+        let on_device = launches(&last) > 0;
         if route == Route::Streamed && !on_device {
             return exec_err!("no kernel ran");
         }
+        // In `auto`, the first run may have been stock's, while the device warmed up.
+        if on_device && !began_on_device {
+            check(&last)?;
+        }
         let place = if on_device { "device" } else { "CPU" };
-        eprintln!("{label}: first run {:.1} ms, on the {place}", first.ms);
-        drop(first);
-        let ms = median_ms(ctx, sql, self.runs).await?;
+        eprintln!("{label}: on the {place}; the first run took {first_ms:.1} ms");
         if self.analyze {
-            let run = Run::new(ctx, sql).await?;
-            let plan = DisplayableExecutionPlan::with_metrics(run.plan.as_ref());
+            let plan = DisplayableExecutionPlan::with_metrics(last.plan.as_ref());
             eprintln!("{}", plan.indent(false));
         }
         Ok(ms)
@@ -244,12 +289,9 @@ async fn pin(ctx: &SessionContext, tables: &[String], arrow_bytes: &[usize]) -> 
     for (table, arrow_bytes) in tables.iter().zip(arrow_bytes) {
         let start = Instant::now();
         let pin = ctx.cuda_pin(table, &[]).await?;
-        eprintln!(
-            "pinned {table}: {} rows in {:.0} ms, {} bytes against {arrow_bytes} in Arrow",
-            pin.rows,
-            ms_since(start),
-            pin.bytes
-        );
+        println!("pin_{table},pinned,{:.3}", ms_since(start));
+        let (rows, bytes) = (pin.rows, pin.bytes);
+        eprintln!("pinned {table}: {rows} rows, {bytes} bytes against {arrow_bytes} in Arrow");
     }
     Ok(())
 }

@@ -49,7 +49,7 @@ pub async fn measure(scale: f64, runs: u32) -> Result<()> {
         return exec_err!("the upload's sum is wrong");
     }
     let bytes = metric(&first.plan, "bytes_to_device");
-    let ms = median_ms(&ctx, SQL, runs).await?;
+    let (ms, _) = median_ms(&ctx, SQL, runs).await?;
     println!("upload,streamed,{ms:.3}");
     eprintln!(
         "upload: {:.1} GB/s, {bytes} bytes in batches of {BATCH_ROWS} rows on {PARTITIONS} partitions",

@@ -10,7 +10,7 @@ use datafusion::prelude::SessionContext;
 use crate::tpch;
 
 const FOLDER: &str = "benches/workloads";
-const TPCH_SCALE_FACTOR: f64 = 10.0;
+pub const TPCH_SCALE_FACTOR: f64 = 10.0;
 
 pub struct Case {
     pub name: String,
@@ -32,6 +32,10 @@ impl Workload {
     pub fn read(path: &Path) -> Result<Self> {
         let text = std::fs::read_to_string(path)
             .map_err(|error| exec_datafusion_err!("cannot read {}: {error}", path.display()))?;
+        Ok(Self::parse(&text))
+    }
+
+    pub fn parse(text: &str) -> Self {
         let lines = text.lines().map(str::trim);
         let lines = lines.filter(|line| !line.starts_with("--"));
         let code: String = lines.flat_map(|line| [line, "\n"]).collect();
@@ -49,7 +53,7 @@ impl Workload {
                 None => setup.push(statement.into()),
             }
         }
-        Ok(Self { setup, cases })
+        Self { setup, cases }
     }
 
     /// Makes the tables that the cases read, and returns their names. One that the file does not

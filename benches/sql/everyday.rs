@@ -1,0 +1,116 @@
+//! What users meet beside the large single-table workloads, where the device may well not help.
+
+use std::time::Instant;
+
+use clap::ValueEnum;
+use datafusion::common::Result;
+
+use crate::workload::{TPCH_SCALE_FACTOR, Workload, own_files};
+use crate::{Options, Route, first_use, tpch_queries};
+
+const SMALL_ROWS: f64 = 1e3;
+const MICRO_ROWS: f64 = 1e8;
+/// Queries that take a millisecond can afford more runs, and need them.
+const SMALL_RUNS: u32 = 21;
+const SORTED_ROWS: f64 = 5e7;
+const SORTED_FILES: u64 = 25;
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Situation {
+    /// The cases of `micro.sql`, on 1,000 rows.
+    Small,
+    /// Sorted Parquet files that a top-k or a filter prunes, and a join on them.
+    Pruned,
+    /// A fresh process's first query, and a new query shape with and without the disk cache.
+    FirstUse,
+    /// 100 million pinned rows, and ten times as many.
+    Billion,
+    /// All 22 TPC-H queries at scale factor 10.
+    Tpch,
+}
+
+/// Returns the number of failures.
+pub async fn measure(options: &Options, mut situations: &[Situation]) -> usize {
+    if situations.is_empty() {
+        situations = Situation::value_variants();
+    }
+    let mut options = options.clone();
+    options.paths.retain(|&route| route != Route::Streamed);
+    let mut failures = 0;
+    for situation in situations {
+        let (start, options) = (Instant::now(), options.clone());
+        let outcome = match situation {
+            Situation::Small => small(options).await,
+            Situation::Pruned => pruned(options).await,
+            Situation::FirstUse => first_use::measure(&options).map(|()| 0),
+            Situation::Billion => billion(options).await,
+            Situation::Tpch => tpch(options).await,
+        };
+        failures += outcome.unwrap_or_else(|error| {
+            eprintln!("{situation:?} FAILED: {error}");
+            1
+        });
+        eprintln!("{situation:?} took {:.1?}", start.elapsed());
+    }
+    failures
+}
+
+async fn small(mut options: Options) -> Result<usize> {
+    let mut workload = Workload::read(&own_files()[0])?;
+    for case in &mut workload.cases {
+        case.name.insert_str(0, "small_");
+    }
+    options.scale = SMALL_ROWS / MICRO_ROWS;
+    (options.runs, options.stock_runs) = (options.runs.max(SMALL_RUNS), None);
+    options.measure(workload).await
+}
+
+async fn pruned(mut options: Options) -> Result<usize> {
+    let folder = tempfile::tempdir()?;
+    let location = folder.path().display().to_string().replace('\'', "''");
+    let rows_a_file = ((SORTED_ROWS * options.scale) as u64 / SORTED_FILES).max(100);
+    let mut text = String::new();
+    for file in 0..SORTED_FILES {
+        let (start, end) = (file * rows_a_file, (file + 1) * rows_a_file);
+        text += &format!(
+            "COPY (SELECT value AS ts, value * 7919 % 1000 AS k, value * 48271 % 1000003 AS v \
+             FROM range({start}, {end})) TO '{location}/{file:02}.parquet';\n"
+        );
+    }
+    let recent = SORTED_FILES * rows_a_file - rows_a_file / 10;
+    text += &format!(
+        "CREATE EXTERNAL TABLE events STORED AS PARQUET LOCATION '{location}/';
+         CREATE TABLE kinds AS SELECT value AS k, value % 10 AS family FROM range(0, 1000);
+         /*pruned_first_10*/ SELECT ts, v FROM events ORDER BY ts LIMIT 10;
+         /*pruned_last_10*/ SELECT ts, v FROM events ORDER BY ts DESC LIMIT 10;
+         /*pruned_filter*/ SELECT k, sum(v) FROM events WHERE ts >= {recent} GROUP BY k;
+         /*pruned_join*/ SELECT family, sum(v) FROM events JOIN kinds USING (k)
+           WHERE ts >= {recent} GROUP BY family;
+         /*whole_join*/ SELECT family, sum(v) FROM events JOIN kinds USING (k) GROUP BY family;"
+    );
+    options.parquet = false;
+    options.measure(Workload::parse(&text)).await
+}
+
+async fn billion(mut options: Options) -> Result<usize> {
+    options.paths.retain(|&route| route != Route::Auto);
+    options.stock_runs = Some(0);
+    let mut failures = 0;
+    for (size, rows) in [("rows_100m", 100_000_000), ("rows_1b", 1_000_000_000)] {
+        let text = format!(
+            "CREATE TABLE {size} AS SELECT CAST(random() * 1000 AS BIGINT) * 79190000171 AS k,
+               CAST(random() * 4e18 AS BIGINT) AS v FROM range({rows});
+             /*{size}_sum*/ SELECT sum(v) FROM {size};
+             /*{size}_group_1k*/ SELECT k, sum(v) FROM {size} GROUP BY k;
+             /*{size}_top_10*/ SELECT v, k FROM {size} ORDER BY v, k LIMIT 10;"
+        );
+        failures += options.measure(Workload::parse(&text)).await?;
+    }
+    Ok(failures)
+}
+
+async fn tpch(mut options: Options) -> Result<usize> {
+    options.runs = options.tpch_runs;
+    let workload = tpch_queries::workload(TPCH_SCALE_FACTOR * options.scale);
+    options.measure(workload).await
+}

@@ -1,0 +1,97 @@
+//! Times what happens only once, in fresh processes with kernel caches of their own.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use datafusion::common::{Result, exec_err};
+use datafusion::prelude::SessionContext;
+use datafusion_cuda::CudaSessionExt;
+
+use crate::timing::{Run, median, set_mode};
+use crate::workload::Workload;
+use crate::{Options, Route, plan};
+
+const TABLE_AND_QUERIES: &str = "
+    CREATE TABLE t AS SELECT value * 7919 % 100003 * 79190000171 AS k,
+      value * 48271 % 1000003 AS v FROM range(20000000);
+    /*earlier*/ SELECT v, count(*) AS n FROM t GROUP BY v ORDER BY n, v LIMIT 1;
+    /*timed*/ SELECT k, sum(v) AS s FROM t WHERE v > 9 GROUP BY k ORDER BY s DESC, k LIMIT 10;";
+const MOST_ROUNDS: u32 = 3;
+
+pub fn measure(options: &Options) -> Result<()> {
+    let cases = [
+        "first_query,stock",
+        "first_query,auto",
+        "new_shape_compiled,pinned",
+        "new_shape_from_disk,pinned",
+        "new_shape_again,pinned",
+    ];
+    let mut rounds = Vec::new();
+    for _ in 0..options.runs.min(MOST_ROUNDS) {
+        let (empty, cache) = (tempfile::tempdir()?, tempfile::tempdir()?);
+        let [stock, _] = child(options, Route::Stock, empty.path())?;
+        let [auto, _] = child(options, Route::Auto, empty.path())?;
+        let [compiled, _] = child(options, Route::Pinned, cache.path())?;
+        let [from_disk, again] = child(options, Route::Pinned, cache.path())?;
+        rounds.push([stock, auto, compiled, from_disk, again]);
+    }
+    for (index, case) in cases.iter().enumerate() {
+        let times = rounds.iter().map(|round| round[index]);
+        println!("{case},{:.3}", median(times.collect()));
+    }
+    Ok(())
+}
+
+/// The times of a fresh process's first and second runs of the query.
+fn child(options: &Options, route: Route, cache: &Path) -> Result<[f64; 2]> {
+    let output = Command::new(std::env::current_exe()?)
+        .args(["--first-use", &route.name()])
+        .args(["--scale", &options.scale.to_string()])
+        .args(["--partitions", &options.partitions.unwrap_or(0).to_string()])
+        .args(
+            options
+                .settings
+                .iter()
+                .flat_map(|setting| ["--set", setting]),
+        )
+        .env("DATAFUSION_CUDA_CACHE", cache)
+        // Recent versions of NVRTC have a cache too.
+        .env("CUDA_CACHE_DISABLE", "1")
+        .stderr(Stdio::inherit())
+        .output()?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    let times: Vec<f64> = text.split_whitespace().flat_map(str::parse).collect();
+    match times[..] {
+        [first, second] if output.status.success() => Ok([first, second]),
+        _ => exec_err!("the fresh process failed: {}", output.status),
+    }
+}
+
+pub async fn in_fresh_process(options: &Options, route: Route) -> Result<()> {
+    let workload = Workload::parse(TABLE_AND_QUERIES);
+    let (earlier, timed) = (&workload.cases[0].sql, &workload.cases[1].sql);
+    let stock = SessionContext::new_with_config(options.config());
+    workload.load(&stock, options.scale).await?;
+    let ctx = match route {
+        Route::Stock => stock.clone(),
+        _ => options.with_plugin(&stock).await?,
+    };
+    if route == Route::Pinned {
+        // The device is open and has run another query, so only the shape is new.
+        set_mode(&ctx, "strict").await?;
+        ctx.cuda_pin("t", &[]).await?;
+        Run::new(&ctx, earlier).await?;
+    }
+    let runs = [Run::new(&ctx, timed).await?, Run::new(&ctx, timed).await?];
+    let answer = Run::new(&stock, timed).await?.checksum()?;
+    for run in runs {
+        if !run.checksum()?.matches(&answer) {
+            return exec_err!("the answer is not stock DataFusion's");
+        }
+        if route == Route::Pinned && plan::metric(&run.plan, "kernel_launches") == 0 {
+            return exec_err!("no kernel ran");
+        }
+        println!("{}", run.ms);
+    }
+    Ok(())
+}
