@@ -80,6 +80,7 @@ async fn bad_arguments() -> Result {
         )?;
     }
     assert!(session.pinned().await?.is_empty());
+    session.run("DROP TABLE lists").await?;
 
     let plain = datafusion::prelude::SessionContext::new();
     let error = plain.cuda_tables().await.err().ok_or("no error")?;

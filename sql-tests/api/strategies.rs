@@ -91,10 +91,14 @@ async fn sorted_input_is_reduced_by_key_and_keeps_its_order() -> Result {
         "t",
         table.with_sort_order(vec![vec![col("k").sort(true, false)]]),
     )?;
+    // With several partitions, stock keeps the order only under these settings.
     session.set("datafusion.optimizer.prefer_existing_sort", true)?;
+    session.set("datafusion.optimizer.repartition_file_scans", false)?;
     let sql = format!("{AGGREGATES} ORDER BY k");
     for partitions in [1, 4] {
         session.set_partitions(partitions)?;
+        let stock = session.run_stock(&sql).await?;
+        assert_eq!(stock.count("SortExec"), 0, "{stock}");
         let streamed = session.same_by(Route::Streamed, &sql).await?;
         streamed.ensure_counted(&["strategy_reduce_by_key"])?;
         assert_eq!(streamed.count("SortExec"), 0, "{streamed}");

@@ -6,7 +6,7 @@ use datafusion::arrow::compute::{
 };
 use datafusion::arrow::datatypes::{DataType, Float64Type};
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, SkipType};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, SkipType, col};
 
 use super::{Result, Run, cells, ensure};
 
@@ -52,10 +52,10 @@ pub async fn answers(stock: &SessionState, expected: &Run, actual: &Run) -> Resu
                 Err(unordered) => difference = unordered,
             }
         }
-        if choice.allows(stock, &rows, inexact).await? {
-            return Ok(Agreement::Ties);
+        match choice.intruder(stock, &rows, inexact).await? {
+            None => Result::Ok(Agreement::Ties),
+            Some(intruder) => Err(format!("{difference}\n{intruder}").into()),
         }
-        Err(difference)
     };
     compared.await.map_err(|e| format!("{e}\n{actual}").into())
 }
@@ -214,19 +214,17 @@ impl Choice {
                 other,
             ),
         };
-        let keys = match sorted {
-            LogicalPlan::Sort(sort) => &sort.expr[..],
-            _ => &[],
-        };
-        for (index, key) in keys.iter().enumerate() {
-            outputs.push(key.expr.clone().alias(format!("sort key {index}")));
+        let mut keys = Vec::new();
+        let mut candidates = unlimited.clone();
+        if let LogicalPlan::Sort(sort) = sorted {
+            for (index, key) in sort.expr.iter().enumerate() {
+                let name = format!("sort_key_{index}");
+                outputs.push(key.expr.clone().alias(&name));
+                keys.push(key.with_expr(col(name)));
+            }
+            let rows = LogicalPlanBuilder::from(sort.input.clone());
+            candidates = rows.project(outputs)?.sort(keys.clone())?.build()?;
         }
-        let candidates = match keys {
-            [] => unlimited.clone(),
-            _ => LogicalPlanBuilder::from(sorted.clone())
-                .project(outputs)?
-                .build()?,
-        };
         Ok(Self {
             candidates,
             sort_keys: keys.len(),
@@ -234,8 +232,13 @@ impl Choice {
         })
     }
 
-    /// Whether each row is a different one of the candidates that tie for its position.
-    async fn allows(self, stock: &SessionState, rows: &Rows, inexact: bool) -> Result<bool> {
+    /// Describes a row that is not one of the candidates that tie for its position, or repeats one.
+    async fn intruder(
+        self,
+        stock: &SessionState,
+        rows: &Rows,
+        inexact: bool,
+    ) -> Result<Option<String>> {
         let mut candidates = Rows::new(&Run::new(stock, self.candidates).await?)?;
         let keys = candidates.columns.split_off(rows.columns.len());
         let ties = match self.sort_keys {
@@ -255,10 +258,16 @@ impl Choice {
             chosen.sort();
             offered.sort();
             let mut offered = offered.iter();
-            if !chosen.iter().all(|row| offered.any(|other| other == row)) {
-                return Ok(false);
+            if let Some(row) = chosen
+                .iter()
+                .find(|&row| !offered.any(|other| other == row))
+            {
+                let key = cells::rows_of(&keys, candidates.len)?.swap_remove(tie.start);
+                return Ok(Some(format!(
+                    "Rows {tie:?} tie at {key:?}, and none is {row:.600}"
+                )));
             }
         }
-        Ok(true)
+        Ok(None)
     }
 }

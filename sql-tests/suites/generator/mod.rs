@@ -149,6 +149,9 @@ async fn compare(session: &Session, route: Route, sql: &str) -> Result<Vec<&'sta
     let (expected, run) = match (session.run_stock(sql).await, session.run(sql).await) {
         (Ok(expected), Ok(run)) => (expected, run),
         (Ok(_), Err(error)) => return Err(error.into()),
+        (Err(error), _) if error.to_string().starts_with("SanityCheckPlan") => {
+            return Ok(vec!["not compared: stock refuses its own plan"]);
+        }
         (Err(error), Ok(_)) => return Err(format!("only stock fails: {error}").into()),
         (Err(expected), Err(error)) => {
             // Which row fails first is open, so the values in the messages may differ.
