@@ -1,6 +1,5 @@
 // Entries that are split by hash into parts, each in a region of its own.
 #pragma once
-#include "group_tuning.cuh"
 #include "hash_table.cuh"
 
 // An entry, aligned for the widest loads and stores that its size allows.

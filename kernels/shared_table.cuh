@@ -1,6 +1,5 @@
 // A block's own hash table, in dynamic shared memory. The program defines KEYS_FIT_IN_TAGS.
 #pragma once
-#include "group_tuning.cuh"
 #include "hash_table.cuh"
 #include "row_batch.cuh"
 

@@ -1,6 +1,30 @@
-// Two row programs that move long strings, from wherever they lie, into one new heap.
+// Row programs that make the views of a heap, and that move long strings into one new heap.
 #pragma once
 #include "text.cuh"
+
+// Makes the views of strings that follow each other in a heap.
+struct ViewsOfEnds {
+  const u64* ends;
+  const u8* heap;
+  sql::Text* views;
+  typedef sql::Text Output;
+  struct Raw {
+    u64 start, end;
+  };
+
+  INLINE Raw load(u64 row) const { return {row ? ends[row - 1] : 0, ends[row]}; }
+
+  INLINE bool eval(const Raw& raw, u64, Output& text) const {
+    const u64 length = raw.end - raw.start;
+    // `word` reads from an address, whatever the length.
+    const sql::Text bytes = {length, (u64)(heap + raw.start)};
+    text.head = length | (length ? bytes.word(0) << 32 : 0);
+    text.tail = !bytes.is_inline() ? bytes.tail : length > 4 ? bytes.word(4) : 0;
+    return true;
+  }
+
+  INLINE void store(u64 row, const Output& text) const { views[row] = text; }
+};
 
 // Views that lie `step` words apart.
 struct Views {

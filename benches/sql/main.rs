@@ -12,7 +12,7 @@ mod workload;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
 use datafusion::arrow::array::{Array, AsArray, RecordBatch};
@@ -25,6 +25,8 @@ use datafusion_cuda::{CudaExt, CudaSessionExt};
 use checksum::Checksum;
 use timing::{Run, median_ms, ms_since, set_mode};
 use workload::{Case, Workload};
+
+const MOST_WARM_UP: Duration = Duration::from_secs(30);
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -265,18 +267,28 @@ impl Options {
         let first = Run::new(ctx, sql).await?;
         check(&first)?;
         let (first_ms, began_on_device) = (first.ms, launches(&first) > 0);
+        // In `auto`, stock runs while the device warms up. `--everyday first-use` times that.
+        let (mut warming, start) = (
+            plan::metric(&first.plan, "strategy_stock") > 0,
+            Instant::now(),
+        );
         drop(first);
+        while warming && start.elapsed() < MOST_WARM_UP {
+            warming = plan::metric(&Run::new(ctx, sql).await?.plan, "strategy_stock") > 0;
+        }
         let (ms, last) = median_ms(ctx, sql, self.runs).await?;
         let on_device = launches(&last) > 0;
         if route == Route::Streamed && !on_device {
             return exec_err!("no kernel ran");
         }
-        // In `auto`, the first run may have been stock's, while the device warmed up.
         if on_device && !began_on_device {
             check(&last)?;
         }
         let place = if on_device { "device" } else { "CPU" };
-        eprintln!("{label}: on the {place}; the first run took {first_ms:.1} ms");
+        eprintln!(
+            "{label}: on the {place}; the first run took {first_ms:.1} ms; planning takes {:.2} ms",
+            last.planning_ms
+        );
         if self.analyze {
             let plan = DisplayableExecutionPlan::with_metrics(last.plan.as_ref());
             eprintln!("{}", plan.indent(false));

@@ -14,6 +14,8 @@ pub struct Run {
     pub plan: Arc<dyn ExecutionPlan>,
     pub batches: Vec<RecordBatch>,
     pub ms: f64,
+    /// The part of `ms` before the plan was executed.
+    pub planning_ms: f64,
     ordered: bool,
 }
 
@@ -22,9 +24,11 @@ impl Run {
         let start = Instant::now();
         let (state, logical) = ctx.sql(sql).await?.into_parts();
         let plan = state.create_physical_plan(&logical).await?;
+        let planning_ms = ms_since(start);
         let batches = collect(plan.clone(), state.task_ctx()).await?;
         Ok(Self {
             ms: ms_since(start),
+            planning_ms,
             plan,
             batches,
             ordered: is_ordered(&logical),

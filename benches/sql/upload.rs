@@ -12,7 +12,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use crate::plan::metric;
-use crate::timing::{Run, median_ms, set_mode};
+use crate::timing::{Run, median, set_mode};
 
 const PARTITIONS: usize = 16;
 const BATCH_ROWS: usize = 8192;
@@ -49,7 +49,13 @@ pub async fn measure(scale: f64, runs: u32) -> Result<()> {
         return exec_err!("the upload's sum is wrong");
     }
     let bytes = metric(&first.plan, "bytes_to_device");
-    let (ms, _) = median_ms(&ctx, SQL, runs).await?;
+    // Planning walks all the batches several times, and is no part of the upload.
+    let mut times = Vec::new();
+    for _ in 0..runs {
+        let run = Run::new(&ctx, SQL).await?;
+        times.push(run.ms - run.planning_ms);
+    }
+    let ms = median(times);
     println!("upload,streamed,{ms:.3}");
     eprintln!(
         "upload: {:.1} GB/s, {bytes} bytes in batches of {BATCH_ROWS} rows on {PARTITIONS} partitions",

@@ -8,6 +8,7 @@ use datafusion::logical_expr::{ColumnarValue, Volatility, create_udaf, create_ud
 use datafusion::prelude::{SessionConfig, SessionContext, col, lit};
 use datafusion_cuda::{CudaExt, CudaSessionExt};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{SMALL, SMALL_SUMS, SUMS, table};
 use crate::harness::{Result, Route, Run, Session, ensure_says, trials};
@@ -19,6 +20,7 @@ trials![
     off_gives_stock_plans_and_ignores_pins,
     auto_keeps_small_host_data_on_the_cpu,
     auto_runs_pinned_data_on_the_device,
+    auto_runs_stock_until_its_kernels_are_loaded,
     always_falls_back_and_strict_refuses,
     settings_are_listed_and_private_to_a_session,
     dataframes_run_on_the_device,
@@ -96,6 +98,30 @@ async fn auto_runs_pinned_data_on_the_device() -> Result {
     session.same_by(Route::Pinned, SUMS).await?;
     let top = "SELECT k, v FROM t ORDER BY v LIMIT 10";
     session.same_by(Route::Pinned, top).await.map(drop)
+}
+
+async fn auto_runs_stock_until_its_kernels_are_loaded() -> Result {
+    let session = Session::new("auto")?;
+    session.run(&table(2_000_000, 10)).await?;
+    // No other test has these kernels.
+    let sql = "SELECT k % 7 AS r, bit_xor(v % 11 + k) AS x FROM t GROUP BY r ORDER BY x, r LIMIT 3";
+    let mut run = session.same(sql).await?;
+    assert!(!run.used_device(), "{run}");
+    while run.metric("strategy_stock") > 0 {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        run = session.same(sql).await?;
+    }
+    assert!(
+        run.used_device() && run.metric("compile_time") < 1000,
+        "{run}"
+    );
+    for light in ["SELECT sum(v) FROM t", "SELECT v FROM t ORDER BY v LIMIT 9"] {
+        ensure_says(
+            &session.ctx.cuda_explain(light).await?[0].reason,
+            &["Pin the table"],
+        )?;
+    }
+    Ok(())
 }
 
 async fn always_falls_back_and_strict_refuses() -> Result {

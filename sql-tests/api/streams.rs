@@ -32,6 +32,7 @@ trials![
     many_top_ks_at_once_with_some_dropped,
     the_dynamic_filter_prunes_parquet,
     page_locked_memory_is_bounded,
+    narrow_values_cross_the_link_narrow,
     a_single_threaded_runtime_suffices,
 ];
 
@@ -232,6 +233,34 @@ async fn page_locked_memory_is_bounded() -> Result {
     assert!(run.metric("bytes_to_device") > LIMIT, "{run}");
     let held = session.ctx.cuda_device().await?.page_locked_bytes();
     assert!((1..=LIMIT).contains(&held), "{held} bytes are page-locked");
+    Ok(())
+}
+
+async fn narrow_values_cross_the_link_narrow() -> Result {
+    const ROWS: usize = 40_000;
+    let session = Session::new("strict")?;
+    session.set_partitions(1)?;
+    for (value, data_type, most_bytes) in [
+        ("value % 100 - 50", "Int32", 1),
+        ("value * 1000 - 4000000000000000000", "Int64", 4),
+        ("value % 100 - 50", "Decimal128(38, 0)", 2),
+        ("NULLIF(value % 100, 7)", "Float32", 5),
+        ("'id' || (value % 10)", "Utf8View", 1),
+        ("'id' || (value % 10)", "Utf8", 5),
+        ("repeat('é', value % 9)", "LargeUtf8", 12),
+        ("repeat('ab', value % 9)", "BinaryView", 16),
+    ] {
+        let table = format!(
+            "CREATE OR REPLACE TABLE t AS SELECT arrow_cast({value}, '{data_type}') AS k FROM range({ROWS})"
+        );
+        session.run(&table).await?;
+        let sql = "SELECT k, count(*) FROM t GROUP BY k";
+        let bytes = session
+            .same_by(Route::Streamed, sql)
+            .await?
+            .metric("bytes_to_device");
+        assert!(bytes < ROWS * most_bytes + 1000, "{bytes} for {data_type}");
+    }
     Ok(())
 }
 

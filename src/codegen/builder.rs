@@ -13,7 +13,7 @@ use datafusion::physical_expr::split_conjunction;
 
 use super::program::{Argument, PASSED_WORDS, Program, Slot, argument_word};
 use super::replay::{Evaluation, Trace};
-use super::value::{Value, kind_of};
+use super::value::{Value, converted, is_small, kind_of};
 use super::{Expr, Hoisted, Input, Lowered, Step, Unsupported, expression, resolve};
 use crate::column::{Dictionary, Encoding, Kind, Layout, Range};
 use crate::device::Buffer;
@@ -191,7 +191,7 @@ impl Builder {
             )
         });
         let mut value = match &layout.encoding {
-            Encoding::Plain => Value::new(&layout.data_type, stored, None)?,
+            Encoding::Plain => self.value(&layout.data_type, stored, None)?,
             Encoding::Narrow(range) => self.widen(&layout.data_type, *range, &stored)?,
             Encoding::Dictionary(dictionary) => {
                 self.look_up(&layout.data_type, dictionary, &stored)?
@@ -207,7 +207,7 @@ impl Builder {
         let kind = kind_of(data_type)?;
         let low = self.word(range.least as u64);
         let code = if kind != Kind::I128 {
-            format!("({})({low} + {distance})", kind.name())
+            format!("{low} + {distance}")
         } else if range.is_within(Range::new(i64::MIN.into(), i64::MAX.into())) {
             format!("(i64)({low} + {distance})")
         } else {
@@ -267,7 +267,10 @@ impl Builder {
 
     /// A variable that holds `code`. The same code gives the same variable.
     pub fn variable(&mut self, kind: Kind, code: impl AsRef<str>) -> String {
-        self.variable_of(kind.name(), code)
+        match is_small(kind) {
+            true => self.variable_of("i32", converted(kind, code.as_ref())),
+            false => self.variable_of(kind.name(), code),
+        }
     }
 
     /// As [`Self::variable`], for any C++ type.
@@ -439,7 +442,7 @@ impl Builder {
             Kind::F64 => format!("bit_cast<f64>({words})"),
             Kind::I128 => format!("sql::from_words({words})"),
             Kind::I256 | Kind::Text => format!("{{{words}}}"),
-            _ => format!("({})({words})", kind.name()),
+            _ => words,
         };
         self.value(data_type, code, valid)
     }

@@ -11,7 +11,7 @@ use super::value::Value;
 use super::{Input, Lowered};
 use crate::column::{DeviceBatch, DeviceColumn, Encoding, Layout};
 use crate::device::Stream;
-use crate::primitives::{compact, for_each};
+use crate::primitives::{compact, compact_source, for_each, for_each_source};
 
 #[derive(Debug)]
 pub(crate) struct Materialize {
@@ -85,6 +85,14 @@ impl Materialize {
 
     pub fn layouts(&self) -> Vec<Option<Layout>> {
         self.layouts.iter().cloned().map(Some).collect()
+    }
+
+    /// The source of the kernel that [`Self::run`] launches.
+    pub fn source(&self) -> String {
+        match self.drops_rows {
+            true => compact_source(self.program.code()),
+            false => for_each_source(self.program.code()),
+        }
     }
 
     /// Queues the program over `entries`, if it reads any, and else over `batch`.

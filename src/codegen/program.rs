@@ -119,6 +119,10 @@ pub(crate) struct Program {
 }
 
 impl Program {
+    pub fn code(&self) -> &RowCode {
+        &self.code
+    }
+
     /// The input columns that the program reads.
     pub fn columns(&self) -> impl Iterator<Item = usize> {
         self.arguments.iter().filter_map(|argument| match argument {

@@ -10,8 +10,8 @@ use crate::column::{Dictionary, Kind, Range};
 pub(crate) struct Value {
     pub data_type: DataType,
     pub kind: Kind,
-    /// A C++ variable of the kind's type. On a null or excluded row it holds anything, except that
-    /// text is always safe to read.
+    /// A C++ variable of the kind's type, or an `i32` if that [`is_small`]. On a null or excluded
+    /// row it holds anything, except that text is always safe to read.
     pub code: String,
     /// A C++ `bool` that is false where the value is null, unless it never is.
     pub valid: Option<String>,
@@ -54,4 +54,17 @@ impl Value {
 
 pub(super) fn kind_of(data_type: &DataType) -> Lowered<Kind> {
     Kind::of(data_type).ok_or_else(|| Unsupported::of_type(data_type))
+}
+
+/// Whether `kind` is an integer that no arithmetic may be done in: see `sql::wrapped`.
+pub(super) fn is_small(kind: Kind) -> bool {
+    matches!(kind, Kind::I8 | Kind::I16 | Kind::U8 | Kind::U16)
+}
+
+/// C++ that wraps the integer `code` to `kind`.
+pub(super) fn converted(kind: Kind, code: &str) -> String {
+    match is_small(kind) {
+        true => format!("sql::wrapped<{}>({code})", kind.name()),
+        false => format!("({})({code})", kind.name()),
+    }
 }

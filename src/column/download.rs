@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use bytemuck::Pod;
 use datafusion::arrow::array::{
-    Array, ArrayData, ArrayRef, BinaryViewArray, BooleanArray, RecordBatch, RecordBatchOptions,
-    make_array, new_null_array,
+    Array, ArrayData, ArrayRef, BinaryViewArray, BooleanArray, MAX_INLINE_VIEW_LEN, RecordBatch,
+    RecordBatchOptions, StringArray, make_array, new_null_array,
 };
-use datafusion::arrow::buffer::{self, BooleanBuffer, NullBuffer};
+use datafusion::arrow::buffer::{
+    BooleanBuffer, Buffer, MutableBuffer, NullBuffer, OffsetBuffer, ScalarBuffer,
+};
 use datafusion::arrow::compute::{CastOptions, cast_with_options};
-use datafusion::arrow::datatypes::{ArrowNativeType, DataType, SchemaRef};
+use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::Result;
 
 use super::batch::DeviceBatch;
@@ -32,22 +33,11 @@ pub(crate) fn download(
         return Ok(Vec::new());
     }
     let mut columns = Vec::new();
-    for (index, field) in schema.fields().iter().enumerate() {
-        let Some(column) = (Source {
-            stream,
-            batch,
-            index,
-        })
-        .download(field.data_type())?
-        else {
-            let mut halves = download(stream, &batch.slice(0, rows / 2), schema, batch_rows)?;
-            halves.extend(download(
-                stream,
-                &batch.slice(rows / 2, rows),
-                schema,
-                batch_rows,
-            )?);
-            return Ok(halves);
+    for (field, column) in schema.fields().iter().zip(fetch(stream, batch, schema)?) {
+        let Some(column) = column.into_array(field.data_type())? else {
+            let half =
+                |first, rows| download(stream, &batch.slice(first, rows), schema, batch_rows);
+            return Ok([half(0, rows / 2)?, half(rows / 2, rows)?].concat());
         };
         columns.push(column);
     }
@@ -75,68 +65,80 @@ pub(crate) fn download(
     batches.collect()
 }
 
-struct Source<'a> {
+/// A column's values and validity on the host, as the device stores them.
+struct Fetched<'a> {
     stream: &'a Stream,
     batch: &'a DeviceBatch,
     index: usize,
+    values: MutableBuffer,
+    validity: MutableBuffer,
 }
 
-impl Source<'_> {
-    /// An array that [`convert`] takes, unless the text is too much for one.
-    fn download(&self, data_type: &DataType) -> Result<Option<ArrayRef>> {
-        let (column, rows) = (self.batch.column(self.index)?, self.batch.rows());
-        let bits = |buffer| -> Result<BooleanBuffer> {
-            let bytes = self
-                .stream
-                .download::<u8>(buffer, self.batch.range.start, rows)?;
-            Ok(BooleanBuffer::collect_bool(rows, |row| bytes[row] != 0))
-        };
-        let nulls = column
-            .validity
-            .as_ref()
-            .map(bits)
-            .transpose()?
-            .map(NullBuffer::new);
-        let nulls = nulls.filter(|nulls| nulls.null_count() > 0);
-        let values = match (data_type, column.layout.kind) {
-            (DataType::Dictionary(_, values), _) => return self.download(values),
-            (DataType::Null, _) => return Ok(Some(new_null_array(data_type, rows))),
-            (_, Kind::Bool) => {
-                return Ok(Some(Arc::new(BooleanArray::new(
-                    bits(&column.values)?,
-                    nulls,
-                ))));
-            }
-            (_, Kind::Text) => return self.text(nulls),
-            (_, kind) => match kind.bytes() {
-                1 => buffer::Buffer::from_vec(self.values::<u8>()?),
-                2 => buffer::Buffer::from_vec(self.values::<u16>()?),
-                4 => buffer::Buffer::from_vec(self.values::<u32>()?),
-                8 => buffer::Buffer::from_vec(self.values::<u64>()?),
-                _ => buffer::Buffer::from_vec(self.values::<u128>()?),
-            },
-        };
-        Ok(Some(make_array(
-            ArrayData::builder(data_type.clone())
-                .len(rows)
-                .add_buffer(values)
-                .nulls(nulls)
-                .build()?,
-        )))
-    }
-
-    fn values<T: Pod + ArrowNativeType>(&self) -> Result<Vec<T>> {
-        let column = self.batch.column(self.index)?;
+/// Copies all the columns at once, so that a small result costs one wait.
+fn fetch<'a>(
+    stream: &'a Stream,
+    batch: &'a DeviceBatch,
+    schema: &SchemaRef,
+) -> Result<Vec<Fetched<'a>>> {
+    let (mut fetched, mut ranges, rows) = (Vec::new(), Vec::new(), &batch.range);
+    for index in 0..schema.fields().len() {
+        let column = batch.column(index)?;
         let bytes = column.layout.kind.bytes();
-        Ok(self.stream.download(
-            &column.values,
-            self.batch.range.start * bytes,
-            self.batch.rows() * bytes / size_of::<T>(),
-        )?)
+        let values = (&column.values, rows.start * bytes..rows.end * bytes);
+        let validity = match &column.validity {
+            Some(validity) => (validity, rows.clone()),
+            None => (&column.values, 0..0),
+        };
+        fetched.push(Fetched {
+            stream,
+            batch,
+            index,
+            values: MutableBuffer::with_capacity(values.1.len()),
+            validity: MutableBuffer::with_capacity(validity.1.len()),
+        });
+        ranges.extend([values, validity]);
+    }
+    stream.download_all(&ranges, |range, bytes| match range % 2 {
+        0 => fetched[range / 2].values.extend_from_slice(bytes),
+        _ => fetched[range / 2].validity.extend_from_slice(bytes),
+    })?;
+    Ok(fetched)
+}
+
+fn bits(bytes: &[u8]) -> BooleanBuffer {
+    BooleanBuffer::collect_bool(bytes.len(), |row| bytes[row] != 0)
+}
+
+impl Fetched<'_> {
+    /// An array that [`convert`] takes, unless the text is too much for one.
+    fn into_array(self, data_type: &DataType) -> Result<Option<ArrayRef>> {
+        let rows = self.batch.rows();
+        let nulls = || {
+            self.validity
+                .contains(&0)
+                .then(|| bits(&self.validity).into())
+        };
+        Ok(Some(
+            match (data_type, self.batch.column(self.index)?.layout.kind) {
+                (DataType::Dictionary(_, values), _) => return self.into_array(values),
+                (DataType::Null, _) => new_null_array(data_type, rows),
+                (_, Kind::Bool) => Arc::new(BooleanArray::new(bits(&self.values), nulls())),
+                (_, Kind::Text) => {
+                    let nulls = nulls();
+                    return self.into_text(nulls);
+                }
+                _ => {
+                    let data = ArrayData::builder(data_type.clone())
+                        .len(rows)
+                        .nulls(nulls());
+                    make_array(data.add_buffer(self.values.into()).build()?)
+                }
+            },
+        ))
     }
 
-    fn text(&self, nulls: Option<NullBuffer>) -> Result<Option<ArrayRef>> {
-        let (mut views, mut heaps) = (self.values::<u128>()?, Vec::new());
+    fn into_text(mut self, nulls: Option<NullBuffer>) -> Result<Option<ArrayRef>> {
+        let (views, mut heaps) = (self.values.typed_data_mut::<u128>(), Vec::new());
         let bytes: usize = if self.batch.heaps.is_empty() {
             0
         } else {
@@ -149,11 +151,11 @@ impl Source<'_> {
             self.batch.read_heaps_on(self.stream)?;
             let address = self.batch.values(self.stream, self.index)?;
             // SAFETY: the column and the batch's heaps were given out for this stream.
-            let heap = unsafe { Views::measure(self.stream, address, 2, views.len())? }
-                .copy_to_heap(false)?;
-            heaps.push(buffer::Buffer::from_vec(
-                self.stream.download::<u8>(&heap, 0, bytes)?,
-            ));
+            let measured = unsafe { Views::measure(self.stream, address, 2, views.len())? };
+            let heap = self
+                .stream
+                .download::<u8>(&measured.copy_to_heap(false)?, 0, bytes)?;
+            heaps.push(Buffer::from_vec(heap));
             let mut offset = 0;
             for view in views.iter_mut().filter(|view| heap_bytes(**view) > 0) {
                 *view = u128::from(*view as u64) | offset << 96;
@@ -162,9 +164,28 @@ impl Source<'_> {
         }
         // SAFETY: a device's view is Arrow's but for the address, which is now the string's offset
         // in the one buffer.
-        Ok(Some(Arc::new(unsafe {
-            BinaryViewArray::new_unchecked(views.into(), heaps, nulls)
-        })))
+        let array = unsafe { BinaryViewArray::new_unchecked(self.values.into(), heaps, nulls) };
+        Ok(Some(Arc::new(array)))
+    }
+}
+
+/// Arrow's cast to `Utf8` for views that are all inline, with copies of one fixed size.
+fn short_strings(array: &BinaryViewArray) -> StringArray {
+    const MOST: usize = MAX_INLINE_VIEW_LEN as usize;
+    let total: usize = array.lengths().map(|length| length as usize).sum();
+    let (mut bytes, mut end) = (vec![0; total + MOST], 0);
+    let ends = array.views().iter().map(|view| {
+        bytes[end..end + MOST].copy_from_slice(&view.to_le_bytes()[size_of::<u32>()..]);
+        end += *view as u32 as usize;
+        end as i32
+    });
+    let offsets: ScalarBuffer<i32> = std::iter::once(0).chain(ends).collect();
+    bytes.truncate(total);
+    // SAFETY: the offsets ascend to the end of the bytes, and a string on the device is an uploaded
+    // one, or whole characters of one.
+    unsafe {
+        let offsets = OffsetBuffer::new_unchecked(offsets);
+        StringArray::new_unchecked(offsets, bytes.into(), array.nulls().cloned())
     }
 }
 
@@ -194,6 +215,9 @@ fn convert(array: ArrayRef, data_type: &DataType) -> Result<ArrayRef> {
                 .into_builder()
                 .data_type(data_type.clone());
             Ok(make_array(data.add_child_data(values.into_data()).build()?))
+        }
+        (Utf8, Some(views)) if views.data_buffers().is_empty() => {
+            Ok(Arc::new(short_strings(views)))
         }
         (Utf8View | Utf8 | LargeUtf8, Some(views)) => {
             // SAFETY: a string on the device is an uploaded one, or whole characters of one.

@@ -6,11 +6,13 @@
 mod batch;
 mod download;
 mod layout;
+mod pack;
 mod text;
 mod upload;
+mod upload_text;
 
 pub(crate) use batch::{DeviceBatch, DeviceColumn};
 pub(crate) use download::download;
 pub(crate) use layout::{Dictionary, Encoding, Kind, Layout, Range};
 pub(crate) use text::{relocate_text, view_of};
-pub(crate) use upload::{range_of, upload, upload_bytes};
+pub(crate) use upload::{range_of, upload, upload_bytes, upload_sources};

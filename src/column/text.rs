@@ -43,7 +43,8 @@ pub(super) struct Views<'a> {
     pub heap_bytes: usize,
 }
 
-fn code(rows: &str) -> RowCode {
+/// A row program of `kernels/text_heap.cuh`.
+pub(super) fn heap_code(rows: &str) -> RowCode {
     RowCode {
         source: format!("#include \"text_heap.cuh\"\ntypedef {rows} Rows;\n"),
         row_bytes: 64,
@@ -63,7 +64,7 @@ impl<'a> Views<'a> {
         let arguments = [address, step as u64];
         // SAFETY: these are the fields of `HeapBytes`, and the caller vouches for the memory.
         let rows = unsafe { Rows::new(arguments.to_vec(), count) };
-        let (offsets, bytes) = exclusive_sum(stream, &code("HeapBytes"), &rows)?;
+        let (offsets, bytes) = exclusive_sum(stream, &heap_code("HeapBytes"), &rows)?;
         Ok(Self {
             stream,
             arguments,
@@ -80,7 +81,7 @@ impl<'a> Views<'a> {
         // SAFETY: these are the fields of `HeapCopy`, and the heap has room for what was measured.
         let rows = unsafe { Rows::new([&self.arguments[..], &arguments].concat(), self.count) };
         if self.heap_bytes > 0 {
-            for_each(self.stream, &code("HeapCopy"), &rows)?;
+            for_each(self.stream, &heap_code("HeapCopy"), &rows)?;
         }
         Ok(heap)
     }

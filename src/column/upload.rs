@@ -2,18 +2,24 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{
-    Array, ArrayData, ArrayRef, AsArray, BinaryViewArray, ByteView, RecordBatch,
-};
+use datafusion::arrow::array::{Array, ArrayData, ArrayRef, AsArray, RecordBatch};
 use datafusion::arrow::buffer::{BooleanBuffer, NullBuffer};
-use datafusion::arrow::compute::{cast, take};
+use datafusion::arrow::compute::take;
 use datafusion::arrow::datatypes::{ArrowNativeType, DataType, Field, Schema};
-use datafusion::common::{Result, exec_datafusion_err, exec_err};
+use datafusion::common::{Result, exec_datafusion_err};
 
 use super::batch::{DeviceBatch, DeviceColumn};
 use super::layout::{Kind, Layout, Range};
-use super::text::heap_bytes;
+use super::pack::{Packer, UNPACK};
+use super::upload_text::{upload_text, views_source};
 use crate::device::{Buffer, Stream, Uploader};
+
+/// The programs that [`upload`] may need for `columns` of `schema`.
+pub(crate) fn upload_sources(schema: &Schema, columns: &[usize]) -> Vec<String> {
+    let is_text = |index: &usize| Kind::of(schema.field(*index).data_type()) == Some(Kind::Text);
+    let views = columns.iter().any(is_text).then(views_source);
+    [UNPACK.to_owned()].into_iter().chain(views).collect()
+}
 
 /// Queues the copy of some `columns` of `batches`, which have `schema`.
 pub(crate) fn upload(
@@ -58,11 +64,11 @@ pub(crate) fn upload(
                 }),
             )?,
             kind => {
-                let mut uploader = Uploader::new(stream, rows * kind.bytes())?;
-                arrays
-                    .iter()
-                    .try_for_each(|array| uploader.write(value_bytes(&array.to_data(), kind)))?;
-                uploader.finish()?
+                let mut packer = Packer::new(stream, rows, arrays.len(), kind.bytes())?;
+                for array in &arrays {
+                    packer.write(value_bytes(&array.to_data(), kind))?;
+                }
+                packer.finish()?
             }
         };
         uploaded.columns[index] = Some(Arc::new(DeviceColumn {
@@ -194,82 +200,4 @@ fn upload_bits(
         })?;
     }
     Ok(uploader.finish()?)
-}
-
-fn as_views(array: &ArrayRef) -> Result<BinaryViewArray> {
-    Ok(match array.data_type() {
-        DataType::BinaryView => array.as_binary_view().clone(),
-        DataType::Utf8View => array.as_string_view().clone().to_binary_view(),
-        DataType::LargeUtf8 | DataType::LargeBinary
-            if array.to_data().buffer::<i64>(0)[..=array.len()]
-                .windows(2)
-                .any(|ends| ends[1] - ends[0] > i32::MAX.into()) =>
-        {
-            return exec_err!(
-                "a string is longer than the 2 GiB that the GPU holds. Run `SET cuda.mode = 'off'`"
-            );
-        }
-        DataType::Utf8 | DataType::LargeUtf8 => as_views(&cast(array, &DataType::Utf8View)?)?,
-        DataType::FixedSizeBinary(_) => as_views(&cast(array, &DataType::LargeBinary)?)?,
-        _ => as_views(&cast(array, &DataType::BinaryView)?)?,
-    })
-}
-
-fn upload_text(
-    stream: &Stream,
-    arrays: &[ArrayRef],
-    rows: usize,
-    heaps: &mut Vec<Arc<Buffer>>,
-) -> Result<Buffer> {
-    let arrays = arrays.iter().map(as_views).collect::<Result<Vec<_>>>()?;
-    let with_heaps = || {
-        arrays
-            .iter()
-            .filter(|array| !array.data_buffers().is_empty())
-    };
-    let bytes: usize = with_heaps()
-        .map(BinaryViewArray::total_buffer_bytes_used)
-        .sum();
-    let mut address = 0;
-    if bytes > 0 {
-        let mut heap = Uploader::new(stream, bytes)?;
-        address = heap.next_address();
-        for array in with_heaps() {
-            for view in array.views().iter().filter(|view| heap_bytes(**view) > 0) {
-                let ByteView {
-                    length,
-                    buffer_index,
-                    offset,
-                    ..
-                } = ByteView::from(*view);
-                heap.write(
-                    &array.data_buffers()[buffer_index as usize][offset as usize..]
-                        [..length as usize],
-                )?;
-            }
-        }
-        heaps.push(Arc::new(heap.finish()?));
-    }
-    let mut views = Uploader::new(stream, rows * Kind::Text.bytes())?;
-    for array in &arrays {
-        if bytes == 0 {
-            views.write(array.views().inner())?;
-            continue;
-        }
-        views.write_with(array.len(), |first, out: &mut [[u64; 2]]| {
-            for (out, &view) in out.iter_mut().zip(&array.views()[first..]) {
-                let length = heap_bytes(view) as u64;
-                *out = [
-                    view as u64,
-                    if length > 0 {
-                        address
-                    } else {
-                        (view >> 64) as u64
-                    },
-                ];
-                address += length;
-            }
-        })?;
-    }
-    Ok(views.finish()?)
 }

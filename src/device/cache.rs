@@ -36,6 +36,8 @@ pub(super) fn cubin(nvrtc: &Nvrtc, capability: (i32, i32), source: &str) -> Resu
         "-default-device".into(),
         // A fused multiply-add would round differently from the CPU.
         "--fmad=false".into(),
+        // Unused variables, of which generated code has many, would bury an error in the log.
+        "--diag-suppress=177".into(),
     ];
     let headers = headers::included_by(source);
     let compile = || nvrtc.cubin(source, &headers, &options);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use bytemuck::Pod;
@@ -19,9 +19,26 @@ use super::stream::Stream;
 /// The dynamic shared memory that a kernel has without asking.
 const DEFAULT_SHARED_BYTES: usize = 48 << 10;
 
-/// The loaded programs, by source. Each has a lock of its own, so they compile in parallel.
+/// The programs, by source.
 #[derive(Default)]
-pub(super) struct Modules(Mutex<HashMap<String, Arc<Mutex<Option<&'static Module>>>>>);
+pub(super) struct Modules(Mutex<HashMap<String, Arc<Slot>>>);
+
+/// Each program has a lock of its own, so they compile in parallel, and each once.
+#[derive(Default)]
+struct Slot {
+    compiling: Mutex<()>,
+    module: OnceLock<&'static Module>,
+}
+
+impl Modules {
+    fn slot(&self, source: &str) -> Arc<Slot> {
+        let mut slots = self.0.lock();
+        match slots.get(source) {
+            Some(slot) => Arc::clone(slot),
+            None => Arc::clone(slots.entry(source.to_owned()).or_default()),
+        }
+    }
+}
 
 /// A loaded program. Unloading would wait for the whole device, so it stays loaded.
 pub(crate) struct Module {
@@ -132,36 +149,57 @@ impl Kernel {
     }
 }
 
-impl Stream {
-    /// Compiles and loads `source`, or finds it done. It may include the files of `kernels/`.
-    pub(crate) fn module(&self, source: &str) -> Result<&'static Module> {
-        let device = self.device();
-        let slot = {
-            let mut modules = device.0.modules.0.lock();
-            match modules.get(source) {
-                Some(slot) => Arc::clone(slot),
-                None => Arc::clone(modules.entry(source.to_owned()).or_default()),
-            }
-        };
-        let mut slot = slot.lock();
-        if let Some(module) = *slot {
+impl Device {
+    pub(crate) fn is_loaded(&self, source: &str) -> bool {
+        self.0.modules.slot(source).module.get().is_some()
+    }
+
+    /// Compiles and loads `source` ahead of its use, unless another thread is at it. A failure
+    /// shows when the program is used.
+    pub(crate) fn preload(&self, source: &str) {
+        let slot = self.0.modules.slot(source);
+        if let Some(_compiling) = slot.compiling.try_lock()
+            && let Err(error) = self.load(&slot, source)
+        {
+            log::debug!("{error}");
+        }
+    }
+
+    /// The caller holds the slot's lock.
+    fn load(&self, slot: &Slot, source: &str) -> Result<&'static Module> {
+        if let Some(module) = slot.module.get() {
             return Ok(module);
         }
-        let start = Instant::now();
-        let cubin = cache::cubin(device.0.nvrtc, device.capability(), source)?;
-        device.bind()?;
+        let cubin = cache::cubin(self.0.nvrtc, self.capability(), source)?;
+        self.bind()?;
         let mut raw = ptr::null_mut();
         // SAFETY: the image is the compiler's output, or a copy that passed its checksum.
         check(
             unsafe { sys::cuModuleLoadData(&mut raw, cubin.as_ptr().cast()) },
             "load a kernel",
         )?;
+        Ok(slot.module.get_or_init(|| {
+            Box::leak(Box::new(Module {
+                device: *self,
+                raw: Handle(raw),
+                kernels: Mutex::default(),
+            }))
+        }))
+    }
+}
+
+impl Stream {
+    /// Compiles and loads `source`, or finds it done. It may include the files of `kernels/`.
+    pub(crate) fn module(&self, source: &str) -> Result<&'static Module> {
+        let slot = self.device().0.modules.slot(source);
+        if let Some(module) = slot.module.get() {
+            return Ok(module);
+        }
+        let start = Instant::now();
+        let _compiling = slot.compiling.lock();
+        let module = self.device().load(&slot, source);
         self.add(Counter::CompileTime, start.elapsed().as_nanos() as u64);
-        Ok(slot.insert(Box::leak(Box::new(Module {
-            device,
-            raw: Handle(raw),
-            kernels: Mutex::default(),
-        }))))
+        module
     }
 
     /// Queues `blocks` blocks of `kernel`.

@@ -5,6 +5,7 @@
 //! thread waits for a page while it holds one.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::{ptr, slice};
 
 use bytemuck::Pod;
@@ -22,6 +23,7 @@ use super::stream::Stream;
 const PAGE_BYTES: usize = 2 << 20;
 /// Enough for 16 threads to gather while as many copies are queued.
 const MAX_PAGES: usize = 32;
+const COPY_ALIGNMENT: usize = 256;
 
 #[derive(Default)]
 pub(super) struct StagingPool {
@@ -162,6 +164,15 @@ impl<'a> Uploader<'a> {
         })
     }
 
+    /// Appends what `map` makes of each of `values`, on the terms of [`Self::write_with`].
+    pub fn write_mapped<S, T: Pod>(&mut self, values: &[S], map: impl Fn(&S) -> T) -> Result<()> {
+        self.write_with(values.len(), |first, out: &mut [T]| {
+            for (out, value) in out.iter_mut().zip(&values[first..]) {
+                *out = map(value);
+            }
+        })
+    }
+
     /// Appends `count` values. `fill` gets them in pieces, each with the index of its first value.
     /// All that was written before must be a whole number of such values, and `fill` must not copy
     /// to or from the device.
@@ -232,25 +243,61 @@ impl Stream {
         offset: usize,
         count: usize,
     ) -> Result<Vec<T>> {
-        source.check_range(offset, count.saturating_mul(size_of::<T>()))?;
-        let address = source.read_on(self)? + offset as u64;
-        let mut values = Vec::with_capacity(count);
-        while values.len() < count {
-            let bytes = (count - values.len()).min(PAGE_BYTES / size_of::<T>()) * size_of::<T>();
-            let from = address + size_of_val(&values[..]) as u64;
+        let range = offset..offset.saturating_add(count.saturating_mul(size_of::<T>()));
+        source.check_range(range.start, range.len())?;
+        let (mut values, mut filled) = (vec![T::zeroed(); count], 0);
+        self.download_all(&[(source, range)], |_, bytes| {
+            bytemuck::cast_slice_mut(&mut values)[filled..][..bytes.len()].copy_from_slice(bytes);
+            filled += bytes.len();
+        })?;
+        Ok(values)
+    }
+
+    /// Reads ranges of bytes, with one wait for each page of them. `sink` gets each range's index
+    /// and its bytes, in order and in pieces, and must not copy to or from the device.
+    pub(crate) fn download_all(
+        &self,
+        ranges: &[(&Buffer, Range<usize>)],
+        mut sink: impl FnMut(usize, &[u8]),
+    ) -> Result<()> {
+        // Each page's copies: the index of a range, an address in it, and a place in the page.
+        let (mut pages, mut staged) = (Vec::<Vec<_>>::new(), PAGE_BYTES);
+        for (index, (source, range)) in ranges.iter().enumerate() {
+            source.check_range(range.start, range.len())?;
+            let (address, mut next) = (source.read_on(self)?, range.start);
+            while next < range.end {
+                if staged == PAGE_BYTES {
+                    pages.push(Vec::new());
+                    staged = 0;
+                }
+                let (bytes, last) = ((range.end - next).min(PAGE_BYTES - staged), pages.len() - 1);
+                pages[last].push((index, address + next as u64, staged..staged + bytes));
+                (next, staged) = (
+                    next + bytes,
+                    (staged + bytes).next_multiple_of(COPY_ALIGNMENT),
+                );
+            }
+        }
+        for copies in pages {
             let mut loan = Loan::new(self)?;
             self.timed(Counter::CopyTime, |raw| {
-                // SAFETY: the range lies in the buffer, and the page is not read, or lent again,
-                // before the copy is over.
-                let status =
-                    unsafe { sys::cuMemcpyDtoHAsync_v2(loan.memory.cast(), from, bytes, raw) };
-                check(status, "copy from the GPU")
+                copies.iter().try_for_each(|(_, from, place)| {
+                    // SAFETY: the range lies in its buffer and the place in the page, which is not
+                    // read, or lent again, before the copy is over.
+                    let status = unsafe {
+                        let to = loan.memory.add(place.start).cast();
+                        sys::cuMemcpyDtoHAsync_v2(to, *from, place.len(), raw)
+                    };
+                    check(status, "copy from the GPU")
+                })
             })?;
             self.synchronize()?;
-            values.extend_from_slice(bytemuck::cast_slice(&loan.bytes()[..bytes]));
-            self.add(Counter::BytesToHost, bytes as u64);
+            for (index, _, place) in copies {
+                self.add(Counter::BytesToHost, place.len() as u64);
+                sink(index, &loan.bytes()[place]);
+            }
         }
-        Ok(values)
+        Ok(())
     }
 
     /// Waits for the work queued so far, and reads the value at the start of `source`.

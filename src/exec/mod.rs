@@ -9,6 +9,7 @@
 
 mod aggregate;
 mod chunks;
+mod gpu;
 mod node;
 mod output;
 mod scan;
@@ -23,14 +24,15 @@ use datafusion::physical_plan::ExecutionPlan;
 use futures::future::BoxFuture;
 
 use crate::column::{DeviceBatch, Layout};
-use crate::device::Error;
+use crate::device::{Device, Error};
 
 pub(crate) use aggregate::{Accumulation, Aggregate, AggregateSpec};
 pub(crate) use chunks::Chunks;
-pub(crate) use node::{CudaExec, Frame, Operator, Scope};
+pub(crate) use gpu::Gpu;
+pub(crate) use node::{CudaExec, Frame, Operator, Origin, Scope};
 pub(crate) use scan::CudaScanExec;
 pub(crate) use top_k::{TopK, TopKSpec, keep_best};
-pub(crate) use worker::{Gpu, Worker, in_parallel};
+pub(crate) use worker::{Job, Worker, in_parallel};
 
 pub(crate) type Plan = Arc<dyn ExecutionPlan>;
 
@@ -41,7 +43,13 @@ pub(crate) trait DeviceSource {
     /// The most rows that it can give, if that is known.
     fn most_rows(&self) -> Option<usize>;
 
-    fn produce(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<DeviceBatch>>;
+    fn origin(&self) -> Origin;
+
+    /// The programs that it, and the nodes that feed it on the device, may need.
+    fn sources(&self, device: Device) -> Vec<String>;
+
+    /// Consumes any input on the host, and gives the work that is then left.
+    fn produce(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Job<DeviceBatch>>>;
 }
 
 pub(crate) fn device_source(plan: &Plan) -> Option<&dyn DeviceSource> {

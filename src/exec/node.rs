@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, internal_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
@@ -16,14 +17,18 @@ use datafusion::physical_plan::{
 };
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 
 use super::chunks::Chunks;
-use super::output::{Downloader, Output, SharedRun};
-use super::worker::{Gpu, Worker};
-use super::{Plan, device_source};
+use super::output::{DOWNLOAD_ROWS, Downloader, Output, SharedRun};
+use super::worker::{Worker, blocking};
+use super::{Gpu, Job, Plan, device_source};
 use crate::codegen::{Expr, Hoisted, Input, Lowered, Step};
-use crate::column::DeviceBatch;
+use crate::column::{DeviceBatch, download, upload_sources};
+use crate::device::Device;
+
+/// From so many rows on, all the programs that a node may need are compiled at once.
+const PRELOAD_FROM_ROWS: usize = 1 << 20;
 
 /// Which input rows make up one result.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,6 +37,14 @@ pub(crate) enum Scope {
     Whole,
     /// Those of the partition with the same number.
     Partition,
+}
+
+/// The rows at the bottom of a chain of nodes that hand over on the device.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Origin {
+    pub is_pinned: bool,
+    /// An estimate.
+    pub rows: Option<usize>,
 }
 
 /// The work of a node, compiled for its input.
@@ -47,10 +60,19 @@ pub(crate) trait Operator: fmt::Debug + Send + Sync + Sized + 'static {
     /// The expressions that it evaluates, each with the filter that guards it.
     fn expressions(spec: &Self::Spec) -> Vec<(Expr, Option<Expr>)>;
 
+    /// Why the CPU does this work about as fast as it could copy the input, if it does.
+    fn is_light(spec: &Self::Spec) -> Option<&'static str>;
+
     /// The spec for a plan that runs again.
     fn reset(spec: &Self::Spec) -> Self::Spec {
         spec.clone()
     }
+
+    /// The input columns that its kernels read.
+    fn columns(&self) -> &[usize];
+
+    /// The programs that it may need.
+    fn sources(&self, device: Device) -> Vec<String>;
 
     /// The result of all the task's partitions.
     fn run(self: Arc<Self>, task: Task) -> BoxFuture<'static, Result<Output>>;
@@ -67,6 +89,7 @@ pub(crate) struct Frame {
     pub gpu: Gpu,
     pub scope: Scope,
     pub input: Plan,
+    pub origin: Origin,
     /// The work that is fused in below the operator.
     pub steps: Vec<Step>,
     pub hoisted: Vec<Hoisted>,
@@ -81,6 +104,7 @@ pub(crate) struct Task {
     gpu: Gpu,
     input: Plan,
     takes_device_input: bool,
+    schema: SchemaRef,
     metrics: ExecutionPlanMetricsSet,
     pub context: Arc<TaskContext>,
     pub partitions: std::ops::Range<usize>,
@@ -92,9 +116,22 @@ impl Task {
     }
 
     /// All the input, if it is on the device.
-    pub fn device_input(&self) -> Option<BoxFuture<'static, Result<DeviceBatch>>> {
+    pub fn device_input(&self) -> Option<BoxFuture<'static, Result<Job<DeviceBatch>>>> {
         let source = device_source(&self.input).filter(|_| self.takes_device_input)?;
         Some(source.produce(Arc::clone(&self.context)))
+    }
+
+    /// Runs the `job` that gives the node's result. A small one comes to the host at once.
+    pub async fn output(&self, job: Job<DeviceBatch>) -> Result<Output> {
+        let (worker, schema) = (self.worker(0).await?, Arc::clone(&self.schema));
+        let batch_rows = self.context.session_config().batch_size();
+        blocking(move || match job()? {
+            batch if batch.rows() > DOWNLOAD_ROWS => Ok(Output::Device(batch)),
+            batch => worker
+                .run_here(|stream| download(stream, &batch, &schema, batch_rows))
+                .map(Output::Host),
+        })
+        .await
     }
 
     /// Whether the task reads every partition of its input.
@@ -148,6 +185,7 @@ impl<O: Operator> CudaExec<O> {
             gpu: self.frame.gpu.clone(),
             input: Arc::clone(&self.frame.input),
             takes_device_input: self.is_whole(),
+            schema: self.schema(),
             metrics: self.metrics.clone(),
             context,
             partitions: match self.frame.scope {
@@ -155,6 +193,31 @@ impl<O: Operator> CudaExec<O> {
                 Scope::Partition => partition..partition + 1,
             },
         }
+    }
+
+    /// Gives the programs that the node, and those that feed it on the device, may need.
+    pub(super) fn lister(&self) -> impl Fn(Device) -> Vec<String> + Send + use<O> {
+        let (operator, input) = (Arc::clone(&self.operator), Arc::clone(&self.frame.input));
+        let is_whole = self.is_whole();
+        move |device| {
+            let below = match device_source(&input).filter(|_| is_whole) {
+                Some(source) => source.sources(device),
+                None => upload_sources(&input.schema(), operator.columns()),
+            };
+            [below, operator.sources(device)].concat()
+        }
+    }
+
+    fn run_whole(&self, task: Task) -> BoxFuture<'static, Result<Output>> {
+        let is_large = self.frame.origin.rows >= Some(PRELOAD_FROM_ROWS);
+        let (operator, lister) = (Arc::clone(&self.operator), self.lister());
+        async move {
+            if is_large {
+                task.gpu.preload(lister).await?;
+            }
+            operator.run(task).await
+        }
+        .boxed()
     }
 
     pub(super) fn baseline(&self, partition: usize) -> BaselineMetrics {
@@ -305,7 +368,9 @@ impl<O: Operator> ExecutionPlan for CudaExec<O> {
             );
         }
         if let Some(stock) = &self.frame.stock
-            && *self.runs_stock.get_or_init(|| !self.frame.gpu.is_ready())
+            && *self
+                .runs_stock
+                .get_or_init(|| !self.frame.gpu.is_ready(self.lister()))
         {
             MetricBuilder::new(&self.metrics)
                 .counter("strategy_stock", partition)
@@ -319,10 +384,12 @@ impl<O: Operator> ExecutionPlan for CudaExec<O> {
             schema: self.schema(),
             batch_rows: context.session_config().batch_size(),
         };
-        let (operator, task) = (Arc::clone(&self.operator), self.task(partition, context));
+        let task = self.task(partition, context);
         let outputs = match self.frame.scope {
-            Scope::Whole => self.run.part(partition, partitions, || operator.run(task)),
-            Scope::Partition => operator.stream(task),
+            Scope::Whole => self
+                .run
+                .part(partition, partitions, || self.run_whole(task)),
+            Scope::Partition => Arc::clone(&self.operator).stream(task),
         };
         let baseline = self.baseline(partition);
         let batches = downloader

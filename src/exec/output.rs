@@ -11,11 +11,12 @@ use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 use parking_lot::Mutex;
 
-use super::worker::{Gpu, Worker};
+use super::gpu::Gpu;
+use super::worker::Worker;
 use crate::column::{DeviceBatch, download};
 
 /// The rows that one job downloads. A result of fewer goes to the first partition alone.
-const DOWNLOAD_ROWS: usize = 1 << 17;
+pub(super) const DOWNLOAD_ROWS: usize = 1 << 17;
 
 /// Some of an operator's result.
 #[derive(Clone, Debug)]

@@ -21,10 +21,11 @@ use futures::{FutureExt, StreamExt, TryStreamExt};
 
 use super::node::{list, write_parts};
 use super::output::{Downloader, Output};
-use super::worker::{Gpu, Worker};
-use super::{DeviceSource, Plan};
+use super::worker::Worker;
+use super::{DeviceSource, Gpu, Job, Origin, Plan};
 use crate::codegen::{Expr, Input, Materialize};
 use crate::column::{DeviceBatch, Layout};
+use crate::device::Device;
 
 #[derive(Debug)]
 pub(crate) struct CudaScanExec {
@@ -84,9 +85,21 @@ impl DeviceSource for CudaScanExec {
         Some(self.batch.rows())
     }
 
-    fn produce(&self, _: Arc<TaskContext>) -> BoxFuture<'static, Result<DeviceBatch>> {
+    fn origin(&self) -> Origin {
+        Origin {
+            is_pinned: true,
+            rows: Some(self.batch.rows()),
+        }
+    }
+
+    fn sources(&self, _: Device) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn produce(&self, _: Arc<TaskContext>) -> BoxFuture<'static, Result<Job<DeviceBatch>>> {
         BaselineMetrics::new(&self.metrics, 0).record_output(self.batch.rows());
-        futures::future::ok(self.batch.clone()).boxed()
+        let batch = self.batch.clone();
+        futures::future::ok(Box::new(|| Ok(batch)) as Job<_>).boxed()
     }
 }
 

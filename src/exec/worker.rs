@@ -1,6 +1,6 @@
 //! Runs device work off Tokio's workers, and counts it.
 
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::common::exec_datafusion_err;
@@ -10,7 +10,8 @@ use datafusion::physical_plan::metrics::{
 };
 use futures::TryStreamExt;
 
-use crate::device::{Budget, Counter, Device, Error, Stream};
+use super::gpu::Gpu;
+use crate::device::{Counter, Stream};
 
 const COUNTS: [(Counter, &str); 11] = [
     (Counter::KernelLaunches, "kernel_launches"),
@@ -31,44 +32,8 @@ const TIMES: [(Counter, &str); 3] = [
     (Counter::KernelTime, "kernel_time"),
 ];
 
-/// The card that a session has chosen, and its share of that card's memory.
-#[derive(Clone, Debug)]
-pub(crate) struct Gpu {
-    pub ordinal: usize,
-    pub budget: Arc<Budget>,
-}
-
-impl Gpu {
-    pub async fn open(&self) -> Result<Device> {
-        let ordinal = self.ordinal;
-        match Device::opened(ordinal) {
-            Some(outcome) => Ok(outcome?),
-            None => blocking(move || Ok(Device::open(ordinal)?)).await,
-        }
-    }
-
-    /// Gives the memory that nothing uses back to the card, for other processes.
-    pub async fn trim(&self) -> Result<()> {
-        let device = self.open().await?;
-        blocking(move || Ok(device.trim()?)).await
-    }
-
-    /// Whether the card can start on work at once. If it was never opened, that begins now.
-    pub fn is_ready(&self) -> bool {
-        let ordinal = self.ordinal;
-        let Some(outcome) = Device::opened(ordinal) else {
-            tokio::task::spawn_blocking(move || Device::open(ordinal).inspect_err(Self::warn));
-            return false;
-        };
-        outcome.inspect_err(Self::warn).is_ok()
-    }
-
-    /// Says, once for the process, why queries stay on the CPU.
-    pub fn warn(error: &Error) {
-        static WARNED: Once = Once::new();
-        WARNED.call_once(|| log::warn!("queries run on the CPU: {error}"));
-    }
-}
+/// Work that blocks. Nodes hand these to their parents, so a chain of them wakes one thread.
+pub(crate) type Job<T> = Box<dyn FnOnce() -> Result<T> + Send>;
 
 /// A stream, for one partition's work.
 #[derive(Clone)]
@@ -110,14 +75,16 @@ impl Worker {
         &self,
         job: impl FnOnce(&Stream) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let Self { stream, metrics } = self.clone();
-        blocking(move || {
-            let result = job(&stream);
-            let finished = stream.synchronize();
-            metrics.take_from(&stream);
-            result.and_then(|result| Ok(finished.map(|()| result)?))
-        })
-        .await
+        let worker = self.clone();
+        blocking(move || worker.run_here(job)).await
+    }
+
+    /// The same, on a thread that may block.
+    pub fn run_here<T>(&self, job: impl FnOnce(&Stream) -> Result<T>) -> Result<T> {
+        let result = job(&self.stream);
+        let finished = self.stream.synchronize();
+        self.metrics.take_from(&self.stream);
+        result.and_then(|result| Ok(finished.map(|()| result)?))
     }
 }
 
@@ -141,7 +108,7 @@ impl Metrics {
     }
 }
 
-async fn blocking<T: Send + 'static>(
+pub(super) async fn blocking<T: Send + 'static>(
     job: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     joined(SpawnedTask::spawn_blocking(job)).await

@@ -162,7 +162,7 @@ impl Rewriter {
         };
         let frame = Frame {
             properties: whole_properties(node, &[]),
-            stock: self.fallback(node),
+            stock: self.fallback(node, aggregate.frame.origin),
             ..aggregate.frame.clone()
         };
         Ok(aggregate

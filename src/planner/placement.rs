@@ -4,7 +4,7 @@ use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
 
 use crate::codegen::{Lowered, Unsupported};
 use crate::config::Mode;
-use crate::exec::{CudaScanExec, Plan, device_source};
+use crate::exec::{CudaScanExec, Origin, Plan, device_source};
 
 /// Below these, 16 cores beside an H100 finish before the device's fixed costs are paid.
 const LEAST_HOST_ROWS: usize = 2_000_000;
@@ -26,13 +26,26 @@ pub struct Placement {
     pub cpu_expressions: Vec<String>,
 }
 
-/// Why an operator that reads `input` runs on the device, or why not. `stock_input` is the same
-/// input before any of it was replaced.
+/// Where the rows of `input` come from. `stock_input` is the same input before any was replaced.
+pub(super) fn origin(input: &Plan, stock_input: &Plan) -> Origin {
+    if let Some(source) = device_source(input) {
+        return source.origin();
+    }
+    let statistics = StatisticsContext::new().compute(stock_input.as_ref(), &StatisticsArgs::new());
+    Origin {
+        is_pinned: false,
+        rows: statistics
+            .ok()
+            .and_then(|known| known.num_rows.get_value().copied()),
+    }
+}
+
+/// Why an operator that reads `input` runs on the device, or why not. `is_light` says why the CPU
+/// does the operator's work about as fast as it copies the rows, if it does.
 pub(super) fn decide(
     mode: Mode,
-    input: &Plan,
-    stock_input: &Plan,
-    is_sorted: bool,
+    (input, origin): (&Plan, Origin),
+    is_light: Option<&str>,
 ) -> Lowered<String> {
     let refuse = |reason: String| Err(Unsupported(reason));
     match mode {
@@ -41,30 +54,24 @@ pub(super) fn decide(
         Mode::Strict => return Ok("cuda.mode is strict".into()),
         Mode::Auto => {}
     }
-    let is_pinned = input.is::<CudaScanExec>();
-    if !is_pinned && device_source(input).is_some() {
+    if !input.is::<CudaScanExec>() && device_source(input).is_some() {
         return Ok("its input is on the device".into());
     }
-    if is_sorted {
-        return refuse(
-            "its input is sorted, which the CPU aggregates faster than it can be copied".into(),
-        );
-    }
-    let statistics =
-        StatisticsContext::new().compute(stock_input.as_ref(), &StatisticsArgs::new())?;
-    let (least, place) = if is_pinned {
-        (LEAST_PINNED_ROWS, "pinned")
-    } else {
-        (LEAST_HOST_ROWS, "on the host")
+    let (least, place) = match origin.is_pinned {
+        true => (LEAST_PINNED_ROWS, "pinned"),
+        false => (LEAST_HOST_ROWS, "on the host"),
     };
-    match statistics.num_rows.get_value() {
-        None => refuse(
+    match (origin.rows, is_light.filter(|_| !origin.is_pinned)) {
+        (Some(rows), _) if rows < least => refuse(format!(
+            "its input is small: about {rows} rows {place}, and the device pays from {least}"
+        )),
+        (_, Some(why)) => refuse(format!(
+            "{why}, so the CPU is done before the rows are copied. Pin the table"
+        )),
+        (Some(rows), None) => Ok(format!("its input is about {rows} rows {place}")),
+        (None, None) => refuse(
             "the size of its input is not known. Pin the table, or run SET cuda.mode = 'always'"
                 .into(),
         ),
-        Some(rows) if *rows < least => refuse(format!(
-            "its input is small: about {rows} rows {place}, and the device pays from {least}"
-        )),
-        Some(rows) => Ok(format!("its input is about {rows} rows {place}")),
     }
 }

@@ -9,13 +9,13 @@ use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
 use super::fuse::{compute_on_host, fuse, hoisted};
-use super::placement::{Placement, decide};
+use super::placement::{Placement, decide, origin};
 use super::restore::{Needs, restore};
 use super::window::Windows;
 use crate::codegen::Unsupported;
 use crate::config::{CudaOptions, Mode};
 use crate::device::Device;
-use crate::exec::{CudaExec, Frame, Gpu, Operator, Plan, Scope, device_source};
+use crate::exec::{CudaExec, Frame, Gpu, Operator, Origin, Plan, Scope, device_source};
 
 /// A node of the stock plan, which outlives the rewrite.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -119,9 +119,9 @@ impl Rewriter {
         })
     }
 
-    /// What a device node keeps of the subplan that it replaces.
-    pub fn fallback(&self, stock: &Plan) -> Option<Plan> {
-        (self.mode == Mode::Auto).then(|| Arc::clone(stock))
+    /// What a device node keeps of the subplan that it replaces. Over a pin, that would download it.
+    pub fn fallback(&self, stock: &Plan, origin: Origin) -> Option<Plan> {
+        (self.mode == Mode::Auto && !origin.is_pinned).then(|| Arc::clone(stock))
     }
 
     /// The device node for `candidate`, if it is to run there. Either way, records why.
@@ -206,7 +206,8 @@ impl Rewriter {
         if let Some(reason) = stops_early.filter(|_| !is_on_device) {
             return Ok(Err(Unsupported(reason.into())));
         }
-        let decision = decide(self.mode, &input, &fused.source, is_sorted);
+        let origin = origin(&input, &fused.source);
+        let decision = decide(self.mode, (&input, origin), O::is_light(&spec));
         if let Some(spread) = fused.spread.filter(|_| !is_on_device) {
             input = Arc::new(RepartitionExec::try_new(input, spread)?);
         }
@@ -214,10 +215,11 @@ impl Rewriter {
             gpu: self.gpu.clone(),
             scope,
             input,
+            origin,
             steps: fused.steps,
             hoisted,
             properties,
-            stock: self.fallback(&stock),
+            stock: self.fallback(&stock, origin),
         };
         let placed = decision
             .and_then(|reason| Ok((Arc::new(CudaExec::<O>::new(spec, frame)?) as Plan, reason)));

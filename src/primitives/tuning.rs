@@ -2,11 +2,7 @@
 
 /// The value of `constexpr int NAME`. Use it in a `const`, where a wrong name fails the build.
 pub(super) const fn tuned(name: &str) -> usize {
-    let text = concat!(
-        include_str!("../../kernels/tuning.cuh"),
-        include_str!("../../kernels/group_tuning.cuh")
-    )
-    .as_bytes();
+    let text = include_bytes!("../../kernels/tuning.cuh");
     let name = name.as_bytes();
     let mut start = 1;
     loop {

@@ -7,7 +7,7 @@ use datafusion::arrow::datatypes::DataType;
 use super::refuse;
 use crate::codegen::Lowered;
 use crate::codegen::builder::Builder;
-use crate::codegen::value::{Value, kind_of};
+use crate::codegen::value::{Value, converted, kind_of};
 use crate::column::{Kind, Range};
 
 pub(super) const I32: Range = between(i32::MIN as i128, i32::MAX as i128);
@@ -78,8 +78,8 @@ impl Op {
             Self::Subtract => '-',
             Self::Multiply => '*',
         };
-        let (name, unsigned) = (kind.name(), unsigned(kind));
-        format!("({name})(({unsigned}){a} {symbol} ({unsigned}){b})")
+        let unsigned = unsigned(kind);
+        converted(kind, &format!("({unsigned}){a} {symbol} ({unsigned}){b}"))
     }
 }
 
@@ -196,7 +196,7 @@ impl<'a> Exact<'a> {
     /// `a` as Rust's `as` makes it an integer of `kind`.
     pub fn wrap(&mut self, a: &Int, kind: Kind) -> Int {
         match kind.range().filter(|all| !a.range.is_within(*all)) {
-            Some(all) => self.number(format!("({}){a}", kind.name()), all),
+            Some(all) => self.number(converted(kind, &a.to_string()), all),
             None => a.clone(),
         }
     }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use datafusion::common::Result;
 
 use super::table::{Heaps, Table, concatenate};
-use crate::codegen::{Aggregation, Entries, Given, Side};
+use crate::codegen::{Aggregation, Entries, Given, Program, Side, TableCode};
 use crate::column::DeviceBatch;
-use crate::device::Stream;
-use crate::primitives::{compact, sort};
+use crate::device::{Device, Stream};
+use crate::primitives::{Aggregator, compact, compact_source, order_sources, sort};
 
-/// The groups of all the batches so far.
+/// The groups of all the batches so far. All its work must be on one stream, which then outlasts
+/// every use of the heaps that it holds.
 pub(crate) struct Accumulation {
     code: Arc<Aggregation>,
     table: Table,
@@ -34,6 +35,26 @@ impl Accumulation {
             table: Table::new(&code.table),
             sides: sides.collect(),
         }
+    }
+
+    /// The programs that an accumulation of `code` may need.
+    pub(super) fn sources(code: &Aggregation, device: Device) -> Vec<String> {
+        let adding = |table: &TableCode, program: &Program| {
+            Aggregator::new(&table.group).sources(device, program.code())
+        };
+        let mut sources = adding(&code.table, &code.rows);
+        for side in &code.sides {
+            match side.is_distinct {
+                true => sources.extend(adding(&side.pairs, &side.collect)),
+                false => sources.push(compact_source(side.collect.code())),
+            }
+            if let Some((order, pairs)) = &side.sort {
+                sources.extend(order_sources(order, pairs.code(), None));
+            }
+            sources.extend(adding(&code.table, &side.fold));
+        }
+        sources.push(code.finish.source());
+        sources
     }
 
     /// Adds a batch whose first row has the number `first_row`.

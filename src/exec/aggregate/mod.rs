@@ -19,12 +19,13 @@ use parking_lot::Mutex;
 use self::sorted::Runs;
 use super::node::{CudaExec, Frame, Operator, Task, list};
 use super::output::Output;
-use super::{DeviceSource, in_parallel};
+use super::worker::blocking;
+use super::{DeviceSource, Job, Origin, Worker, in_parallel};
 use crate::codegen::{
     Aggregation, AggregationSpec, Expr, Input, Lowered, Materialize, Step, Unsupported,
 };
 use crate::column::{DeviceBatch, Layout, upload};
-use crate::device::Stream;
+use crate::device::{Device, Stream};
 
 pub(crate) use accumulation::Accumulation;
 
@@ -132,8 +133,27 @@ impl Operator for Aggregate {
             .collect()
     }
 
+    fn is_light(spec: &AggregateSpec) -> Option<&'static str> {
+        let aggregation = &spec.aggregation;
+        if spec.is_sorted {
+            return Some("its input is sorted");
+        }
+        (aggregation.group_by.is_true_no_grouping() && aggregation.can_stream(false))
+            .then_some("it has no keys")
+    }
+
+    fn columns(&self) -> &[usize] {
+        &self.columns
+    }
+
+    fn sources(&self, device: Device) -> Vec<String> {
+        let mut sources = Accumulation::sources(&self.code, device);
+        sources.extend(self.having.iter().map(Materialize::source));
+        sources
+    }
+
     fn run(self: Arc<Self>, task: Task) -> BoxFuture<'static, Result<Output>> {
-        self.groups(task).map_ok(Output::Device).boxed()
+        async move { task.output(self.groups(task.clone()).await?).await }.boxed()
     }
 
     fn stream(self: Arc<Self>, task: Task) -> BoxStream<'static, Result<Output>> {
@@ -177,33 +197,40 @@ impl Aggregate {
         upload(stream, &self.input_schema, chunk, &self.columns)
     }
 
-    async fn groups(self: Arc<Self>, task: Task) -> Result<DeviceBatch> {
-        let mut accumulation = Accumulation::new(&self.code);
+    async fn groups(self: Arc<Self>, task: Task) -> Result<Job<DeviceBatch>> {
+        let shared = Arc::new(Shared {
+            worker: task.worker(task.partitions.start).await?,
+            accumulation: Mutex::new(Accumulation::new(&self.code)),
+        });
         let on_device = match task.device_input() {
             Some(input) => Some(input.await?),
             None => {
-                let shared = Arc::new(Mutex::new(accumulation));
                 let feed = |partition| {
                     Arc::clone(&self).feed(task.clone(), partition, Arc::clone(&shared))
                 };
                 in_parallel(task.partitions.clone().map(feed)).await?;
-                let only = Arc::into_inner(shared)
-                    .ok_or_else(|| internal_datafusion_err!("a partition still runs"))?;
-                accumulation = only.into_inner();
                 None
             }
         };
-        let finish = move |stream: &Stream| {
-            if let Some(batch) = on_device {
-                accumulation.add(stream, &batch, 0)?;
-            }
-            let groups = accumulation.finish(stream)?;
-            self.having.as_ref().map_or_else(
-                || Ok(groups.clone()),
-                |having| having.run(stream, &groups, None),
-            )
-        };
-        task.worker(task.partitions.start).await?.run(finish).await
+        let Shared {
+            worker,
+            accumulation,
+        } = Arc::into_inner(shared)
+            .ok_or_else(|| internal_datafusion_err!("a partition still runs"))?;
+        Ok(Box::new(move || {
+            let batch = on_device.map(|input| input()).transpose()?;
+            let mut accumulation = accumulation.into_inner();
+            worker.run_here(|stream| {
+                if let Some(batch) = batch {
+                    accumulation.add(stream, &batch, 0)?;
+                }
+                let groups = accumulation.finish(stream)?;
+                match &self.having {
+                    Some(having) => having.run(stream, &groups, None),
+                    None => Ok(groups),
+                }
+            })
+        }))
     }
 
     /// Uploads one partition. All partitions gather and copy at once, and take turns at the table.
@@ -211,7 +238,7 @@ impl Aggregate {
         self: Arc<Self>,
         task: Task,
         partition: usize,
-        shared: Arc<Mutex<Accumulation>>,
+        shared: Arc<Shared>,
     ) -> Result<()> {
         let (mut chunks, worker) = (
             task.chunks(partition, &self.columns)?,
@@ -219,20 +246,26 @@ impl Aggregate {
         );
         let mut first_row = (partition as u64) << PARTITION_ROW_BITS;
         while let Some(chunk) = chunks.next(0).await? {
-            let (this, shared) = (Arc::clone(&self), Arc::clone(&shared));
-            let add = move |stream: &Stream| {
-                let batch = this.upload(stream, &chunk)?;
-                drop(chunk);
-                stream.synchronize()?;
-                let mut accumulation = shared.lock();
-                accumulation.add(stream, &batch, first_row)?;
-                accumulation.drop_spare_text(stream)?;
+            let (this, shared, worker) = (Arc::clone(&self), Arc::clone(&shared), worker.clone());
+            let add = move || {
+                let batch = worker.run_here(move |stream| this.upload(stream, &chunk))?;
+                let mut accumulation = shared.accumulation.lock();
+                shared.worker.run_here(|stream| {
+                    accumulation.add(stream, &batch, first_row)?;
+                    accumulation.drop_spare_text(stream)
+                })?;
                 Ok(batch.rows() as u64)
             };
-            first_row += worker.run(add).await?;
+            first_row += blocking(add).await?;
         }
         Ok(())
     }
+}
+
+/// The groups of all partitions. They have a stream of their own, which waits behind no copy.
+struct Shared {
+    worker: Worker,
+    accumulation: Mutex<Accumulation>,
 }
 
 impl CudaExec<Aggregate> {
@@ -272,11 +305,20 @@ impl DeviceSource for CudaExec<Aggregate> {
         self.operator.most_rows
     }
 
-    fn produce(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<DeviceBatch>> {
+    fn origin(&self) -> Origin {
+        self.frame.origin
+    }
+
+    fn sources(&self, device: Device) -> Vec<String> {
+        self.lister()(device)
+    }
+
+    fn produce(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Job<DeviceBatch>>> {
         let baseline = self.baseline(0);
         let groups = Arc::clone(&self.operator).groups(self.task(0, context));
-        groups
-            .inspect_ok(move |groups| baseline.record_output(groups.rows()))
-            .boxed()
+        let counted = move |job: Job<DeviceBatch>| -> Job<DeviceBatch> {
+            Box::new(move || job().inspect(|groups| baseline.record_output(groups.rows())))
+        };
+        groups.map_ok(counted).boxed()
     }
 }

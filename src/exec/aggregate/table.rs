@@ -74,17 +74,11 @@ impl Table {
         batch: &DeviceBatch,
         given: Given,
     ) -> Result<()> {
-        let added = program.run(stream, batch, given, |code, rows| {
+        let ((), heaps) = program.run(stream, batch, given, |code, rows| {
             self.aggregator.add(stream, code, rows)
-        });
-        // The kernel reads earlier chunks' heaps, which only their own streams would wait for.
-        let finished = if self.code.text_words.is_empty() {
-            Ok(())
-        } else {
-            stream.synchronize()
-        };
-        self.heaps.extend(added?.1);
-        Ok(finished?)
+        })?;
+        self.heaps.extend(heaps);
+        Ok(())
     }
 
     /// Keeps the heaps in proportion to the groups. It is for uploaded input, whose text is never
@@ -114,10 +108,6 @@ impl Table {
     }
 
     pub fn finish(self, stream: &Stream) -> Result<(Entries, Heaps)> {
-        self.heaps
-            .0
-            .iter()
-            .try_for_each(|heap| heap.read_on(stream).map(drop))?;
         Ok((self.aggregator.finish(stream)?.into(), self.heaps))
     }
 }

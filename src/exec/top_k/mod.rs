@@ -22,8 +22,11 @@ use super::node::{Operator, Task, list};
 use super::output::Output;
 use crate::codegen::{Entries, Expr, Given, Input, Lowered, Ranking, RankingSpec, Step, resolve};
 use crate::column::{DeviceBatch, download, upload};
-use crate::device::Stream;
-use crate::primitives::{compact, select, sort};
+use crate::device::{Device, Stream};
+use crate::primitives::{compact, compact_source, order_sources, select, sort};
+
+/// Up to this k, stock DataFusion drops nearly every row with one comparison.
+const LIGHT_K: usize = 256;
 
 #[derive(Clone, Debug)]
 pub(crate) struct TopKSpec {
@@ -149,19 +152,39 @@ impl Operator for TopK {
         }
     }
 
+    fn is_light(spec: &TopKSpec) -> Option<&'static str> {
+        (spec.ranking.window.is_none() && spec.ranking.k <= LIGHT_K).then_some("it keeps few rows")
+    }
+
+    fn columns(&self) -> &[usize] {
+        &self.columns
+    }
+
+    fn sources(&self, _: Device) -> Vec<String> {
+        let Ranking {
+            order,
+            keys,
+            ranks,
+            gather,
+        } = &self.code;
+        let k = ranks.is_none().then_some(self.spec.ranking.k);
+        let mut sources = order_sources(order, keys.code(), k);
+        sources.extend(ranks.iter().map(|ranks| compact_source(ranks.code())));
+        sources.push(gather.source());
+        sources
+    }
+
     fn run(self: Arc<Self>, task: Task) -> BoxFuture<'static, Result<Output>> {
         async move {
             let this = Arc::clone(&self);
             let output = match task.device_input() {
                 Some(input) => {
-                    let (batch, worker) = (input.await?, task.worker(0).await?);
-                    Output::Device(
-                        worker
-                            .run(move |stream| {
-                                keep_best(stream, &this.code, this.spec.ranking.k, &batch)
-                            })
-                            .await?,
-                    )
+                    let (input, worker) = (input.await?, task.worker(0).await?);
+                    let job = move || {
+                        let (batch, k) = (input()?, this.spec.ranking.k);
+                        worker.run_here(|stream| keep_best(stream, &this.code, k, &batch))
+                    };
+                    task.output(Box::new(job)).await?
                 }
                 None => Output::Host(this.best_on_host(&task).await?),
             };

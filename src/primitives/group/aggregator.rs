@@ -3,12 +3,14 @@
 use super::code::{GroupCode, Shape};
 use super::partition::Partitioner;
 use super::progress::{Progress, Report};
-use super::reduce::reduce_rows;
-use super::table::Table;
-use crate::device::{Block, Buffer, Counter, Kernel, Result, Stream};
+use super::reduce::{reduce_rows, reduce_source};
+use super::table::{Table, index_source};
+use crate::device::{Block, Buffer, Counter, Device, Kernel, Result, Stream};
 use crate::primitives::rows::{RowCode, Rows};
 use crate::primitives::tuning::tuned;
 
+const SHARED: &str = "group_shared.cuh";
+const GLOBAL: &str = "group_global.cuh";
 /// A shared table that holds fewer keys is not worth trying.
 const FEWEST_SHARED_KEYS: usize = 16;
 /// The first global table has a slot for every so many rows of a large input.
@@ -50,6 +52,30 @@ impl Aggregator {
         }
     }
 
+    fn shared_bytes_on(&self, device: Device) -> usize {
+        // The rest is for the kernels' own few variables.
+        self.shared_bytes.min(device.shared_bytes() - 1024)
+    }
+
+    /// The programs that [`Self::add`] may need.
+    pub fn sources(&self, device: Device, code: &RowCode) -> Vec<String> {
+        let group = &self.group;
+        if group.key_words == 0 {
+            return vec![reduce_source(group, code)];
+        }
+        let mut sources = vec![source(group, code, GLOBAL), index_source(group)];
+        let shared_keys = group.shared_keys(self.shared_bytes_on(device));
+        if shared_keys >= FEWEST_SHARED_KEYS {
+            sources.push(source(group, code, SHARED));
+            if group.key_bits.is_none_or(|bits| bits > shared_keys.ilog2())
+                && let Some(partitioner) = Partitioner::new(device, (group, code), self.most_ways)
+            {
+                sources.extend(partitioner.sources(group, code));
+            }
+        }
+        sources
+    }
+
     /// Aggregates `rows`, whose program's output is an `Entry<Group>`. Their memory may be freed,
     /// in stream order, once this returns. After an error, some of them may have been applied.
     pub fn add(&mut self, stream: &Stream, code: &RowCode, rows: &Rows) -> Result<()> {
@@ -58,8 +84,7 @@ impl Aggregator {
             return Ok(());
         }
         let device = stream.device();
-        // The rest is for the kernels' own few variables.
-        let shared_bytes = self.shared_bytes.min(device.shared_bytes() - 1024);
+        let shared_bytes = self.shared_bytes_on(device);
         let table = match &mut self.table {
             Some(table) => table,
             none => none.insert(first_table(stream, group, count, shared_bytes)?),
@@ -67,14 +92,7 @@ impl Aggregator {
         if group.key_words == 0 {
             return reduce_rows(stream, group, (code, rows), &mut table.entries);
         }
-        let shape = Shape {
-            threads: group.threads(code),
-            // Each row in flight is another copy of the code, slow to compile for wide entries.
-            items: code
-                .rows_in_flight()
-                .min(const { tuned("SHARED_ITEMS") })
-                .min(64_usize.div_ceil(group.words())),
-        };
+        let shape = shape(group, code);
         let shared =
             count >= self.shared_from_rows && group.shared_keys(shared_bytes) >= FEWEST_SHARED_KEYS;
         let per_block = shape.threads * if shared { shape.items } else { 1 };
@@ -89,7 +107,8 @@ impl Aggregator {
             shared_bytes,
         };
         if shared {
-            let partitioner = Partitioner::new(&run, self.most_ways);
+            let partitioner = Partitioner::new(device, (group, code), self.most_ways)
+                .filter(|_| Partitioner::pays(&run, count));
             // Groups that came from partitioning have no index, which a flush would need.
             let many_keys = run.table.len > 0 && !run.table.is_indexed();
             if !(many_keys && partitioner.is_some()) {
@@ -114,6 +133,20 @@ impl Aggregator {
     }
 }
 
+fn shape(group: &GroupCode, code: &RowCode) -> Shape {
+    const MOST_ITEMS: usize = tuned("SHARED_ITEMS");
+    // Each row in flight is another copy of the code, slow to compile for wide entries.
+    let items = MOST_ITEMS.min(64_usize.div_ceil(group.words()));
+    Shape {
+        threads: group.threads(code),
+        items: items.min(code.rows_in_flight()),
+    }
+}
+
+fn source(group: &GroupCode, code: &RowCode, header: &str) -> String {
+    group.program(&shape(group, code).after(&code.source), header)
+}
+
 /// A table that takes a flush of few keys without growing, and is quick to clear.
 fn first_table(
     stream: &Stream,
@@ -134,7 +167,7 @@ impl Run<'_> {
     /// Goes on until the rows end, or shared memory proves too small for their keys.
     fn in_shared_tables(&mut self, shape: Shape) -> Result<()> {
         let (stream, group) = (self.stream, self.group);
-        let module = group.module(stream, &shape.after(&self.code.source), "group_shared.cuh")?;
+        let module = stream.module(&source(group, self.code, SHARED))?;
         let block = Block {
             threads: shape.threads,
             shared_bytes: self.shared_bytes,
@@ -158,7 +191,7 @@ impl Run<'_> {
             return Ok(());
         }
         let (stream, group) = (self.stream, self.group);
-        let module = group.module(stream, &shape.after(&self.code.source), "group_global.cuh")?;
+        let module = stream.module(&source(group, self.code, GLOBAL))?;
         let kernel = module.kernel(c"group_global", Block::of(shape.threads))?;
         stream.note(Counter::GlobalTable);
         loop {

@@ -83,11 +83,16 @@ impl GroupCode {
         more: &str,
         header: &str,
     ) -> Result<&'static Module> {
+        stream.module(&self.program(more, header))
+    }
+
+    /// The source of [`Self::module`].
+    pub(super) fn program(&self, more: &str, header: &str) -> String {
         let tagged = self.key_words == 1 && self.key_bits.is_some_and(|bits| bits <= TAG_BITS);
-        stream.module(&format!(
+        format!(
             "{}\n{more}\nconstexpr bool KEYS_FIT_IN_TAGS = {tagged};\n#include \"{header}\"\n",
             self.source
-        ))
+        )
     }
 }
 

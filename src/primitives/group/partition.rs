@@ -4,15 +4,10 @@
 //! The groups so far go in with each slice of rows, and the result replaces them only if nothing
 //! overflowed. So a wrong estimate loses time alone, and the global table takes over.
 
-use std::collections::BTreeSet;
-use std::thread;
-
-use parking_lot::Mutex;
-
 use super::aggregator::Run;
 use super::code::{GroupCode, Shape};
 use super::table::Table;
-use crate::device::{Block, Buffer, Counter, Error, Kernel, Module, Result, Stream, Words};
+use crate::device::{Block, Buffer, Counter, Device, Error, Kernel, Module, Result, Stream, Words};
 use crate::primitives::rows::RowCode;
 use crate::primitives::tuning::tuned;
 
@@ -81,18 +76,21 @@ fn at_most(mean: f64) -> f64 {
 }
 
 impl Partitioner {
-    /// `None` if the rows left are not worth partitioning.
-    pub fn new(run: &Run, most_ways: usize) -> Option<Self> {
+    /// `None` if the entries are too wide.
+    pub fn new(
+        device: Device,
+        (group, code): (&GroupCode, &RowCode),
+        most_ways: usize,
+    ) -> Option<Self> {
         const WAYS: usize = tuned("PARTITION_WAYS");
         const ITEMS: usize = tuned("PARTITION_ITEMS");
-        let (group, device) = (run.group, run.stream.device());
-        if group.words() > MOST_WORDS || !Self::pays(run, run.progress.rows_left) {
+        if group.words() > MOST_WORDS {
             return None;
         }
-        let threads = group.threads(run.code);
+        let threads = group.threads(code);
         // The size of `Tile`.
         let bytes = |items| threads * items * (group.entry_bytes() + 4) + WAYS * 12 + 16;
-        let words = group.words().max(run.code.row_bytes.div_ceil(8));
+        let words = group.words().max(code.row_bytes.div_ceil(8));
         let most_items = (WORDS_PER_THREAD / words).clamp(1, ITEMS);
         let items = (1..=most_items).rfind(|items| bytes(*items) <= device.shared_bytes())?;
         Some(Self {
@@ -105,7 +103,7 @@ impl Partitioner {
         })
     }
 
-    fn pays(run: &Run, rows: usize) -> bool {
+    pub fn pays(run: &Run, rows: usize) -> bool {
         const FROM_ROWS: usize = tuned("PARTITION_FROM_ROWS");
         rows >= (FROM_ROWS * run.stream.device().multiprocessors()).max(run.table.len / 2)
     }
@@ -138,9 +136,8 @@ impl Partitioner {
     /// The groups of the table and of each block's next `tiles` tiles, unless something overflowed.
     fn slice(&self, run: &mut Run, tiles: usize) -> Result<Option<Table>> {
         let (stream, group) = (run.stream, run.group);
-        self.compile_together(run);
         let mut parts = self.first_pass(run, tiles)?;
-        let last_step = last_step(stream, group)?;
+        let last_step = self.last_step(run)?;
         let bits = count_keys(stream, last_step, &parts)?;
         let Some((mut fullest, set)) = parts.sizes(stream)? else {
             return Ok(None);
@@ -176,31 +173,33 @@ impl Partitioner {
         tables.aggregate(last_step, (&parts, shares), keys_at(shares), table)
     }
 
-    /// Compiles a new group's programs side by side. A failure shows when the program is used.
-    fn compile_together(&self, run: &Run) {
-        static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-        let (stream, group, code) = (run.stream, run.group, run.code);
-        if SEEN.lock().insert(group.source.clone()) {
-            thread::scope(|scope| {
-                _ = thread::Builder::new().spawn_scoped(scope, || last_step(stream, group));
-                _ = thread::Builder::new().spawn_scoped(scope, || self.for_entries(stream, group));
-                _ = self.for_rows(stream, group, code);
-            });
-        }
+    /// The programs that split rows, split entries, and aggregate parts.
+    pub fn sources(&self, group: &GroupCode, code: &RowCode) -> [String; 3] {
+        let items = format!("constexpr int ITEMS = {};", (8 / group.words()).clamp(1, 4));
+        [
+            group.program(&self.shape.after(&code.source), "partition_rows.cuh"),
+            group.program(&self.shape.after(""), "partition_entries.cuh"),
+            group.program(&items, "group_parts.cuh"),
+        ]
     }
 
-    fn for_rows(&self, stream: &Stream, group: &GroupCode, code: &RowCode) -> Result<Kernel> {
-        let module = group.module(
-            stream,
-            &self.shape.after(&code.source),
-            "partition_rows.cuh",
-        )?;
-        module.kernel(c"partition_rows", self.block)
+    fn for_rows(&self, run: &Run) -> Result<Kernel> {
+        let [source, ..] = self.sources(run.group, run.code);
+        run.stream
+            .module(&source)?
+            .kernel(c"partition_rows", self.block)
     }
 
-    fn for_entries(&self, stream: &Stream, group: &GroupCode) -> Result<Kernel> {
-        let module = group.module(stream, &self.shape.after(""), "partition_entries.cuh")?;
-        module.kernel(c"partition_entries", self.block)
+    fn for_entries(&self, run: &Run) -> Result<Kernel> {
+        let [_, source, _] = self.sources(run.group, run.code);
+        run.stream
+            .module(&source)?
+            .kernel(c"partition_entries", self.block)
+    }
+
+    fn last_step(&self, run: &Run) -> Result<&'static Module> {
+        let [.., source] = self.sources(run.group, run.code);
+        run.stream.module(&source)
     }
 
     fn first_pass(&self, run: &mut Run, tiles: usize) -> Result<Parts> {
@@ -209,7 +208,7 @@ impl Partitioner {
         let capacity = (blocks * tiles + len.div_ceil(self.tile())) * self.longest_run(self.ways);
         let parts = Parts::new(stream, run.group, self.ways, capacity)?;
         let split = self.split(&parts, self.ways);
-        let kernel = self.for_rows(stream, run.group, run.code)?;
+        let kernel = self.for_rows(run)?;
         let (rows, progress) = (run.rows.arguments(), run.progress.view(stream)?);
         // SAFETY: the rows vouch for themselves, the progress has a word for each warp of this
         // grid, and the kernel stops at a part's capacity.
@@ -225,7 +224,7 @@ impl Partitioner {
 
     /// Splits the parts `from`, the fullest of which has `fullest` entries.
     fn split_entries(&self, run: &Run, from: &Words, fullest: usize, split: &Words) -> Result<()> {
-        let (stream, kernel) = (run.stream, self.for_entries(run.stream, run.group)?);
+        let (stream, kernel) = (run.stream, self.for_entries(run)?);
         let tiles = fullest.div_ceil(self.tile()) as u32;
         // SAFETY: the kernel reads each part up to its count, and writes each up to its capacity.
         unsafe { stream.launch(kernel, kernel.resident_blocks(), &[from, &tiles, split]) }
@@ -245,11 +244,6 @@ impl Partitioner {
         split.0.extend([ways as u64, self.longest_run(ways) as u64]);
         split
     }
-}
-
-fn last_step(stream: &Stream, group: &GroupCode) -> Result<&'static Module> {
-    let items = format!("constexpr int ITEMS = {};", (8 / group.words()).clamp(1, 4));
-    group.module(stream, &items, "group_parts.cuh")
 }
 
 /// Queues a count of the bits that the keys of part 0 set in a map, and returns the map's size.

@@ -47,6 +47,18 @@ pub fn reduce<T: Element, O: Operator<T>>(
     Ok(retrieve::<u8, T>(stream, &group, &total)?.1)
 }
 
+fn shape(group: &GroupCode, code: &RowCode) -> Shape {
+    const THREADS: usize = tuned("REDUCE_THREADS");
+    Shape {
+        threads: THREADS.min(group.threads(code)),
+        items: code.rows_in_flight(),
+    }
+}
+
+pub(super) fn reduce_source(group: &GroupCode, code: &RowCode) -> String {
+    group.program(&shape(group, code).after(&code.source), "reduce.cuh")
+}
+
 /// Applies `rows` to the one value in `total`.
 pub(super) fn reduce_rows(
     stream: &Stream,
@@ -54,12 +66,8 @@ pub(super) fn reduce_rows(
     (code, rows): (&RowCode, &Rows),
     total: &mut Buffer,
 ) -> Result<()> {
-    const THREADS: usize = tuned("REDUCE_THREADS");
-    let shape = Shape {
-        threads: THREADS.min(group.threads(code)),
-        items: code.rows_in_flight(),
-    };
-    let module = group.module(stream, &shape.after(&code.source), "reduce.cuh")?;
+    let shape = shape(group, code);
+    let module = stream.module(&reduce_source(group, code))?;
     let kernel = module.kernel(c"reduce", Block::of(shape.threads))?;
     let blocks = kernel.blocks_for(rows.count(), shape.items);
     let total = total.write_on(stream)?;

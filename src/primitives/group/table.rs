@@ -15,6 +15,10 @@ pub(super) struct Table {
     index: OnceLock<Buffer>,
 }
 
+pub(super) fn index_source(group: &GroupCode) -> String {
+    group.for_keys().program("", "hash_index.cuh")
+}
+
 fn slots(capacity: usize) -> usize {
     (capacity + capacity.div_ceil(2)).next_power_of_two()
 }
@@ -108,7 +112,7 @@ impl Table {
     fn build_index(&self, stream: &Stream, group: &GroupCode) -> Result<Buffer> {
         let index = stream.zeroed(slots(self.capacity) * 8)?;
         if self.len > 0 {
-            let module = group.for_keys().module(stream, "", "hash_index.cuh")?;
+            let module = stream.module(&index_source(group))?;
             let kernel = module.kernel(c"build_index", Block::of(256))?;
             let view = self.view_with(stream, &index)?;
             // SAFETY: the index is clear, and has more slots than there are entries.

@@ -11,7 +11,7 @@ mod sorter;
 pub use comparator::{Ascending, Comparator, Descending};
 pub use queue::PriorityQueue;
 
-pub(crate) use select::{OrderCode, select, sort};
+pub(crate) use select::{OrderCode, order_sources, select, sort};
 
 #[cfg(test)]
 mod tests;

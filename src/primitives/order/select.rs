@@ -5,13 +5,15 @@
 
 use super::heap::Heap;
 use super::sample::Sample;
-use super::sorter::Sorter;
+use super::sorter::{MERGE_SORT, Sorter};
 use crate::device::{Block, Buffer, Counter, Error, Result, Stream};
 use crate::primitives::scan::{ROW_THREADS, allocate_items, row_kernel, rows_held};
 use crate::primitives::tuning::tuned;
 use crate::primitives::{RowCode, Rows};
 
 const SELECT_QUEUE_K: usize = tuned("SELECT_QUEUE_K");
+
+const SELECT_QUEUE: &str = "#include \"select_queue.cuh\"";
 
 /// The words of a `Selection` of `kernels/ranked.cuh`.
 type Progress = [u64; 4];
@@ -78,6 +80,40 @@ pub(crate) fn sort(
     selection.finish(Counter::Sort, rows.count(), None)
 }
 
+/// The programs that [`select`] may need, or [`sort`] if there is no `k`.
+pub(crate) fn order_sources(order: &OrderCode, code: &RowCode, k: Option<usize>) -> Vec<String> {
+    let Ok(sorter) = order.sorter() else {
+        return Vec::new();
+    };
+    let code = ordered(&order.source, code);
+    let last = match k {
+        Some(..=SELECT_QUEUE_K) => SELECT_QUEUE,
+        _ => MERGE_SORT,
+    };
+    let mut sources = vec![sorter.source_of(last), gather_source(&code, &sorter)];
+    sources.extend(k.map(|_| sample_source(&code)));
+    sources
+}
+
+fn ordered(order: &str, code: &RowCode) -> RowCode {
+    RowCode {
+        source: format!("#include \"ranked.cuh\"\n{order}\n{}", code.source),
+        row_bytes: code.row_bytes,
+    }
+}
+
+fn gather_source(code: &RowCode, sorter: &Sorter) -> String {
+    row_kernel(
+        code,
+        rows_held(code, sorter.item_bytes),
+        "select_gather.cuh",
+    )
+}
+
+fn sample_source(code: &RowCode) -> String {
+    format!("{}\n#include \"select_sample.cuh\"\n", code.source)
+}
+
 /// The input of a selection, and its code.
 pub(super) struct Selection<'a> {
     stream: &'a Stream,
@@ -95,14 +131,10 @@ impl<'a> Selection<'a> {
         code: &RowCode,
         rows: &'a Rows,
     ) -> Self {
-        let code = RowCode {
-            source: format!("#include \"ranked.cuh\"\n{order}\n{}", code.source),
-            row_bytes: code.row_bytes,
-        };
         Self {
             stream,
             sorter,
-            code,
+            code: ordered(order, code),
             rows,
         }
     }
@@ -164,7 +196,7 @@ impl<'a> Selection<'a> {
         k: usize,
     ) -> Result<(Buffer, Progress)> {
         let (stream, sorter) = (self.stream, &self.sorter);
-        let kernel = sorter.kernel(stream, "#include \"select_queue.cuh\"", c"select_least")?;
+        let kernel = sorter.kernel(stream, SELECT_QUEUE, c"select_least")?;
         let mut heap = Heap::new(stream, sorter, capacity, size_of::<Progress>())?;
         let candidates = self.gather(&heap.state, sample, capacity)?;
         let output = allocate_items(stream, k, sorter.item_bytes)?;
@@ -191,7 +223,7 @@ impl<'a> Selection<'a> {
     fn gather(&self, progress: &Buffer, sample: Option<Sample>, capacity: usize) -> Result<Buffer> {
         let (stream, count, bytes) = (self.stream, self.rows.count(), self.sorter.item_bytes);
         let per_thread = rows_held(&self.code, bytes);
-        let module = stream.module(&row_kernel(&self.code, per_thread, "select_gather.cuh"))?;
+        let module = stream.module(&gather_source(&self.code, &self.sorter))?;
         let kernel = module.kernel(c"gather", Block::of(ROW_THREADS))?;
         let minima = sample.map(|sample| self.find_bound(progress, sample));
         let minima = minima.transpose()?;
@@ -217,10 +249,7 @@ impl<'a> Selection<'a> {
     /// The sample's minima. `progress` is told which of them is the bound.
     fn find_bound(&self, progress: &Buffer, sample: Sample) -> Result<Buffer> {
         let stream = self.stream;
-        let module = stream.module(&format!(
-            "{}\n#include \"select_sample.cuh\"\n",
-            self.code.source
-        ))?;
+        let module = stream.module(&sample_source(&self.code))?;
         let kernel = |name| module.kernel(name, Block::of(ROW_THREADS));
         let minima = allocate_items(stream, sample.groups, self.sorter.item_bytes)?;
         let (progress, address) = (progress.address(), minima.address());

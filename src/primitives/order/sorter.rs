@@ -13,6 +13,7 @@ const SORT_TILE_BYTES: usize = tuned("SORT_TILE_BYTES");
 const SORT_ITEMS: usize = tuned("SORT_ITEMS");
 const SORT_ITEMS_LONG_COMPARATOR: usize = tuned("SORT_ITEMS_LONG_COMPARATOR");
 
+pub(super) const MERGE_SORT: &str = "#include \"merge_sort.cuh\"";
 /// The runs that a pass of `kernels/merge_sort.cuh` merges into one.
 const WAYS: usize = 4;
 
@@ -68,8 +69,11 @@ impl Sorter {
             threads: self.threads,
             shared_bytes: self.threads * self.per_thread * self.item_bytes,
         };
-        let module = stream.module(&format!("{}{code}\n", self.source))?;
-        module.kernel(name, block)
+        stream.module(&self.source_of(code))?.kernel(name, block)
+    }
+
+    pub fn source_of(&self, code: &str) -> String {
+        format!("{}{code}\n", self.source)
     }
 
     /// Sorts `count` items from the address `input`, stably. The result is `output` or a new buffer.
@@ -86,7 +90,7 @@ impl Sorter {
         if count == 0 {
             return Ok(output);
         }
-        let kernel = |name| self.kernel(stream, "#include \"merge_sort.cuh\"", name);
+        let kernel = |name| self.kernel(stream, MERGE_SORT, name);
         let mut run = (self.threads - 1) * self.per_thread;
         let tiles = count.div_ceil(run);
         // SAFETY: the caller vouches for both arrays.

@@ -7,7 +7,7 @@ mod store;
 
 pub(crate) use by_key::reduce_by_key;
 pub(crate) use prefix::exclusive_sum;
-pub(crate) use store::{compact, for_each};
+pub(crate) use store::{compact, compact_source, for_each, for_each_source};
 
 pub(super) use arrays::{definitions, unzip};
 
@@ -16,7 +16,7 @@ use super::tuning::tuned;
 use crate::device::{Buffer, Result, Stream};
 
 /// The threads of a block that runs a row program.
-pub(super) const ROW_THREADS: usize = tuned("ROW_THREADS");
+pub(crate) const ROW_THREADS: usize = tuned("ROW_THREADS");
 const HELD_BYTES: usize = tuned("HELD_BYTES");
 
 /// How many rows a thread takes at a time, if it holds `bytes` of results for each.

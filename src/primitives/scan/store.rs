@@ -4,13 +4,21 @@ use super::{ROW_THREADS, Tiles, row_kernel};
 use crate::device::{Block, Result, Stream};
 use crate::primitives::{RowCode, Rows};
 
+pub(crate) fn for_each_source(code: &RowCode) -> String {
+    row_kernel(code, code.rows_in_flight(), "for_each.cuh")
+}
+
+pub(crate) fn compact_source(code: &RowCode) -> String {
+    row_kernel(code, code.rows_in_flight(), "compact.cuh")
+}
+
 /// Stores each row that passes at its own number.
 pub(crate) fn for_each(stream: &Stream, code: &RowCode, rows: &Rows) -> Result<()> {
     let (count, per_thread) = (rows.count(), code.rows_in_flight());
     if count == 0 {
         return Ok(());
     }
-    let module = stream.module(&row_kernel(code, per_thread, "for_each.cuh"))?;
+    let module = stream.module(&for_each_source(code))?;
     let kernel = module.kernel(c"for_each", Block::of(ROW_THREADS))?;
     let blocks = kernel.blocks_for(count, per_thread);
     // SAFETY: the kernel touches memory only through the rows.
@@ -23,7 +31,7 @@ pub(crate) fn compact(stream: &Stream, code: &RowCode, rows: &Rows) -> Result<us
     if count == 0 {
         return Ok(0);
     }
-    let module = stream.module(&row_kernel(code, in_flight, "compact.cuh"))?;
+    let module = stream.module(&compact_source(code))?;
     let kernel = module.kernel(c"compact", Block::of(ROW_THREADS))?;
     // Tiles grow once they fill the device, up to the 32 rows that a thread's mask can hold.
     let rounds = count / (kernel.resident_blocks() * ROW_THREADS * in_flight);

@@ -1,0 +1,139 @@
+//! Gathers text arrays into one column of views, and a heap for the long strings.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{
+    Array, ArrayData, ArrayRef, AsArray, BinaryViewArray, ByteView, MAX_INLINE_VIEW_LEN,
+    OffsetSizeTrait,
+};
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::{Result, exec_err};
+
+use super::layout::Kind;
+use super::pack::Packer;
+use super::text::{heap_bytes, heap_code};
+use crate::device::{Buffer, Stream, Uploader};
+use crate::primitives::{Rows, for_each, for_each_source};
+
+pub(super) fn views_source() -> String {
+    for_each_source(&heap_code("ViewsOfEnds"))
+}
+
+/// Queues the copy of `arrays`, which have `rows` rows, and adds what they point into to `heaps`.
+pub(super) fn upload_text(
+    stream: &Stream,
+    arrays: &[ArrayRef],
+    rows: usize,
+    heaps: &mut Vec<Arc<Buffer>>,
+) -> Result<Buffer> {
+    let all = |types: [DataType; 2]| arrays.iter().all(|array| types.contains(array.data_type()));
+    let (views, heap) = if all([DataType::Utf8, DataType::Binary]) {
+        upload_with_offsets::<i32>(stream, arrays, rows)?
+    } else if all([DataType::LargeUtf8, DataType::LargeBinary]) {
+        upload_with_offsets::<i64>(stream, arrays, rows)?
+    } else {
+        upload_views(stream, arrays, rows)?
+    };
+    heaps.extend(heap.map(Arc::new));
+    Ok(views)
+}
+
+/// The bytes go as they are, with the end of each string, and the device makes the views.
+fn upload_with_offsets<O: OffsetSizeTrait>(
+    stream: &Stream,
+    arrays: &[ArrayRef],
+    rows: usize,
+) -> Result<(Buffer, Option<Buffer>)> {
+    let arrays: Vec<ArrayData> = arrays.iter().map(|array| array.to_data()).collect();
+    let mut packer = Packer::new(stream, rows, arrays.len(), size_of::<u64>())?;
+    let (mut ends, mut texts, mut bytes) = (Vec::new(), Vec::new(), 0);
+    let mut longest = O::default();
+    for array in arrays.iter().filter(|array| !array.is_empty()) {
+        let offsets = &array.buffer::<O>(0)[..=array.len()];
+        let (first, later) = (offsets[0].as_usize(), &offsets[1..]);
+        let lengths = later.iter().zip(offsets).map(|(end, start)| *end - *start);
+        longest = lengths.fold(longest, O::max);
+        ends.clear();
+        ends.extend(
+            later
+                .iter()
+                .map(|end| bytes + (end.as_usize() - first) as u64),
+        );
+        packer.write(bytemuck::cast_slice(&ends))?;
+        let text = &array.buffers()[1][first..offsets[array.len()].as_usize()];
+        bytes += text.len() as u64;
+        texts.push(text);
+    }
+    if longest.as_usize() > i32::MAX as usize {
+        return exec_err!(
+            "a string is longer than the 2 GiB that the GPU holds. Run `SET cuda.mode = 'off'`"
+        );
+    }
+    let ends = packer.finish()?;
+    let mut heap = Uploader::new(stream, bytes as usize)?;
+    texts.into_iter().try_for_each(|text| heap.write(text))?;
+    let (heap, views) = (heap.finish()?, stream.allocate(rows * Kind::Text.bytes())?);
+    // SAFETY: these are the fields of `ViewsOfEnds`. Each row has an end in the heap, and a view.
+    let input = unsafe { Rows::new(vec![ends.address(), heap.address(), views.address()], rows) };
+    for_each(stream, &heap_code("ViewsOfEnds"), &input)?;
+    let has_long = longest.as_usize() > MAX_INLINE_VIEW_LEN as usize;
+    Ok((views, has_long.then_some(heap)))
+}
+
+fn as_views(array: &ArrayRef) -> Result<BinaryViewArray> {
+    Ok(match array.data_type() {
+        DataType::BinaryView => array.as_binary_view().clone(),
+        DataType::Utf8View => array.as_string_view().clone().to_binary_view(),
+        DataType::Binary | DataType::LargeBinary => as_views(&cast(array, &DataType::BinaryView)?)?,
+        _ => as_views(&cast(array, &DataType::LargeBinary)?)?,
+    })
+}
+
+/// Only the strings that the views use are copied, since a slice keeps all of its source's buffers.
+fn upload_views(
+    stream: &Stream,
+    arrays: &[ArrayRef],
+    rows: usize,
+) -> Result<(Buffer, Option<Buffer>)> {
+    let arrays = arrays.iter().map(as_views).collect::<Result<Vec<_>>>()?;
+    let with_heaps = arrays
+        .iter()
+        .filter(|array| !array.data_buffers().is_empty());
+    let bytes = with_heaps
+        .clone()
+        .map(BinaryViewArray::total_buffer_bytes_used)
+        .sum();
+    let mut heap = None;
+    if bytes > 0 {
+        let mut uploader = Uploader::new(stream, bytes)?;
+        for array in with_heaps {
+            for view in array.views().iter().filter(|view| heap_bytes(**view) > 0) {
+                let view = ByteView::from(*view);
+                let buffer = &array.data_buffers()[view.buffer_index as usize];
+                uploader.write(&buffer[view.offset as usize..][..view.length as usize])?;
+            }
+        }
+        heap = Some(uploader.finish()?);
+    }
+    let mut packer = Packer::new(stream, rows, arrays.len(), Kind::Text.bytes())?;
+    let (mut next, mut views) = (heap.as_ref().map(Buffer::address), Vec::new());
+    for array in &arrays {
+        let Some(address) = &mut next else {
+            packer.write(array.views().inner())?;
+            continue;
+        };
+        views.clear();
+        views.extend(
+            array
+                .views()
+                .iter()
+                .map(|&view| match heap_bytes(view) as u64 {
+                    0 => [view as u64, (view >> 64) as u64],
+                    length => [view as u64, std::mem::replace(address, *address + length)],
+                }),
+        );
+        packer.write(bytemuck::cast_slice(&views))?;
+    }
+    Ok((packer.finish()?, heap))
+}

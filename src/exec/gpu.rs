@@ -1,0 +1,84 @@
+//! A session's card, and getting it ready for a query.
+
+use std::sync::{Arc, Once};
+
+use datafusion::common::Result;
+
+use super::worker::blocking;
+use crate::device::{Budget, Device, Error};
+
+/// The card that a session has chosen, and its share of that card's memory.
+#[derive(Clone, Debug)]
+pub(crate) struct Gpu {
+    pub ordinal: usize,
+    pub budget: Arc<Budget>,
+}
+
+impl Gpu {
+    pub async fn open(&self) -> Result<Device> {
+        let ordinal = self.ordinal;
+        match Device::opened(ordinal) {
+            Some(outcome) => Ok(outcome?),
+            None => blocking(move || Ok(Device::open(ordinal)?)).await,
+        }
+    }
+
+    /// Gives the memory that nothing uses back to the card, for other processes.
+    pub async fn trim(&self) -> Result<()> {
+        let device = self.open().await?;
+        blocking(move || Ok(device.trim()?)).await
+    }
+
+    /// Starts to load all of `sources` at once, for a query that will wait for them.
+    pub(super) async fn preload(&self, sources: impl FnOnce(Device) -> Vec<String>) -> Result<()> {
+        let device = self.open().await?;
+        for source in sources(device) {
+            if !device.is_loaded(&source) {
+                tokio::task::spawn_blocking(move || device.preload(&source));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the card is open and has all of `sources`. If not, it gets them one at a time, which
+    /// takes little from the query that runs meanwhile, and holds up the program's exit for one.
+    pub(super) fn is_ready(
+        &self,
+        sources: impl Fn(Device) -> Vec<String> + Send + 'static,
+    ) -> bool {
+        let ordinal = self.ordinal;
+        match Device::opened(ordinal) {
+            Some(Err(error)) => {
+                Self::warn(&error);
+                return false;
+            }
+            Some(Ok(device))
+                if sources(device)
+                    .iter()
+                    .all(|source| device.is_loaded(source)) =>
+            {
+                return true;
+            }
+            _ => {}
+        }
+        tokio::spawn(async move {
+            let device =
+                blocking(move || Ok(Device::open(ordinal).inspect_err(Self::warn)?)).await?;
+            for source in sources(device) {
+                let preload = move || {
+                    device.preload(&source);
+                    Ok(())
+                };
+                blocking(preload).await?;
+            }
+            Result::<()>::Ok(())
+        });
+        false
+    }
+
+    /// Says, once for the process, why queries stay on the CPU.
+    pub fn warn(error: &Error) {
+        static WARNED: Once = Once::new();
+        WARNED.call_once(|| log::warn!("queries run on the CPU: {error}"));
+    }
+}
