@@ -21,7 +21,8 @@ INLINE u64 word_of(T value, int index) {
 INLINE u64 word_of(const i256& value, int index) { return value.words[index]; }
 
 // `value` as an integer of 8 or 16 bits, held in 32. NVRTC 13.0 gets the 16-bit negation of -32768
-// wrong, and derives one from such code as `a + b == 0`, so it is never shown that a value is small.
+// wrong, and derives one from such code as `a + b == 0`, so it is never shown that a value is
+// small.
 template <class T>
 INLINE i32 wrapped(u32 value) {
 #ifdef __CUDACC_RTC__

@@ -32,3 +32,7 @@ mod session;
 pub use pin::PinnedTable;
 pub use planner::Placement;
 pub use session::{CudaExt, CudaSessionExt};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

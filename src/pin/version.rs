@@ -29,6 +29,20 @@ fn rows(batches: &[RecordBatch]) -> usize {
     batches.iter().map(RecordBatch::num_rows).sum()
 }
 
+/// Each query runs this over all batches. With no early way out, their cache misses overlap.
+fn holds_just(batches: &[RecordBatch], mut arrays: &[Weak<dyn Array>]) -> bool {
+    let mut is_same = true;
+    for batch in batches {
+        let Some(pinned) = arrays.split_off(..batch.num_columns()) else {
+            return false;
+        };
+        for (array, pinned) in batch.columns().iter().zip(pinned) {
+            is_same &= std::ptr::addr_eq(Arc::as_ptr(array), pinned.as_ptr());
+        }
+    }
+    is_same && arrays.is_empty()
+}
+
 impl Version {
     pub async fn of(session: &dyn Session, provider: &Arc<dyn TableProvider>) -> Result<Self> {
         if let Some(table) = provider.downcast_ref::<ListingTable>() {
@@ -68,13 +82,7 @@ impl Version {
             (Self::Memory(pinned), _, Some(table)) => {
                 for (partition, (arrays, pinned_rows)) in table.batches.iter().zip(pinned) {
                     let batches = partition.read().await;
-                    let now = batches
-                        .iter()
-                        .flat_map(RecordBatch::columns)
-                        .map(|array| Arc::as_ptr(array).cast::<()>());
-                    if rows(&batches) != *pinned_rows
-                        || !now.eq(arrays.iter().map(|array| array.as_ptr().cast()))
-                    {
+                    if rows(&batches) != *pinned_rows || !holds_just(&batches, arrays) {
                         return false;
                     }
                 }
