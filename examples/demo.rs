@@ -2,6 +2,7 @@
 
 #[path = "../benches/sql/checksum.rs"]
 mod checksum;
+#[expect(dead_code, reason = "the benchmark uses the rest")]
 #[path = "../benches/sql/timing.rs"]
 mod timing;
 #[path = "../benches/sql/tpch.rs"]

@@ -205,7 +205,7 @@ mod tests {
     #[test]
     fn distances_of_every_width_and_shift_come_back() {
         let random = &mut StdRng::seed_from_u64(1);
-        for row_bytes in [4, 8, 16, 32] {
+        for row_bytes in [4_usize, 8, 16, 32] {
             let bits = 8 * row_bytes.min(8) as u32;
             let array = |width: u32| {
                 let shapes: Vec<(u64, u32)> = (0..4)
