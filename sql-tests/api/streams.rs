@@ -248,7 +248,8 @@ async fn narrow_values_cross_the_link_narrow() -> Result {
         ("'id' || (value % 10)", "Utf8View", 1),
         ("'id' || (value % 10)", "Utf8", 5),
         ("repeat('é', value % 9)", "LargeUtf8", 12),
-        ("repeat('ab', value % 9)", "BinaryView", 16),
+        // These views cannot shrink, and the long strings add 30 bytes to every 9 rows.
+        ("repeat('ab', value % 9)", "BinaryView", 20),
     ] {
         let table = format!(
             "CREATE OR REPLACE TABLE t AS SELECT arrow_cast({value}, '{data_type}') AS k FROM range({ROWS})"
