@@ -14,6 +14,7 @@ trials![
     stacked_aggregates,
     partial_over_a_filter_over_round_robin,
     a_partitioned_join_over_final_partitioned,
+    partly_sorted_input_is_sorted_again_only_for_an_order_by,
     only_the_top_rows_of_a_grouping_come_back,
     a_new_literal_compiles_nothing,
 ];
@@ -162,6 +163,19 @@ async fn a_partitioned_join_over_final_partitioned() -> Result {
     ];
     for run in check(&session, sql, &shape, 1).await? {
         assert_eq!(run.rows().len(), ROWS);
+    }
+    Ok(())
+}
+
+async fn partly_sorted_input_is_sorted_again_only_for_an_order_by() -> Result {
+    let session = Session::new("strict")?;
+    session.set_partitions(1)?;
+    let sql =
+        "SELECT round(v, -3) AS a, v % 50, count(*) FROM generate_series(20000) t(v) GROUP BY 1, 2";
+    for (sql, sorts) in [(sql.to_owned(), 0), (format!("{sql} ORDER BY a"), 1)] {
+        assert_eq!(session.run_stock(&sql).await?.count("SortExec"), 0);
+        let run = session.same_by(Route::Streamed, &sql).await?;
+        assert_eq!(run.count("SortExec"), sorts, "{run}");
     }
     Ok(())
 }

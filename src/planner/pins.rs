@@ -15,6 +15,7 @@ use datafusion::logical_expr::{
 };
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 
+use super::restore::noting_sorts;
 use crate::config::{CudaOptions, Mode};
 use crate::exec::{CudaScanExec, Plan, takes_device_input};
 use crate::pin::{Pin, PinProvider, Pins};
@@ -32,14 +33,12 @@ impl PinPlanner {
     }
 
     async fn plan(&self, plan: &LogicalPlan, session: &dyn Session) -> Result<Plan> {
-        match &self.inner {
-            Some(inner) => inner.create_physical_plan(plan, session).await,
-            None => {
-                DefaultPhysicalPlanner::default()
-                    .create_physical_plan(plan, session)
-                    .await
-            }
-        }
+        let stock = DefaultPhysicalPlanner::default();
+        let planning = match &self.inner {
+            Some(inner) => inner.create_physical_plan(plan, session),
+            None => stock.create_physical_plan(plan, session),
+        };
+        noting_sorts(plan, planning).await
     }
 
     /// The current pins of the tables that `plan` scans. Those of the tables that it writes are dropped.

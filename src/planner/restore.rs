@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use datafusion::common::Result;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_expr::{Distribution, Partitioning, PhysicalSortExpr};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::execution_plan::{EmissionType, SchedulingType};
@@ -13,6 +15,25 @@ use datafusion::physical_plan::union::InterleaveExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
 use crate::exec::Plan;
+
+tokio::task_local! {
+    static HAS_SORT: bool;
+}
+
+/// Runs the `planning` of `query`. A physical plan does not show whether its order was asked for or
+/// is an accident, so this tells the rule where none is worth a sort.
+pub(super) async fn noting_sorts(
+    query: &LogicalPlan,
+    planning: impl Future<Output = Result<Plan>>,
+) -> Result<Plan> {
+    let has_sort = query.exists(|node| {
+        Ok(matches!(
+            node,
+            LogicalPlan::Sort(_) | LogicalPlan::Extension(_)
+        ))
+    })?;
+    HAS_SORT.scope(has_sort, planning).await
+}
 
 /// What the nodes above rely on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -29,9 +50,10 @@ impl Needs {
 
     /// Only one partition can be in the order of an `ORDER BY`.
     pub fn of_root(root: &Plan) -> Self {
+        let may_be_sorted = HAS_SORT.try_with(|has_sort| *has_sort).unwrap_or(true);
         Self {
             partitioning: false,
-            order: root.output_partitioning().partition_count() == 1,
+            order: may_be_sorted && root.output_partitioning().partition_count() == 1,
         }
     }
 
