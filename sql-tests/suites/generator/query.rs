@@ -164,6 +164,7 @@ fn choices(rule: &str) -> &'static [&'static str] {
             "words LIKE {pattern}",
             "words NOT LIKE {pattern}",
             "small % 50 IN ({#}, {#}, {#}, 0, -1, 1)",
+            "{listed} IN ({#}, {#}, 0, 1, 12, 14, 17, 20, 33, 64, 100, 127)",
             "k2 IS NOT NULL",
             "({key}) IS NULL",
             "moment {comparison} '19{#}0-01-01T00:00:00Z'",
@@ -171,6 +172,7 @@ fn choices(rule: &str) -> &'static [&'static str] {
             "({test} AND {test})",
             "({test} OR {test})",
         ],
+        "listed" => &["small", "whole", "money"],
         "comparison" => &["<", "<=", ">", ">=", "<>", "<>", "="],
         _ => panic!("the grammar has no rule {rule}"),
     }

@@ -10,7 +10,7 @@ use super::compare::{expect_comparable, identical};
 use super::{binary, literal_of, lower, null, refuse};
 use crate::codegen::builder::Builder;
 use crate::codegen::program::integer_of;
-use crate::codegen::value::Value;
+use crate::codegen::value::{Value, is_small};
 use crate::codegen::{Expr, Lowered};
 use crate::column::Kind;
 
@@ -64,6 +64,8 @@ fn search(builder: &mut Builder, value: &Value, literals: &[&Expr]) -> Lowered<V
     }
     let table = match value.kind {
         Kind::Text => text_table(&items),
+        // The search reads items of the type of the value's variable.
+        kind if is_small(kind) => number_table(&items, Kind::I32),
         kind => number_table(&items, kind),
     };
     let (Some(table), Ok(count)) = (table, u32::try_from(items.len())) else {

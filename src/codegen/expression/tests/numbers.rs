@@ -160,6 +160,8 @@ fn logic_lists_and_cases() {
         "@",
         &["int16", "int64", "uint64", "money"],
     );
+    let searched = ["@ IN (0, 1, 2, 3, 5, 7, 11, 50, 127)"];
+    all.extend(fill(&searched, "@", &INTEGERS));
     all.extend(list(
         "p AND p_2; p OR p_2; NOT p; p < p_2; p IS NULL; int8 IS NOT NULL; p IS NOT FALSE;
          (p AND int8 > 0) OR NOT (p_2 OR int8_2 < 0); int8 IS NOT DISTINCT FROM int8_2;
