@@ -55,7 +55,42 @@ impl Word for u64 {
     }
 }
 
+/// Runs a loop, which must be inlined here, with AVX2 if the host has it.
+fn vectorised<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: the host has the feature.
+        return unsafe { with_avx2(work) };
+    }
+    work()
+}
+
+/// Appends what `map` makes of each of `rows`.
+fn write_mapped<R, T: Pod>(
+    uploader: &mut Uploader,
+    rows: &[R],
+    map: impl Fn(&R) -> T + Copy,
+) -> Result<()> {
+    uploader.write_with(rows.len(), |first, out: &mut [T]| {
+        vectorised(
+            #[inline(always)]
+            move || {
+                // A local copy cannot overlap `out`, so its values stay in registers.
+                let map = map;
+                for (out, row) in out.iter_mut().zip(&rows[first..]) {
+                    *out = map(row);
+                }
+            },
+        );
+    })
+}
+
 /// For each word: the bytes that its distances need, and the low zeros that they all have.
+#[inline(always)]
 fn measure<W: Word, const N: usize>(rows: &[[W; N]]) -> [(usize, u16); N] {
     let (first, mut ones, mut steps) = (rows[0], [W::zeroed(); N], [W::zeroed(); N]);
     for row in rows {
@@ -119,7 +154,10 @@ impl<'a> Packer<'a> {
         let is_full = |(bytes, _): &(usize, u16)| *bytes == size_of::<W>();
         let mut sizes = measure(&rows[..rows.len().min(PROBE_ROWS)]);
         if !sizes.iter().all(is_full) {
-            sizes = measure(rows);
+            sizes = vectorised(
+                #[inline(always)]
+                || measure(rows),
+            );
         }
         for (word, size) in sizes.iter().enumerate() {
             let (base, shift) = match is_full(size) {
@@ -134,17 +172,18 @@ impl<'a> Packer<'a> {
                 distance_bytes: size.0 as u16,
                 shift,
             });
-            let distance = |row: &[W; N]| -> u64 { (row[word].minus(base) >> shift).into() };
+            let distance =
+                move |row: &[W; N]| -> u64 { (row[word % N].minus(base) >> shift).into() };
             let uploader = &mut self.uploader;
             match size.0 {
                 0 => {}
                 _ if N == 1 && is_full(size) => {
                     uploader.write(bytemuck::cast_slice(rows.as_flattened()))?;
                 }
-                1 => uploader.write_mapped(rows, |row| distance(row) as u8)?,
-                2 => uploader.write_mapped(rows, |row| distance(row) as u16)?,
-                4 => uploader.write_mapped(rows, |row| distance(row) as u32)?,
-                _ => uploader.write_mapped(rows, distance)?,
+                1 => write_mapped(uploader, rows, move |row| distance(row) as u8)?,
+                2 => write_mapped(uploader, rows, move |row| distance(row) as u16)?,
+                4 => write_mapped(uploader, rows, move |row| distance(row) as u32)?,
+                _ => write_mapped(uploader, rows, distance)?,
             }
             let padding = uploader.next_address().wrapping_neg() as usize % size_of::<u64>();
             uploader.write(&[0; size_of::<u64>()][..padding])?;

@@ -164,15 +164,6 @@ impl<'a> Uploader<'a> {
         })
     }
 
-    /// Appends what `map` makes of each of `values`, on the terms of [`Self::write_with`].
-    pub fn write_mapped<S, T: Pod>(&mut self, values: &[S], map: impl Fn(&S) -> T) -> Result<()> {
-        self.write_with(values.len(), |first, out: &mut [T]| {
-            for (out, value) in out.iter_mut().zip(&values[first..]) {
-                *out = map(value);
-            }
-        })
-    }
-
     /// Appends `count` values. `fill` gets them in pieces, each with the index of its first value.
     /// All that was written before must be a whole number of such values, and `fill` must not copy
     /// to or from the device.
