@@ -9,6 +9,7 @@ mod query;
 use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use clap::Args;
 use parking_lot::Mutex;
@@ -21,6 +22,7 @@ use crate::harness::{Result, Route, Session, compare, ensure, trial};
 
 const SEEDS_A_SHAPE: u64 = 5;
 const QUICK_SHAPES: u64 = 30;
+const SHAPES_A_REPORT: usize = 50;
 /// A run of this many queries must have met every strategy.
 const THOROUGH: u64 = 2000;
 const STRATEGIES: [&str; 8] = [
@@ -63,8 +65,14 @@ impl Options {
             )
         });
         let (shapes, tally): (Vec<_>, _) = (shapes.collect(), Tally::default());
+        let done = AtomicUsize::new(0);
         let failures = in_parallel(self.jobs, &shapes, async |seeds| {
-            check(seeds.clone(), &tally).await
+            let outcome = check(seeds.clone(), &tally).await;
+            let done = done.fetch_add(1, Ordering::Relaxed) + 1;
+            if done.is_multiple_of(SHAPES_A_REPORT) {
+                eprintln!("{done} of {} shapes run", shapes.len());
+            }
+            outcome
         });
         let tally = tally.into_inner();
         println!(
