@@ -9,6 +9,7 @@ use crate::harness::{Result, Route, Session, trials};
 trials![
     few_keys_use_the_shared_table,
     many_keys_grow_the_table_or_partition,
+    millions_of_keys_are_partitioned,
     keys_that_turn_from_few_to_many,
     many_groups_of_text_and_of_costly_aggregates,
     sorted_input_is_reduced_by_key_and_keeps_its_order,
@@ -50,6 +51,13 @@ async fn many_keys_grow_the_table_or_partition() -> Result {
         &MANY_GROUPS,
     )
     .await
+}
+
+async fn millions_of_keys_are_partitioned() -> Result {
+    let session = session(&table(4_000_000, 2_000_003)).await?;
+    let sql = format!("{SUMS} HAVING sum(v) % 100 = 0");
+    let run = session.same_by(Route::Pinned, &sql).await?;
+    run.ensure_counted(&["strategy_partitioned"])
 }
 
 async fn keys_that_turn_from_few_to_many() -> Result {

@@ -51,9 +51,16 @@ pub fn columns(shape: &mut StdRng) -> Vec<Field> {
     [&fields[..], &[Field::new("id", DataType::Int64, false)]].concat()
 }
 
-/// A table with the columns that `query` names, and its description.
-pub fn table(columns: &[Field], query: &Query, random: &mut StdRng) -> Result<(MemTable, String)> {
+/// A table with the columns that `query` names, and its description. A huge one has the rows that a
+/// large card needs before it partitions.
+pub fn table(
+    columns: &[Field],
+    query: &Query,
+    is_huge: bool,
+    random: &mut StdRng,
+) -> Result<(MemTable, String)> {
     let rows = match random.random_range(0..100) {
+        _ if is_huge => random.random_range(3_500_000..4_000_000),
         0..6 => random.random_range(0..3),
         6..35 => random.random_range(3..200),
         35..88 => random.random_range(200..5000),
@@ -99,7 +106,7 @@ pub fn table(columns: &[Field], query: &Query, random: &mut StdRng) -> Result<(M
 
 fn column(field: &Field, rows: usize, random: &mut StdRng) -> Result<ArrayRef> {
     if field.name() == "id" {
-        let scattered = (0..rows as i64).map(|row| row * 48_271 % 1_000_003);
+        let scattered = (0..rows as i64).map(|row| row * 48_271 % 4_000_037);
         return Ok(Arc::new(Int64Array::from_iter_values(scattered)));
     }
     let distinct = match rows {

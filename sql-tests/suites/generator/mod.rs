@@ -24,7 +24,10 @@ const SEEDS_A_SHAPE: u64 = 5;
 const QUICK_SHAPES: u64 = 30;
 const SHAPES_A_REPORT: usize = 50;
 /// A run of this many queries must have met every strategy.
-const THOROUGH: u64 = 2000;
+const THOROUGH: u64 = 5000;
+/// From this seed on, one in so many has a huge table. The seeds before it are quick.
+const FIRST_HUGE: u64 = 2000;
+const SEEDS_A_HUGE: u64 = 50;
 const STRATEGIES: [&str; 8] = [
     "strategy_reduce",
     "strategy_global_table",
@@ -119,7 +122,8 @@ async fn check(seeds: Range<u64>, tally: &Tally) -> Result {
         let mut values = StdRng::seed_from_u64(!seed);
         let columns = data::columns(&mut shape);
         let query = query::Query::new(&columns, &mut shape, &mut values);
-        let (table, description) = data::table(&columns, &query, &mut values)?;
+        let is_huge = seed >= FIRST_HUGE && seed.is_multiple_of(SEEDS_A_HUGE);
+        let (table, description) = data::table(&columns, &query, is_huge, &mut values)?;
 
         let session = Session::new("strict")?;
         session.register("t", table)?;

@@ -15,8 +15,8 @@ const DEEPEST: usize = 5;
 fn choices(rule: &str) -> &'static [&'static str] {
     match rule {
         "query" => &[
-            "SELECT {scalar*}, {scalar*} FROM t{where}",
-            "SELECT {aggregate*}, {scalar*} FROM t{where}",
+            "SELECT {scalar*}, {scalar*}, count(*) FROM t{where}",
+            "SELECT {aggregate*}, {aggregate*} FROM t{where}",
             "SELECT {key} AS g, {aggregate*} FROM t{where} GROUP BY 1",
             "SELECT k0, {aggregate*}, {aggregate*} FROM t{where} GROUP BY 1",
             "SELECT k0, {key} AS g, {aggregate*} FROM t{where} GROUP BY 1, 2",
@@ -60,7 +60,8 @@ fn choices(rule: &str) -> &'static [&'static str] {
             "{time}",
             "({test})",
         ],
-        // Stock's grouped `min` and `max` of NaN and the infinities are not well defined.
+        // Stock's grouped `min` and `max` of NaN and the infinities are not well defined. It runs
+        // the scalar ones as grouped beside one DISTINCT argument, unless there is a `count(*)`.
         "scalar" => &["{call}{filter}{as}", "min({key}){as}", "max({key}){as}"],
         "aggregate" => &["{call}{filter}{as}"],
         "filter" => &["", "", "", "", " FILTER (WHERE {test})"],
