@@ -1,7 +1,10 @@
 //! Pinned tables: a cache that planning finds, and that never outlives the truth.
 
 use std::path::Path;
+use std::sync::Arc;
 
+use datafusion::arrow::array::{ArrayRef, Int64Array, RecordBatch};
+use datafusion::datasource::MemTable;
 use datafusion_cuda::CudaSessionExt;
 
 use super::{SMALL, SMALL_SUMS, SUMS, table};
@@ -14,6 +17,7 @@ trials![
     columns_of_other_types_are_left_out_and_named,
     views_prepared_statements_and_dataframes_use_the_pin,
     writes_drop_the_pin,
+    a_change_to_any_batch_drops_the_pin,
     a_dropped_or_replaced_table_loses_its_pin,
     a_running_plan_keeps_its_pin,
     names_resolve_as_in_sql,
@@ -141,6 +145,30 @@ async fn writes_drop_the_pin() -> Result {
     let rows = session.ctx.table("t").await?;
     rows.write_table("t", Default::default()).await?;
     ensure_sums(&session, "SELECT sum(v) FROM t", Route::Streamed, &["9900"]).await
+}
+
+async fn a_change_to_any_batch_drops_the_pin() -> Result {
+    let batch = |value: i64| {
+        RecordBatch::try_from_iter([("v", Arc::new(Int64Array::from(vec![value])) as ArrayRef)])
+    };
+    let (one, two) = (batch(1)?, batch(2)?);
+    // Other threads check the larger table.
+    for batches in [3, 4000] {
+        let table = MemTable::try_new(one.schema(), vec![vec![one.clone(); batches]; 5])?;
+        let partitions = table.batches.clone();
+        let session = Session::new("strict")?;
+        session.register("t", table)?;
+        let sql = "SELECT sum(v) FROM t";
+        for (changes, partition) in partitions.iter().enumerate() {
+            session.take(Route::Pinned).await?;
+            let sum = 5 * batches + changes;
+            ensure_sums(&session, sql, Route::Pinned, &[&sum.to_string()]).await?;
+            partition.write().await[batches - 1] = two.clone();
+            ensure_sums(&session, sql, Route::Streamed, &[&(sum + 1).to_string()]).await?;
+            assert!(session.pinned().await?.is_empty());
+        }
+    }
+    Ok(())
 }
 
 async fn a_dropped_or_replaced_table_loses_its_pin() -> Result {

@@ -279,23 +279,30 @@ impl Pins {
         self.remove(|pin| pin.is_of(&table, provider));
     }
 
-    /// The copy of `provider` on the session's card, if there is a current one.
-    pub async fn get(
+    /// The copy of `provider` on the session's card. It may be stale: see [`Self::keep_if_current`].
+    pub fn get(
         &self,
         session: &dyn Session,
         table: &TableReference,
         provider: &Arc<dyn TableProvider>,
     ) -> Option<Arc<Pin>> {
-        let table = resolve(session, table.clone());
-        let pin = self
-            .all()
-            .into_iter()
-            .find(|pin| pin.is_of(&table, provider))?;
-        if !pin.is_current(session, provider).await {
-            self.remove(|other| Arc::ptr_eq(other, &pin));
-            return None;
+        let (table, ordinal) = (resolve(session, table.clone()), self.gpu(session).ordinal);
+        let is_wanted = |pin: &Arc<Pin>| pin.is_of(&table, provider) && pin.gpu.ordinal == ordinal;
+        self.all().into_iter().find(is_wanted)
+    }
+
+    /// Says whether `pin` holds the present rows of `provider`, and drops it if not.
+    pub async fn keep_if_current(
+        &self,
+        session: &dyn Session,
+        pin: &Arc<Pin>,
+        provider: &Arc<dyn TableProvider>,
+    ) -> bool {
+        let is_current = pin.is_current(session, provider).await;
+        if !is_current {
+            self.remove(|other| Arc::ptr_eq(other, pin));
         }
-        (pin.gpu.ordinal == self.gpu(session).ordinal).then_some(pin)
+        is_current
     }
 }
 

@@ -19,12 +19,13 @@ pub(crate) struct PinProvider {
 }
 
 impl PinProvider {
-    /// The provider for scan number `id` of a query, if the pin has the `columns` that it reads.
-    pub fn new(pin: &Arc<Pin>, id: usize, columns: &[usize]) -> Option<Self> {
+    /// The provider for scan number `id` of a query, if the pin has its table's `schema` and the
+    /// `columns` that it reads.
+    pub fn new(pin: &Arc<Pin>, id: usize, schema: &SchemaRef, columns: &[usize]) -> Option<Self> {
         let has_all = columns
             .iter()
             .all(|index| pin.columns.get(*index).is_some_and(Option::is_some));
-        has_all.then(|| Self {
+        (has_all && pin.schema == *schema).then(|| Self {
             pin: Arc::clone(pin),
             id,
         })

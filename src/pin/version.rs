@@ -6,12 +6,17 @@ use std::time::SystemTime;
 use datafusion::arrow::array::{Array, RecordBatch};
 use datafusion::catalog::{MemTable, Session, TableProvider};
 use datafusion::common::Result;
+use datafusion::common::runtime::SpawnedTask;
 use datafusion::datasource::listing::ListingTable;
+use futures::future::join_all;
+
+/// Each query compares every array of a memory table. From so many on, other threads do it.
+const ARRAYS_A_THREAD: usize = 8192;
+const MOST_THREADS: usize = 4;
 
 #[derive(Debug)]
 pub(super) enum Version {
-    /// The arrays of each partition, and its rows. While they are held, no other has their address.
-    Memory(Vec<(Vec<Weak<dyn Array>>, usize)>),
+    Memory(Vec<Arc<Partition>>),
     Files(Vec<File>),
     /// Only a write through the session is noticed.
     Unknown,
@@ -25,22 +30,61 @@ pub(super) struct File {
     tag: Option<String>,
 }
 
-fn rows(batches: &[RecordBatch]) -> usize {
-    batches.iter().map(RecordBatch::num_rows).sum()
+#[derive(Debug)]
+pub(super) struct Partition {
+    /// While they are held, no other array has their address.
+    arrays: Vec<Weak<dyn Array>>,
+    rows: usize,
 }
 
-/// Each query runs this over all batches. With no early way out, their cache misses overlap.
-fn holds_just(batches: &[RecordBatch], mut arrays: &[Weak<dyn Array>]) -> bool {
-    let mut is_same = true;
-    for batch in batches {
-        let Some(pinned) = arrays.split_off(..batch.num_columns()) else {
-            return false;
-        };
-        for (array, pinned) in batch.columns().iter().zip(pinned) {
-            is_same &= std::ptr::addr_eq(Arc::as_ptr(array), pinned.as_ptr());
+impl Partition {
+    fn of(batches: &[RecordBatch]) -> Self {
+        let arrays = batches.iter().flat_map(RecordBatch::columns);
+        Self {
+            arrays: arrays.map(Arc::downgrade).collect(),
+            rows: batches.iter().map(RecordBatch::num_rows).sum(),
         }
     }
-    is_same && arrays.is_empty()
+
+    /// With no early way out, the cache misses of the batches overlap.
+    fn is_just(&self, batches: &[RecordBatch]) -> bool {
+        let (mut arrays, mut rows, mut is_same) = (&self.arrays[..], 0, true);
+        for batch in batches {
+            let Some(pinned) = arrays.split_off(..batch.num_columns()) else {
+                return false;
+            };
+            for (array, pinned) in batch.columns().iter().zip(pinned) {
+                is_same &= std::ptr::addr_eq(Arc::as_ptr(array), pinned.as_ptr());
+            }
+            rows += batch.num_rows();
+        }
+        is_same && arrays.is_empty() && rows == self.rows
+    }
+}
+
+async fn holds_just(table: &MemTable, pinned: &[Arc<Partition>]) -> bool {
+    if table.batches.len() != pinned.len() {
+        return false;
+    }
+    let pairs = Vec::from_iter(table.batches.iter().cloned().zip(pinned.iter().cloned()));
+    let arrays: usize = pinned.iter().map(|partition| partition.arrays.len()).sum();
+    let threads = (arrays / ARRAYS_A_THREAD).min(MOST_THREADS);
+    if threads == 0 {
+        for (now, pinned) in pairs {
+            if !pinned.is_just(&now.read().await) {
+                return false;
+            }
+        }
+        return true;
+    }
+    let checks = pairs.chunks(pairs.len().div_ceil(threads)).map(|share| {
+        let mut share = Vec::from(share).into_iter();
+        SpawnedTask::spawn_blocking(move || {
+            share.all(|(now, pinned)| pinned.is_just(&now.blocking_read()))
+        })
+    });
+    let verdicts = join_all(checks).await;
+    verdicts.iter().all(|same| matches!(same, Ok(true)))
 }
 
 impl Version {
@@ -53,15 +97,7 @@ impl Version {
         };
         let mut partitions = Vec::new();
         for partition in &table.batches {
-            let batches = partition.read().await;
-            partitions.push((
-                batches
-                    .iter()
-                    .flat_map(RecordBatch::columns)
-                    .map(Arc::downgrade)
-                    .collect(),
-                rows(&batches),
-            ));
+            partitions.push(Arc::new(Partition::of(&partition.read().await)));
         }
         Ok(Self::Memory(partitions))
     }
@@ -79,15 +115,7 @@ impl Version {
             (Self::Files(pinned), Some(table), _) => {
                 files(session, table).await.is_ok_and(|now| now == *pinned)
             }
-            (Self::Memory(pinned), _, Some(table)) => {
-                for (partition, (arrays, pinned_rows)) in table.batches.iter().zip(pinned) {
-                    let batches = partition.read().await;
-                    if rows(&batches) != *pinned_rows || !holds_just(&batches, arrays) {
-                        return false;
-                    }
-                }
-                table.batches.len() == pinned.len()
-            }
+            (Self::Memory(pinned), _, Some(table)) => holds_just(table, pinned).await,
             (version, ..) => matches!(version, Self::Unknown),
         }
     }

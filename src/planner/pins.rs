@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::catalog::Session;
+use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::datasource::{provider_as_source, source_as_provider};
@@ -14,11 +14,15 @@ use datafusion::logical_expr::{
     Expr, LogicalPlan, LogicalPlanBuilder, TableProviderFilterPushDown, TableScan, WriteOp,
 };
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
+use futures::future::{join, join_all};
 
 use super::restore::noting_sorts;
 use crate::config::{CudaOptions, Mode};
 use crate::exec::{CudaScanExec, Plan, takes_device_input};
 use crate::pin::{Pin, PinProvider, Pins};
+
+/// For the source of each scan that has a pin: the pin, and the table.
+type Pinned = HashMap<usize, (Arc<Pin>, Arc<dyn TableProvider>)>;
 
 /// Wraps the session's own planner.
 #[derive(Debug)]
@@ -41,12 +45,8 @@ impl PinPlanner {
         noting_sorts(plan, planning).await
     }
 
-    /// The current pins of the tables that `plan` scans. Those of the tables that it writes are dropped.
-    async fn pins_for(
-        &self,
-        plan: &LogicalPlan,
-        session: &dyn Session,
-    ) -> Result<HashMap<usize, Arc<Pin>>> {
+    /// The pins of the tables that `plan` scans. Those of the tables that it writes are dropped.
+    async fn pins_for(&self, plan: &LogicalPlan, session: &dyn Session) -> Result<Pinned> {
         self.pins.drop_stale(session).await;
         let (mut scans, mut changes_rows) = (Vec::new(), false);
         plan.apply_with_subqueries(|node| {
@@ -73,32 +73,22 @@ impl PinPlanner {
         let mut pins = HashMap::new();
         if !changes_rows && CudaOptions::of(session.config_options()).mode != Mode::Off {
             for (id, table, provider) in scans {
-                if let Ok(provider) = provider {
-                    pins.extend(
-                        self.pins
-                            .get(session, &table, &provider)
-                            .await
-                            .map(|pin| (id, pin)),
-                    );
+                if let Ok(provider) = provider
+                    && let Some(pin) = self.pins.get(session, &table, &provider)
+                {
+                    pins.insert(id, (pin, provider));
                 }
             }
         }
         Ok(pins)
     }
-}
 
-#[async_trait]
-impl QueryPlanner for PinPlanner {
-    async fn create_physical_plan(
+    async fn plan_with(
         &self,
+        pins: &Pinned,
         plan: &LogicalPlan,
         session: &dyn Session,
     ) -> Result<Plan> {
-        let pins = if self.pins.is_empty() {
-            HashMap::new()
-        } else {
-            self.pins_for(plan, session).await?
-        };
         if pins.is_empty() {
             return self.plan(plan, session).await;
         }
@@ -126,6 +116,31 @@ impl QueryPlanner for PinPlanner {
                 };
             }
         }
+    }
+}
+
+#[async_trait]
+impl QueryPlanner for PinPlanner {
+    async fn create_physical_plan(
+        &self,
+        plan: &LogicalPlan,
+        session: &dyn Session,
+    ) -> Result<Plan> {
+        if self.pins.is_empty() {
+            return self.plan(plan, session).await;
+        }
+        let mut pins = self.pins_for(plan, session).await?;
+        // Checking a large table takes as long as planning, so both go on at once.
+        let checks = pins.iter().map(async |(id, (pin, table))| {
+            let is_current = self.pins.keep_if_current(session, pin, table).await;
+            (!is_current).then_some(*id)
+        });
+        let (stale, planned) = join(join_all(checks), self.plan_with(&pins, plan, session)).await;
+        if stale.iter().all(Option::is_none) {
+            return planned;
+        }
+        pins.retain(|id, _| !stale.contains(&Some(*id)));
+        self.plan_with(&pins, plan, session).await
     }
 }
 
@@ -161,14 +176,14 @@ fn source_id(scan: &TableScan) -> usize {
     Arc::as_ptr(&scan.source).addr()
 }
 
-struct Redirect {
-    pins: HashMap<usize, Arc<Pin>>,
+struct Redirect<'a> {
+    pins: &'a Pinned,
     /// The numbers of the scans that keep their sources.
     refused: BTreeSet<usize>,
     next_id: usize,
 }
 
-impl Redirect {
+impl Redirect<'_> {
     fn apply(&mut self, plan: &LogicalPlan) -> Result<LogicalPlan> {
         self.next_id = 0;
         let redirected = plan
@@ -200,7 +215,7 @@ impl Redirect {
     fn scan(&mut self, scan: &TableScan) -> Result<Option<LogicalPlan>> {
         let id = self.next_id;
         self.next_id += 1;
-        let Some(pin) = self
+        let Some((pin, _)) = self
             .pins
             .get(&source_id(scan))
             .filter(|_| scan.fetch.is_none() && !self.refused.contains(&id))
@@ -231,7 +246,7 @@ impl Redirect {
                 columns.push(index);
             }
         }
-        let Some(provider) = PinProvider::new(pin, id, &columns) else {
+        let Some(provider) = PinProvider::new(pin, id, &schema, &columns) else {
             return Ok(None);
         };
         let source = provider_as_source(Arc::new(provider));
