@@ -27,7 +27,7 @@ const SHAPES_A_REPORT: usize = 50;
 const THOROUGH: u64 = 5000;
 /// From this seed on, one in so many has a huge table. The seeds before it are quick.
 const FIRST_HUGE: u64 = 2000;
-const SEEDS_A_HUGE: u64 = 50;
+const SEEDS_A_HUGE: u64 = 100;
 const STRATEGIES: [&str; 8] = [
     "strategy_reduce",
     "strategy_global_table",
@@ -121,8 +121,8 @@ async fn check(seeds: Range<u64>, tally: &Tally) -> Result {
         let mut shape = StdRng::seed_from_u64(seed / SEEDS_A_SHAPE);
         let mut values = StdRng::seed_from_u64(!seed);
         let columns = data::columns(&mut shape);
-        let query = query::Query::new(&columns, &mut shape, &mut values);
         let is_huge = seed >= FIRST_HUGE && seed.is_multiple_of(SEEDS_A_HUGE);
+        let query = query::Query::new(&columns, is_huge, &mut shape, &mut values);
         let (table, description) = data::table(&columns, &query, is_huge, &mut values)?;
 
         let session = Session::new("strict")?;

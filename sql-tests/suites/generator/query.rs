@@ -32,6 +32,13 @@ fn choices(rule: &str) -> &'static [&'static str] {
             "SELECT k0, id, {integer} AS e FROM t ORDER BY k0{direction}, id DESC LIMIT {limit}",
             "SELECT * FROM (SELECT k1, id, {window} AS n FROM t{where}) WHERE n <= {#}",
         ],
+        // Millions of groups, which stock computes in seconds, and a result that is quick to compare.
+        "huge" => &[
+            "SELECT n, count(*), bit_xor(s) FROM (SELECT count(*) AS n, sum({integer}) AS s \
+             FROM t{where} GROUP BY k1, {key}) GROUP BY n",
+            "SELECT {key} AS g, count(*) AS n, sum({exact}), {extreme}({integer}) FROM t{where} \
+             GROUP BY 1 ORDER BY n{direction}, g{direction} LIMIT {limit}",
+        ],
         "window" => &[
             "row_number() OVER (PARTITION BY {partition} ORDER BY k2{direction}, id)",
             "rank() OVER (PARTITION BY {partition} ORDER BY {ranked}{direction})",
@@ -187,13 +194,13 @@ pub struct Query {
 
 impl Query {
     /// `shape` picks the rules, and `values` the literals.
-    pub fn new(columns: &[Field], shape: &mut StdRng, values: &mut StdRng) -> Self {
+    pub fn new(columns: &[Field], is_huge: bool, shape: &mut StdRng, values: &mut StdRng) -> Self {
         let mut writer = Writer {
             shape,
             values,
             aliases: 0,
         };
-        let sql = writer.expand("{query}", 0);
+        let sql = writer.expand(if is_huge { "{huge}" } else { "{query}" }, 0);
         // Sorting sets the two zeros apart, and grouping does not.
         let sortable = !columns[0].data_type().is_floating();
         let groups_by_k0 = sql.starts_with("SELECT k0") && sql.contains("GROUP BY");
