@@ -21,9 +21,10 @@ pub fn own_trials() -> Result<Vec<Trial>> {
 pub fn trials(paths: &[PathBuf]) -> Vec<Trial> {
     let mut trials = Vec::new();
     for route in [Some(Route::Streamed), None, Some(Route::Pinned)] {
-        for path in paths.iter().cloned() {
+        for path in paths {
             let file = path.file_name().unwrap_or_default().display();
             let name = format!("{file}::{}", label(route));
+            let path = path.clone();
             trials.push(trial(name, async move || run(&path, route).await));
         }
     }

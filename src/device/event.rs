@@ -18,10 +18,8 @@ impl Event {
         };
         let mut raw = ptr::null_mut();
         // SAFETY: the call writes one handle.
-        check(
-            unsafe { sys::cuEventCreate(&mut raw, flags as u32) },
-            "create an event",
-        )?;
+        let status = unsafe { sys::cuEventCreate(&mut raw, flags as u32) };
+        check(status, "create an event")?;
         Ok(Self(Handle(raw)))
     }
 

@@ -174,10 +174,8 @@ impl Device {
         self.bind()?;
         let mut raw = ptr::null_mut();
         // SAFETY: the image is the compiler's output, or a copy that passed its checksum.
-        check(
-            unsafe { sys::cuModuleLoadData(&mut raw, cubin.as_ptr().cast()) },
-            "load a kernel",
-        )?;
+        let status = unsafe { sys::cuModuleLoadData(&mut raw, cubin.as_ptr().cast()) };
+        check(status, "load a kernel")?;
         Ok(slot.module.get_or_init(|| {
             Box::leak(Box::new(Module {
                 device: *self,

@@ -45,10 +45,8 @@ impl Queue {
         let mut raw = ptr::null_mut();
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the call writes one handle.
-        check(
-            unsafe { sys::cuStreamCreate(&mut raw, flags) },
-            "create a stream",
-        )?;
+        let status = unsafe { sys::cuStreamCreate(&mut raw, flags) };
+        check(status, "create a stream")?;
         Ok(Self {
             raw: Handle(raw),
             marker: Mutex::new(Event::new(false)?),
