@@ -33,6 +33,7 @@ trials![
     the_dynamic_filter_prunes_parquet,
     page_locked_memory_is_bounded,
     narrow_values_cross_the_link_narrow,
+    a_selective_filter_keeps_rows_off_the_link,
     a_single_threaded_runtime_suffices,
 ];
 
@@ -262,6 +263,21 @@ async fn narrow_values_cross_the_link_narrow() -> Result {
             .metric("bytes_to_device");
         assert!(bytes < ROWS * most_bytes + 1000, "{bytes} for {data_type}");
     }
+    Ok(())
+}
+
+async fn a_selective_filter_keeps_rows_off_the_link() -> Result {
+    let table = "CREATE TABLE t AS SELECT CAST(NULLIF(value % 100, 3) AS INT) AS day, value % 7 AS k, \
+        value * 48271 * 2147483647 AS v FROM range(80000)";
+    let session = Session::with(&[table]).await?;
+    session.set_partitions(1)?;
+    let mut bytes = Vec::new();
+    for days in [5, 95] {
+        let sql = format!("SELECT k, max(v) FROM t WHERE day < {days} AND v % 3 > 0 GROUP BY k");
+        let run = session.same_by(Route::Streamed, &sql).await?;
+        bytes.push(run.metric("bytes_to_device"));
+    }
+    assert!(bytes[0] * 5 < bytes[1], "{bytes:?}");
     Ok(())
 }
 

@@ -11,6 +11,7 @@ use futures::stream::Fuse;
 use futures::{FutureExt, StreamExt};
 
 use super::Plan;
+use super::sieve::Sieve;
 use crate::column::upload_bytes;
 
 /// On an H100, chunks of half this size upload a tenth slower, and larger ones gain little.
@@ -22,6 +23,7 @@ pub(crate) struct Chunks {
     input: Fuse<SendableRecordBatchStream>,
     columns: Arc<[usize]>,
     rows: usize,
+    sieve: Option<Sieve>,
     /// An unbounded input may pause for ever, so what it has given must not wait for more.
     is_unbounded: bool,
 }
@@ -38,8 +40,13 @@ impl Chunks {
             input: make_cooperative(plan.execute(partition, Arc::clone(context))?).fuse(),
             columns: Arc::clone(columns),
             rows: MAX_ROWS,
+            sieve: None,
             is_unbounded: plan.boundedness().is_unbounded(),
         })
+    }
+
+    pub(super) fn through(self, sieve: Option<Sieve>) -> Self {
+        Self { sieve, ..self }
     }
 
     /// Starts with one batch and grows from there, for an operator whose early results matter.
@@ -55,9 +62,12 @@ impl Chunks {
                 true => self.input.next().now_or_never().flatten(),
                 false => self.input.next().await,
             };
-            let Some(batch) = next.transpose()? else {
+            let Some(mut batch) = next.transpose()? else {
                 break;
             };
+            if let Some(sieve) = &mut self.sieve {
+                batch = sieve.apply(batch)?;
+            }
             if batch.num_rows() > 0 {
                 rows += batch.num_rows();
                 bytes += self

@@ -13,6 +13,7 @@ mod gpu;
 mod node;
 mod output;
 mod scan;
+mod sieve;
 mod top_k;
 mod worker;
 

@@ -21,6 +21,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt};
 
 use super::chunks::Chunks;
 use super::output::{DOWNLOAD_ROWS, Downloader, Output, SharedRun};
+use super::sieve::Sieve;
 use super::worker::{Worker, blocking};
 use super::{Gpu, Job, Plan, device_source};
 use crate::codegen::{Expr, Hoisted, Input, Lowered, Step};
@@ -103,6 +104,7 @@ pub(crate) struct Frame {
 pub(crate) struct Task {
     gpu: Gpu,
     input: Plan,
+    steps: Vec<Step>,
     takes_device_input: bool,
     schema: SchemaRef,
     metrics: ExecutionPlanMetricsSet,
@@ -140,7 +142,8 @@ impl Task {
     }
 
     pub fn chunks(&self, partition: usize, columns: &Arc<[usize]>) -> Result<Chunks> {
-        Chunks::new(&self.input, partition, &self.context, columns)
+        let sieve = Sieve::new(&self.steps, &self.input.schema(), columns);
+        Ok(Chunks::new(&self.input, partition, &self.context, columns)?.through(sieve))
     }
 }
 
@@ -184,6 +187,7 @@ impl<O: Operator> CudaExec<O> {
         Task {
             gpu: self.frame.gpu.clone(),
             input: Arc::clone(&self.frame.input),
+            steps: self.frame.steps.clone(),
             takes_device_input: self.is_whole(),
             schema: self.schema(),
             metrics: self.metrics.clone(),
