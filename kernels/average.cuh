@@ -4,12 +4,6 @@
 
 namespace sql {
 
-// An integer as the nearest double, or one beside it.
-INLINE f64 sum_as_float(i128 sum) {
-  if (sum == (i64)sum) return (f64)(i64)sum;
-  return (f64)(i64)(sum >> 64) * 0x1p64 + (f64)(u64)sum;
-}
-
 struct Quotient {
   i128 value;
   bool overflows;

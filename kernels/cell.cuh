@@ -12,6 +12,7 @@ INLINE bool add_limb(Limb* limb, Limb part, bool carry) {
 }
 
 struct GlobalCell {
+  static constexpr bool ADDS_WHOLE_WORDS = true;
   u64* word;
 
   INLINE GlobalCell operator+(int n) const { return {word + n}; }
@@ -27,6 +28,8 @@ struct GlobalCell {
   INLINE void add(u64 value) const {
     if (value) atomicAdd(word, value);
   }
+
+  INLINE u64 fetch_add(u64 value) const { return atomicAdd(word, value); }
 
   // Adds a little-endian number of N words.
   template <int N>
@@ -56,6 +59,7 @@ struct GlobalCell {
 // Shared memory has 32-bit atomics. Its 64-bit ones are loops that collapse under contention, so
 // whatever can be done by halves is.
 struct SharedCell {
+  static constexpr bool ADDS_WHOLE_WORDS = false;
   u64* word;
   u32 stride;
 
@@ -81,20 +85,33 @@ struct SharedCell {
     }
   }
 
-  INLINE void add_float(f64 value) const {
-    if (value == 0) return;
+  // Replaces the word with `combine` of it and `value`.
+  template <class Combine>
+  INLINE void update(u64 value, Combine combine) const {
     u64 old = load();
-    if (compare_exchange(old, bit_cast<u64>(bit_cast<f64>(old) + value)) == old) return;
-    // The lanes that lost on the same word would take turns, so one of them adds for all.
+    if (compare_exchange(old, combine(old, value)) == old) return;
+    // The lanes that lost on the same word would take turns, so one of them combines for all.
     u32 losers = __activemask(), peers = __match_any_sync(losers, (u32)(word - dynamic_shared));
-    // Each has the sum of the peers from itself up to `next`, and doubles that reach every round.
+    // Each has the values of the peers from itself up to `next`, and doubles that reach every
+    // round.
     for (int next = __ffs(peers & ~1u << lane()) - 1; __any_sync(losers, next >= 0);) {
       int source = next >= 0 ? next : lane();
-      f64 further = __shfl_sync(losers, value, source);
-      if (next >= 0) value += further;
+      u64 further = __shfl_sync(losers, value, source);
+      if (next >= 0) value = combine(value, further);
       next = __shfl_sync(losers, next, source);
     }
-    if (!(peers & lanes_below())) atomicAdd((f64*)word, value);
+    if (peers & lanes_below()) return;
+    u64 found = load();
+    do {
+      old = found;
+      found = compare_exchange(old, combine(old, value));
+    } while (found != old);
+  }
+
+  INLINE void add_float(f64 value) const {
+    if (value == 0) return;
+    update(bit_cast<u64>(value),
+           [](u64 a, u64 b) { return bit_cast<u64>(bit_cast<f64>(a) + bit_cast<f64>(b)); });
   }
 
   INLINE void max(u64 value) const {

@@ -46,6 +46,9 @@ enum Command {
     /// The child process of the tests that take the driver, NVRTC or the card away.
     #[command(hide = true)]
     Probe,
+    /// The child process of the tests that make the emulator's calls fail.
+    #[command(hide = true)]
+    Faults { kind: String },
 }
 
 fn main() -> ExitCode {
@@ -73,6 +76,9 @@ fn run(options: Options) -> Result<ExitCode> {
         }
         Some(Command::Suite(suite)) => return suite.run().map(|()| ExitCode::SUCCESS),
         Some(Command::Probe) => return block_on(api::probe()).map(|()| ExitCode::SUCCESS),
+        Some(Command::Faults { kind }) => {
+            return block_on(api::inject_faults(&kind)).map(|()| ExitCode::SUCCESS);
+        }
     };
     Ok(sqllogictest::harness::run(&options.tests, trials).exit_code())
 }

@@ -28,14 +28,27 @@ const MODES: [(&str, Mode); 4] = [
     ("off", Mode::Off),
 ];
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct CudaOptions {
     pub mode: Mode,
     device: usize,
     /// The limit as it was written, and in bytes.
     memory_limit: Option<(String, usize)>,
+    pub repeatable_sums: bool,
     /// Not a setting: where `cuda_explain` has planning leave its decisions.
     pub report: Option<Arc<Mutex<Vec<Placement>>>>,
+}
+
+impl Default for CudaOptions {
+    fn default() -> Self {
+        Self {
+            mode: Mode::default(),
+            device: 0,
+            memory_limit: None,
+            repeatable_sums: true,
+            report: None,
+        }
+    }
 }
 
 impl CudaOptions {
@@ -108,9 +121,17 @@ impl ExtensionOptions for CudaOptions {
                         .map_err(invalid)?,
                 ));
             }
+            "repeatable_sums" => {
+                let invalid = |_| {
+                    config_datafusion_err!(
+                        "cuda.repeatable_sums is true or false, and not {value:?}"
+                    )
+                };
+                self.repeatable_sums = value.to_lowercase().parse().map_err(invalid)?;
+            }
             _ => {
                 return config_err!(
-                    "there is no setting cuda.{key}. There are cuda.mode, cuda.device and cuda.memory_limit"
+                    "there is no setting cuda.{key}. There are cuda.mode, cuda.device, cuda.memory_limit and cuda.repeatable_sums"
                 );
             }
         }
@@ -142,6 +163,11 @@ impl ExtensionOptions for CudaOptions {
                 "cuda.memory_limit",
                 self.memory_limit.as_ref().map_or("none", |limit| &limit.0),
                 "The most GPU memory that the session's pins and queries hold, such as '64M'",
+            ),
+            entry(
+                "cuda.repeatable_sums",
+                &self.repeatable_sums.to_string(),
+                "Whether sums and averages of floats give the same bits on every run",
             ),
         ]
     }

@@ -25,6 +25,8 @@ pub enum Situation {
     FirstUse,
     /// 100 million pinned rows, and ten times as many.
     Billion,
+    /// Groups that take 4 times, and 12 times, the device's memory limit.
+    Spill,
     /// All 22 TPC-H queries at scale factor 10.
     Tpch,
 }
@@ -44,6 +46,7 @@ pub async fn measure(options: &Options, mut situations: &[Situation]) -> usize {
             Situation::Pruned => pruned(options).await,
             Situation::FirstUse => first_use::measure(&options).map(|()| 0),
             Situation::Billion => billion(options).await,
+            Situation::Spill => spill(options).await,
             Situation::Tpch => tpch(options).await,
         };
         failures += outcome.unwrap_or_else(|error| {
@@ -104,6 +107,28 @@ async fn billion(mut options: Options) -> Result<usize> {
              /*{size}_group_1k*/ SELECT k, sum(v) FROM {size} GROUP BY k;
              /*{size}_top_10*/ SELECT v, k FROM {size} ORDER BY v, k LIMIT 10;"
         );
+        failures += options.measure(Workload::parse(&text)).await?;
+    }
+    Ok(failures)
+}
+
+async fn spill(mut options: Options) -> Result<usize> {
+    options.paths.retain(|&route| route != Route::Pinned);
+    let mut failures = 0;
+    // A group takes 16 bytes.
+    for (millions, limit_mb) in [(10, 40), (50, 200), (50, 64)] {
+        let groups = ((millions * 1_000_000) as f64 * options.scale) as u64;
+        let text = format!(
+            "CREATE TABLE t AS SELECT value * 48271 % {groups} * 79190000171 AS k,
+               value % 1000003 AS v FROM range(100000000);
+             /*spill_{millions}m_groups_{limit_mb}_mb*/
+               SELECT k, sum(v) AS s FROM t GROUP BY k ORDER BY s DESC, k LIMIT 10;"
+        );
+        let mut options = options.clone();
+        let limit_kib = f64::from(limit_mb) * 1e6 * options.scale / 1024.;
+        options
+            .settings
+            .push(format!("cuda.memory_limit={limit_kib:.0}K"));
         failures += options.measure(Workload::parse(&text)).await?;
     }
     Ok(failures)

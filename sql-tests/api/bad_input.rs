@@ -1,13 +1,12 @@
 //! Each mistake gives a message that names its cause, and the session goes on working.
 
-use std::env;
 use std::ffi::OsStr;
-use std::process::Command;
 
 use datafusion_cuda::CudaSessionExt;
 
+use super::child::run_child;
 use super::{SMALL, SMALL_SUMS, SUMS, table};
-use crate::harness::{Result, Session, ensure, ensure_says, trials};
+use crate::harness::{Result, Session, ensure_says, trials};
 
 trials![
     bad_settings,
@@ -48,6 +47,10 @@ async fn bad_settings() -> Result {
             &["cuda.memory_limit"],
         ),
         ("cuda.memory_limit = '5é'", &["cuda.memory_limit"]),
+        (
+            "cuda.repeatable_sums = 'often'",
+            &["true or false", "often"],
+        ),
         ("cuda.mood = 'auto'", &["mood", "mode"]),
     ] {
         ensure_says(&session.error(&format!("SET {setting}")).await?, parts)?;
@@ -152,19 +155,8 @@ pub async fn probe() -> Result {
     Ok(())
 }
 
-/// The lines that the probe prints, and its log.
-fn run_probe(variables: &[(&str, &OsStr)]) -> Result<(Vec<String>, String)> {
-    let mut child = Command::new(env::current_exe()?);
-    child.arg("probe").env("RUST_LOG", "datafusion_cuda=warn");
-    let output = child.envs(variables.iter().copied()).output()?;
-    let log = String::from_utf8(output.stderr)?;
-    ensure!(output.status.success(), "the probe failed: {log}");
-    let lines = String::from_utf8(output.stdout)?;
-    Ok((lines.lines().map(Into::into).collect(), log))
-}
-
 fn ensure_no_gpu(variables: &[(&str, &OsStr)], cause: &[&str]) -> Result {
-    let (lines, log) = run_probe(variables)?;
+    let (lines, log) = run_child(&["probe"], variables)?;
     assert_eq!(lines.len(), 7, "{lines:?}");
     for line in lines {
         match line.starts_with("auto") || line.starts_with("off") {
@@ -208,7 +200,7 @@ async fn an_old_card() -> Result {
         let variables = [("CUDA_EMULATOR_CAPABILITY", "7.0".as_ref())];
         ensure_no_gpu(&variables, &["compute capability 7.0", "7.5"])?;
     }
-    let (lines, log) = run_probe(&[("CUDA_EMULATOR_CAPABILITY", "7.5".as_ref())])?;
+    let (lines, log) = run_child(&["probe"], &[("CUDA_EMULATOR_CAPABILITY", "7.5".as_ref())])?;
     assert_eq!(log, "");
     ensure_says(&lines[2], &SMALL_SUMS)
 }

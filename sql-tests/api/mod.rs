@@ -2,11 +2,17 @@
 
 mod bad_input;
 mod cases;
+mod child;
 mod explain;
+mod faults;
+mod memory;
 mod modes;
 mod oracle;
 mod pins;
+mod repeatable;
 mod shapes;
+mod sharing;
+mod size;
 mod stages;
 mod strategies;
 mod streams;
@@ -15,6 +21,7 @@ mod supported;
 use sqllogictest::harness::Trial;
 
 pub use bad_input::probe;
+pub use faults::in_child as inject_faults;
 
 /// A small table, whose answers can be worked out by hand.
 const SMALL: &str = "CREATE TABLE t AS SELECT value % 3 AS k, value AS v FROM range(100)";
@@ -41,6 +48,11 @@ pub fn trials() -> Vec<Trial> {
         modes::trials,
         explain::trials,
         bad_input::trials,
+        memory::trials,
+        sharing::trials,
+        faults::trials,
+        repeatable::trials,
+        size::trials,
         oracle::trials,
     ];
     modules.iter().flat_map(|trials| trials()).collect()

@@ -9,6 +9,7 @@ use datafusion::catalog::TableProvider;
 use datafusion::common::TableReference;
 use datafusion::datasource::{MemTable, TableType};
 use datafusion::execution::SessionState;
+use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::physical_plan::{ExecutionPlan, collect};
@@ -124,8 +125,12 @@ pub struct Session {
 impl Session {
     /// A session with four target partitions, whatever the machine.
     pub fn new(mode: &str) -> Result<Self> {
+        Self::on(Arc::default(), mode)
+    }
+
+    pub fn on(runtime: Arc<RuntimeEnv>, mode: &str) -> Result<Self> {
         let config = SessionConfig::new().with_target_partitions(4);
-        let ctx = SessionContext::new_with_config(config).with_cuda()?;
+        let ctx = SessionContext::new_with_config_rt(config, runtime).with_cuda()?;
         let session = Self { ctx };
         session.set("cuda.mode", mode)?;
         Ok(session)
@@ -251,16 +256,27 @@ impl Session {
         Ok(names)
     }
 
-    /// Checks that the session comes to hold no device memory. Work that was dropped may need a
-    /// moment to notice.
+    /// Checks that the session comes to hold no memory. Work that was dropped may need a moment to
+    /// notice.
     pub async fn ensure_memory_returns(&self) -> Result {
+        self.ensure_memory_returns_to(0).await
+    }
+
+    /// The same, but for so many bytes on the device.
+    pub async fn ensure_memory_returns_to(&self, bytes: usize) -> Result {
+        let pool = &self.ctx.runtime_env().memory_pool;
+        let held = || {
+            self.ctx
+                .cuda_memory_used()
+                .map(|used| (used, pool.reserved()))
+        };
         for _ in 0..6000 {
-            if self.ctx.cuda_memory_used()? == 0 {
+            if held()? == (bytes, 0) {
                 return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        Err(format!("{} bytes stay in use", self.ctx.cuda_memory_used()?).into())
+        Err(format!("{:?} bytes stay in use on the device and the host", held()?).into())
     }
 
     /// Checks that the query has an aggregate or a top-k, and that no expression under one is left

@@ -1,8 +1,9 @@
-//! The five proof suites. Each compares many queries with stock DataFusion, on all cores.
+//! The proof suites. Each compares many queries with stock DataFusion, on all cores.
 
 mod clickbench;
 mod datafusion_files;
 mod generator;
+mod stress;
 mod tpch_answers;
 mod workloads;
 
@@ -16,7 +17,7 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 use sqllogictest::harness::Trial;
 
-use crate::harness::{Result, Session, block_on, ensure};
+use crate::harness::{Result, Session, block_on, ensure, trial};
 
 #[derive(Subcommand)]
 pub enum Suite {
@@ -30,6 +31,8 @@ pub enum Suite {
     Workloads(workloads::Options),
     /// Seeded random schemas, data and queries.
     Generator(generator::Options),
+    /// Many clients with queries, pins, inserts and cancellations, under a memory limit.
+    Stress(stress::Stress),
 }
 
 impl Suite {
@@ -42,13 +45,23 @@ impl Suite {
             Self::Clickbench(options) => options.run(),
             Self::Workloads(options) => options.run(),
             Self::Generator(options) => options.run(),
+            Self::Stress(options) => block_on(options.run()),
         }
     }
 }
 
 /// The part of the suites that needs no outside files, and is quick.
 pub fn quick_trials() -> Vec<Trial> {
-    generator::quick_trials()
+    let stress = stress::Stress {
+        clients: 8,
+        seconds: 5,
+        rows: 30_000,
+    };
+    let mut trials = generator::quick_trials();
+    trials.push(trial("stress::quick".into(), async move || {
+        stress.run().await
+    }));
+    trials
 }
 
 /// How much of a suite runs, and on how many threads.

@@ -353,6 +353,11 @@ impl Builder {
         self.trace.failure = Some(message);
     }
 
+    /// The same, unless a likelier failure has been described, or is later.
+    pub fn describe_rare_failure(&mut self, message: &'static str) {
+        self.trace.failure.get_or_insert(message);
+    }
+
     /// Includes a file of `kernels/`.
     pub fn include(&mut self, header: &'static str) {
         self.headers.insert(header);

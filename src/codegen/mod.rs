@@ -24,7 +24,7 @@ use datafusion::physical_expr::PhysicalExpr;
 
 use crate::column::Layout;
 
-pub(crate) use aggregate::{Aggregation, AggregationSpec, Side, TableCode};
+pub(crate) use aggregate::{Aggregation, AggregationSpec, Side, TableCode, sums_floats};
 pub(crate) use encode::encoder;
 pub(crate) use materialize::Materialize;
 pub(crate) use program::{Entries, Given, Program};

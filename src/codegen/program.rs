@@ -62,6 +62,7 @@ pub(super) enum Slot {
     OutputValidity(usize),
     GroupingId,
     FirstRow,
+    GroupRows,
     Faults,
 }
 
@@ -109,6 +110,8 @@ pub(crate) struct Given<'a> {
     pub grouping_id: u64,
     /// The number of the first row, in the order of the operator's whole input.
     pub first_row: u64,
+    /// If not 0, the entries are the values below and above each percentile of a group of so many.
+    pub group_rows: u64,
 }
 
 #[derive(Debug)]
@@ -230,6 +233,7 @@ impl Run<'_> {
                 .map(Buffer::address),
             Slot::GroupingId => Some(given.grouping_id),
             Slot::FirstRow => Some(given.first_row),
+            Slot::GroupRows => Some(given.group_rows),
             Slot::Faults => Some(
                 self.faults
                     .insert(self.stream.zeroed(size_of::<u64>())?)

@@ -66,13 +66,8 @@ impl Trace {
 
     /// The row on the host, with nulls for the columns that no kernel reads.
     fn download(&self, stream: &Stream, row: &DeviceBatch) -> Result<RecordBatch> {
-        let layouts = row
-            .columns
-            .iter()
-            .map(|column| Some(column.as_ref()?.layout.clone()))
-            .collect();
         let input = Input {
-            layouts,
+            layouts: row.layouts(),
             ..Input::on_host(Arc::clone(&self.schema), Vec::new())
         };
         let present: Vec<usize> = (0..row.columns.len())

@@ -56,6 +56,13 @@ impl DeviceBatch {
         self.range.len()
     }
 
+    pub fn layouts(&self) -> Vec<Option<Layout>> {
+        let columns = self.columns.iter();
+        columns
+            .map(|column| Some(column.as_ref()?.layout.clone()))
+            .collect()
+    }
+
     /// The same columns, from row `offset` of this batch on, for at most `rows` rows.
     pub fn slice(&self, offset: usize, rows: usize) -> Self {
         let start = self.range.end.min(self.range.start + offset);

@@ -5,6 +5,7 @@
 
 mod batch;
 mod download;
+mod entries;
 mod layout;
 mod pack;
 mod text;
@@ -13,6 +14,7 @@ mod upload_text;
 
 pub(crate) use batch::{DeviceBatch, DeviceColumn};
 pub(crate) use download::download;
+pub(crate) use entries::{EntryLayout, HostEntries};
 pub(crate) use layout::{Dictionary, Encoding, Kind, Layout, Range};
 pub(crate) use text::{relocate_text, view_of};
 pub(crate) use upload::{range_of, upload, upload_bytes, upload_sources};

@@ -7,15 +7,17 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use parking_lot::Mutex;
 
-use super::error::{Error, Result, check};
+use super::budget::{Account, Budget};
+use super::error::{Error, Result, check, lost};
 use super::libraries;
-use super::memory::Budget;
 use super::module::Modules;
 use super::nvrtc::Nvrtc;
-use super::staging::StagingPool;
+use super::staging::{Staging, StagingPools};
 use super::stream::{Queue, Stream};
 
 const OLDEST_CAPABILITY: (i32, i32) = (7, 5);
+/// One part in so many of the card's memory is left for kernels' code and for gaps in the pool.
+const SPARE_SHARE: usize = 32;
 
 /// The outcome of opening each card so far. An open card stays open for the life of the process.
 static OPENED: Mutex<BTreeMap<usize, Result<Device>>> = Mutex::new(BTreeMap::new());
@@ -38,7 +40,8 @@ pub(super) struct Context {
     pub pool: Handle<sys::CUmemPoolHandle_st>,
     pub nvrtc: &'static Nvrtc,
     pub modules: Modules,
-    pub staging: StagingPool,
+    pub staging: StagingPools,
+    pub budget: Budget,
     pub idle_queues: Mutex<Vec<&'static Queue>>,
     name: String,
     capability: (i32, i32),
@@ -57,6 +60,7 @@ impl Device {
         let _one_at_a_time = OPENING.lock();
         Self::opened(ordinal).unwrap_or_else(|| {
             let outcome = Context::new(ordinal).map(|context| Self(Box::leak(Box::new(context))));
+            let outcome = outcome.and_then(|device| device.measure_memory().map(|()| device));
             // A card that is full now may have room later.
             if !matches!(outcome, Err(Error::OutOfMemory(_))) {
                 OPENED.lock().insert(ordinal, outcome.clone());
@@ -67,7 +71,9 @@ impl Device {
 
     /// The outcome of [`Self::open`], if it is known without waiting.
     pub(crate) fn opened(ordinal: usize) -> Option<Result<Self>> {
-        OPENED.lock().get(&ordinal).cloned()
+        lost()
+            .map(Err)
+            .or_else(|| OPENED.lock().get(&ordinal).cloned())
     }
 
     /// Fails if the card is known to be unusable, without the cost of starting it.
@@ -88,7 +94,11 @@ impl Device {
 
     /// A new stream, whose allocations are limited only by the card.
     pub fn stream(&self) -> Result<Stream> {
-        Stream::new(*self, Arc::new(Budget::default()), false)
+        let account = Account {
+            session: Arc::default(),
+            device: *self,
+        };
+        Stream::new(account, Staging::LARGEST, false)
     }
 
     pub(crate) fn capability(&self) -> (i32, i32) {
@@ -104,14 +114,33 @@ impl Device {
         self.0.shared_bytes
     }
 
-    /// Gives the memory that the pool holds unused back to the card.
-    pub(crate) fn trim(&self) -> Result<()> {
+    /// Gives the memory that the pool holds unused back to the card, until it holds `bytes` in all.
+    pub(crate) fn trim_to(&self, bytes: usize) -> Result<()> {
         self.bind()?;
         // SAFETY: the pool is valid, and trimming leaves live allocations alone.
-        check(
-            unsafe { sys::cuMemPoolTrimTo(self.0.pool.0, 0) },
-            "trim its pool",
-        )
+        let status = unsafe { sys::cuMemPoolTrimTo(self.0.pool.0, bytes) };
+        check(status, "trim its pool")
+    }
+
+    /// Limits the card's budget to what other programs leave of it now.
+    pub(crate) fn measure_memory(&self) -> Result<()> {
+        self.bind()?;
+        let (mut free, mut total, mut pooled) = (0, 0, 0_u64);
+        let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT;
+        // SAFETY: the pool is valid, the attribute is a 64-bit integer, and each call writes only
+        // the values passed to it.
+        unsafe {
+            check(
+                sys::cuMemGetInfo_v2(&mut free, &mut total),
+                "measure its memory",
+            )?;
+            let status =
+                sys::cuMemPoolGetAttribute(self.0.pool.0, attribute, (&raw mut pooled).cast());
+            check(status, "measure its pool")?;
+        }
+        let usable = (free + pooled as usize).min(total);
+        self.0.budget.set_limit(Some(usable - usable / SPARE_SHARE));
+        Ok(())
     }
 
     /// Makes this the calling thread's device, as nearly every driver call requires.
@@ -169,7 +198,8 @@ impl Context {
             pool: card.memory_pool()?,
             nvrtc,
             modules: Modules::default(),
-            staging: StagingPool::default(),
+            staging: StagingPools::default(),
+            budget: Budget::default(),
             idle_queues: Mutex::default(),
             name,
             capability,

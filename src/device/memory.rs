@@ -1,8 +1,7 @@
-//! Device memory: stream-ordered, and counted against one budget.
+//! Device memory: stream-ordered, and counted against a budget.
 
 use std::fmt;
 use std::ptr;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cudarc::driver::sys;
 use parking_lot::Mutex;
@@ -12,56 +11,6 @@ use super::stream::{Queue, Stream};
 
 /// Allocations are whole multiples of this, so a kernel may load the last bytes as a full vector.
 const GRAIN: usize = 16;
-
-/// The device memory that a session holds, and may hold.
-#[derive(Debug)]
-pub(crate) struct Budget {
-    used: AtomicUsize,
-    limit: AtomicUsize,
-}
-
-impl Default for Budget {
-    fn default() -> Self {
-        Self {
-            used: AtomicUsize::new(0),
-            limit: AtomicUsize::new(usize::MAX),
-        }
-    }
-}
-
-impl Budget {
-    pub fn used(&self) -> usize {
-        self.used.load(Ordering::Relaxed)
-    }
-
-    pub fn set_limit(&self, limit: Option<usize>) {
-        self.limit
-            .store(limit.unwrap_or(usize::MAX), Ordering::Relaxed);
-    }
-
-    fn limit(&self) -> usize {
-        self.limit.load(Ordering::Relaxed)
-    }
-
-    fn take(&self, bytes: usize) -> Result<()> {
-        let limit = self.limit();
-        let grow = |used: usize| used.checked_add(bytes).filter(|total| *total <= limit);
-        match self
-            .used
-            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, grow)
-        {
-            Ok(_) => Ok(()),
-            Err(used) => Err(Error::OutOfMemory(format!(
-                "{bytes} more bytes are needed, {used} are in use, and cuda.memory_limit is \
-                 {limit}. Raise the limit, or unpin a table"
-            ))),
-        }
-    }
-
-    fn give_back(&self, bytes: usize) {
-        self.used.fetch_sub(bytes, Ordering::Relaxed);
-    }
-}
 
 /// Untyped device memory. It is freed after the last work that was given its address.
 pub(crate) struct Buffer {
@@ -82,27 +31,24 @@ impl Stream {
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
         let queue = self.bind()?;
         let (context, size) = (self.device().0, padded(bytes));
-        let too_large = || {
-            Error::OutOfMemory(format!(
-                "{size} more bytes are needed, and the card has {} in all, of which this session \
-                 uses {}. Unpin a table, or pin fewer columns",
-                context.memory_bytes,
-                self.budget().used()
-            ))
-        };
         if size > context.memory_bytes {
-            return Err(too_large());
+            let needed = format_args!("{size} more bytes are needed");
+            return Err(self.account().refusal(needed));
         }
-        self.budget().take(size)?;
+        self.account().take(size)?;
         let mut address = 0;
         // SAFETY: both handles live for ever, and the call writes one address.
         let status = unsafe {
             sys::cuMemAllocFromPoolAsync(&mut address, size, context.pool.0, queue.raw.0)
         };
         if let Err(error) = check(status, "allocate memory") {
-            self.budget().give_back(size);
+            self.account().give_back(size);
             return Err(match error {
-                Error::OutOfMemory(_) => too_large(),
+                Error::OutOfMemory(_) => {
+                    self.device().measure_memory()?;
+                    let needed = format_args!("the driver refused {size} more bytes");
+                    self.account().refusal(needed)
+                }
                 other => other,
             });
         }
@@ -119,12 +65,6 @@ impl Stream {
         let mut buffer = self.allocate(bytes)?;
         self.fill(&mut buffer, 0, bytes, 0)?;
         Ok(buffer)
-    }
-
-    /// About how much more this stream could allocate.
-    pub(crate) fn available_bytes(&self) -> usize {
-        let limit = self.budget().limit().min(self.device().0.memory_bytes);
-        limit.saturating_sub(self.budget().used())
     }
 
     /// Sets `bytes` bytes of `target`, from `offset` on, to `value`.
@@ -198,9 +138,9 @@ impl Buffer {
         if !ptr::eq(stream.queue(), self.home.queue()) {
             self.check_device(stream)?;
             stream.bind()?.follow(self.home.queue())?;
-            if !std::sync::Arc::ptr_eq(stream.budget(), self.home.budget()) {
-                stream.budget().take(padded(self.bytes))?;
-                self.home.budget().give_back(padded(self.bytes));
+            if stream.account() != self.home.account() {
+                stream.account().take(padded(self.bytes))?;
+                self.home.account().give_back(padded(self.bytes));
             }
             self.home = stream.clone();
         }
@@ -251,7 +191,7 @@ impl Drop for Buffer {
         if let Err(error) = self.free() {
             log::debug!("{error}");
         }
-        self.home.budget().give_back(padded(self.bytes));
+        self.home.account().give_back(padded(self.bytes));
     }
 }
 

@@ -4,6 +4,7 @@
 //! from blocking threads.
 
 mod activity;
+mod budget;
 mod cache;
 mod context;
 mod error;
@@ -21,7 +22,8 @@ pub use context::Device;
 pub use error::Error;
 pub use stream::Stream;
 
-pub(crate) use error::Result;
-pub(crate) use memory::{Budget, Buffer};
+pub(crate) use budget::{Account, Budget, LEAST_ROOM, Pinned};
+pub(crate) use error::{Result, lost};
+pub(crate) use memory::Buffer;
 pub(crate) use module::{Block, Kernel, Module, Words};
-pub(crate) use staging::Uploader;
+pub(crate) use staging::{Staging, Uploader};

@@ -10,7 +10,7 @@ use std::{ptr, slice};
 
 use bytemuck::Pod;
 use cudarc::driver::sys;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::activity::Counter;
 use super::context::Handle;
@@ -19,14 +19,62 @@ use super::event::Event;
 use super::memory::Buffer;
 use super::stream::Stream;
 
-/// On an H100 with PCIe 5, pages of 1 to 4 MiB fill the link.
-const PAGE_BYTES: usize = 2 << 20;
-/// Enough for 16 threads to gather while as many copies are queued.
-const MAX_PAGES: usize = 32;
+/// The bytes of a page, and the most pages, of each pool. On an H100 with PCIe 5, pages of 1 to
+/// 4 MiB fill the link, and 32 let 16 threads gather while as many copies are queued.
+const POOLS: [(usize, usize); 4] = [
+    (2 << 20, 32),
+    (512 << 10, 16),
+    (128 << 10, 8),
+    (32 << 10, 2),
+];
 const COPY_ALIGNMENT: usize = 256;
 
-#[derive(Default)]
+/// One of the sizes of pool. Freeing a page would wait for the whole device, so none shrinks, and
+/// work that may use little host memory takes a smaller pool.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Staging(usize);
+
+impl Staging {
+    pub const LARGEST: Self = Self(0);
+    pub const SMALLEST: Self = Self(POOLS.len() - 1);
+
+    /// The largest first.
+    pub fn all() -> impl Iterator<Item = Self> {
+        (0..POOLS.len()).map(Self)
+    }
+
+    pub fn bytes(self) -> usize {
+        POOLS[self.0].0 * POOLS[self.0].1
+    }
+}
+
+pub(super) struct StagingPools([StagingPool; POOLS.len()]);
+
+impl Default for StagingPools {
+    fn default() -> Self {
+        Self(POOLS.map(|(page_bytes, most_pages)| StagingPool {
+            page_bytes,
+            most_pages,
+            state: Mutex::default(),
+            returned: Condvar::new(),
+        }))
+    }
+}
+
+impl StagingPools {
+    pub fn of(&self, size: Staging) -> &StagingPool {
+        &self.0[size.0]
+    }
+
+    pub fn bytes(&self) -> usize {
+        let bytes = |pool: &StagingPool| pool.state.lock().pages * pool.page_bytes;
+        self.0.iter().map(bytes).sum()
+    }
+}
+
 pub(super) struct StagingPool {
+    page_bytes: usize,
+    most_pages: usize,
     state: Mutex<PoolState>,
     returned: Condvar,
 }
@@ -44,16 +92,16 @@ struct Page {
 }
 
 impl Page {
-    fn new() -> Result<Self> {
+    fn new(bytes: usize) -> Result<Self> {
         let copied = Event::new(false)?;
         let mut memory = ptr::null_mut();
         // SAFETY: the call writes one pointer, to as many bytes as are then zeroed.
         unsafe {
             check(
-                sys::cuMemHostAlloc(&mut memory, PAGE_BYTES, 0),
+                sys::cuMemHostAlloc(&mut memory, bytes, 0),
                 "page-lock host memory",
             )?;
-            memory.cast::<u8>().write_bytes(0, PAGE_BYTES);
+            memory.cast::<u8>().write_bytes(0, bytes);
         }
         Ok(Self {
             memory: Handle(memory.cast()),
@@ -63,26 +111,27 @@ impl Page {
 }
 
 impl StagingPool {
-    pub fn bytes(&self) -> usize {
-        self.state.lock().pages * PAGE_BYTES
-    }
-
     /// A page whose copy is over, else a new one, else the one that will be free first.
     fn take(&self) -> Result<Page> {
-        let mut state = self.state.lock();
+        let (mut state, mut most_pages) = (self.state.lock(), self.most_pages);
         loop {
             let free = state
                 .idle
                 .iter()
                 .take(2)
                 .position(|page| page.copied.is_over());
-            if free.is_none() && state.pages < MAX_PAGES {
+            if free.is_none() && state.pages < most_pages {
                 state.pages += 1;
-                drop(state);
-                return Page::new().inspect_err(|_| {
-                    self.state.lock().pages -= 1;
-                    self.returned.notify_one();
-                });
+                let error = match MutexGuard::unlocked(&mut state, || Page::new(self.page_bytes)) {
+                    Ok(page) => return Ok(page),
+                    Err(error) => error,
+                };
+                state.pages -= 1;
+                self.returned.notify_all();
+                if state.pages == 0 {
+                    return Err(error);
+                }
+                most_pages = 1;
             }
             match state.idle.remove(free.unwrap_or(0)) {
                 Some(page) => return Ok(page),
@@ -102,7 +151,7 @@ struct Loan<'a> {
 impl<'a> Loan<'a> {
     fn new(stream: &'a Stream) -> Result<Self> {
         stream.bind()?;
-        let page = stream.device().0.staging.take()?;
+        let page = stream.staging().take()?;
         let copied = page.copied.wait();
         let loan = Self {
             stream,
@@ -114,7 +163,7 @@ impl<'a> Loan<'a> {
 
     fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the page is initialised and never freed, and this loan alone uses it.
-        unsafe { slice::from_raw_parts_mut(self.memory, PAGE_BYTES) }
+        unsafe { slice::from_raw_parts_mut(self.memory, self.stream.staging().page_bytes) }
     }
 }
 
@@ -125,7 +174,7 @@ impl Drop for Loan<'_> {
         if page.copied.record(self.stream.queue()).is_err() {
             let _ = self.stream.synchronize();
         }
-        let pool = &self.stream.device().0.staging;
+        let pool = self.stream.staging();
         pool.state.lock().idle.push_back(page);
         pool.returned.notify_one();
     }
@@ -172,16 +221,16 @@ impl<'a> Uploader<'a> {
         count: usize,
         mut fill: impl FnMut(usize, &mut [T]),
     ) -> Result<()> {
-        let mut first = 0;
+        let (mut first, page_bytes) = (0, self.stream.staging().page_bytes);
         while first < count {
-            if PAGE_BYTES - self.staged < size_of::<T>() {
+            if page_bytes - self.staged < size_of::<T>() {
                 self.flush()?;
             }
             let loan = match &mut self.loan {
                 Some(loan) => loan,
                 none => none.insert(Loan::new(self.stream)?),
             };
-            let piece = (count - first).min((PAGE_BYTES - self.staged) / size_of::<T>());
+            let piece = (count - first).min((page_bytes - self.staged) / size_of::<T>());
             let end = self.staged + piece * size_of::<T>();
             fill(
                 first,
@@ -251,17 +300,18 @@ impl Stream {
         ranges: &[(&Buffer, Range<usize>)],
         mut sink: impl FnMut(usize, &[u8]),
     ) -> Result<()> {
+        let page_bytes = self.staging().page_bytes;
         // Each page's copies: the index of a range, an address in it, and a place in the page.
-        let (mut pages, mut staged) = (Vec::<Vec<_>>::new(), PAGE_BYTES);
+        let (mut pages, mut staged) = (Vec::<Vec<_>>::new(), page_bytes);
         for (index, (source, range)) in ranges.iter().enumerate() {
             source.check_range(range.start, range.len())?;
             let (address, mut next) = (source.read_on(self)?, range.start);
             while next < range.end {
-                if staged == PAGE_BYTES {
+                if staged == page_bytes {
                     pages.push(Vec::new());
                     staged = 0;
                 }
-                let (bytes, last) = ((range.end - next).min(PAGE_BYTES - staged), pages.len() - 1);
+                let (bytes, last) = ((range.end - next).min(page_bytes - staged), pages.len() - 1);
                 pages[last].push((index, address + next as u64, staged..staged + bytes));
                 (next, staged) = (
                     next + bytes,

@@ -6,10 +6,11 @@ use cudarc::driver::sys;
 use parking_lot::Mutex;
 
 use super::activity::{Activity, Counter};
+use super::budget::Account;
 use super::context::{Device, Handle};
 use super::error::{Result, check};
 use super::event::Event;
-use super::memory::Budget;
+use super::staging::{Staging, StagingPool};
 
 /// An ordered sequence of work on a [`Device`]. Clones are the same stream.
 ///
@@ -19,9 +20,9 @@ pub struct Stream(Arc<Lease>);
 
 /// One use of a pooled queue.
 struct Lease {
-    device: Device,
+    account: Account,
     queue: &'static Queue,
-    budget: Arc<Budget>,
+    staging: Staging,
     activity: Activity,
     /// The work whose time is not counted yet, if this stream times its work.
     spans: Option<Mutex<Vec<Span>>>,
@@ -74,7 +75,8 @@ impl Queue {
 }
 
 impl Stream {
-    pub(crate) fn new(device: Device, budget: Arc<Budget>, timed: bool) -> Result<Self> {
+    pub(crate) fn new(account: Account, staging: Staging, timed: bool) -> Result<Self> {
+        let device = account.device;
         let idle = device.0.idle_queues.lock().pop();
         let queue = match idle {
             Some(queue) => queue,
@@ -84,9 +86,9 @@ impl Stream {
             }
         };
         Ok(Self(Arc::new(Lease {
-            device,
+            account,
             queue,
-            budget,
+            staging,
             activity: Activity::default(),
             spans: timed.then(Mutex::default),
         })))
@@ -94,7 +96,7 @@ impl Stream {
 
     /// The device that runs this stream.
     pub fn device(&self) -> Device {
-        self.0.device
+        self.0.account.device
     }
 
     /// Waits for all the work queued so far.
@@ -125,8 +127,12 @@ impl Stream {
         self.0.activity.take(counter)
     }
 
-    pub(crate) fn budget(&self) -> &Arc<Budget> {
-        &self.0.budget
+    pub(crate) fn account(&self) -> &Account {
+        &self.0.account
+    }
+
+    pub(super) fn staging(&self) -> &'static StagingPool {
+        self.device().0.staging.of(self.0.staging)
     }
 
     pub(super) fn add(&self, counter: Counter, amount: u64) {
@@ -139,7 +145,7 @@ impl Stream {
 
     /// Readies the calling thread for driver calls on this stream's queue.
     pub(super) fn bind(&self) -> Result<&'static Queue> {
-        self.0.device.bind().map(|()| self.0.queue)
+        self.device().bind().map(|()| self.0.queue)
     }
 
     /// Queues `work`, and counts the device's time for it under `counter`.
@@ -193,12 +199,12 @@ impl Drop for Lease {
         if let Some(spans) = self.spans.take() {
             self.recycle(spans.into_inner().into_iter());
         }
-        self.device.0.idle_queues.lock().push(self.queue);
+        self.account.device.0.idle_queues.lock().push(self.queue);
     }
 }
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Stream").field(&self.0.device).finish()
+        f.debug_tuple("Stream").field(&self.device()).finish()
     }
 }

@@ -5,7 +5,10 @@ use std::sync::{Arc, Once};
 use datafusion::common::Result;
 
 use super::worker::blocking;
-use crate::device::{Budget, Device, Error};
+use crate::device::{Account, Budget, Device, Error, lost};
+
+/// With less device memory than this, the CPU is faster on host data.
+const LEAST_USEFUL_ROOM: usize = 16 << 20;
 
 /// The card that a session has chosen, and its share of that card's memory.
 #[derive(Clone, Debug)]
@@ -23,10 +26,17 @@ impl Gpu {
         }
     }
 
+    pub fn account(&self, device: Device) -> Account {
+        Account {
+            session: Arc::clone(&self.budget),
+            device,
+        }
+    }
+
     /// Gives the memory that nothing uses back to the card, for other processes.
     pub async fn trim(&self) -> Result<()> {
         let device = self.open().await?;
-        blocking(move || Ok(device.trim()?)).await
+        blocking(move || Ok(device.trim_to(0)?)).await
     }
 
     /// Starts to load all of `sources` at once, for a query that will wait for them.
@@ -40,8 +50,9 @@ impl Gpu {
         Ok(())
     }
 
-    /// Whether the card is open and has all of `sources`. If not, it gets them one at a time, which
-    /// takes little from the query that runs meanwhile, and holds up the program's exit for one.
+    /// Whether the card is open, and has room and all of `sources`. It gets those that it lacks one
+    /// at a time, which takes little from the query that runs meanwhile, and holds up the program's
+    /// exit for one.
     pub(super) fn is_ready(
         &self,
         sources: impl Fn(Device) -> Vec<String> + Send + 'static,
@@ -57,7 +68,8 @@ impl Gpu {
                     .iter()
                     .all(|source| device.is_loaded(source)) =>
             {
-                return true;
+                return device.measure_memory().is_ok()
+                    && self.account(device).room() >= LEAST_USEFUL_ROOM;
             }
             _ => {}
         }
@@ -79,6 +91,9 @@ impl Gpu {
     /// Says, once for the process, why queries stay on the CPU.
     pub fn warn(error: &Error) {
         static WARNED: Once = Once::new();
-        WARNED.call_once(|| log::warn!("queries run on the CPU: {error}"));
+        // A lost context has had its warning.
+        if lost().is_none() {
+            WARNED.call_once(|| log::warn!("queries run on the CPU: {error}"));
+        }
     }
 }

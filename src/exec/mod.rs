@@ -10,32 +10,39 @@
 mod aggregate;
 mod chunks;
 mod gpu;
+mod host;
 mod node;
 mod output;
 mod scan;
 mod sieve;
+mod spill;
+mod task;
 mod top_k;
 mod worker;
 
 use std::sync::Arc;
 
+use datafusion::arrow::array::RecordBatch;
 use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
 use futures::future::BoxFuture;
+use futures::stream::BoxStream;
 
-use crate::column::{DeviceBatch, Layout};
+use crate::column::Layout;
 use crate::device::{Device, Error};
 
 pub(crate) use aggregate::{Accumulation, Aggregate, AggregateSpec};
-pub(crate) use chunks::Chunks;
+pub(crate) use chunks::{Chunks, execute};
 pub(crate) use gpu::Gpu;
-pub(crate) use node::{CudaExec, Frame, Operator, Origin, Scope};
+pub(crate) use node::{CudaExec, Frame, Operator, Origin, Scope, Stock};
+pub(crate) use output::{Job, Yield};
 pub(crate) use scan::CudaScanExec;
 pub(crate) use top_k::{TopK, TopKSpec, keep_best};
-pub(crate) use worker::{Job, Worker, in_parallel};
+pub(crate) use worker::{ALONE, Worker, in_parallel};
 
 pub(crate) type Plan = Arc<dyn ExecutionPlan>;
+pub(crate) type Batches = BoxStream<'static, Result<RecordBatch>>;
 
 /// A node that can hand all its rows to a parent without leaving the device.
 pub(crate) trait DeviceSource {
@@ -50,7 +57,7 @@ pub(crate) trait DeviceSource {
     fn sources(&self, device: Device) -> Vec<String>;
 
     /// Consumes any input on the host, and gives the work that is then left.
-    fn produce(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Job<DeviceBatch>>>;
+    fn produce(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Job>>;
 }
 
 pub(crate) fn device_source(plan: &Plan) -> Option<&dyn DeviceSource> {

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, internal_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
@@ -16,16 +15,13 @@ use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties,
 };
 use futures::future::BoxFuture;
-use futures::stream::BoxStream;
-use futures::{FutureExt, StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 
-use super::chunks::Chunks;
-use super::output::{DOWNLOAD_ROWS, Downloader, Output, SharedRun};
-use super::sieve::Sieve;
-use super::worker::{Worker, blocking};
-use super::{Gpu, Job, Plan, device_source};
+use super::output::{Outlet, Output, SharedRun};
+use super::task::Task;
+use super::{Batches, Gpu, Plan, device_source};
 use crate::codegen::{Expr, Hoisted, Input, Lowered, Step};
-use crate::column::{DeviceBatch, download, upload_sources};
+use crate::column::upload_sources;
 use crate::device::Device;
 
 /// From so many rows on, all the programs that a node may need are compiled at once.
@@ -79,9 +75,18 @@ pub(crate) trait Operator: fmt::Debug + Send + Sync + Sized + 'static {
     fn run(self: Arc<Self>, task: Task) -> BoxFuture<'static, Result<Output>>;
 
     /// The result of the task's one partition, as soon as parts of it are known.
-    fn stream(self: Arc<Self>, task: Task) -> BoxStream<'static, Result<Output>> {
-        futures::stream::once(self.run(task)).boxed()
+    fn stream(self: Arc<Self>, task: Task) -> Batches {
+        all_at_once(self, task)
     }
+}
+
+/// The result of the task's one partition, once all of it is known.
+pub(super) fn all_at_once(operator: Arc<impl Operator>, task: Task) -> Batches {
+    let outlet = task.outlet.clone();
+    let batches = operator
+        .run(task)
+        .map_ok(move |output| outlet.part(&output, 0, 1));
+    batches.try_flatten_stream().boxed()
 }
 
 /// A node's place in its plan.
@@ -95,56 +100,15 @@ pub(crate) struct Frame {
     pub steps: Vec<Step>,
     pub hoisted: Vec<Hoisted>,
     pub properties: Arc<PlanProperties>,
-    /// The subplan that the node replaced, if it may run that while the device is not ready.
-    pub stock: Option<Plan>,
+    pub stock: Option<Stock>,
 }
 
-/// One run of an operator.
-#[derive(Clone)]
-pub(crate) struct Task {
-    gpu: Gpu,
-    input: Plan,
-    steps: Vec<Step>,
-    takes_device_input: bool,
-    schema: SchemaRef,
-    metrics: ExecutionPlanMetricsSet,
-    pub context: Arc<TaskContext>,
-    pub partitions: std::ops::Range<usize>,
-}
-
-impl Task {
-    pub async fn worker(&self, partition: usize) -> Result<Worker> {
-        Worker::new(&self.gpu, &self.metrics, partition).await
-    }
-
-    /// All the input, if it is on the device.
-    pub fn device_input(&self) -> Option<BoxFuture<'static, Result<Job<DeviceBatch>>>> {
-        let source = device_source(&self.input).filter(|_| self.takes_device_input)?;
-        Some(source.produce(Arc::clone(&self.context)))
-    }
-
-    /// Runs the `job` that gives the node's result. A small one comes to the host at once.
-    pub async fn output(&self, job: Job<DeviceBatch>) -> Result<Output> {
-        let (worker, schema) = (self.worker(0).await?, Arc::clone(&self.schema));
-        let batch_rows = self.context.session_config().batch_size();
-        blocking(move || match job()? {
-            batch if batch.rows() > DOWNLOAD_ROWS => Ok(Output::Device(batch)),
-            batch => worker
-                .run_here(|stream| download(stream, &batch, &schema, batch_rows))
-                .map(Output::Host),
-        })
-        .await
-    }
-
-    /// Whether the task reads every partition of its input.
-    pub fn covers_input(&self) -> bool {
-        self.partitions.len() == self.input.output_partitioning().partition_count()
-    }
-
-    pub fn chunks(&self, partition: usize, columns: &Arc<[usize]>) -> Result<Chunks> {
-        let sieve = Sieve::new(&self.steps, &self.input.schema(), columns);
-        Ok(Chunks::new(&self.input, partition, &self.context, columns)?.through(sieve))
-    }
+/// The subplan that a node replaced, which it runs while the device is not ready.
+#[derive(Clone, Debug)]
+pub(crate) struct Stock {
+    pub plan: Plan,
+    /// Whether it runs. Nodes that must run in one place share this, and the first to start sets it.
+    pub is_taken: Arc<OnceLock<bool>>,
 }
 
 pub(crate) struct CudaExec<O: Operator> {
@@ -152,7 +116,7 @@ pub(crate) struct CudaExec<O: Operator> {
     pub frame: Frame,
     pub(super) operator: Arc<O>,
     metrics: ExecutionPlanMetricsSet,
-    runs_stock: OnceLock<bool>,
+    is_ready: OnceLock<bool>,
     run: SharedRun,
 }
 
@@ -174,7 +138,7 @@ impl<O: Operator> CudaExec<O> {
             frame,
             operator,
             metrics: ExecutionPlanMetricsSet::new(),
-            runs_stock: OnceLock::new(),
+            is_ready: OnceLock::new(),
             run: SharedRun::default(),
         }
     }
@@ -185,13 +149,15 @@ impl<O: Operator> CudaExec<O> {
 
     pub(super) fn task(&self, partition: usize, context: Arc<TaskContext>) -> Task {
         Task {
-            gpu: self.frame.gpu.clone(),
+            outlet: Outlet {
+                gpu: self.frame.gpu.clone(),
+                context,
+                metrics: self.metrics.clone(),
+                schema: self.schema(),
+            },
             input: Arc::clone(&self.frame.input),
             steps: self.frame.steps.clone(),
             takes_device_input: self.is_whole(),
-            schema: self.schema(),
-            metrics: self.metrics.clone(),
-            context,
             partitions: match self.frame.scope {
                 Scope::Whole => 0..self.frame.input.output_partitioning().partition_count(),
                 Scope::Partition => partition..partition + 1,
@@ -217,7 +183,7 @@ impl<O: Operator> CudaExec<O> {
         let (operator, lister) = (Arc::clone(&self.operator), self.lister());
         async move {
             if is_large {
-                task.gpu.preload(lister).await?;
+                task.outlet.gpu.preload(lister).await?;
             }
             operator.run(task).await
         }
@@ -339,12 +305,9 @@ impl<O: Operator> ExecutionPlan for CudaExec<O> {
     }
 
     fn reset_state(self: Arc<Self>) -> Result<Plan> {
-        let stock = self
-            .frame
-            .stock
-            .clone()
-            .map(reset_plan_states)
-            .transpose()?;
+        let reset =
+            |stock: Stock| reset_plan_states(stock.plan).map(|plan| Stock { plan, ..stock });
+        let stock = self.frame.stock.clone().map(reset).transpose()?;
         let node = Self::new(
             O::reset(&self.spec),
             Frame {
@@ -371,34 +334,32 @@ impl<O: Operator> ExecutionPlan for CudaExec<O> {
                 O::NAME
             );
         }
-        if let Some(stock) = &self.frame.stock
-            && *self
-                .runs_stock
-                .get_or_init(|| !self.frame.gpu.is_ready(self.lister()))
-        {
-            MetricBuilder::new(&self.metrics)
-                .counter("strategy_stock", partition)
-                .add(1);
-            return stock.execute(partition, context);
+        if let Some(stock) = &self.frame.stock {
+            // A node that follows another's choice still prepares the device for its next run.
+            let is_ready = *self
+                .is_ready
+                .get_or_init(|| self.frame.gpu.is_ready(self.lister()));
+            if *stock.is_taken.get_or_init(|| !is_ready) {
+                MetricBuilder::new(&self.metrics)
+                    .counter("strategy_stock", partition)
+                    .add(1);
+                return stock.plan.execute(partition, context);
+            }
         }
-        let downloader = Downloader {
-            gpu: self.frame.gpu.clone(),
-            metrics: self.metrics.clone(),
-            partition,
-            schema: self.schema(),
-            batch_rows: context.session_config().batch_size(),
-        };
         let task = self.task(partition, context);
-        let outputs = match self.frame.scope {
-            Scope::Whole => self
-                .run
-                .part(partition, partitions, || self.run_whole(task)),
+        let batches = match self.frame.scope {
+            Scope::Whole => {
+                let outlet = task.outlet.clone();
+                let output = self
+                    .run
+                    .claim(partition, partitions, || self.run_whole(task));
+                let part = output.map_ok(move |output| outlet.part(&output, partition, partitions));
+                part.try_flatten_stream().boxed()
+            }
             Scope::Partition => Arc::clone(&self.operator).stream(task),
         };
         let baseline = self.baseline(partition);
-        let batches = downloader
-            .batches(outputs)
-            .map_ok(move |batch| batch.record_output(&baseline));
+        let batches = batches.map_ok(move |batch| batch.record_output(&baseline));
         Ok(Box::pin(RecordBatchStreamAdapter::new(
             self.schema(),
             batches,

@@ -17,13 +17,12 @@ use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use futures::future::BoxFuture;
-use futures::{FutureExt, StreamExt, TryStreamExt};
+use futures::{FutureExt, TryStreamExt};
 
 use super::node::{list, write_parts};
-use super::output::{Downloader, Output};
-use super::worker::Worker;
-use super::{DeviceSource, Gpu, Job, Origin, Plan};
-use crate::codegen::{Expr, Input, Materialize};
+use super::output::Outlet;
+use super::{DeviceSource, Gpu, Job, Origin, Plan, Yield};
+use crate::codegen::Expr;
 use crate::column::{DeviceBatch, Layout};
 use crate::device::Device;
 
@@ -74,11 +73,7 @@ impl CudaScanExec {
 
 impl DeviceSource for CudaScanExec {
     fn layouts(&self) -> Vec<Option<Layout>> {
-        self.batch
-            .columns
-            .iter()
-            .map(|column| Some(column.as_ref()?.layout.clone()))
-            .collect()
+        self.batch.layouts()
     }
 
     fn most_rows(&self) -> Option<usize> {
@@ -96,10 +91,11 @@ impl DeviceSource for CudaScanExec {
         Vec::new()
     }
 
-    fn produce(&self, _: Arc<TaskContext>) -> BoxFuture<'static, Result<Job<DeviceBatch>>> {
+    fn produce(&self, _: Arc<TaskContext>) -> BoxFuture<'static, Result<Job>> {
         BaselineMetrics::new(&self.metrics, 0).record_output(self.batch.rows());
         let batch = self.batch.clone();
-        futures::future::ok(Box::new(|| Ok(batch)) as Job<_>).boxed()
+        let work = Box::new(|| Ok(Yield::Device(batch)));
+        futures::future::ok(Job { wish: 0, work }).boxed()
     }
 }
 
@@ -163,35 +159,15 @@ impl ExecutionPlan for CudaScanExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        let (schema, batch) = (self.schema(), self.part(partition));
-        let input = Input {
-            layouts: self.layouts(),
-            ..Input::on_host(self.schema(), Vec::new())
-        };
-        let decode = Materialize::columns(&input, 0..schema.fields().len())?;
-        let (gpu, metrics, batch_rows) = (
-            self.gpu.clone(),
-            self.metrics.clone(),
-            context.session_config().batch_size(),
-        );
-        let downloader = Downloader {
-            gpu: gpu.clone(),
-            metrics: metrics.clone(),
-            partition,
-            schema,
-            batch_rows,
-        };
-        let plain = async move {
-            let worker = Worker::new(&gpu, &metrics, partition).await?;
-            worker
-                .run(move |stream| decode.run(stream, &batch, None))
-                .await
-                .map(Output::Device)
+        let outlet = Outlet {
+            gpu: self.gpu.clone(),
+            context,
+            metrics: self.metrics.clone(),
+            schema: self.schema(),
         };
         let baseline = BaselineMetrics::new(&self.metrics, partition);
-        let batches = downloader
-            .batches(plain.into_stream().boxed())
-            .map_ok(move |batch| batch.record_output(&baseline));
+        let batches = outlet.decoded(self.part(partition), partition)?;
+        let batches = batches.map_ok(move |batch| batch.record_output(&baseline));
         Ok(Box::pin(RecordBatchStreamAdapter::new(
             self.schema(),
             batches,

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use datafusion::common::Result;
-use datafusion::common::exec_datafusion_err;
 use datafusion::common::runtime::SpawnedTask;
+use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
+use datafusion::execution::TaskContext;
 use datafusion::physical_plan::metrics::{
     Count, ExecutionPlanMetricsSet, MetricBuilder, MetricType, Time,
 };
 use futures::TryStreamExt;
 
 use super::gpu::Gpu;
-use crate::device::{Counter, Stream};
+use super::host::StagingShare;
+use crate::device::{Account, Counter, Stream};
 
 const COUNTS: [(Counter, &str); 11] = [
     (Counter::KernelLaunches, "kernel_launches"),
@@ -32,14 +33,27 @@ const TIMES: [(Counter, &str); 3] = [
     (Counter::KernelTime, "kernel_time"),
 ];
 
-/// Work that blocks. Nodes hand these to their parents, so a chain of them wakes one thread.
-pub(crate) type Job<T> = Box<dyn FnOnce() -> Result<T> + Send>;
+/// The device memory that any turn may need for small buffers.
+pub(super) const SLACK: usize = 256 << 10;
+/// The wish of a turn that waits until it is alone, and then has all that is free.
+pub(crate) const ALONE: usize = usize::MAX;
+
+/// The outcome of work that can be tried again. The inner error is a lack of device memory.
+pub(super) type Attempt<T> = Result<Result<T>>;
+
+pub(super) fn unless_full<T>(result: Result<T>) -> Attempt<T> {
+    match result {
+        Ok(_) | Err(DataFusionError::ResourcesExhausted(_)) => Ok(result),
+        Err(error) => Err(error),
+    }
+}
 
 /// A stream, for one partition's work.
 #[derive(Clone)]
 pub(crate) struct Worker {
     stream: Stream,
     metrics: Arc<Metrics>,
+    _staging: Arc<StagingShare>,
 }
 
 /// A metric appears once it is not 0, so a plan lists only the strategies that it took.
@@ -53,10 +67,13 @@ struct Metrics {
 impl Worker {
     pub async fn new(
         gpu: &Gpu,
+        context: &TaskContext,
         metrics: &ExecutionPlanMetricsSet,
         partition: usize,
     ) -> Result<Self> {
-        let stream = Stream::new(gpu.open().await?, Arc::clone(&gpu.budget), true)?;
+        let account = gpu.account(gpu.open().await?);
+        let share = StagingShare::of(context.memory_pool(), gpu.ordinal);
+        let stream = Stream::new(account, share.staging, true)?;
         let times = TIMES.map(|(_, name)| summary(metrics).subset_time(name, partition));
         let metrics = Metrics {
             set: metrics.clone(),
@@ -67,19 +84,35 @@ impl Worker {
         Ok(Self {
             stream,
             metrics: Arc::new(metrics),
+            _staging: share,
         })
     }
 
-    /// Runs `job` on a blocking thread, and waits for the work that it queued.
-    pub async fn run<T: Send + 'static>(
-        &self,
-        job: impl FnOnce(&Stream) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let worker = self.clone();
-        blocking(move || worker.run_here(job)).await
+    pub fn account(&self) -> &Account {
+        self.stream.account()
     }
 
-    /// The same, on a thread that may block.
+    /// Waits for a turn with `wish` bytes of device memory, runs `job` in it on a blocking thread,
+    /// and waits for the work that it queued.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        wish: usize,
+        job: impl FnOnce(&Stream) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (worker, account) = (self.clone(), self.account().clone());
+        let job = move || worker.run_here(job);
+        if let Some(turn) = account.turn_now(wish) {
+            return blocking(move || turn.run(job)).await;
+        }
+        // A task of its own moves up the queue even if nothing polls this future.
+        joined(SpawnedTask::spawn(async move {
+            let turn = account.turn(wish).await;
+            blocking(move || turn.run(job)).await
+        }))
+        .await
+    }
+
+    /// Runs `job` in the calling thread's turn, and waits for the work that it queued.
     pub fn run_here<T>(&self, job: impl FnOnce(&Stream) -> Result<T>) -> Result<T> {
         let result = job(&self.stream);
         let finished = self.stream.synchronize();

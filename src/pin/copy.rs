@@ -21,7 +21,7 @@ use crate::column::{
     upload,
 };
 use crate::device::{Buffer, Stream};
-use crate::exec::{Accumulation, Chunks, Gpu, Worker, in_parallel, keep_best};
+use crate::exec::{ALONE, Accumulation, Chunks, Gpu, Worker, execute, in_parallel, keep_best};
 
 /// Text gets a dictionary if each distinct value is in at least so many rows, on average.
 const ROWS_PER_CODE: usize = 4;
@@ -103,22 +103,24 @@ pub(super) async fn copy(
     );
     let all: Arc<[usize]> = (0..columns.len()).collect();
 
-    let mut partitions = Vec::new();
-    for partition in 0..plan.output_partitioning().partition_count() {
-        let (mut chunks, worker) = (
-            Chunks::new(&plan, partition, &context, &all)?,
-            Worker::new(gpu, &metrics, partition).await?,
+    let worker = Worker::new(gpu, &context, &metrics, 0).await?;
+    worker.account().device.measure_memory()?;
+    let (mut partitions, count) = (Vec::new(), plan.output_partitioning().partition_count());
+    for partition in 0..count {
+        let worker = Worker::new(gpu, &context, &metrics, partition).await?;
+        let input = (execute(&plan, partition, &context), count);
+        let (mut chunks, schema) = (
+            Chunks::new(input, &all, &worker, &context),
+            Arc::clone(&schema),
         );
-        let schema = Arc::clone(&schema);
         partitions.push(async move {
             let mut uploaded = Vec::new();
             while let Some(chunk) = chunks.next(0).await? {
-                let schema = Arc::clone(&schema);
-                uploaded.push(
-                    worker
-                        .run(move |stream| upload_pieces(stream, &schema, &chunk))
-                        .await?,
-                );
+                let (schema, wish) = (Arc::clone(&schema), chunk.wish);
+                let upload = move |stream: &Stream| {
+                    kept(stream, upload_pieces(stream, &schema, &chunk.batches)?)
+                };
+                uploaded.push(worker.run(wish, upload).await?);
             }
             Ok(uploaded)
         });
@@ -132,15 +134,17 @@ pub(super) async fn copy(
             .for_each(|(column, piece)| column.push(piece));
     }
 
-    let (worker, mut pinned) = (Worker::new(gpu, &metrics, 0).await?, Vec::new());
+    let mut pinned = Vec::new();
     for (field, pieces) in schema.fields().iter().cloned().zip(pieces) {
-        pinned.push(
-            worker
-                .run(move |stream| store(stream, &field, pieces, rows))
-                .await?,
-        );
+        let store = move |stream: &Stream| kept(stream, store(stream, &field, pieces, rows)?);
+        pinned.push(worker.run(ALONE, store).await?);
     }
     Ok((rows, pinned))
+}
+
+/// `memory`, if it leaves queries the room that they need.
+fn kept<T>(stream: &Stream, memory: T) -> Result<T> {
+    Ok(stream.account().keep_for_pin().map(|()| memory)?)
 }
 
 fn upload_pieces(
@@ -253,6 +257,7 @@ fn with_dictionary(
         filters: Vec::new(),
         reads_state: false,
         writes_state: false,
+        repeatable_sums: false,
         schema: Arc::clone(&input.schema),
     };
     let mut accumulation = Accumulation::new(&Arc::new(Aggregation::new(&distinct, &input)?));

@@ -22,7 +22,7 @@ use self::copy::PinnedColumn;
 use self::version::Version;
 use crate::column::Layout;
 use crate::config::CudaOptions;
-use crate::device::Budget;
+use crate::device::{Budget, LEAST_ROOM, Pinned, lost};
 use crate::exec::Gpu;
 
 pub(crate) use provider::PinProvider;
@@ -53,6 +53,7 @@ pub(crate) struct Pin {
     schema: SchemaRef,
     gpu: Gpu,
     columns: Vec<Option<PinnedColumn>>,
+    share: Pinned,
 }
 
 /// A session's pins, and the budget that they share with its queries.
@@ -178,7 +179,7 @@ impl Pins {
         }
 
         let gpu = self.gpu(state);
-        gpu.open().await?;
+        let account = gpu.account(gpu.open().await?);
         self.drop_stale(state).await;
         self.remove(|pin| pin.is_of(&reference, &provider));
         let is_lasting = look_up(state, &reference)
@@ -219,6 +220,7 @@ impl Pins {
             schema,
             gpu,
             columns,
+            share: account.pin(bytes),
         }));
         Ok(table)
     }
@@ -238,6 +240,7 @@ impl Pins {
     }
 
     pub async fn list(&self, session: &dyn Session) -> Vec<PinnedTable> {
+        self.forget_dropped();
         for pin in self.all() {
             match look_up(session, &pin.reference).await {
                 Ok(Some(provider))
@@ -249,17 +252,15 @@ impl Pins {
         self.all().iter().map(|pin| pin.table.clone()).collect()
     }
 
-    /// Drops the pins of providers that no longer exist.
+    /// Drops the pins of providers that no longer exist, and all if the GPU is lost.
     pub fn forget_dropped(&self) {
-        self.remove(|pin| {
-            pin.source
-                .as_ref()
-                .is_some_and(|source| source.strong_count() == 0)
-        });
+        let is_gone = |source: &Weak<dyn TableProvider>| source.strong_count() == 0;
+        self.remove(|pin| lost().is_some() || pin.source.as_ref().is_some_and(is_gone));
     }
 
     /// Drops the pins of tables that have left the catalog, or been replaced.
     pub async fn drop_stale(&self, session: &dyn Session) {
+        self.forget_dropped();
         for pin in self.all().into_iter().filter(|pin| pin.source.is_some()) {
             if !matches!(look_up(session, &pin.reference).await, Ok(Some(provider)) if pin.is_of(&pin.reference, &provider))
             {
@@ -279,7 +280,8 @@ impl Pins {
         self.remove(|pin| pin.is_of(&table, provider));
     }
 
-    /// The copy of `provider` on the session's card. It may be stale: see [`Self::keep_if_current`].
+    /// The copy of `provider` on the session's card, unless queries have no room beside it. It may
+    /// be stale: see [`Self::keep_if_current`].
     pub fn get(
         &self,
         session: &dyn Session,
@@ -288,7 +290,8 @@ impl Pins {
     ) -> Option<Arc<Pin>> {
         let (table, ordinal) = (resolve(session, table.clone()), self.gpu(session).ordinal);
         let is_wanted = |pin: &Arc<Pin>| pin.is_of(&table, provider) && pin.gpu.ordinal == ordinal;
-        self.all().into_iter().find(is_wanted)
+        let pin = self.all().into_iter().find(is_wanted)?;
+        (pin.share.room() >= LEAST_ROOM).then_some(pin)
     }
 
     /// Says whether `pin` holds the present rows of `provider`, and drops it if not.

@@ -7,14 +7,17 @@ use datafusion::physical_plan::aggregates::{
     AggregateExec, AggregateInputMode, AggregateMode, AggregateOutputMode,
 };
 use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 use datafusion::physical_plan::{
-    ExecutionPlan, ExecutionPlanProperties, InputOrderMode, PlanProperties,
+    ExecutionPlan, ExecutionPlanProperties, InputOrderMode, Partitioning, PlanProperties,
 };
 
 use super::fuse::{below_exchange, fuse, without_arranging};
 use super::restore::{Needs, whole_properties};
 use super::rewrite::{Candidate, Rewriter};
-use crate::codegen::AggregationSpec;
+use crate::codegen::{AggregationSpec, sums_floats};
+use crate::config::Mode;
 use crate::exec::{Aggregate, AggregateSpec, CudaExec, Frame, Plan, Scope};
 
 /// The stages of the aggregate that `last` ends, last first, if they reach down to its rows.
@@ -50,13 +53,19 @@ fn stages(last: &Plan) -> Option<Vec<&Plan>> {
 }
 
 /// The aggregate that takes what `first` takes, and gives what `last` gives.
-fn spec(first: &AggregateExec, last: &AggregateExec, is_sorted: bool) -> AggregateSpec {
+fn spec(
+    first: &AggregateExec,
+    last: &AggregateExec,
+    is_sorted: bool,
+    repeatable_sums: bool,
+) -> AggregateSpec {
     let aggregation = AggregationSpec {
         group_by: first.group_expr().clone(),
         calls: first.aggr_expr().to_vec(),
         filters: first.filter_expr().to_vec(),
         reads_state: first.mode().input_mode() == AggregateInputMode::Partial,
         writes_state: last.mode().output_mode() == AggregateOutputMode::Partial,
+        repeatable_sums,
         schema: last.schema(),
     };
     AggregateSpec {
@@ -74,11 +83,44 @@ fn streams(stage: &AggregateExec) -> bool {
         && stage.input().output_ordering().is_some()
 }
 
+/// The rows of `first` in the partitions of `last`, if there they can be sorted by their keys still.
+fn keys_together(first: &AggregateExec, last: &AggregateExec) -> Result<Option<Plan>> {
+    let (rows, keys) = (Arc::clone(first.input()), first.group_expr().input_exprs());
+    let together: Plan = match (
+        last.properties().output_partitioning(),
+        rows.output_ordering().cloned(),
+    ) {
+        (one, Some(order)) if one.partition_count() == 1 => {
+            Arc::new(SortPreservingMergeExec::new(order, rows))
+        }
+        (Partitioning::Hash(_, partitions), Some(_)) => {
+            let exchange = RepartitionExec::try_new(rows, Partitioning::Hash(keys, *partitions))?;
+            Arc::new(exchange.with_preserve_order())
+        }
+        _ => return Ok(None),
+    };
+    let alone = AggregateExec::try_new(
+        AggregateMode::SinglePartitioned,
+        first.group_expr().clone(),
+        first.aggr_expr().to_vec(),
+        first.filter_expr().to_vec(),
+        Arc::clone(&together),
+        first.input_schema(),
+    )?;
+    let is_alike = streams(&alone)
+        && alone.properties().output_ordering() == last.properties().output_ordering()
+        && alone.properties().output_partitioning().to_string()
+            == last.properties().output_partitioning().to_string();
+    Ok(is_alike.then_some(together))
+}
+
 impl Rewriter {
     pub(super) fn aggregate(&mut self, node: &Plan) -> Result<Option<Plan>> {
         let Some(last) = node.downcast_ref::<AggregateExec>() else {
             return Ok(None);
         };
+        let repeatable_sums = self.repeatable_sums;
+        let spec = |first, last, is_sorted| spec(first, last, is_sorted, repeatable_sums);
         let limit = last
             .limit_options()
             .filter(|limit| limit.descending().is_none() && last.aggr_expr().is_empty());
@@ -106,7 +148,26 @@ impl Rewriter {
                 && streams(last)
                 && spec(first, last, true).aggregation.can_stream(!is_single)
             {
-                return self.place("aggregate", candidate);
+                // A state holds a rounded sum, which would depend on how the rows are partitioned.
+                if is_single
+                    || !repeatable_sums
+                    || !first.aggr_expr().iter().any(|call| sums_floats(call))
+                {
+                    return self.place("aggregate", candidate);
+                }
+                if let Some(input) = keys_together(first, last)? {
+                    self.made.push(Arc::clone(&input));
+                    let (spec, input) = (spec(first, last, true), &input);
+                    return self.place(
+                        "aggregate",
+                        Candidate {
+                            spec,
+                            input,
+                            nodes: stages,
+                            ..candidate
+                        },
+                    );
+                }
             }
             // The device orders the rows of a call with ORDER BY itself.
             let is_sorted_for_calls = first
@@ -133,6 +194,11 @@ impl Rewriter {
             equivalences.clear_orderings();
             properties = properties.with_eq_properties(equivalences);
             candidate.properties = Arc::new(properties);
+        }
+        // Restoring that order takes a sort on the host, and so memory that stock does not need.
+        if self.mode == Mode::Auto && !candidate.is_sorted && node.output_ordering().is_some() {
+            candidate.stops_early =
+                Some("its input is sorted by some of its keys, so the CPU streams");
         }
         self.place("aggregate", candidate)
     }
@@ -162,7 +228,7 @@ impl Rewriter {
         };
         let frame = Frame {
             properties: whole_properties(node, &[]),
-            stock: self.fallback(node, aggregate.frame.origin),
+            stock: self.fallback(node, aggregate.frame.origin)?,
             ..aggregate.frame.clone()
         };
         Ok(aggregate

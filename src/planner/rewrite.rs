@@ -1,9 +1,11 @@
 //! Walks a stock plan from the top, and replaces what the device takes.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use datafusion::common::Result;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
@@ -12,10 +14,10 @@ use super::fuse::{compute_on_host, fuse, hoisted};
 use super::placement::{Placement, decide, origin};
 use super::restore::{Needs, restore};
 use super::window::Windows;
-use crate::codegen::Unsupported;
+use crate::codegen::{Unsupported, sums_floats};
 use crate::config::{CudaOptions, Mode};
 use crate::device::Device;
-use crate::exec::{CudaExec, Frame, Gpu, Operator, Origin, Plan, Scope, device_source};
+use crate::exec::{CudaExec, Frame, Gpu, Operator, Origin, Plan, Scope, Stock, device_source};
 
 /// A node of the stock plan, which outlives the rewrite.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -44,8 +46,13 @@ pub(super) struct Candidate<'a, O: Operator> {
 
 pub(super) struct Rewriter {
     gpu: Gpu,
-    mode: Mode,
+    pub mode: Mode,
     is_explaining: bool,
+    pub repeatable_sums: bool,
+    /// Whether the query's float sums run on the CPU. All must agree, or equal sums would differ.
+    float_sums_are_stock: Arc<OnceLock<bool>>,
+    /// Stock nodes that were made here, and are held so that their ids stay their own.
+    pub made: Vec<Plan>,
     pub windows: Windows,
     /// A subplan is asked for once as a parent's source, and again if that parent stays stock.
     rewritten: HashMap<(NodeId, Needs), Plan>,
@@ -60,6 +67,9 @@ impl Rewriter {
             gpu,
             mode: options.mode,
             is_explaining: options.report.is_some(),
+            repeatable_sums: options.repeatable_sums,
+            float_sums_are_stock: Arc::default(),
+            made: Vec::new(),
             windows: Windows::find(plan)?,
             rewritten: HashMap::new(),
             settled: HashSet::new(),
@@ -120,8 +130,23 @@ impl Rewriter {
     }
 
     /// What a device node keeps of the subplan that it replaces. Over a pin, that would download it.
-    pub fn fallback(&self, stock: &Plan, origin: Origin) -> Option<Plan> {
-        (self.mode == Mode::Auto && !origin.is_pinned).then(|| Arc::clone(stock))
+    pub fn fallback(&self, stock: &Plan, origin: Origin) -> Result<Option<Stock>> {
+        if self.mode != Mode::Auto || origin.is_pinned {
+            return Ok(None);
+        }
+        let has_float_sum = |node: &Plan| {
+            let calls = node
+                .downcast_ref::<AggregateExec>()
+                .map(AggregateExec::aggr_expr);
+            Ok(calls.into_iter().flatten().any(|call| sums_floats(call)))
+        };
+        Ok(Some(Stock {
+            plan: Arc::clone(stock),
+            is_taken: match self.repeatable_sums && stock.exists(has_float_sum)? {
+                true => Arc::clone(&self.float_sums_are_stock),
+                false => Arc::default(),
+            },
+        }))
     }
 
     /// The device node for `candidate`, if it is to run there. Either way, records why.
@@ -219,7 +244,7 @@ impl Rewriter {
             steps: fused.steps,
             hoisted,
             properties,
-            stock: self.fallback(&stock, origin),
+            stock: self.fallback(&stock, origin)?,
         };
         let placed = decision
             .and_then(|reason| Ok((Arc::new(CudaExec::<O>::new(spec, frame)?) as Plan, reason)));

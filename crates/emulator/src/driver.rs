@@ -149,6 +149,14 @@ calls! {
         Ok(())
     }
 
+    fn cuMemPoolGetAttribute(pool: &Card, attribute: c_int, value: *mut usize) {
+        const RESERVED_MEM_CURRENT: c_int = 5;
+        match attribute {
+            RESERVED_MEM_CURRENT => give(value, SETTINGS.memory - pool.heap.available()),
+            _ => unknown("pool attribute", attribute),
+        }
+    }
+
     fn cuMemPoolTrimTo(pool: &Card, _bytes: usize) {
         pool.check()
     }

@@ -1,9 +1,11 @@
 //! The `CUDA_EMULATOR_*` environment variables, read once.
 
 use std::env;
+use std::ffi::{CStr, c_char, c_int};
 use std::path::PathBuf;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
 
 use crate::status::fatal;
 
@@ -14,7 +16,6 @@ pub struct Settings {
     pub devices: usize,
     pub timeout_seconds: u64,
     pub sources: Option<PathBuf>,
-    failures: Vec<(Call, u64)>,
 }
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
@@ -24,8 +25,43 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     devices: read("DEVICES", number).unwrap_or(1),
     timeout_seconds: read("TIMEOUT", number).unwrap_or(60),
     sources: read("SOURCES", |text| Some(text.into())),
-    failures: read("FAIL", |text| text.split(',').map(failure).collect()).unwrap_or_default(),
 });
+
+static FAILURES: LazyLock<Mutex<Failures>> =
+    LazyLock::new(|| Mutex::new(read("FAIL", Failures::parse).unwrap_or_default()));
+
+#[derive(Default)]
+struct Failures {
+    wanted: Vec<(Call, u64)>,
+    calls: [u64; 6],
+    injected: c_int,
+}
+
+impl Failures {
+    fn parse(text: &str) -> Option<Self> {
+        Some(Self {
+            wanted: text
+                .split_terminator(',')
+                .map(failure)
+                .collect::<Option<_>>()?,
+            ..Self::default()
+        })
+    }
+}
+
+/// Replaces `CUDA_EMULATOR_FAIL` with `calls`, and counts from 1 again. Gives the number of calls
+/// that were made to fail before.
+///
+/// # Safety
+/// `calls` must be a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cudaEmulatorFail(calls: *const c_char) -> c_int {
+    // SAFETY: the caller vouches for it.
+    let calls = unsafe { CStr::from_ptr(calls) }.to_string_lossy();
+    let failures =
+        Failures::parse(&calls).unwrap_or_else(|| fatal(format_args!("{calls:?} cannot fail")));
+    std::mem::replace(&mut *FAILURES.lock(), failures).injected
+}
 
 /// A kind of call that can be made to fail.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,10 +78,12 @@ pub enum Call {
 impl Call {
     /// Counts one such call, and says whether it is to fail.
     pub fn fails(self) -> bool {
-        static COUNTS: [AtomicU64; 6] = [const { AtomicU64::new(0) }; 6];
-        let count = COUNTS[self as usize].fetch_add(1, Ordering::Relaxed) + 1;
-        let fails = SETTINGS.failures.contains(&(self, count));
+        let failures = &mut *FAILURES.lock();
+        failures.calls[self as usize] += 1;
+        let count = failures.calls[self as usize];
+        let fails = failures.wanted.contains(&(self, count));
         if fails {
+            failures.injected += 1;
             crate::status::say(format_args!("injected failure of {self:?} {count}"));
         }
         fails

@@ -1,5 +1,7 @@
 //! What the code of an aggregate function works with, and the accumulators that several share.
 
+use std::hint::black_box;
+
 use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::DataType;
 
@@ -27,6 +29,7 @@ pub(super) struct Call<'a> {
     /// Whether a group can exist that no row of this stage has reached.
     pub has_empty_groups: bool,
     pub most_rows: Option<usize>,
+    pub repeatable_sums: bool,
 }
 
 /// One group's entry, after the last row.
@@ -55,10 +58,11 @@ impl Group<'_> {
 
 /// An accumulator that holds a sum.
 #[derive(Clone, Copy)]
-pub(super) struct Total {
-    at: usize,
-    words: usize,
-    is_float: bool,
+pub(super) enum Total {
+    /// The place of its first word, and its words.
+    Integer(usize, usize),
+    Float(usize),
+    Repeatable([usize; 4]),
 }
 
 impl Total {
@@ -69,15 +73,32 @@ impl Total {
         data_type: &DataType,
         valid: Option<String>,
     ) -> Lowered<Value> {
-        let mut words: Vec<String> = (0..self.words)
-            .map(|index| group.word(self.at + index))
-            .collect();
-        let sign = format!("(u64)((i64){} >> 63)", words[self.words - 1]);
+        let mut words: Vec<String> = match self {
+            Self::Integer(at, words) => (at..at + words).map(|at| group.word(at)).collect(),
+            Self::Float(at) => {
+                let word = group.word(at);
+                return group.builder.value_of_words(data_type, &[word], valid);
+            }
+            Self::Repeatable(places) => {
+                let words = places.map(|at| group.word(at)).join(", ");
+                let builder = &mut *group.builder;
+                builder.include("repeatable_sum.cuh");
+                let sum = builder.variable_of("sql::RepeatableSum", format!("{{{{{words}}}}}"));
+                builder.describe_rare_failure(
+                    "a float sum has over 34 billion values in one group. Run SET cuda.repeatable_sums = false",
+                );
+                builder.fail_if(&format!("{sum}.has_overflowed()"));
+                let negative =
+                    (black_box(f64::INFINITY) - black_box(f64::INFINITY)).is_sign_negative();
+                return builder.value(data_type, format!("{sum}.value<{negative}>()"), valid);
+            }
+        };
+        let sign = format!("(u64)((i64){} >> 63)", words[words.len() - 1]);
         let kind = Kind::of(data_type).ok_or_else(|| Unsupported::of_type(data_type))?;
-        if kind.is_float() && !self.is_float {
+        if kind.is_float() {
             words.resize(2, sign);
-            group.builder.include("average.cuh");
-            let code = format!("sql::sum_as_float(sql::from_words({}))", words.join(", "));
+            group.builder.include("integers.cuh");
+            let code = format!("sql::to_double(sql::from_words({}))", words.join(", "));
             return group.builder.value(data_type, code, valid);
         }
         words.resize(kind.bytes().div_ceil(8), sign);
@@ -132,17 +153,15 @@ impl Call<'_> {
     /// Sums `value`. An integer wraps at `words` words, and takes fewer where it cannot fill them.
     pub fn total(&mut self, value: &Value, counts: &Option<String>, words: usize) -> Total {
         let code = &value.code;
+        if value.kind.is_float() && self.repeatable_sums {
+            return Total::Repeatable([0, 1, 2, 3].map(|word| {
+                let digit = format!("sql::AddDigit::of({code}, {word})");
+                self.cell(Operation::AddDigit, counts, vec![digit])
+            }));
+        }
         if value.kind.is_float() {
-            let at = self.cell(
-                Operation::AddFloat,
-                counts,
-                vec![format!("bit_cast<u64>((f64){code})")],
-            );
-            return Total {
-                at,
-                words: 1,
-                is_float: true,
-            };
+            let bits = format!("bit_cast<u64>((f64){code})");
+            return Total::Float(self.cell(Operation::AddFloat, counts, vec![bits]));
         }
         let rows = self.most_rows.map_or(u64::MAX.into(), |rows| rows as i128);
         let sums = value.bounds().and_then(|range| {
@@ -159,11 +178,7 @@ impl Call<'_> {
         let parts = (0..words)
             .map(|index| format!("sql::word_of({code}, {index})"))
             .collect();
-        Total {
-            at: self.cell(Operation::Add(words), counts, parts),
-            words,
-            is_float: false,
-        }
+        Total::Integer(self.cell(Operation::Add(words), counts, parts), words)
     }
 
     /// Keeps the greatest of the tuples of the rows that count, and outputs its last value.

@@ -5,12 +5,15 @@ use std::fmt::Write;
 use crate::codegen::builder::Builder;
 use crate::codegen::packing::Packing;
 use crate::codegen::{Lowered, Program};
+use crate::column::EntryLayout;
 use crate::primitives::GroupCode;
 
 #[derive(Clone, Debug)]
 pub(super) enum Operation {
     Add(usize),
     AddFloat,
+    /// One word of a sum of `kernels/repeatable_sum.cuh`.
+    AddDigit,
     MaxWord,
     Or,
     Xor,
@@ -24,6 +27,7 @@ impl Operation {
         let name = match self {
             Self::Add(words) => format!("Add<{words}>"),
             Self::AddFloat => "AddFloat".into(),
+            Self::AddDigit => "AddDigit".into(),
             Self::MaxWord => "MaxWord".into(),
             Self::Or => "Or".into(),
             Self::Xor => "Xor".into(),
@@ -62,6 +66,13 @@ pub(crate) struct TableCode {
 impl TableCode {
     pub fn entry_words(&self) -> usize {
         self.group.key_words + self.group.value_words
+    }
+
+    pub fn layout(&self) -> EntryLayout {
+        EntryLayout {
+            words: self.entry_words(),
+            text_words: self.text_words.clone(),
+        }
     }
 
     /// A program that gives entries of this table as they are, to be folded again.
@@ -125,8 +136,15 @@ impl Cells {
             keys.hash_function(),
             keys.equal_function("equal", key_words),
         );
+        let has_digits =
+            (self.cells.iter()).any(|cell| matches!(cell.operation, Operation::AddDigit));
+        let digits = if has_digits {
+            "#include \"repeatable_sum.cuh\"\n"
+        } else {
+            ""
+        };
         let source = format!(
-            "#include \"accumulators.cuh\"\n#include \"entry.cuh\"\n#include \"text.cuh\"
+            "{digits}#include \"accumulators.cuh\"\n#include \"entry.cuh\"\n#include \"text.cuh\"
 namespace sql {{\n{definitions}}}
 struct Group {{
   static constexpr int KEY_WORDS = {key_words}, VALUE_WORDS = {value_words};

@@ -44,7 +44,14 @@ pub(crate) struct AggregationSpec {
     /// Whether the input is keys and DataFusion's partial states, and not rows.
     pub reads_state: bool,
     pub writes_state: bool,
+    pub repeatable_sums: bool,
     pub schema: SchemaRef,
+}
+
+/// Whether `call` is a sum or an average of floats.
+pub(crate) fn sums_floats(call: &AggregateFunctionExpr) -> bool {
+    call.field().data_type().is_floating()
+        && matches!(Function::of(call), Ok(Function::Sum | Function::Average))
 }
 
 impl AggregationSpec {
@@ -276,6 +283,7 @@ impl Stages<'_> {
             is_scalar,
             has_empty_groups: is_scalar || stage > 0 || !self.sets.totals.is_empty(),
             most_rows: self.input.most_rows,
+            repeatable_sums: spec.repeatable_sums,
         };
         function.accumulate(&mut call, order, expr.ignore_nulls())
     }

@@ -31,6 +31,8 @@ pub(crate) struct Side {
     pub sort: Option<(OrderCode, Program)>,
     /// Reads the pairs, and gives entries of the main table.
     pub fold: Program,
+    /// The percentiles that the fold takes.
+    pub shares: Vec<f64>,
 }
 
 /// What decides a side's pairs. Functions that agree on it share the side.
@@ -50,6 +52,7 @@ pub(super) struct SideBuilder {
     packing: Packing,
     key_words: usize,
     field: usize,
+    shares: Vec<f64>,
 }
 
 impl SideBuilder {
@@ -83,6 +86,7 @@ impl SideBuilder {
             packing,
             key_words,
             field,
+            shares: Vec::new(),
         })
     }
 
@@ -105,9 +109,12 @@ impl SideBuilder {
         builder.keep_if(&format!(
             "row == 0 || !Group::equal({first} - {words}, {first})"
         ));
+        let given = builder.given(Slot::GroupRows);
         let count = builder.variable(
             Kind::U64,
-            format!("sql::run_length({first}, {words}, {rows} - row, Group::equal)"),
+            format!(
+                "{given} ? {given} : sql::run_length({first}, {words}, {rows} - row, Group::equal)"
+            ),
         );
         let share = if function == Function::Median {
             0.5
@@ -119,9 +126,11 @@ impl SideBuilder {
             builder.word(share.to_bits())
         );
         let index = builder.variable(Kind::F64, index);
-        let mut neighbour = |round: &str| {
+        let place = 2 * self.shares.len();
+        self.shares.push(share);
+        let mut neighbour = |round: &str, place: usize| {
             let word = |_: &mut Builder, word| {
-                format!("{first}[(u64){round}({index}) * {words} + {word}]")
+                format!("{first}[({given} ? {place} : (u64){round}({index})) * {words} + {word}]")
             };
             self.packing.unpack(builder, self.field, None, word)
         };
@@ -133,7 +142,10 @@ impl SideBuilder {
                 ..
             },
             high,
-        ) = (neighbour("floor")?, neighbour("ceil")?.code);
+        ) = (
+            neighbour("floor", place)?,
+            neighbour("ceil", place + 1)?.code,
+        );
         let code = match function {
             _ if matches!(kind, Kind::I256 | Kind::Text | Kind::Bool)
                 || data_type != *call.field().data_type() =>
@@ -165,6 +177,7 @@ impl SideBuilder {
         entry.extend(value);
         Ok(Side {
             collect: self.collect,
+            shares: self.shares,
             pairs: Cells::default().table(&self.packing),
             is_distinct: self.key.is_distinct,
             sort: match self.key.is_sorted {

@@ -75,22 +75,90 @@ impl Accumulation {
 
     /// See [`Table::drop_spare_text`].
     pub(super) fn drop_spare_text(&mut self, stream: &Stream) -> Result<()> {
-        for pairs in &mut self.sides {
-            if let Pairs::Distinct(table) = pairs {
-                table.drop_spare_text(stream)?;
+        for (side, pairs) in self.code.sides.iter().zip(&mut self.sides) {
+            match pairs {
+                Pairs::Distinct(table) => table.drop_spare_text(stream)?,
+                Pairs::All(_, heaps) if side.pairs.text_words.is_empty() => heaps.0.clear(),
+                Pairs::All(..) => {}
             }
         }
         self.table.drop_spare_text(stream)
     }
 
-    pub fn finish(mut self, stream: &Stream) -> Result<DeviceBatch> {
+    pub(super) fn groups(&self) -> usize {
+        self.table.groups()
+    }
+
+    /// With so much device memory, beside a few small buffers, adding `rows` rows cannot run out.
+    pub(super) fn most_bytes(&self, rows: usize) -> usize {
+        let rows = rows * self.code.grouping_ids.len();
+        let sides = self.code.sides.iter().zip(&self.sides);
+        let sides = sides.map(|(side, pairs)| match pairs {
+            Pairs::Distinct(table) => table.most_bytes(rows),
+            Pairs::All(..) => 2 * rows * 8 * side.pairs.entry_words(),
+        });
+        self.table.most_bytes(rows) + sides.sum::<usize>()
+    }
+
+    /// The same for [`Self::fold`]. Sides bring no new groups.
+    pub(super) fn folding_bytes(&self) -> usize {
+        /// Sorting holds its input, the candidates, and as many again.
+        const SORT_COPIES: usize = 4;
+        let empty_groups = self
+            .code
+            .empty_groups
+            .as_ref()
+            .map_or(0, |empty| empty.1.len());
+        if self.sides.is_empty() && empty_groups == 0 {
+            return 0;
+        }
+        let sides = self.code.sides.iter().zip(&self.sides);
+        let sorts = sides
+            .filter(|side| side.0.sort.is_some())
+            .map(|(side, pairs)| {
+                let count = match pairs {
+                    Pairs::Distinct(table) => table.groups(),
+                    Pairs::All(parts, _) => parts.iter().map(|part| part.count).sum(),
+                };
+                SORT_COPIES * count * 8 * side.pairs.entry_words()
+            });
+        self.table.most_bytes(empty_groups) + sorts.max().unwrap_or(0)
+    }
+
+    /// Gives `take` the groups, and then the pairs of each side with that side's number.
+    pub(super) fn take_apart(
+        self,
+        stream: &Stream,
+        mut take: impl FnMut(Option<usize>, &Entries, &Heaps) -> Result<()>,
+    ) -> Result<()> {
+        // Finishing a table frees its index, so all are finished first.
+        let (groups, heaps) = self.table.finish(stream)?;
+        let mut all = vec![(None, vec![groups], heaps)];
+        for (index, pairs) in self.sides.into_iter().enumerate() {
+            let (parts, heaps) = pairs.finish(stream)?;
+            all.push((Some(index), parts, heaps));
+        }
+        for (side, parts, heaps) in all {
+            parts
+                .into_iter()
+                .try_for_each(|part| take(side, &part, &heaps))?;
+        }
+        Ok(())
+    }
+
+    pub fn finish(self, stream: &Stream) -> Result<DeviceBatch> {
+        let code = Arc::clone(&self.code);
+        let (entries, heaps) = self.fold(stream)?;
+        code.finish
+            .run(stream, &DeviceBatch::of_heaps(heaps.0), Some(&entries))
+    }
+
+    /// One entry for each group, with all that the sides give it.
+    pub(super) fn fold(mut self, stream: &Stream) -> Result<(Entries, Heaps)> {
         for (side, pairs) in self.code.sides.iter().zip(self.sides) {
-            let (entries, heaps) = pairs.finish(stream, side)?;
-            let given = Given {
-                entries: Some(&entries),
-                ..Given::default()
-            };
-            self.table.add(stream, &side.fold, &heaps, given)?;
+            let (parts, heaps) = pairs.finish(stream)?;
+            let pairs = concatenate(stream, parts, side.pairs.entry_words())?;
+            fold_side(stream, &mut self.table, side, (pairs, heaps), 0)?;
         }
         if let Some((program, ids)) = &self.code.empty_groups {
             let one_row = DeviceBatch {
@@ -109,10 +177,7 @@ impl Accumulation {
                 )?;
             }
         }
-        let (entries, heaps) = self.table.finish(stream)?;
-        self.code
-            .finish
-            .run(stream, &DeviceBatch::of_heaps(heaps.0), Some(&entries))
+        self.table.finish(stream)
     }
 }
 
@@ -146,26 +211,40 @@ impl Pairs {
         }
     }
 
-    fn finish(self, stream: &Stream, side: &Side) -> Result<(Entries, DeviceBatch)> {
-        let (mut entries, heaps) = match self {
-            Self::Distinct(table) => table.finish(stream)?,
-            Self::All(parts, heaps) => {
-                (concatenate(stream, parts, side.pairs.entry_words())?, heaps)
-            }
-        };
-        let heaps = DeviceBatch::of_heaps(heaps.0);
-        if let Some((order, pairs)) = &side.sort {
-            let given = Given {
-                entries: Some(&entries),
-                ..Given::default()
-            };
-            entries = pairs
-                .run(stream, &heaps, given, |code, rows| {
-                    sort(stream, order, code, rows)
-                })?
-                .0
-                .into();
+    fn finish(self, stream: &Stream) -> Result<(Vec<Entries>, Heaps)> {
+        match self {
+            Self::Distinct(table) => table
+                .finish(stream)
+                .map(|(pairs, heaps)| (vec![pairs], heaps)),
+            Self::All(parts, heaps) => Ok((parts, heaps)),
         }
-        Ok((entries, heaps))
     }
+}
+
+/// Adds to `table` what `side` makes of `pairs`, which are all those of their keys if it sorts
+/// them. [`Given`] explains `group_rows`.
+pub(super) fn fold_side(
+    stream: &Stream,
+    table: &mut Table,
+    side: &Side,
+    (mut pairs, heaps): (Entries, Heaps),
+    group_rows: u64,
+) -> Result<()> {
+    let heaps = DeviceBatch::of_heaps(heaps.0);
+    if let Some((order, program)) = side.sort.as_ref().filter(|_| group_rows == 0) {
+        let given = Given {
+            entries: Some(&pairs),
+            ..Given::default()
+        };
+        let (sorted, _) = program.run(stream, &heaps, given, |code, rows| {
+            sort(stream, order, code, rows)
+        })?;
+        pairs = sorted.into();
+    }
+    let given = Given {
+        entries: Some(&pairs),
+        group_rows,
+        ..Given::default()
+    };
+    table.add(stream, &side.fold, &heaps, given)
 }

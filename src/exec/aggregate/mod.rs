@@ -1,7 +1,9 @@
 //! `CudaAggregateExec`.
 
 mod accumulation;
+mod overflow;
 mod sorted;
+mod streamed;
 mod table;
 
 use std::collections::BTreeSet;
@@ -9,28 +11,29 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::common::{Result, internal_datafusion_err};
+use datafusion::common::Result;
 use datafusion::execution::TaskContext;
 use futures::future::BoxFuture;
-use futures::stream::{self, BoxStream};
-use futures::{FutureExt, StreamExt, TryFutureExt};
-use parking_lot::Mutex;
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 
-use self::sorted::Runs;
-use super::node::{CudaExec, Frame, Operator, Task, list};
+use self::table::Heaps;
+use super::node::{CudaExec, Frame, Operator, all_at_once, list};
 use super::output::Output;
-use super::worker::blocking;
-use super::{DeviceSource, Job, Origin, Worker, in_parallel};
+use super::task::Task;
+use super::worker::{SLACK, unless_full};
+use super::{Batches, DeviceSource, Job, Origin, Yield};
 use crate::codegen::{
-    Aggregation, AggregationSpec, Expr, Input, Lowered, Materialize, Step, Unsupported,
+    Aggregation, AggregationSpec, Entries, Expr, Input, Lowered, Materialize, Step, Unsupported,
 };
 use crate::column::{DeviceBatch, Layout, upload};
 use crate::device::{Device, Stream};
 
 pub(crate) use accumulation::Accumulation;
 
-/// Rows are numbered by partition, then by their place in it, which takes this many bits.
-const PARTITION_ROW_BITS: u32 = 44;
+/// Partitioning takes an input whole if it has about so many times the size of its entries.
+const MEMORY_FOR_SPEED: usize = 12;
+/// Keys of so few bits are never partitioned.
+const FEW_KEY_BITS: u32 = 10;
 
 #[derive(Clone, Debug)]
 pub(crate) struct AggregateSpec {
@@ -153,42 +156,14 @@ impl Operator for Aggregate {
     }
 
     fn run(self: Arc<Self>, task: Task) -> BoxFuture<'static, Result<Output>> {
-        async move { task.output(self.groups(task.clone()).await?).await }.boxed()
+        async move { task.outlet.output(self.groups(task.clone()).await?).await }.boxed()
     }
 
-    fn stream(self: Arc<Self>, task: Task) -> BoxStream<'static, Result<Output>> {
-        if !self.is_sorted {
-            return self.run(task).into_stream().boxed();
+    fn stream(self: Arc<Self>, task: Task) -> Batches {
+        match self.is_sorted {
+            true => sorted::groups(self, task),
+            false => all_at_once(self, task),
         }
-        let start = async move {
-            let partition = task.partitions.start;
-            let (chunks, worker) = (
-                task.chunks(partition, &self.columns)?.starting_small(),
-                task.worker(partition).await?,
-            );
-            let runs = Runs::new(&self.code);
-            Ok(stream::try_unfold(
-                Some((self, chunks, worker, runs)),
-                async |state| {
-                    let Some((this, mut chunks, worker, mut runs)) = state else {
-                        return Ok(None);
-                    };
-                    let Some(chunk) = chunks.next(0).await? else {
-                        let last = worker.run(move |stream| runs.finish(stream)).await?;
-                        return Ok(Some((Output::Device(last), None)));
-                    };
-                    let add = move |stream: &Stream| {
-                        Ok((runs.add(stream, &this.upload(stream, &chunk)?)?, this, runs))
-                    };
-                    let (groups, this, runs) = worker.run(add).await?;
-                    Ok(Some((
-                        Output::Device(groups),
-                        Some((this, chunks, worker, runs)),
-                    )))
-                },
-            ))
-        };
-        start.try_flatten_stream().boxed()
     }
 }
 
@@ -197,75 +172,98 @@ impl Aggregate {
         upload(stream, &self.input_schema, chunk, &self.columns)
     }
 
-    async fn groups(self: Arc<Self>, task: Task) -> Result<Job<DeviceBatch>> {
-        let shared = Arc::new(Shared {
-            worker: task.worker(task.partitions.start).await?,
-            accumulation: Mutex::new(Accumulation::new(&self.code)),
-        });
-        let on_device = match task.device_input() {
-            Some(input) => Some(input.await?),
-            None => {
-                let feed = |partition| {
-                    Arc::clone(&self).feed(task.clone(), partition, Arc::clone(&shared))
-                };
-                in_parallel(task.partitions.clone().map(feed)).await?;
-                None
-            }
+    /// About the device memory that a row takes if it is a group of its own.
+    fn row_bytes(&self) -> usize {
+        /// A table's index, and the room that it has to spare.
+        const TABLE_BYTES: usize = 48;
+        let tables = self
+            .code
+            .sides
+            .iter()
+            .map(|side| &side.pairs)
+            .chain([&self.code.table]);
+        let bytes = tables.map(|table| 2 * 8 * table.entry_words() + TABLE_BYTES);
+        bytes.sum::<usize>() * self.code.grouping_ids.len()
+    }
+
+    /// The node's rows, for some of its groups.
+    fn columns_of(&self, stream: &Stream, groups: &Entries, heaps: &Heaps) -> Result<DeviceBatch> {
+        let heaps = DeviceBatch::of_heaps(heaps.0.clone());
+        let groups = self.code.finish.run(stream, &heaps, Some(groups))?;
+        match &self.having {
+            Some(having) => having.run(stream, &groups, None),
+            None => Ok(groups),
+        }
+    }
+
+    /// The device memory with which input on the device is aggregated fastest.
+    fn wish(&self) -> usize {
+        let table = &self.code.table;
+        let has_few_keys = table.group.key_words == 0
+            || table
+                .group
+                .key_bits
+                .is_some_and(|bits| bits <= FEW_KEY_BITS);
+        let tables = self
+            .code
+            .sides
+            .iter()
+            .map(|side| &side.pairs)
+            .chain((!has_few_keys).then_some(table));
+        let row_bytes: usize = tables
+            .map(|table| 8 * table.entry_words() * MEMORY_FOR_SPEED)
+            .sum();
+        self.most_rows
+            .unwrap_or(0)
+            .saturating_mul(row_bytes)
+            .saturating_add(8 * SLACK)
+    }
+
+    /// Consumes any input on the host, and gives the work that is then left.
+    async fn groups(self: Arc<Self>, task: Task) -> Result<Job> {
+        let Some(input) = task.device_input() else {
+            let inputs = task.host_input(&self.columns);
+            return streamed::aggregate(self, task, inputs).await;
         };
-        let Shared {
-            worker,
-            accumulation,
-        } = Arc::into_inner(shared)
-            .ok_or_else(|| internal_datafusion_err!("a partition still runs"))?;
-        Ok(Box::new(move || {
-            let batch = on_device.map(|input| input()).transpose()?;
-            let mut accumulation = accumulation.into_inner();
-            worker.run_here(|stream| {
-                if let Some(batch) = batch {
-                    accumulation.add(stream, &batch, 0)?;
-                }
-                let groups = accumulation.finish(stream)?;
-                match &self.having {
-                    Some(having) => having.run(stream, &groups, None),
-                    None => Ok(groups),
+        let (input, worker) = (input.await?, task.worker(0).await?);
+        let wish = input.wish.saturating_add(self.wish());
+        let work = Box::new(move || {
+            let batch = match (input.work)()? {
+                Yield::Device(batch) => batch,
+                Yield::Later(inputs) => return Ok(Yield::Later(self.after(task, inputs).boxed())),
+            };
+            let at_once = worker.run_here(|stream| {
+                let mut accumulation = Accumulation::new(&self.code);
+                accumulation.add(stream, &batch, 0)?;
+                let (groups, heaps) = accumulation.fold(stream)?;
+                self.columns_of(stream, &groups, &heaps)
+            });
+            Ok(match unless_full(at_once)? {
+                Ok(groups) if worker.account().may_keep() => Yield::Device(groups),
+                _ => {
+                    worker.account().device.measure_memory()?;
+                    Yield::Later(overflow::by_slices(self, task.outlet, batch).boxed())
                 }
             })
-        }))
+        });
+        Ok(Job { wish, work })
     }
 
-    /// Uploads one partition. All partitions gather and copy at once, and take turns at the table.
-    async fn feed(
+    /// The node's rows, if those of its child come through the host after all.
+    async fn after(
         self: Arc<Self>,
         task: Task,
-        partition: usize,
-        shared: Arc<Shared>,
-    ) -> Result<()> {
-        let (mut chunks, worker) = (
-            task.chunks(partition, &self.columns)?,
-            task.worker(partition).await?,
-        );
-        let mut first_row = (partition as u64) << PARTITION_ROW_BITS;
-        while let Some(chunk) = chunks.next(0).await? {
-            let (this, shared, worker) = (Arc::clone(&self), Arc::clone(&shared), worker.clone());
-            let add = move || {
-                let batch = worker.run_here(move |stream| this.upload(stream, &chunk))?;
-                let mut accumulation = shared.accumulation.lock();
-                shared.worker.run_here(|stream| {
-                    accumulation.add(stream, &batch, first_row)?;
-                    accumulation.drop_spare_text(stream)
-                })?;
-                Ok(batch.rows() as u64)
-            };
-            first_row += blocking(add).await?;
-        }
-        Ok(())
+        inputs: BoxFuture<'static, Result<Vec<Batches>>>,
+    ) -> Result<Vec<Batches>> {
+        let outlet = task.outlet.clone();
+        let output = outlet
+            .output(streamed::aggregate(self, task, inputs.await?).await?)
+            .await?;
+        let partitions = outlet.parallelism();
+        Ok((0..partitions)
+            .map(|partition| outlet.part(&output, partition, partitions))
+            .collect())
     }
-}
-
-/// The groups of all partitions. They have a stream of their own, which waits behind no copy.
-struct Shared {
-    worker: Worker,
-    accumulation: Mutex<Accumulation>,
 }
 
 impl CudaExec<Aggregate> {
@@ -313,11 +311,31 @@ impl DeviceSource for CudaExec<Aggregate> {
         self.lister()(device)
     }
 
-    fn produce(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Job<DeviceBatch>>> {
-        let baseline = self.baseline(0);
+    fn produce(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Job>> {
+        let rows = self.baseline(0).output_rows().clone();
+        let count = move |groups| match groups {
+            Yield::Device(groups) => {
+                rows.add(groups.rows());
+                Yield::Device(groups)
+            }
+            Yield::Later(streams) => {
+                let counted = move |batches: Batches| {
+                    let rows = rows.clone();
+                    batches
+                        .inspect_ok(move |batch| rows.add(batch.num_rows()))
+                        .boxed()
+                };
+                Yield::Later(
+                    streams
+                        .map_ok(|streams| streams.into_iter().map(counted).collect())
+                        .boxed(),
+                )
+            }
+        };
         let groups = Arc::clone(&self.operator).groups(self.task(0, context));
-        let counted = move |job: Job<DeviceBatch>| -> Job<DeviceBatch> {
-            Box::new(move || job().inspect(|groups| baseline.record_output(groups.rows())))
+        let counted = |Job { wish, work }| Job {
+            wish,
+            work: Box::new(|| work().map(count)),
         };
         groups.map_ok(counted).boxed()
     }

@@ -3,14 +3,74 @@
 use std::sync::Arc;
 
 use datafusion::common::Result;
+use datafusion::physical_plan::ExecutionPlanProperties;
+use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 
+use super::Aggregate;
 use super::table::{Heaps, concatenate};
 use crate::codegen::{Aggregation, Entries, Given, Program};
 use crate::column::DeviceBatch;
 use crate::device::Stream;
+use crate::exec::task::Task;
+use crate::exec::worker::SLACK;
+use crate::exec::{Batches, Chunks};
 use crate::primitives::{RowCode, reduce_by_key};
 
-pub(super) struct Runs {
+/// The groups of the task's one partition.
+pub(super) fn groups(operator: Arc<Aggregate>, task: Task) -> Batches {
+    let start = async move {
+        let (worker, outlet) = (task.measuring_worker().await?, task.outlet.clone());
+        let partitions = task.input.output_partitioning().partition_count();
+        let input = (task.host_stream(&operator.columns), partitions);
+        let chunks = Chunks::new(input, &operator.columns, &worker, &outlet.context)
+            .working_with(2 * operator.row_bytes())
+            .starting_small()
+            .unbounded(task.input.boundedness().is_unbounded());
+        let state = Some((chunks, Runs::new(&operator.code)));
+        let next = move |state: Option<(Chunks, Runs)>| {
+            let (operator, worker, outlet) =
+                (Arc::clone(&operator), worker.clone(), outlet.clone());
+            async move {
+                let Some((mut chunks, mut runs)) = state else {
+                    return Result::<_>::Ok(None);
+                };
+                let Some(chunk) = chunks.next(0).await? else {
+                    let last =
+                        move |stream: &Stream| outlet.download(stream, &runs.finish(stream)?, None);
+                    return Ok(Some((worker.run(SLACK, last).await?, None)));
+                };
+                let (wish, mut groups) = (chunk.wish, Vec::new());
+                let add = move |stream: &Stream| {
+                    chunk.by_halves(
+                        &mut runs,
+                        |runs, batches| {
+                            let (ended, next) =
+                                runs.after(stream, &operator.upload(stream, batches)?)?;
+                            Ok((outlet.download(stream, &ended, None)?, next))
+                        },
+                        |runs, (ended, next)| {
+                            groups.extend(ended);
+                            *runs = next;
+                            Ok(())
+                        },
+                    )?;
+                    Ok((groups, runs))
+                };
+                let (groups, runs) = worker.run(wish, add).await?;
+                Ok(Some((groups, Some((chunks, runs)))))
+            }
+        };
+        let groups = stream::try_unfold(state, next);
+        Result::<_>::Ok(
+            groups
+                .map_ok(|batches| stream::iter(batches.into_iter().map(Ok)))
+                .try_flatten(),
+        )
+    };
+    start.try_flatten_stream().boxed()
+}
+
+struct Runs {
     code: Arc<Aggregation>,
     /// The last group so far, which the next batch may go on with.
     open: Option<Entries>,
@@ -19,7 +79,7 @@ pub(super) struct Runs {
 }
 
 impl Runs {
-    pub fn new(code: &Arc<Aggregation>) -> Self {
+    fn new(code: &Arc<Aggregation>) -> Self {
         Self {
             code: Arc::clone(code),
             open: None,
@@ -28,8 +88,19 @@ impl Runs {
         }
     }
 
-    /// Adds a batch, and gives the groups that it ends.
-    pub fn add(&mut self, stream: &Stream, batch: &DeviceBatch) -> Result<DeviceBatch> {
+    /// The groups that `batch` ends, and the runs after it.
+    fn after(&self, stream: &Stream, batch: &DeviceBatch) -> Result<(DeviceBatch, Self)> {
+        let copy = |open: &Entries| open.copy(stream, 0..open.count, self.code.table.entry_words());
+        let mut next = Self {
+            code: Arc::clone(&self.code),
+            open: self.open.as_ref().map(copy).transpose()?,
+            heaps: self.heaps.clone(),
+            rows: self.rows,
+        };
+        Ok((next.add(stream, batch)?, next))
+    }
+
+    fn add(&mut self, stream: &Stream, batch: &DeviceBatch) -> Result<DeviceBatch> {
         let code = Arc::clone(&self.code);
         let words = code.table.entry_words();
         let mut groups = self.fold(
@@ -64,7 +135,7 @@ impl Runs {
     }
 
     /// Gives the last group.
-    pub fn finish(self, stream: &Stream) -> Result<DeviceBatch> {
+    fn finish(self, stream: &Stream) -> Result<DeviceBatch> {
         match &self.open {
             Some(open) => {
                 self.code

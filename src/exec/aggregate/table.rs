@@ -7,13 +7,16 @@ use datafusion::common::Result;
 use crate::codegen::{Entries, Given, Program, TableCode};
 use crate::column::{DeviceBatch, relocate_text};
 use crate::device::{Buffer, Stream};
+use crate::exec::worker::SLACK;
 use crate::primitives::Aggregator;
 
 /// Heaps of uploaded text may come to this much before the text that no group uses is dropped.
 const SPARE_HEAP_BYTES: usize = 256 << 20;
+/// Or to one part in so many of the device's room.
+const SPARE_SHARE: usize = 16;
 
 /// The memory that text in some entries may point into.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Heaps(pub Vec<Arc<Buffer>>);
 
 impl Heaps {
@@ -81,30 +84,53 @@ impl Table {
         Ok(())
     }
 
-    /// Keeps the heaps in proportion to the groups. It is for uploaded input, whose text is never
-    /// a dictionary's code.
+    /// Adds entries of a table like this one, whose text lies in `heaps`.
+    pub fn merge(
+        &mut self,
+        stream: &Stream,
+        entries: &Entries,
+        heaps: Vec<Arc<Buffer>>,
+    ) -> Result<()> {
+        let given = Given {
+            entries: Some(entries),
+            ..Given::default()
+        };
+        self.add(
+            stream,
+            &self.code.merge()?,
+            &DeviceBatch::of_heaps(heaps),
+            given,
+        )
+    }
+
+    pub fn groups(&self) -> usize {
+        self.aggregator.groups()
+    }
+
+    /// See [`Aggregator::most_bytes`].
+    pub fn most_bytes(&self, rows: usize) -> usize {
+        self.aggregator.most_bytes(rows)
+    }
+
+    /// Keeps the heaps in proportion to the groups, if there is sure to be the memory for that. It
+    /// is for uploaded input, whose text is never a dictionary's code.
     pub fn drop_spare_text(&mut self, stream: &Stream) -> Result<()> {
-        if self.code.text_words.is_empty() {
+        let views = self.code.text_words.len();
+        if views == 0 {
             self.heaps.0.clear();
         }
-        let spare = SPARE_HEAP_BYTES.min(stream.available_bytes() / 2);
-        if self.heaps.bytes() <= 2 * self.live_bytes + spare {
+        let (account, bytes) = (stream.account(), self.heaps.bytes());
+        let spare = SPARE_HEAP_BYTES.min(account.room() / SPARE_SHARE);
+        if bytes <= 2 * self.live_bytes + spare
+            || !account.secure(views * bytes + self.most_bytes(0) + SLACK)
+        {
             return Ok(());
         }
         let (mut entries, mut heaps) =
             std::mem::replace(self, Self::new(&self.code)).finish(stream)?;
         heaps.shrink_to(stream, &mut entries, &self.code)?;
         self.live_bytes = heaps.bytes();
-        let given = Given {
-            entries: Some(&entries),
-            ..Given::default()
-        };
-        self.add(
-            stream,
-            &self.code.merge()?,
-            &DeviceBatch::of_heaps(heaps.0),
-            given,
-        )
+        self.merge(stream, &entries, heaps.0)
     }
 
     pub fn finish(self, stream: &Stream) -> Result<(Entries, Heaps)> {

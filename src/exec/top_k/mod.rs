@@ -4,6 +4,7 @@
 //! to keep, and the host takes those from its batches, so they may have columns of any type.
 
 mod bound;
+mod on_host;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,21 +13,28 @@ use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch, RecordBatchOption
 use datafusion::arrow::compute::interleave;
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt64Type};
 use datafusion::common::{Result, ScalarValue};
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::physical_expr::expressions::DynamicFilterPhysicalExpr;
-use futures::FutureExt;
 use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, stream};
 
 use self::bound::Bound;
-use super::in_parallel;
-use super::node::{Operator, Task, list};
-use super::output::Output;
+use super::node::{Operator, list};
+use super::output::{Outlet, Output};
+use super::task::Task;
+use super::worker::{SLACK, unless_full};
+use super::{Batches, Chunks, Job, Yield, in_parallel};
 use crate::codegen::{Entries, Expr, Given, Input, Lowered, Ranking, RankingSpec, Step, resolve};
-use crate::column::{DeviceBatch, download, upload};
+use crate::column::{DeviceBatch, download, upload, upload_bytes};
 use crate::device::{Device, Stream};
 use crate::primitives::{compact, compact_source, order_sources, select, sort};
 
 /// Up to this k, stock DataFusion drops nearly every row with one comparison.
 const LIGHT_K: usize = 256;
+/// Sorting holds its candidates twice, and a window then ranks them.
+const RANKED_COPIES: usize = 3;
+/// A selection seldom has more candidates than this for each row that it keeps.
+const CANDIDATES_A_ROW: usize = 16;
 
 #[derive(Clone, Debug)]
 pub(crate) struct TopKSpec {
@@ -55,6 +63,17 @@ impl Kept {
     fn len(&self) -> usize {
         self.rows.iter().map(RecordBatch::num_rows).sum()
     }
+}
+
+/// How far the device came with one partition.
+enum Ranked {
+    All(Kept, MemoryReservation),
+    /// The rows that may be among the best, which were too many for it.
+    Partly(Batches),
+}
+
+fn stream_of(batches: Vec<RecordBatch>) -> Batches {
+    stream::iter(batches.into_iter().map(Ok)).boxed()
 }
 
 /// What [`Ranking::gather`] writes for the best rows of `batch`.
@@ -179,14 +198,14 @@ impl Operator for TopK {
             let this = Arc::clone(&self);
             let output = match task.device_input() {
                 Some(input) => {
-                    let (input, worker) = (input.await?, task.worker(0).await?);
-                    let job = move || {
-                        let (batch, k) = (input()?, this.spec.ranking.k);
-                        worker.run_here(|stream| keep_best(stream, &this.code, k, &batch))
-                    };
-                    task.output(Box::new(job)).await?
+                    task.outlet
+                        .output(this.after(input.await?, &task).await?)
+                        .await?
                 }
-                None => Output::Host(this.best_on_host(&task).await?),
+                None => Output::of_streams(
+                    this.best_on_host(&task, task.host_input(&self.columns))
+                        .await?,
+                ),
             };
             if let Some(bound) = self.bound.as_ref().filter(|_| task.covers_input()) {
                 bound.complete();
@@ -198,63 +217,143 @@ impl Operator for TopK {
 }
 
 impl TopK {
-    async fn best_on_host(self: Arc<Self>, task: &Task) -> Result<Vec<RecordBatch>> {
-        let batch_rows = task.context.session_config().batch_size();
-        let each = task
-            .partitions
-            .clone()
-            .map(|partition| Arc::clone(&self).best_of(task.clone(), partition));
-        let mut each = in_parallel(each).await?;
-        each.retain(|kept| !kept.rows.is_empty());
-        let merge = move |stream: &Stream| {
-            let kept = match each.len() {
-                0 | 1 => each.pop().unwrap_or_default(),
-                _ => self.keep(
-                    stream,
-                    each.into_iter().flat_map(|kept| kept.rows).collect(),
-                    batch_rows,
-                )?,
+    /// The device memory that ranking one row takes.
+    fn row_bytes(&self) -> usize {
+        RANKED_COPIES * 8 * self.code.order.words.max(Ranking::RANK_WORDS)
+    }
+
+    /// `input`, which is work on the device, followed by this node's.
+    async fn after(self: Arc<Self>, input: Job, task: &Task) -> Result<Job> {
+        let (task, worker) = (task.clone(), task.worker(0).await?);
+        let RankingSpec { k, window, .. } = self.spec.ranking;
+        let candidates = window.map_or(k.saturating_mul(CANDIDATES_A_ROW), |_| usize::MAX);
+        let candidates = candidates.min(self.input.most_rows.unwrap_or(0));
+        let wish = candidates
+            .saturating_mul(self.row_bytes())
+            .saturating_add(8 * SLACK);
+        let wish = wish.saturating_add(input.wish);
+        let work = Box::new(move || {
+            let inputs = match (input.work)()? {
+                Yield::Later(inputs) => inputs,
+                Yield::Device(batch) => {
+                    let best = worker.run_here(|stream| keep_best(stream, &self.code, k, &batch));
+                    if let Ok(best) = unless_full(best)? {
+                        return Ok(Yield::Device(best));
+                    }
+                    let outlet = Outlet {
+                        schema: Arc::clone(&self.input.schema),
+                        ..task.outlet.clone()
+                    };
+                    let rows = batch.rows().div_ceil(outlet.parallelism());
+                    let share = |index| outlet.decoded(batch.slice(index * rows, rows), index);
+                    futures::future::ready((0..outlet.parallelism()).map(share).collect()).boxed()
+                }
             };
-            let mut ranks = kept.ranks.into_iter();
-            kept.rows
-                .iter()
-                .map(|rows| self.output(rows, ranks.next()))
-                .collect()
+            let input = Input::on_host(Arc::clone(&self.input.schema), self.input.steps.clone());
+            let on_host = Arc::new(Self::new(&Self::reset(&self.spec), input, false)?);
+            let best = async move { on_host.best_on_host(&task, inputs.await?).await };
+            Ok(Yield::Later(best.boxed()))
+        });
+        Ok(Job { wish, work })
+    }
+
+    /// The node's rows, as one stream.
+    async fn best_on_host(
+        self: Arc<Self>,
+        task: &Task,
+        inputs: Vec<Batches>,
+    ) -> Result<Vec<Batches>> {
+        let (worker, partitions) = (task.measuring_worker().await?, inputs.len());
+        let best_of =
+            |(index, input)| Arc::clone(&self).best_of(task.clone(), index, (input, partitions));
+        let (mut each, mut held, mut unranked) = (Vec::new(), Vec::new(), Vec::new());
+        for ranked in in_parallel(inputs.into_iter().enumerate().map(best_of)).await? {
+            match ranked {
+                Ranked::All(kept, memory) => {
+                    each.extend((!kept.rows.is_empty()).then_some(kept));
+                    held.push(memory);
+                }
+                Ranked::Partly(rows) => unranked.push(rows),
+            }
+        }
+        let all = Vec::from_iter(each.iter().flat_map(|kept| kept.rows.clone()));
+        let best = match each.len() {
+            _ if !unranked.is_empty() => None,
+            0 | 1 => Some(each.pop().unwrap_or_default()),
+            _ => {
+                let (this, all, batch_rows) =
+                    (Arc::clone(&self), all.clone(), task.outlet.batch_rows());
+                let wish = self.wish_for(&all) + SLACK;
+                unless_full(
+                    worker
+                        .run(wish, move |stream| this.keep(stream, &all, batch_rows))
+                        .await,
+                )?
+                .ok()
+            }
         };
-        task.worker(task.partitions.start).await?.run(merge).await
+        let Some(Kept { rows, ranks }) = best else {
+            unranked.push(stream_of(all));
+            return Ok(vec![self.sort_on_host(&task.outlet, unranked)?]);
+        };
+        let mut ranks = ranks.into_iter();
+        let output = rows
+            .iter()
+            .map(|rows| self.output(&self.project(rows)?, ranks.next()));
+        Ok(vec![stream_of(output.collect::<Result<_>>()?)])
+    }
+
+    /// The device memory that ranking `batches` takes.
+    fn wish_for(&self, batches: &[RecordBatch]) -> usize {
+        let bytes = |batch: &RecordBatch| {
+            let uploaded = self
+                .columns
+                .iter()
+                .map(|index| upload_bytes(batch.column(*index)));
+            2 * uploaded.sum::<usize>() + batch.num_rows() * self.row_bytes()
+        };
+        batches.iter().map(bytes).sum()
     }
 
     /// Each chunk is ranked together with the rows kept so far, and has at least twice as many.
-    async fn best_of(self: Arc<Self>, task: Task, partition: usize) -> Result<Kept> {
-        let (mut chunks, worker) = (
-            task.chunks(partition, &self.columns)?,
-            task.worker(partition).await?,
-        );
-        let mut least_rows = 0;
-        if self
-            .spec
-            .filter
-            .as_ref()
-            .is_some_and(|_| self.spec.ranking.k < task.context.session_config().batch_size())
-        {
+    async fn best_of(
+        self: Arc<Self>,
+        task: Task,
+        index: usize,
+        input: (Batches, usize),
+    ) -> Result<Ranked> {
+        let (worker, context) = (task.worker(index).await?, &task.outlet.context);
+        let mut chunks =
+            Chunks::new(input, &self.columns, &worker, context).working_with(self.row_bytes());
+        let (batch_rows, mut least_rows) = (task.outlet.batch_rows(), 0);
+        if self.spec.filter.is_some() && self.spec.ranking.k < batch_rows {
             chunks = chunks.starting_small();
             least_rows = self.spec.ranking.k;
         }
-        let (mut kept, batch_rows) = (Kept::default(), task.context.session_config().batch_size());
+        let memory = MemoryConsumer::new(Self::NAME).register(context.memory_pool());
+        let mut kept = Kept::default();
         while let Some(chunk) = chunks.next(least_rows).await? {
-            let (this, mut rows) = (Arc::clone(&self), kept.rows);
-            rows.extend(chunk);
-            kept = worker
-                .run(move |stream| this.keep(stream, rows, batch_rows))
-                .await?;
+            let (this, wish) = (Arc::clone(&self), chunk.wish + self.wish_for(&kept.rows));
+            let rows = Arc::new(Vec::from_iter(kept.rows.into_iter().chain(chunk.batches)));
+            let ranked = Arc::clone(&rows);
+            let best = worker.run(wish, move |stream| this.keep(stream, &ranked, batch_rows));
+            let is_held = |kept: &Kept| {
+                let bytes = kept.rows.iter().map(RecordBatch::get_array_memory_size);
+                memory.try_resize(bytes.sum()).is_ok()
+            };
+            let Some(best) = unless_full(best.await)?.ok().filter(is_held) else {
+                let rows = stream_of(Arc::unwrap_or_clone(rows));
+                return Ok(Ranked::Partly(rows.chain(chunks.into_rest()).boxed()));
+            };
+            kept = best;
             least_rows = 2 * kept.len();
             self.publish(&kept)?;
         }
-        Ok(kept)
+        Ok(Ranked::All(kept, memory))
     }
 
-    fn keep(&self, stream: &Stream, batches: Vec<RecordBatch>, batch_rows: usize) -> Result<Kept> {
-        let uploaded = upload(stream, &self.input.schema, &batches, &self.columns)?;
+    fn keep(&self, stream: &Stream, batches: &[RecordBatch], batch_rows: usize) -> Result<Kept> {
+        let uploaded = upload(stream, &self.input.schema, batches, &self.columns)?;
         let best = keep_best(stream, &self.code, self.spec.ranking.k, &uploaded)?;
         let schema = Arc::new(Schema::new(vec![
             Field::new("", DataType::UInt64, false);
@@ -281,7 +380,7 @@ impl TopK {
                 .map(locate)
                 .collect();
             kept.rows
-                .push(take_rows(&self.input.schema, &batches, rows)?);
+                .push(take_rows(&self.input.schema, batches, rows)?);
             kept.ranks.extend(numbers.columns().get(1).cloned());
         }
         Ok(kept)
@@ -296,8 +395,9 @@ impl TopK {
         projections.try_fold(rows.clone(), |rows, step| step.run_on_host(&rows))
     }
 
+    /// The node's columns, from `rows` that have been through its steps.
     fn output(&self, rows: &RecordBatch, ranks: Option<ArrayRef>) -> Result<RecordBatch> {
-        let mut columns = self.project(rows)?.columns().to_vec();
+        let mut columns = rows.columns().to_vec();
         columns.truncate(columns.len() - self.input.hoisted.len());
         columns.extend(ranks);
         let options = RecordBatchOptions::new().with_row_count(Some(rows.num_rows()));

@@ -4,7 +4,7 @@ use super::code::{GroupCode, Shape};
 use super::partition::Partitioner;
 use super::progress::{Progress, Report};
 use super::reduce::{reduce_rows, reduce_source};
-use super::table::{Table, index_source};
+use super::table::{Table, index_source, most_bytes_per_entry};
 use crate::device::{Block, Buffer, Counter, Device, Kernel, Result, Stream};
 use crate::primitives::rows::{RowCode, Rows};
 use crate::primitives::tuning::tuned;
@@ -74,6 +74,21 @@ impl Aggregator {
             }
         }
         sources
+    }
+
+    /// The groups so far.
+    pub fn groups(&self) -> usize {
+        self.table.as_ref().map_or(0, |table| table.len)
+    }
+
+    /// With so much memory available, beside a few small buffers, adding `rows` rows cannot run
+    /// out. A table at most doubles, and the one that it replaces is there meanwhile.
+    pub fn most_bytes(&self, rows: usize) -> usize {
+        let groups = match self.group.key_words {
+            0 => 1,
+            _ => self.groups().saturating_add(rows),
+        };
+        groups.saturating_mul(3 * most_bytes_per_entry(&self.group))
     }
 
     /// Aggregates `rows`, whose program's output is an `Entry<Group>`. Their memory may be freed,

@@ -14,6 +14,7 @@ mod map;
 mod partition;
 mod progress;
 mod reduce;
+mod split;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -23,3 +24,4 @@ pub use reduce::reduce;
 
 pub(crate) use aggregator::Aggregator;
 pub(crate) use code::GroupCode;
+pub(crate) use split::{SPLIT_PARTS, split};

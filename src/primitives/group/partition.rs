@@ -112,7 +112,7 @@ impl Partitioner {
     pub fn aggregate(&self, run: &mut Run) -> Result<()> {
         let mut counted = false;
         loop {
-            let room = run.stream.available_bytes() / MEMORY_SHARE / run.group.entry_bytes();
+            let room = run.stream.account().available() / MEMORY_SHARE / run.group.entry_bytes();
             let room = room.min(MOST_ENTRIES).saturating_sub(run.table.len);
             let left = run.progress.rows_left;
             // Even slices leave no short one at the end.

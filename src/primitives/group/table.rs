@@ -23,11 +23,16 @@ fn slots(capacity: usize) -> usize {
     (capacity + capacity.div_ceil(2)).next_power_of_two()
 }
 
+/// The most bytes that a table takes for each entry that it has room for.
+pub(super) fn most_bytes_per_entry(group: &GroupCode) -> usize {
+    group.entry_bytes() + 3 * 8
+}
+
 /// The greatest capacity up to `wish`, and from `least`, that leaves room for other work.
 fn affordable(stream: &Stream, group: &GroupCode, least: usize, wish: usize) -> usize {
     let bytes = |capacity| capacity * group.entry_bytes() + slots(capacity) * 8;
     let mut capacity = wish;
-    while capacity > least && bytes(capacity) > stream.available_bytes() / 2 {
+    while capacity > least && bytes(capacity) > stream.account().available() / 2 {
         capacity -= capacity.div_ceil(4);
     }
     capacity.max(least)

@@ -174,7 +174,7 @@ fn two_blocks_share_a_part_of_wide_entries_to_save_a_pass() {
 fn partitioning_works_in_slices_under_a_memory_limit() {
     let (stream, rows) = (stream(), many_rows());
     // Room for slices of half the input.
-    stream.budget().set_limit(Some(rows * 11 * 40));
+    stream.account().session.set_limit(Some(rows * 11 * 40));
     let mut aggregator = aggregator(1, 4);
     aggregator.shared_bytes = 8192;
     check(aggregator, &stream, &[(rows * 2, 5003)]);
@@ -186,9 +186,9 @@ fn partitioning_works_in_slices_under_a_memory_limit() {
 #[test]
 fn memory_follows_the_groups_and_running_out_is_an_error() {
     let (stream, rows) = (stream(), many_rows());
-    stream.budget().set_limit(Some(1 << 20));
+    stream.account().session.set_limit(Some(1 << 20));
     check(aggregator(1, 4), &stream, &[(rows, 5003)]);
     let outcome = add(&mut aggregator(1, 4), &stream, (rows, rows));
     assert!(matches!(outcome, Err(Error::OutOfMemory(_))));
-    assert_eq!(stream.budget().used(), 0);
+    assert_eq!(stream.account().session.used(), 0);
 }

@@ -1,0 +1,201 @@
+//! Calls to the driver and the compiler that fail. Only the emulator can make them, and for a whole
+//! process, so each test runs in a child.
+
+use std::ffi::{CString, c_char, c_int};
+
+use datafusion_cuda::CudaSessionExt;
+use sqllogictest::harness::Trial;
+
+use super::child::run_child;
+use super::{SUMS, table};
+use crate::harness::{Result, Route, Session, ensure, ensure_says, trial};
+
+const KINDS: [&str; 5] = ["alloc", "copy", "launch", "compile", "hostalloc"];
+
+/// Each query, its table's rows, and its room on the device.
+const QUERIES: [(&str, usize, &str); 6] = [
+    (
+        "SELECT k, sum(v) AS s FROM t GROUP BY k HAVING s > 0 ORDER BY s, k LIMIT 3",
+        300,
+        "none",
+    ),
+    (
+        "SELECT name, median(v), count(DISTINCT k) FROM t GROUP BY name",
+        300,
+        "none",
+    ),
+    (
+        "SELECT name, v FROM t QUALIFY rank() OVER (PARTITION BY k ORDER BY v) = 1",
+        300,
+        "none",
+    ),
+    (
+        "SELECT value, count(*) FROM range(100) GROUP BY value",
+        1,
+        "none",
+    ),
+    ("SELECT rows FROM cuda_pin('t')", 300, "none"),
+    (
+        "SELECT count(*), sum(s) FROM (SELECT v, sum(k) AS s FROM t GROUP BY v)",
+        6000,
+        "700K",
+    ),
+];
+
+type Fail = unsafe extern "C" fn(*const c_char) -> c_int;
+
+fn emulator() -> Option<Fail> {
+    // SAFETY: the driver's library may be loaded twice, it is never unloaded, and only the emulator
+    // has this function, with this type.
+    unsafe {
+        let library = Box::leak(Box::new(libloading::Library::new("libcuda.so").ok()?));
+        library.get("cudaEmulatorFail").ok().map(|fail| *fail)
+    }
+}
+
+/// Makes `calls` fail from now on, and says whether any had since the last time.
+fn fail(calls: &str) -> Result<bool> {
+    let (fail, calls) = (
+        emulator().ok_or("this is not the emulator")?,
+        CString::new(calls)?,
+    );
+    // SAFETY: the argument is a C string.
+    Ok(unsafe { fail(calls.as_ptr()) } > 0)
+}
+
+/// There are none on a real card, where `scripts/test` runs them on the emulator.
+pub fn trials() -> Vec<Trial> {
+    let each_call = KINDS.map(|kind| {
+        trial(format!("faults::every_{kind}"), async move || {
+            // A kernel that is cached is not compiled.
+            let cache = tempfile::tempdir()?;
+            let variables = [("DATAFUSION_CUDA_CACHE", cache.path().as_os_str())];
+            run_child(
+                &["faults", kind],
+                &variables[..usize::from(kind == "compile")],
+            )
+            .map(drop)
+        })
+    });
+    let others = [
+        trial("faults::a_lost_context".into(), a_lost_context),
+        trial("faults::a_small_card".into(), a_small_card),
+    ];
+    let all = each_call.into_iter().chain(others);
+    all.filter(|_| emulator().is_some()).collect()
+}
+
+async fn a_lost_context() -> Result {
+    for launch in ["trap:1", "trap:2"] {
+        let (_, log) = run_child(&["faults", launch], &[])?;
+        let warnings = Vec::from_iter(log.lines().filter(|line| line.contains("WARN")));
+        assert_eq!(warnings.len(), 1, "{log}");
+        ensure_says(warnings[0], &["context was lost", "CPU"])?;
+    }
+    Ok(())
+}
+
+async fn a_small_card() -> Result {
+    run_child(
+        &["faults", "small"],
+        &[("CUDA_EMULATOR_MEMORY", "3000000".as_ref())],
+    )
+    .map(drop)
+}
+
+pub async fn in_child(kind: &str) -> Result {
+    match kind {
+        "small" => on_a_small_card().await,
+        _ if kind.starts_with("trap") => lose_the_context(kind).await,
+        _ => fail_each_call(kind).await,
+    }
+}
+
+async fn fail_each_call(kind: &str) -> Result {
+    let mut failures = 0;
+    for (sql, rows, limit) in QUERIES {
+        let text = format!(
+            "CREATE TABLE t AS SELECT value % 7 AS k, value * 48271 % 1000003 AS v, \
+             'a name that is not inline ' || (value % 5) AS name FROM range({rows})"
+        );
+        let (session, is_pin) = (Session::with(&[&text]).await?, sql.contains("cuda_pin"));
+        session.set_partitions(1)?;
+        session.set("cuda.memory_limit", limit)?;
+        let expected = match is_pin {
+            true => vec![rows.to_string()],
+            false => session.run_stock(sql).await?.sorted_rows(),
+        };
+        let pins = limit == "none" && !is_pin && rows > 1;
+        for route in Route::BOTH.into_iter().take(1 + usize::from(pins)) {
+            session.take(route).await?;
+            let held = session.ctx.cuda_memory_used()?;
+            for call in 1.. {
+                // Kernels and pages stay once they are made, so the second is always the next.
+                let lasts = kind == "compile" || kind == "hostalloc";
+                fail(&format!(
+                    "{kind}:{}",
+                    if lasts { call.min(2) } else { call }
+                ))?;
+                let outcome = session.run(sql).await;
+                let has_failed = fail("")?;
+                match outcome {
+                    Ok(run) => assert_eq!(run.sorted_rows(), expected, "{kind} {call}: {sql}"),
+                    Err(error) => {
+                        let error = error.to_string();
+                        let is_clear = ["out of GPU memory", "driver could not", "did not compile"];
+                        let is_clear = is_clear.iter().any(|cause| error.contains(cause));
+                        ensure!(has_failed && is_clear, "{kind} {call}: {sql}: {error}");
+                    }
+                }
+                if is_pin {
+                    session.take(Route::Streamed).await?;
+                }
+                session.ensure_memory_returns_to(held).await?;
+                if !has_failed {
+                    break;
+                }
+                failures += 1;
+            }
+        }
+    }
+    println!("{failures} calls failed");
+    ensure!(failures > 0, "no call failed");
+    Ok(())
+}
+
+async fn lose_the_context(launch: &str) -> Result {
+    let session = Session::new("auto")?;
+    session.run(&table(2_000_000, 10)).await?;
+    session.take(Route::Pinned).await?;
+    fail(launch)?;
+    ensure_says(&session.error(SUMS).await?, &["context was lost"])?;
+    for _ in 0..2 {
+        let run = session.same(SUMS).await?;
+        assert!(!run.used_device() && !run.reads_pin(), "{run}");
+    }
+    assert!(session.pinned().await?.is_empty());
+    session.ensure_memory_returns().await?;
+    session.set("cuda.mode", "always")?;
+    ensure_says(
+        &session.error(SUMS).await?,
+        &["context was lost", "Restart"],
+    )
+}
+
+async fn on_a_small_card() -> Result {
+    let session = Session::with(&[&table(200_000, 190_027)]).await?;
+    session
+        .same(SUMS)
+        .await?
+        .ensure_counted(&["spilled_to_host_bytes"])?;
+    let error = session.error("SELECT * FROM cuda_pin('t')").await?;
+    ensure_says(&error, &["was not pinned", "the card has 2906250"])?;
+
+    session.run(&table(2_000_000, 10)).await?;
+    session.same_by(Route::Streamed, SUMS).await?;
+    session.set("cuda.mode", "auto")?;
+    session
+        .same(SUMS)
+        .await?
+        .ensure_counted(&["strategy_stock"])
+}

@@ -1,0 +1,345 @@
+//! Shares out device memory, so that queries wait for it and never for each other.
+//!
+//! Work runs in [`Turn`]s. A turn is promised its memory before it starts, and waits for nothing
+//! after that, so it always ends. What outlasts a turn is either a pin, or was allowed by
+//! [`Account::may_keep`], and both leave room for the next turn.
+
+use std::cell::RefCell;
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::{fmt, ptr};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::context::Device;
+use super::error::{Error, Result};
+
+/// Pins leave queries a sixteenth of the memory, within these bounds.
+pub(crate) const LEAST_ROOM: usize = 1 << 20;
+const MOST_LEFT_BY_PINS: usize = 1 << 30;
+const UNLIMITED: i64 = i64::MAX / 4;
+
+static FREED: Notify = Notify::const_new();
+
+thread_local! {
+    /// With no destructor, it is still there for buffers that other thread-locals drop.
+    static TURN: RefCell<Option<ManuallyDrop<Turn>>> = const { RefCell::new(None) };
+}
+
+/// The device memory that a session, or all sessions on a card, hold and may hold.
+#[derive(Debug, Default)]
+pub(crate) struct Budget {
+    ledger: Mutex<Ledger>,
+    /// Those that wait for a turn, in the order of their coming.
+    queue: tokio::sync::Mutex<()>,
+}
+
+/// Bytes. They are signed because one turn can free what another, still running, has allocated.
+#[derive(Debug, Default)]
+struct Ledger {
+    limit: Option<i64>,
+    allocated: i64,
+    /// Held outside turns, and the part of that which is pinned.
+    settled: i64,
+    pinned: i64,
+    promised: i64,
+    turns: usize,
+}
+
+fn signed(bytes: usize) -> i64 {
+    bytes.min(UNLIMITED as usize) as i64
+}
+
+impl Ledger {
+    fn limit(&self) -> i64 {
+        self.limit.unwrap_or(UNLIMITED)
+    }
+
+    fn free(&self) -> i64 {
+        (self.limit() - self.settled - self.promised).max(0)
+    }
+
+    fn room(&self) -> i64 {
+        (self.limit() - self.pinned).max(0)
+    }
+
+    /// What a turn can have now. Only the end of another turn is sure to free more.
+    fn offer(&self, wish: i64) -> Option<i64> {
+        (self.free() >= wish || self.turns == 0).then(|| self.free().min(wish))
+    }
+}
+
+impl Budget {
+    pub fn used(&self) -> usize {
+        self.ledger.lock().allocated.max(0) as usize
+    }
+
+    pub fn limit(&self) -> Option<usize> {
+        self.ledger.lock().limit.map(|limit| limit as usize)
+    }
+
+    pub fn set_limit(&self, limit: Option<usize>) {
+        let limit = limit.map(signed);
+        if std::mem::replace(&mut self.ledger.lock().limit, limit) != limit {
+            FREED.notify_waiters();
+        }
+    }
+}
+
+/// A session's use of one card. Its memory counts in the budgets of both.
+#[derive(Clone, Debug)]
+pub(crate) struct Account {
+    pub session: Arc<Budget>,
+    pub device: Device,
+}
+
+impl PartialEq for Account {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.session, &other.session) && ptr::eq(self.device.0, other.device.0)
+    }
+}
+
+async fn once_freed<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    loop {
+        let freed = FREED.notified();
+        match attempt() {
+            Some(value) => return value,
+            None => freed.await,
+        }
+    }
+}
+
+impl Account {
+    fn ledgers<T>(&self, work: impl FnOnce([&mut Ledger; 2]) -> T) -> T {
+        let mut session = self.session.ledger.lock();
+        work([&mut session, &mut self.device.0.budget.ledger.lock()])
+    }
+
+    fn change(&self, change: impl FnMut(&mut Ledger)) {
+        self.ledgers(|ledgers| ledgers.into_iter().for_each(change));
+    }
+
+    fn least(&self, measure: impl Fn(&Ledger) -> i64) -> usize {
+        self.ledgers(|[session, card]| measure(session).min(measure(card))) as usize
+    }
+
+    /// Passes the calling thread's turn to `work`, if it has one on this account.
+    fn in_turn<T>(&self, work: impl FnOnce(Option<&mut Turn>) -> T) -> T {
+        TURN.with_borrow_mut(|turn| work(turn.as_deref_mut().filter(|turn| turn.account == *self)))
+    }
+
+    /// The memory that pins leave to queries.
+    pub fn room(&self) -> usize {
+        self.least(Ledger::room)
+    }
+
+    fn promise(&self, wish: usize) -> Option<Turn> {
+        self.ledgers(|[session, card]| {
+            let bytes = card.offer(session.offer(signed(wish))?)?;
+            for ledger in [session, card] {
+                ledger.promised += bytes;
+                ledger.turns += 1;
+            }
+            Some(Turn {
+                account: self.clone(),
+                promised: bytes,
+                left: bytes,
+            })
+        })
+    }
+
+    /// A turn, unless it would have to wait.
+    pub fn turn_now(&self, wish: usize) -> Option<Turn> {
+        let queues = [&self.session.queue, &self.device.0.budget.queue];
+        let _first_in_line = (queues[0].try_lock().ok()?, queues[1].try_lock().ok()?);
+        self.promise(wish)
+    }
+
+    /// A turn with `wish` bytes, or if there never are so many, one alone with all that there are.
+    /// Others queue behind this future, so it must be polled to its end, or dropped.
+    pub async fn turn(&self, wish: usize) -> Turn {
+        let _first_of_session = self.session.queue.lock().await;
+        once_freed(|| self.session.ledger.lock().offer(signed(wish))).await;
+        let _first_on_card = self.device.0.budget.queue.lock().await;
+        once_freed(|| self.promise(wish)).await
+    }
+
+    /// What the calling thread can allocate. In a turn, that much is sure.
+    pub fn available(&self) -> usize {
+        let left = self.in_turn(|turn| Some(turn?.left as usize));
+        left.unwrap_or_else(|| self.least(Ledger::free))
+    }
+
+    /// Makes sure, without waiting, that this thread's turn can allocate `bytes` more.
+    pub fn secure(&self, bytes: usize) -> bool {
+        self.in_turn(|turn| turn.is_some_and(|turn| turn.secure(signed(bytes))))
+    }
+
+    /// Whether what this thread's turn now holds may outlast it. Queries keep half the room at most.
+    pub fn may_keep(&self) -> bool {
+        self.settle_if(|ledger, more| ledger.settled + more - ledger.pinned <= ledger.room() / 2)
+    }
+
+    /// Lets what this thread's turn now holds outlast it as part of a pin.
+    pub fn keep_for_pin(&self) -> Result<()> {
+        let left = |ledger: &Ledger| {
+            (ledger.limit() / 16).clamp(signed(LEAST_ROOM), signed(MOST_LEFT_BY_PINS))
+        };
+        match self.settle_if(|ledger, more| ledger.settled + more + left(ledger) <= ledger.limit())
+        {
+            true => Ok(()),
+            false => Err(self.refusal(format_args!(
+                "{} bytes must stay free for queries",
+                self.least(left)
+            ))),
+        }
+    }
+
+    fn settle_if(&self, is_allowed: impl Fn(&Ledger, i64) -> bool) -> bool {
+        self.in_turn(|turn| {
+            let Some(turn) = turn else { return true };
+            let more = turn.promised - turn.left;
+            self.ledgers(|ledgers| {
+                if more > 0 && !ledgers.iter().all(|ledger| is_allowed(ledger, more)) {
+                    return false;
+                }
+                for ledger in ledgers {
+                    ledger.settled += more;
+                    ledger.promised -= more;
+                }
+                turn.promised = turn.left;
+                true
+            })
+        })
+    }
+
+    /// Counts `bytes` as pinned, for as long as the result lives.
+    pub fn pin(&self, bytes: usize) -> Pinned {
+        self.change(|ledger| ledger.pinned += signed(bytes));
+        Pinned(self.clone(), signed(bytes))
+    }
+
+    /// An error that says what was `needed`, and what there is.
+    pub(super) fn refusal(&self, needed: impl fmt::Display) -> Error {
+        let used = self.session.used();
+        let usable = self.device.0.budget.limit().unwrap_or(0);
+        Error::OutOfMemory(match self.session.limit() {
+            Some(limit) if limit <= usable => format!(
+                "{needed}, {used} are in use, and cuda.memory_limit is {limit}. Raise the limit, \
+                 or unpin a table"
+            ),
+            _ => format!(
+                "{needed}, and the card has {usable} for this process, of which this session uses \
+                 {used}. Unpin a table, or pin fewer columns"
+            ),
+        })
+    }
+
+    pub(super) fn take(&self, size: usize) -> Result<()> {
+        let bytes = signed(size);
+        let is_taken = self.in_turn(|turn| {
+            let is_promised = match turn {
+                Some(turn) => turn
+                    .secure(bytes)
+                    .then(|| turn.left -= bytes)
+                    .map(|()| true),
+                None => Some(false),
+            };
+            self.ledgers(|ledgers| {
+                let settled = if is_promised? { 0 } else { bytes };
+                (ledgers[0].free() >= settled).then(|| {
+                    for ledger in ledgers {
+                        ledger.settled += settled;
+                        ledger.allocated += bytes;
+                    }
+                })
+            })
+        });
+        is_taken.ok_or_else(|| self.refusal(format_args!("{size} more bytes are needed")))
+    }
+
+    pub(super) fn give_back(&self, size: usize) {
+        let bytes = signed(size);
+        let to_turn = self.in_turn(|turn| turn.map(|turn| turn.left += bytes).is_some());
+        self.change(|ledger| {
+            ledger.allocated -= bytes;
+            ledger.settled -= if to_turn { 0 } else { bytes };
+        });
+        if !to_turn {
+            FREED.notify_waiters();
+        }
+    }
+}
+
+/// See [`Account::pin`].
+#[derive(Debug)]
+pub(crate) struct Pinned(Account, i64);
+
+impl Pinned {
+    /// See [`Account::room`].
+    pub fn room(&self) -> usize {
+        self.0.room()
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        self.0.change(|ledger| ledger.pinned -= self.1);
+    }
+}
+
+/// Memory that is promised to one piece of work.
+pub(crate) struct Turn {
+    account: Account,
+    promised: i64,
+    left: i64,
+}
+
+impl Turn {
+    /// Runs `work`, whose allocations on this thread come out of the turn, and whose frees go to it.
+    pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
+        struct Ending;
+        impl Drop for Ending {
+            fn drop(&mut self) {
+                drop(TURN.take().map(ManuallyDrop::into_inner));
+            }
+        }
+        let (account, _ending) = (self.account.clone(), Ending);
+        TURN.set(Some(ManuallyDrop::new(self)));
+        let result = work();
+        if let Some(limit) = account.session.limit() {
+            let others = account.ledgers(|[session, card]| card.allocated - session.allocated);
+            if let Err(error) = account.device.trim_to(limit + others.max(0) as usize) {
+                log::debug!("{error}");
+            }
+        }
+        result
+    }
+
+    fn secure(&mut self, bytes: i64) -> bool {
+        let more = bytes - self.left;
+        more <= 0
+            || self.account.ledgers(|ledgers| {
+                let is_free = ledgers.iter().all(|ledger| ledger.free() >= more);
+                if is_free {
+                    ledgers
+                        .into_iter()
+                        .for_each(|ledger| ledger.promised += more);
+                    (self.promised, self.left) = (self.promised + more, bytes);
+                }
+                is_free
+            })
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.account.change(|ledger| {
+            ledger.settled += self.promised - self.left;
+            ledger.promised -= self.promised;
+            ledger.turns -= 1;
+        });
+        FREED.notify_waiters();
+    }
+}
