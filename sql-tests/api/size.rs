@@ -81,15 +81,20 @@ fn list(count: usize, item: impl Fn(usize) -> String) -> String {
     Vec::from_iter((1..=count).map(item)).join(", ")
 }
 
+fn nested(session: &Session, depth: usize) -> Result<String> {
+    session.set("datafusion.sql_parser.recursion_limit", 1000)?;
+    Ok((0..depth).fold("v".to_owned(), |inner, n| format!("nullif({inner}, {n})")))
+}
+
 async fn a_query_past_a_limit_has_a_reason_at_once() -> Result {
     let session = Session::with(&[SMALL]).await?;
     let (keys, calls) = (
-        |n| list(n, |n| format!("v % {n}")),
+        |n| list(n, |n| format!("v * {}", n + 1)),
         |n| list(n, |n| format!("bit_xor(v % {n})")),
     );
     for (sql, reason) in [
         (
-            format!("SELECT count(*) FROM t GROUP BY {}", keys(400)),
+            format!("SELECT count(*) FROM t GROUP BY {}", keys(401)),
             "1 to 400",
         ),
         (
@@ -114,7 +119,7 @@ async fn a_query_past_a_limit_has_a_reason_at_once() -> Result {
             "the refusal took {took:?}"
         );
     }
-    let deep = (0..110).fold("v".to_owned(), |inner, n| format!("{inner} % {}", 1000 - n));
+    let deep = nested(&session, 101)?;
     let long = format!("v IN ({})", list(2100, |n| format!("k + {n}")));
     for expression in [deep, long] {
         let sql = format!("SELECT max({expression}) FROM t");
@@ -127,7 +132,7 @@ async fn a_query_past_a_limit_has_a_reason_at_once() -> Result {
 
 async fn a_query_below_the_limits_compiles() -> Result {
     let session = Session::with(&[SMALL]).await?;
-    let deep = (0..95).fold("v".to_owned(), |inner, n| format!("{inner} % {}", 1000 - n));
+    let deep = nested(&session, 98)?;
     for sql in [
         format!(
             "SELECT count(*) FROM t GROUP BY {}",

@@ -269,8 +269,9 @@ async fn narrow_values_cross_the_link_narrow() -> Result {
 async fn a_selective_filter_keeps_rows_off_the_link() -> Result {
     let table = "CREATE TABLE t AS SELECT CAST(NULLIF(value % 100, 3) AS INT) AS day, value % 7 AS k, \
         value * 48271 * 2147483647 AS v FROM range(80000)";
-    let session = Session::with(&[table]).await?;
+    let session = Session::new("strict")?;
     session.set_partitions(1)?;
+    session.run(table).await?;
     let mut bytes = Vec::new();
     for days in [5, 95] {
         let sql = format!("SELECT k, max(v) FROM t WHERE day < {days} AND v % 3 > 0 GROUP BY k");

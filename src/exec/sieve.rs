@@ -54,7 +54,8 @@ impl Sieve {
         });
         Some(Self {
             predicate: conjunction_opt(terms.map(Arc::clone))?,
-            resting: 0,
+            // An input of one batch has nothing to gain.
+            resting: 1,
         })
     }
 

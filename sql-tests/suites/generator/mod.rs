@@ -12,6 +12,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use clap::Args;
+use datafusion_cuda::CudaSessionExt;
 use parking_lot::Mutex;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -28,7 +29,9 @@ const THOROUGH: u64 = 5000;
 /// From this seed on, one in so many has a huge table. The seeds before it are quick.
 const FIRST_HUGE: u64 = 2000;
 const SEEDS_A_HUGE: u64 = 100;
-const STRATEGIES: [&str; 8] = [
+/// One seed in so many turns repeatable sums off.
+const SEEDS_A_PLAIN_SUM: u64 = 23;
+const STRATEGIES: [&str; 10] = [
     "strategy_reduce",
     "strategy_global_table",
     "strategy_shared_table",
@@ -37,6 +40,8 @@ const STRATEGIES: [&str; 8] = [
     "strategy_reduce_by_key",
     "strategy_priority_queue",
     "strategy_sort",
+    "strategy_host_sort",
+    "spilled_to_host_bytes",
 ];
 const BOTH_FAIL: &str = "the same kind of error as stock";
 
@@ -138,12 +143,25 @@ async fn check(seeds: Range<u64>, tally: &Tally) -> Result {
             values.random_bool(0.5),
         )?;
         let route = pick(&mut values, &Route::BOTH);
-        match compare(&session, route, &query.sql).await {
+        session.take(route).await?;
+        let mut limit = "none".to_owned();
+        if values.random_ratio(1, 3) && !is_huge {
+            let room = if route == Route::Pinned { 1100 } else { 300 };
+            limit = format!("{}K", session.ctx.cuda_memory_used()? / 1024 + room);
+        }
+        session.set("cuda.memory_limit", &limit)?;
+        session.set(
+            "cuda.repeatable_sums",
+            !seed.is_multiple_of(SEEDS_A_PLAIN_SUM),
+        )?;
+        match compare(&session, &query.sql).await {
             Ok(traits) => traits
                 .into_iter()
                 .for_each(|name| *tally.lock().entry(name).or_default() += 1),
             Err(error) => {
-                let settings = format!("{route}, {partitions} partitions, batch size {batch_size}");
+                let settings = format!(
+                    "{route}, {partitions} partitions, batch size {batch_size}, memory limit {limit}"
+                );
                 let sql = query.sql;
                 return Err(format!(
                     "`generator --seed {seed}`\n{sql}\n{description}; {settings}\n{error}"
@@ -156,8 +174,7 @@ async fn check(seeds: Range<u64>, tally: &Tally) -> Result {
 }
 
 /// Compares one query with stock DataFusion, and returns its traits.
-async fn compare(session: &Session, route: Route, sql: &str) -> Result<Vec<&'static str>> {
-    session.take(route).await?;
+async fn compare(session: &Session, sql: &str) -> Result<Vec<&'static str>> {
     let (expected, run) = match (session.run_stock(sql).await, session.run(sql).await) {
         (Ok(expected), Ok(run)) => (expected, run),
         (Ok(_), Err(error)) => return Err(error.into()),
