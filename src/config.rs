@@ -56,6 +56,13 @@ impl CudaOptions {
         config.extensions.get::<Self>().cloned().unwrap_or_default()
     }
 
+    /// Adds the settings to `config`, unless it has them.
+    pub fn register(config: &mut ConfigOptions) {
+        if config.extensions.get::<Self>().is_none() {
+            config.extensions.insert(Self::default());
+        }
+    }
+
     /// The chosen card, with the limit now set on `budget`.
     pub fn gpu(&self, budget: &Arc<Budget>) -> Gpu {
         budget.set_limit(self.memory_limit.as_ref().map(|limit| limit.1));

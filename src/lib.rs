@@ -14,7 +14,8 @@
 //! ```
 //!
 //! [`CudaExt`] adds the plugin to a session. [`CudaSessionExt`] pins tables in device memory and
-//! explains where queries run. [`primitives`] has the GPU algorithms on their own.
+//! explains where queries run. [`primitives`] has the GPU algorithms on their own, [`distributed`]
+//! serves engines that run plans in stages, and [`check_setup`] says what a machine lacks.
 
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 
@@ -22,6 +23,7 @@ mod codegen;
 mod column;
 mod config;
 mod device;
+pub mod distributed;
 mod exec;
 mod functions;
 mod pin;
@@ -29,7 +31,8 @@ mod planner;
 pub mod primitives;
 mod session;
 
-pub use pin::PinnedTable;
+pub use device::{SetupCheck, check_setup};
+pub use pin::{PinProgress, PinnedTable};
 pub use planner::Placement;
 pub use session::{CudaExt, CudaSessionExt};
 

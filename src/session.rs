@@ -9,12 +9,20 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 
 use crate::config::CudaOptions;
 use crate::functions;
-use crate::pin::{PinnedTable, Pins};
-use crate::planner::{self, CudaRule, PinPlanner, Placement};
+use crate::pin::{PinProgress, PinnedTable, Pins, Watcher};
+use crate::planner::{self, CudaRule, Extent, PinPlanner, Placement};
 use crate::primitives::Device;
 
+/// Only this crate implements its traits, so that they can gain methods.
+mod sealed {
+    pub trait Sealed {}
+
+    impl Sealed for super::SessionContext {}
+    impl Sealed for super::SessionStateBuilder {}
+}
+
 /// Adds the plugin to a session.
-pub trait CudaExt: Sized {
+pub trait CudaExt: Sized + sealed::Sealed {
     /// Registers the `cuda.*` settings, the `cuda_*` SQL functions and the planning rule. It does
     /// not touch the GPU, and a second call changes nothing.
     ///
@@ -31,15 +39,12 @@ impl CudaExt for SessionStateBuilder {
         }
         let pins = Arc::new(Pins::default());
         config.set_extension(Arc::clone(&pins));
-        config
-            .options_mut()
-            .extensions
-            .insert(CudaOptions::default());
+        CudaOptions::register(config.options_mut());
         self.table_functions()
             .get_or_insert_default()
             .extend(functions::all());
         let planner = PinPlanner::new(self.query_planner().take(), Arc::clone(&pins));
-        let rule = CudaRule::new(Arc::clone(&pins.budget));
+        let rule = CudaRule::new(Arc::clone(&pins.budget), Extent::Query);
         Ok(self
             .with_query_planner(Arc::new(planner))
             .with_physical_optimizer_rule(Arc::new(rule)))
@@ -64,7 +69,7 @@ impl CudaExt for SessionContext {
 
 /// What a session can do once it has the plugin.
 #[async_trait]
-pub trait CudaSessionExt {
+pub trait CudaSessionExt: sealed::Sealed {
     /// Copies `columns` of `table` to device memory, or all of them if there are none. It replaces
     /// an earlier pin of the table.
     async fn cuda_pin(&self, table: &str, columns: &[&str]) -> Result<PinnedTable>;
@@ -83,6 +88,10 @@ pub trait CudaSessionExt {
 
     /// The bytes of device memory that the session's pins and running queries hold.
     fn cuda_memory_used(&self) -> Result<usize>;
+
+    /// Has the session's later pins report to `watcher`, in place of any earlier one. It is called
+    /// from any thread, and must not block.
+    fn cuda_watch_pins(&self, watcher: impl Fn(PinProgress) + Send + Sync + 'static) -> Result<()>;
 }
 
 #[async_trait]
@@ -116,6 +125,11 @@ impl CudaSessionExt for SessionContext {
         let pins = pins_of(&self.state_ref().read())?;
         pins.forget_dropped();
         Ok(pins.budget.used())
+    }
+
+    fn cuda_watch_pins(&self, watcher: impl Fn(PinProgress) + Send + Sync + 'static) -> Result<()> {
+        *pins_of(&self.state_ref().read())?.watcher.lock() = Some(Watcher(Arc::new(watcher)));
+        Ok(())
     }
 }
 

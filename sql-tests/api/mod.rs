@@ -7,6 +7,7 @@ mod explain;
 mod faults;
 mod memory;
 mod modes;
+mod neighbours;
 mod oracle;
 mod pins;
 mod repeatable;
@@ -46,6 +47,7 @@ pub fn trials() -> Vec<Trial> {
         streams::trials,
         pins::trials,
         modes::trials,
+        neighbours::trials,
         explain::trials,
         bad_input::trials,
         memory::trials,

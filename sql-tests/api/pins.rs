@@ -12,6 +12,7 @@ use crate::harness::{Result, Route, Run, Session, ensure_says, trials};
 
 trials![
     sql_functions_pin_list_and_unpin,
+    a_watcher_sees_a_pin_begin_grow_and_end,
     a_pinned_query_uploads_no_rows,
     a_pin_holds_the_columns_asked_for,
     columns_of_other_types_are_left_out_and_named,
@@ -58,6 +59,20 @@ async fn sql_functions_pin_list_and_unpin() -> Result {
     assert!(session.pinned().await?.is_empty());
     assert_eq!(session.ctx.cuda_memory_used()?, 0);
     ensure_sums(&session, SUMS, Route::Streamed, &SMALL_SUMS).await
+}
+
+async fn a_watcher_sees_a_pin_begin_grow_and_end() -> Result {
+    let session = Session::with(&[SMALL]).await?;
+    let (sender, reports) = std::sync::mpsc::channel();
+    session.ctx.cuda_watch_pins(move |progress| {
+        assert_eq!((progress.table, progress.expected_rows), ("t", Some(100)));
+        sender.send((progress.rows, progress.is_over)).unwrap();
+    })?;
+    session.ctx.cuda_pin("t", &[]).await?;
+    let reports = Vec::from_iter(reports.try_iter());
+    assert_eq!(reports[0], (0, false));
+    assert_eq!(reports[reports.len() - 2..], [(100, false), (100, true)]);
+    Ok(())
 }
 
 async fn a_pinned_query_uploads_no_rows() -> Result {

@@ -6,8 +6,9 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::{ExecutionPlan, collect, collect_partitioned};
+use datafusion_cuda::distributed::stage_rule;
 
-use crate::harness::{Result, Run, Session, compare, ensure, trials};
+use crate::harness::{Result, Run, Session, cells, compare, ensure, trials};
 use crate::plan::{metric, nodes};
 
 trials![
@@ -16,7 +17,8 @@ trials![
     grouped,
     distinct,
     logic_and_text,
-    moments
+    moments,
+    each_partition_of_a_stage_keeps_its_rows
 ];
 
 type Plan = Arc<dyn ExecutionPlan>;
@@ -37,8 +39,7 @@ fn is_partial(plan: &Plan) -> bool {
 async fn check(sql: &str) -> Result {
     let session = Session::with(&[TABLE]).await?;
     let (state, stock) = (session.ctx.state(), session.stock_state());
-    let mut rules = state.physical_optimizers().iter();
-    let rule = rules.find(|rule| rule.name() == "cuda").ok_or("no rule")?;
+    let rule = stage_rule();
     let place = |stage: Plan, on_device| match on_device {
         true => rule.optimize(stage, state.config_options()),
         false => Ok(stage),
@@ -97,6 +98,40 @@ async fn logic_and_text() -> Result {
 }
 
 async fn moments() -> Result {
-    let aggregates = "var(x), stddev_pop(x), covar(x, v % 7), corr(x, v % 7), regr_slope(x, v % 7)";
-    check(&format!("SELECT k, {aggregates} FROM t GROUP BY k")).await
+    let single = ["var", "var_pop", "stddev", "stddev_pop"].map(|name| format!("{name}(x)"));
+    let pairs = "covar covar_pop corr regr_slope regr_intercept regr_r2 regr_count regr_avgx \
+        regr_avgy regr_sxx regr_syy regr_sxy";
+    let pairs = pairs.split(' ').map(|name| format!("{name}(x, v % 7)"));
+    let aggregates = Vec::from_iter(pairs.chain(single)).join(", ");
+    check(&format!("SELECT k, {aggregates} FROM t GROUP BY k")).await?;
+    check(&format!("SELECT {aggregates} FROM t")).await
+}
+
+async fn each_partition_of_a_stage_keeps_its_rows() -> Result {
+    let session = Session::with(&[TABLE]).await?;
+    let (state, stock) = (session.ctx.state(), session.stock_state());
+    let by_partition = async |plan: &Plan| {
+        let mut partitions = Vec::new();
+        for batches in collect_partitioned(plan.clone(), state.task_ctx()).await? {
+            let mut rows = cells::rows(&batches)?;
+            rows.sort();
+            partitions.push(rows);
+        }
+        Result::Ok(partitions)
+    };
+    let sums = "SELECT v, sum(d) AS total FROM t GROUP BY v";
+    for sql in [
+        sums.to_owned(),
+        format!("SELECT v, median(total) FROM ({sums} HAVING sum(d) > 0) GROUP BY v"),
+        "SELECT k, v FROM t QUALIFY rank() OVER (PARTITION BY k ORDER BY v) <= 2".into(),
+    ] {
+        let logical = stock.create_logical_plan(&sql).await?;
+        let expected = by_partition(&stock.create_physical_plan(&logical).await?).await?;
+        let plan = stock.create_physical_plan(&logical).await?;
+        let plan = stage_rule().optimize(plan, state.config_options())?;
+        assert!(expected.iter().filter(|rows| !rows.is_empty()).count() > 1);
+        assert!(by_partition(&plan).await? == expected, "{sql}");
+        assert!(metric(&plan, "kernel_launches") > 0, "{sql}");
+    }
+    Ok(())
 }

@@ -40,6 +40,8 @@ pub(crate) struct Budget {
 struct Ledger {
     limit: Option<i64>,
     allocated: i64,
+    /// The most that was allocated since the pool last gave memory back to the card.
+    peak: i64,
     /// Held outside turns, and the part of that which is pinned.
     settled: i64,
     pinned: i64,
@@ -132,6 +134,21 @@ impl Account {
     /// The memory that pins leave to queries.
     pub fn room(&self) -> usize {
         self.least(Ledger::room)
+    }
+
+    /// What the pool may hold after a turn, if it may hold too much. With no limit, unused memory
+    /// takes half the card at most, which leaves other programs a share.
+    fn most_pooled(&self) -> Option<i64> {
+        self.ledgers(|[session, card]| match session.limit {
+            Some(limit) => Some(limit + (card.allocated - session.allocated).max(0)),
+            None => {
+                let most = card.allocated + card.limit() / 2;
+                (card.turns == 1 && card.peak > most).then(|| {
+                    card.peak = most;
+                    most
+                })
+            }
+        })
     }
 
     fn promise(&self, wish: usize) -> Option<Turn> {
@@ -252,6 +269,7 @@ impl Account {
                     for ledger in ledgers {
                         ledger.settled += settled;
                         ledger.allocated += bytes;
+                        ledger.peak = ledger.peak.max(ledger.allocated);
                     }
                 })
             })
@@ -308,11 +326,10 @@ impl Turn {
         let (account, _ending) = (self.account.clone(), Ending);
         TURN.set(Some(ManuallyDrop::new(self)));
         let result = work();
-        if let Some(limit) = account.session.limit() {
-            let others = account.ledgers(|[session, card]| card.allocated - session.allocated);
-            if let Err(error) = account.device.trim_to(limit + others.max(0) as usize) {
-                log::debug!("{error}");
-            }
+        if let Some(bytes) = account.most_pooled()
+            && let Err(error) = account.device.trim_to(bytes.max(0) as usize)
+        {
+            log::debug!("{error}");
         }
         result
     }

@@ -19,15 +19,8 @@ const CHECKSUM_BYTES: usize = 32;
 
 /// The machine code of `source` for compute capability `capability`, from the cache if it is there.
 pub(super) fn cubin(nvrtc: &Nvrtc, capability: (i32, i32), source: &str) -> Result<Vec<u8>> {
-    static FOLDER: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
-        let folder = std::env::var_os("DATAFUSION_CUDA_CACHE")
-            .map(PathBuf::from)
-            .or_else(|| Some(dirs::cache_dir()?.join("datafusion-cuda")))?;
-        prepare(&folder)
-            .inspect_err(|error| log::warn!("kernels are not cached in {folder:?}: {error}"))
-            .ok()?;
-        Some(folder)
-    });
+    static FOLDER: LazyLock<Option<PathBuf>> =
+        LazyLock::new(|| folder().inspect_err(|cause| log::warn!("{cause}")).ok());
 
     let options = [
         format!("--gpu-architecture=sm_{}{}", capability.0, capability.1),
@@ -51,6 +44,26 @@ pub(super) fn cubin(nvrtc: &Nvrtc, capability: (i32, i32), source: &str) -> Resu
         .finalize();
     let name: String = key.iter().map(|byte| format!("{byte:02x}")).collect();
     load_or_store(folder, &name, compile)
+}
+
+fn folder() -> std::result::Result<PathBuf, String> {
+    let folder = std::env::var_os("DATAFUSION_CUDA_CACHE")
+        .map(PathBuf::from)
+        .or_else(|| Some(dirs::cache_dir()?.join("datafusion-cuda")))
+        .ok_or("kernels are not cached: there is no home folder")?;
+    prepare(&folder).map_err(|error| not_cached(&folder, error))?;
+    Ok(folder)
+}
+
+/// The cache's folder, or why new kernels cannot be kept there.
+pub(super) fn writable_folder() -> std::result::Result<PathBuf, String> {
+    let folder = folder()?;
+    tempfile::tempfile_in(&folder).map_err(|error| not_cached(&folder, error))?;
+    Ok(folder)
+}
+
+fn not_cached(folder: &Path, error: io::Error) -> String {
+    format!("kernels are not cached in {folder:?}: {error}")
 }
 
 /// Makes the folder, and refuses one in which another user could plant code.

@@ -211,42 +211,48 @@ impl Context {
 }
 
 /// A card that the driver has listed.
-struct Card(sys::CUdevice);
+pub(super) struct Card(sys::CUdevice);
 
 impl Card {
-    fn find(ordinal: usize) -> Result<Self> {
-        let (mut count, mut card) = (0, 0);
-        // SAFETY: the driver's library is loaded, and each call writes one integer.
-        unsafe {
-            match sys::cuInit(0) {
-                sys::CUresult::CUDA_SUCCESS => {
-                    check(sys::cuDeviceGetCount(&mut count), "count the GPUs")?
-                }
-                sys::CUresult::CUDA_ERROR_NO_DEVICE => {}
-                status => {
-                    return Err(Error::Unavailable(format!(
-                        "the NVIDIA driver did not start ({status:?}). Check that `nvidia-smi` works"
-                    )));
-                }
+    /// How many there are: one or more. The driver's library must be loaded.
+    pub fn count() -> Result<usize> {
+        let mut count = 0;
+        // SAFETY: the call takes no memory.
+        match unsafe { sys::cuInit(0) } {
+            sys::CUresult::CUDA_SUCCESS => {
+                // SAFETY: the call writes one integer.
+                let status = unsafe { sys::cuDeviceGetCount(&mut count) };
+                check(status, "count the GPUs")?;
             }
-            if count == 0 {
-                return Err(Error::Unavailable(
-                    "the NVIDIA driver sees no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
-                        .into(),
-                ));
-            }
-            if ordinal >= count as usize {
+            sys::CUresult::CUDA_ERROR_NO_DEVICE => {}
+            status => {
                 return Err(Error::Unavailable(format!(
-                    "cuda.device is {ordinal}, and the GPUs here are numbered 0 to {}",
-                    count - 1
+                    "the NVIDIA driver did not start ({status:?}). Check that `nvidia-smi` works"
                 )));
             }
-            check(sys::cuDeviceGet(&mut card, ordinal as i32), "find the GPU")?;
         }
-        Ok(Self(card))
+        match count {
+            0 => Err(Error::Unavailable(
+                "the NVIDIA driver sees no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES".into(),
+            )),
+            _ => Ok(count as usize),
+        }
     }
 
-    fn name(&self) -> Result<String> {
+    pub fn find(ordinal: usize) -> Result<Self> {
+        let (count, mut card) = (Self::count()?, 0);
+        if ordinal >= count {
+            return Err(Error::Unavailable(format!(
+                "cuda.device is {ordinal}, and the GPUs here are numbered 0 to {}",
+                count - 1
+            )));
+        }
+        // SAFETY: the call writes one integer.
+        let status = unsafe { sys::cuDeviceGet(&mut card, ordinal as i32) };
+        check(status, "find the GPU").map(|()| Self(card))
+    }
+
+    pub fn name(&self) -> Result<String> {
         let mut name = [0; 256];
         // SAFETY: the driver writes at most 255 bytes, so the last one still ends the string.
         unsafe {

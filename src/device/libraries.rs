@@ -19,13 +19,13 @@ const NEWEST_CUDA: i32 = 13;
 pub(super) fn load() -> Result<&'static Nvrtc> {
     static LOADED: OnceLock<Result<Nvrtc>> = OnceLock::new();
     LOADED
-        .get_or_init(|| find_nvrtc(driver_version()?))
+        .get_or_init(|| find_nvrtc(driver_version()? / 1000))
         .as_ref()
         .map_err(Clone::clone)
 }
 
-/// The newest major version of CUDA that the driver runs.
-fn driver_version() -> Result<i32> {
+/// The newest version of CUDA that the driver runs, as 1000 × major + 10 × minor.
+pub(super) fn driver_version() -> Result<i32> {
     // SAFETY: this only loads the driver's library, whose initialisers are sound to run.
     if !unsafe { sys::is_culib_present() } {
         return Err(Error::Unavailable(
@@ -46,7 +46,7 @@ fn driver_version() -> Result<i32> {
             version % 1000 / 10
         )));
     }
-    Ok(version / 1000)
+    Ok(version)
 }
 
 /// A driver loads only kernels from a compiler of its own major version, or an older one.

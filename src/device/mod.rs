@@ -14,12 +14,14 @@ mod libraries;
 mod memory;
 mod module;
 mod nvrtc;
+mod setup;
 mod staging;
 mod stream;
 
 pub use activity::Counter;
 pub use context::Device;
 pub use error::Error;
+pub use setup::{SetupCheck, check_setup};
 pub use stream::Stream;
 
 pub(crate) use budget::{Account, Budget, LEAST_ROOM, Pinned};

@@ -9,6 +9,7 @@
 
 mod aggregate;
 mod chunks;
+mod estimate;
 mod gpu;
 mod host;
 mod node;
@@ -34,6 +35,7 @@ use crate::device::{Device, Error};
 
 pub(crate) use aggregate::{Accumulation, Aggregate, AggregateSpec};
 pub(crate) use chunks::{Chunks, execute};
+pub(crate) use estimate::estimated_rows;
 pub(crate) use gpu::Gpu;
 pub(crate) use node::{CudaExec, Frame, Operator, Origin, Scope, Stock};
 pub(crate) use output::{Job, Yield};

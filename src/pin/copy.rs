@@ -15,13 +15,16 @@ use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::aggregates::PhysicalGroupBy;
 use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
 
+use super::progress::{Reporter, Watcher};
 use crate::codegen::{Aggregation, AggregationSpec, Expr, Input, Ranking, RankingSpec, encoder};
 use crate::column::{
     DeviceBatch, DeviceColumn, Dictionary, Encoding, Kind, Layout, Range, range_of, relocate_text,
     upload,
 };
 use crate::device::{Buffer, Stream};
-use crate::exec::{ALONE, Accumulation, Chunks, Gpu, Worker, execute, in_parallel, keep_best};
+use crate::exec::{
+    ALONE, Accumulation, Chunks, Gpu, Worker, estimated_rows, execute, in_parallel, keep_best,
+};
 
 /// Text gets a dictionary if each distinct value is in at least so many rows, on average.
 const ROWS_PER_CODE: usize = 4;
@@ -80,8 +83,9 @@ struct Piece {
 pub(super) async fn copy(
     state: &SessionState,
     gpu: &Gpu,
-    provider: &Arc<dyn TableProvider>,
+    (name, provider): (&str, &Arc<dyn TableProvider>),
     columns: &[usize],
+    watcher: Option<Watcher>,
 ) -> Result<(usize, Vec<PinnedColumn>)> {
     let scan = LogicalPlanBuilder::scan(
         "pinned",
@@ -103,6 +107,9 @@ pub(super) async fn copy(
     );
     let all: Arc<[usize]> = (0..columns.len()).collect();
 
+    let reporter = watcher.map(|watcher| Reporter::start(watcher, name, estimated_rows(&plan)));
+    let reporter = Arc::new(reporter);
+
     let worker = Worker::new(gpu, &context, &metrics, 0).await?;
     worker.account().device.measure_memory()?;
     let (mut partitions, count) = (Vec::new(), plan.output_partitioning().partition_count());
@@ -113,14 +120,16 @@ pub(super) async fn copy(
             Chunks::new(input, &all, &worker, &context),
             Arc::clone(&schema),
         );
+        let reporter = Arc::clone(&reporter);
         partitions.push(async move {
             let mut uploaded = Vec::new();
             while let Some(chunk) = chunks.next(0).await? {
-                let (schema, wish) = (Arc::clone(&schema), chunk.wish);
+                let (schema, wish, rows) = (Arc::clone(&schema), chunk.wish, chunk.rows);
                 let upload = move |stream: &Stream| {
                     kept(stream, upload_pieces(stream, &schema, &chunk.batches)?)
                 };
                 uploaded.push(worker.run(wish, upload).await?);
+                reporter.iter().for_each(|reporter| reporter.add(rows));
             }
             Ok(uploaded)
         });

@@ -3,6 +3,7 @@
 //! A pin is a cache. The catalog is untouched, and a pin that may be stale is dropped.
 
 mod copy;
+mod progress;
 mod provider;
 mod version;
 
@@ -25,6 +26,8 @@ use crate::config::CudaOptions;
 use crate::device::{Budget, LEAST_ROOM, Pinned, lost};
 use crate::exec::Gpu;
 
+pub use progress::PinProgress;
+pub(crate) use progress::Watcher;
 pub(crate) use provider::PinProvider;
 
 /// A table that has a copy in device memory.
@@ -60,6 +63,7 @@ pub(crate) struct Pin {
 #[derive(Debug, Default)]
 pub(crate) struct Pins {
     pub budget: Arc<Budget>,
+    pub watcher: Mutex<Option<Watcher>>,
     pins: Mutex<Vec<Arc<Pin>>>,
 }
 
@@ -187,7 +191,8 @@ impl Pins {
             .is_some_and(|again| Arc::ptr_eq(&again, &provider));
         // A change during the copy shows as a newer version.
         let version = Version::of(state, &provider).await?;
-        let copied = copy::copy(state, &gpu, &provider, &held).await;
+        let watcher = self.watcher.lock().clone();
+        let copied = copy::copy(state, &gpu, (name, &provider), &held, watcher).await;
         let (rows, copied) =
             copied.map_err(|error| error.context(format!("table {name:?} was not pinned")))?;
 

@@ -136,7 +136,8 @@ impl Rewriter {
                 .filter(|_| !streams(last))
                 .map(|_| "it is a DISTINCT under a LIMIT, which the CPU stops early"),
         };
-        if let Some(stages) = stages(node)
+        if self.may_mix_partitions(node)
+            && let Some(stages) = stages(node)
             && let Some(first) = stages[stages.len() - 1].downcast_ref::<AggregateExec>()
         {
             // Sorted stages stay apart, so that each streams, if the device has their states.

@@ -51,6 +51,15 @@ pub(super) fn without_arranging(mut plan: &Plan) -> &Plan {
     }
 }
 
+/// `plan` without the full sorts at its top that leave each row in its partition.
+pub(super) fn without_sorts(mut plan: &Plan) -> &Plan {
+    let sorts_apart = |sort: &SortExec| sort.preserve_partitioning() && sort.fetch().is_none();
+    while plan.downcast_ref().is_some_and(sorts_apart) || plan.is::<PartitionedTopKExec>() {
+        plan = plan.children()[0];
+    }
+    plan
+}
+
 /// The columns that `filter` passes on, unless it passes all.
 pub(super) fn projection_of(filter: &FilterExec) -> Option<Vec<Expr>> {
     let schema = filter.input().schema();

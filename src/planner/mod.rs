@@ -29,14 +29,24 @@ pub(crate) use explain::explain;
 pub(crate) use pins::PinPlanner;
 pub use placement::Placement;
 
+/// What the plans that a rule gets are.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Extent {
+    Query,
+    /// Some partitions of a part of a query. What reads them, and by which hash their rows were
+    /// placed, is not known, so no row may change its partition.
+    Stage,
+}
+
 #[derive(Debug)]
 pub(crate) struct CudaRule {
     budget: Arc<Budget>,
+    extent: Extent,
 }
 
 impl CudaRule {
-    pub fn new(budget: Arc<Budget>) -> Self {
-        Self { budget }
+    pub fn new(budget: Arc<Budget>, extent: Extent) -> Self {
+        Self { budget, extent }
     }
 }
 
@@ -47,8 +57,10 @@ impl PhysicalOptimizerRule for CudaRule {
             return Ok(stock);
         }
         let (mut plan, mut placements) =
-            Rewriter::run(&stock, options.gpu(&self.budget), &options)?;
-        if !Arc::ptr_eq(&plan, &stock)
+            Rewriter::run(&stock, options.gpu(&self.budget), &options, self.extent)?;
+        // The leaves of a stage need not declare the partitioning that they have.
+        if self.extent == Extent::Query
+            && !Arc::ptr_eq(&plan, &stock)
             && let Err(error) = SanityCheckPlan::new().optimize(Arc::clone(&plan), config)
         {
             log::debug!("a plan stays on the CPU: {error}");

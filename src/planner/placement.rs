@@ -1,13 +1,8 @@
 //! Decides whether an operator that the device can run should run there.
 
-use datafusion::arrow::array::RecordBatch;
-use datafusion::datasource::memory::MemorySourceConfig;
-use datafusion::datasource::source::DataSourceExec;
-use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
-
 use crate::codegen::{Lowered, Unsupported};
 use crate::config::Mode;
-use crate::exec::{CudaScanExec, Origin, Plan, device_source};
+use crate::exec::{CudaScanExec, Origin, Plan, device_source, estimated_rows};
 
 /// Below these, 16 cores beside an H100 finish before the device's fixed costs are paid.
 const LEAST_HOST_ROWS: usize = 2_000_000;
@@ -34,22 +29,10 @@ pub(super) fn origin(input: &Plan, stock_input: &Plan) -> Origin {
     if let Some(source) = device_source(input) {
         return source.origin();
     }
-    let estimate = || {
-        let known = StatisticsContext::new().compute(stock_input.as_ref(), &StatisticsArgs::new());
-        known.ok()?.num_rows.get_value().copied()
-    };
     Origin {
         is_pinned: false,
-        rows: rows_in_memory(stock_input).or_else(estimate),
+        rows: estimated_rows(stock_input),
     }
-}
-
-/// The statistics of a table in memory visit each of its arrays, which takes milliseconds.
-fn rows_in_memory(scan: &Plan) -> Option<usize> {
-    let source = scan.downcast_ref::<DataSourceExec>()?.data_source();
-    let partitions = source.downcast_ref::<MemorySourceConfig>()?.partitions();
-    let batches = partitions.iter().flatten();
-    (scan.fetch().is_none()).then(|| batches.map(RecordBatch::num_rows).sum())
 }
 
 /// Why an operator that reads `input` runs on the device, or why not. `is_light` says why the CPU

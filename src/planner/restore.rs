@@ -90,8 +90,10 @@ pub(super) fn whole_properties(
     equivalences.clear_orderings();
     equivalences.clear_per_partition_constants();
     equivalences.add_orderings(orders.iter().map(|order| order.to_vec()));
-    let partitioning =
-        Partitioning::UnknownPartitioning(stock.output_partitioning().partition_count());
+    let partitioning = match stock.output_partitioning().partition_count() {
+        1 => stock.output_partitioning().clone(),
+        count => Partitioning::UnknownPartitioning(count),
+    };
     let properties = PlanProperties::new(
         equivalences,
         partitioning,

@@ -10,6 +10,7 @@ use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
+use super::Extent;
 use super::fuse::{compute_on_host, fuse, hoisted};
 use super::placement::{Placement, decide, origin};
 use super::restore::{Needs, restore};
@@ -47,6 +48,7 @@ pub(super) struct Candidate<'a, O: Operator> {
 pub(super) struct Rewriter {
     gpu: Gpu,
     pub mode: Mode,
+    extent: Extent,
     is_explaining: bool,
     pub repeatable_sums: bool,
     /// Whether the query's float sums run on the CPU. All must agree, or equal sums would differ.
@@ -62,10 +64,16 @@ pub(super) struct Rewriter {
 }
 
 impl Rewriter {
-    pub fn run(plan: &Plan, gpu: Gpu, options: &CudaOptions) -> Result<(Plan, Vec<Placement>)> {
+    pub fn run(
+        plan: &Plan,
+        gpu: Gpu,
+        options: &CudaOptions,
+        extent: Extent,
+    ) -> Result<(Plan, Vec<Placement>)> {
         let mut rewriter = Self {
             gpu,
             mode: options.mode,
+            extent,
             is_explaining: options.report.is_some(),
             repeatable_sums: options.repeatable_sums,
             float_sums_are_stock: Arc::default(),
@@ -75,7 +83,11 @@ impl Rewriter {
             settled: HashSet::new(),
             placements: Vec::new(),
         };
-        let plan = rewriter.rewrite(plan, Needs::of_root(plan))?;
+        let needs = match extent {
+            Extent::Query => Needs::of_root(plan),
+            Extent::Stage => Needs::ALL,
+        };
+        let plan = rewriter.rewrite(plan, needs)?;
         Ok((
             plan,
             rewriter
@@ -115,6 +127,11 @@ impl Rewriter {
         self.rewritten
             .insert((NodeId::of(node), needs), Arc::clone(&plan));
         Ok(plan)
+    }
+
+    /// Whether the rows of `node` may be made all together, and spread over its partitions anew.
+    pub fn may_mix_partitions(&self, node: &Plan) -> bool {
+        self.extent == Extent::Query || node.output_partitioning().partition_count() == 1
     }
 
     /// Whether `plan` would give its rows to a device parent on the device.

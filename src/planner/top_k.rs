@@ -64,8 +64,8 @@ impl Rewriter {
         };
         let mut candidate = candidate(node, sort, k, Arc::clone(node))?;
         // Rows on the device are in no partition yet, so the best of all may go to the first.
-        let is_whole =
-            node.output_partitioning().partition_count() == 1 || self.is_on_device(sort.input())?;
+        let is_whole = node.output_partitioning().partition_count() == 1
+            || (self.may_mix_partitions(node) && self.is_on_device(sort.input())?);
         if !is_whole {
             candidate = Candidate {
                 scope: Scope::Partition,

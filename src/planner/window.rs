@@ -15,9 +15,9 @@ use datafusion::physical_expr::{PhysicalSortExpr, split_conjunction};
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowUDFExpr};
-use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, PlanProperties};
 
-use super::fuse::{below_exchange, projection_of, without_arranging};
+use super::fuse::{below_exchange, projection_of, without_arranging, without_sorts};
 use super::restore::whole_properties;
 use super::rewrite::{Candidate, NodeId, Rewriter};
 use crate::codegen::{Expr, RankingSpec, Window};
@@ -150,7 +150,7 @@ impl Rewriter {
         let mut by_rank = ranking.order[..window.window_expr()[0].partition_by().len()].to_vec();
         by_rank.push(PhysicalSortExpr::new_default(Arc::clone(&rank)).nulls_last());
         let within_k = Arc::new(BinaryExpr::new(rank, Operator::LtEq, lit(k as u64)));
-        let candidate = Candidate::<TopK> {
+        let mut candidate = Candidate::<TopK> {
             properties: whole_properties(node, &[&ranking.order, &by_rank]),
             spec: TopKSpec {
                 ranking,
@@ -164,6 +164,13 @@ impl Rewriter {
             is_sorted: false,
             stops_early: None,
         };
+        if !self.may_mix_partitions(node) {
+            let properties = PlanProperties::clone(&candidate.properties);
+            let partitioning = node.output_partitioning().clone();
+            candidate.properties = Arc::new(properties.with_partitioning(partitioning));
+            candidate.input = without_sorts(window.input());
+            candidate.scope = Scope::Partition;
+        }
         self.place("top-k", candidate)
     }
 

@@ -1,0 +1,68 @@
+//! Ballista's executor, with the plugin's engine.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ballista_core::object_store::{runtime_env_with_s3_support, session_config_with_s3_support};
+use ballista_executor::config::Config;
+use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_process};
+use ballista_executor::health::spawn_health_server;
+use clap::Args;
+use datafusion_cuda::distributed::with_settings;
+use datafusion_cuda::primitives::Device;
+use tokio::sync::oneshot;
+
+use crate::connections::Connections;
+use crate::engine::CudaEngine;
+use crate::scheduler::address;
+use crate::{Result, start_log};
+
+#[derive(Args)]
+pub struct Options {
+    /// The number of this executor's GPU
+    #[arg(long, value_name = "NUMBER", default_value_t = 0)]
+    cuda_device: usize,
+    /// The most GPU memory that all its tasks hold together, such as 8G
+    #[arg(long, value_name = "SIZE", default_value = "none")]
+    cuda_memory_limit: String,
+    /// auto, always, strict or off, for tasks from a scheduler that passes no cuda.mode
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    cuda_mode: String,
+    /// Leaves the plugin out, for a machine without a GPU
+    #[arg(long, conflicts_with_all = ["cuda_device", "cuda_memory_limit", "cuda_mode"])]
+    stock: bool,
+    #[command(flatten)]
+    ballista: Config,
+}
+
+impl Options {
+    pub async fn run(self) -> Result<()> {
+        let ballista = self.ballista;
+        start_log(&ballista.log_level_setting, ballista.log_dir.as_deref())?;
+        let health_address = address(&ballista.bind_host, ballista.bind_health_port)?;
+        let mut process = ExecutorProcessConfig::try_from(ballista)?;
+        let mut settings = session_config_with_s3_support();
+        if !self.stock {
+            let own = vec![
+                ("cuda.device", self.cuda_device.to_string()),
+                ("cuda.memory_limit", self.cuda_memory_limit),
+            ];
+            settings = with_settings(settings);
+            for (key, value) in own.iter().chain([&("cuda.mode", self.cuda_mode)]) {
+                settings.options_mut().set(key, value)?;
+            }
+            match tokio::task::spawn_blocking(move || Device::open(self.cuda_device)).await? {
+                Ok(device) => log::info!("Aggregates and top-k run on {}", device.name()),
+                Err(error) => return Err(format!("{error}. With --stock, none is needed").into()),
+            }
+            let connections = Connections::new(Duration::from_secs(process.client_ttl));
+            process.override_execution_engine = Some(Arc::new(CudaEngine::new(own, connections)));
+        }
+        process.override_config_producer = Some(Arc::new(move || settings.clone()));
+        process.override_runtime_producer = Some(Arc::new(runtime_env_with_s3_support));
+
+        let (_serves_until_dropped, dropped) = oneshot::channel();
+        spawn_health_server(health_address, process.health.clone(), dropped);
+        Ok(start_executor_process(Arc::new(process)).await?)
+    }
+}

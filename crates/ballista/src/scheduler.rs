@@ -1,0 +1,46 @@
+//! Ballista's scheduler, which drops the settings that it does not know.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use ballista_core::object_store::{session_config_with_s3_support, session_state_with_s3_support};
+use ballista_scheduler::cluster::BallistaCluster;
+use ballista_scheduler::config::{Config, SchedulerConfig};
+use ballista_scheduler::scheduler_process::start_server;
+use clap::Args;
+use datafusion_cuda::distributed::with_settings;
+
+use crate::{Result, start_log};
+
+#[derive(Args)]
+pub struct Options {
+    /// Leaves the plugin out, so that each executor's --cuda-mode applies
+    #[arg(long)]
+    stock: bool,
+    #[command(flatten)]
+    ballista: Config,
+}
+
+impl Options {
+    pub async fn run(self) -> Result<()> {
+        let Self { stock, ballista } = self;
+        start_log(&ballista.log_level_setting, ballista.log_dir.as_deref())?;
+        let address = address(&ballista.bind_host, ballista.bind_port)?;
+        let settings = move || match stock {
+            true => session_config_with_s3_support(),
+            false => with_settings(session_config_with_s3_support()),
+        };
+        let config = SchedulerConfig::try_from(ballista)?
+            .with_override_config_producer(Arc::new(settings))
+            .with_override_session_builder(Arc::new(session_state_with_s3_support));
+        let cluster = BallistaCluster::new_from_config(&config).await?;
+        Ok(start_server(cluster, address, Arc::new(config)).await?)
+    }
+}
+
+pub fn address(host: &str, port: u16) -> Result<SocketAddr> {
+    match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+        Ok(host) => Ok(SocketAddr::new(host, port)),
+        Err(error) => Err(format!("--bind-host {host}: {error}").into()),
+    }
+}

@@ -1,0 +1,241 @@
+//! Clusters of every make-up give stock DataFusion's answers.
+
+use std::fs;
+use std::process::Command;
+use std::time::Duration;
+
+use datafusion::prelude::{SessionConfig, SessionContext};
+use sqllogictest::harness::Trial;
+use tempfile::TempDir;
+use tokio::time::{sleep, timeout};
+
+use crate::{Result, analyze, block_on, program, ran_on_device, rows, share, start};
+
+/// Long enough for the emulator on a busy machine with an empty cache.
+const LONGEST: Duration = Duration::from_secs(900);
+const TABLE: &str = "CREATE TABLE t AS SELECT nullif(value % 41, 7) AS k, v, v / 8.0 AS x, \
+    CAST(v AS DECIMAL(15, 2)) AS d, 'a longer text ' || v AS s, value AS id \
+    FROM (SELECT value, nullif(value * 7919 % 2003 - 900, 0) AS v FROM range(40000))";
+const SUMS: &str = "SELECT k, sum(v) FROM t GROUP BY k ORDER BY k";
+
+pub fn trials() -> Vec<Trial> {
+    macro_rules! trials {
+        ($($test:ident),+) => {
+            vec![$(Trial::test(stringify!($test), || {
+                Ok(block_on(async { timeout(LONGEST, $test()).await? })?)
+            })),+]
+        };
+    }
+    trials![
+        stages_run_on_the_device,
+        both_kinds_of_executor_share_each_stage,
+        the_client_sets_the_mode_and_no_more,
+        flags_apply_behind_a_stock_scheduler,
+        a_lost_executor_gives_no_wrong_answer,
+        one_command_runs_a_cluster,
+        bad_flags_are_named
+    ]
+}
+
+/// The table `t` in a session without the plugin, and as files for a cluster.
+struct Oracle(
+    SessionContext,
+    #[expect(dead_code, reason = "it holds the files")] TempDir,
+);
+
+impl Oracle {
+    async fn beside(client: &SessionContext) -> Result<Self> {
+        let config = SessionConfig::new()
+            .with_batch_size(2500)
+            .set_usize("datafusion.execution.minimum_parallel_output_files", 8);
+        let (local, folder) = (SessionContext::new_with_config(config), TempDir::new()?);
+        rows(&local, TABLE).await?;
+        share(&local, "t", folder.path(), client).await?;
+        Ok(Self(local, folder))
+    }
+
+    /// Checks the answer, and gives the nodes of another run.
+    async fn check(&self, client: &SessionContext, sql: &str) -> Result<Vec<String>> {
+        assert_eq!(rows(client, sql).await?, rows(&self.0, sql).await?, "{sql}");
+        analyze(client, sql).await
+    }
+}
+
+fn on_device<'a>(nodes: &'a [String], name: &str) -> Vec<&'a String> {
+    let named = nodes.iter().filter(|node| node.starts_with(name));
+    named.filter(|node| ran_on_device(node)).collect()
+}
+
+async fn stages_run_on_the_device() -> Result {
+    let (_cluster, client) = start(&[], &[&[], &[]]).await?;
+    let oracle = Oracle::beside(&client).await?;
+    // With no broadcast, a join relies on where the hash put the rows of its inputs.
+    let join = "SELECT k, n, count(*) FROM (SELECT k, count(*) AS n FROM t GROUP BY k) \
+        JOIN t USING (k) GROUP BY k, n ORDER BY k";
+    for setting in [
+        "ballista.optimizer.broadcast_join_threshold_bytes",
+        "ballista.optimizer.broadcast_join_threshold_rows",
+        "datafusion.optimizer.hash_join_single_partition_threshold",
+        "datafusion.optimizer.hash_join_single_partition_threshold_rows",
+    ] {
+        rows(&client, &format!("SET {setting} = 0")).await?;
+    }
+    let best_of_each = "SELECT k, id FROM t \
+        QUALIFY row_number() OVER (PARTITION BY k ORDER BY v DESC, id) <= 2 ORDER BY k, id";
+    for is_adaptive in [true, false] {
+        let setting = format!("SET ballista.planner.adaptive.enabled = {is_adaptive}");
+        rows(&client, &setting).await?;
+        for (sql, node, least) in [
+            (SUMS, "AggregateExec", 2),
+            ("SELECT sum(d) FROM t WHERE v > 5", "AggregateExec", 2),
+            ("SELECT id, s FROM t ORDER BY v, id LIMIT 7", "SortExec", 1),
+            (join, "AggregateExec", 3),
+            (best_of_each, "BoundedWindowAggExec", 1),
+        ] {
+            let nodes = oracle.check(&client, sql).await?;
+            assert!(on_device(&nodes, node).len() >= least, "{nodes:#?}");
+        }
+        let without_state = "SELECT k, median(v), count(DISTINCT s) FROM t GROUP BY k ORDER BY k";
+        oracle.check(&client, without_state).await?;
+    }
+    Ok(())
+}
+
+/// Each Final task reads the states of every Partial one, so states go both ways.
+async fn both_kinds_of_executor_share_each_stage() -> Result {
+    let (_cluster, client) = start(&[], &[&[], &["--stock"]]).await?;
+    let oracle = Oracle::beside(&client).await?;
+    rows(&client, "SET ballista.planner.coalesce.enabled = false").await?;
+    let rounded = |calls: &str| {
+        let calls = calls.split(';').map(|call| format!("round({call}, 6)"));
+        Vec::from_iter(calls).join(", ")
+    };
+    let pairs = "covar_samp covar_pop corr regr_slope regr_intercept regr_r2 regr_count \
+        regr_avgx regr_avgy regr_sxx regr_syy regr_sxy";
+    let pairs = pairs
+        .split(' ')
+        .map(|name| format!("{name}(v % 13, v % 7)"));
+    for calls in [
+        "count(*), count(v), sum(v), sum(x), sum(d), avg(x), avg(d), min(v), max(x), max(d)".into(),
+        "min(s), max(s), bool_and(v > -899), bool_or(v = 7), bit_and(v), bit_or(v), bit_xor(v)"
+            .into(),
+        rounded("var_samp(x);var_pop(x);stddev(x);stddev_pop(x)"),
+        rounded(&Vec::from_iter(pairs).join(";")),
+    ] {
+        let sql = format!("SELECT k, {calls} FROM t GROUP BY k ORDER BY k");
+        let nodes = oracle.check(&client, &sql).await?;
+        let stages = on_device(&nodes, "AggregateExec");
+        let ran_on_cpu = |node: &&String| node.contains("time_calculating_group_ids");
+        assert!(
+            stages.len() == 2 && stages.iter().all(ran_on_cpu),
+            "{nodes:#?}"
+        );
+    }
+    Ok(())
+}
+
+async fn the_client_sets_the_mode_and_no_more() -> Result {
+    let flags = ["--cuda-mode=off", "--cuda-memory-limit=2M"];
+    let (_cluster, client) = start(&[], &[&flags]).await?;
+    let oracle = Oracle::beside(&client).await?;
+    rows(&client, "SET cuda.device = 99").await?;
+    rows(&client, "SET cuda.memory_limit = '1G'").await?;
+    let many_groups = "SELECT id, min(s), max(s), sum(x) FROM t GROUP BY id ORDER BY id";
+    let nodes = oracle.check(&client, many_groups).await?;
+    let spilled = |node: &&String| {
+        node.contains("spilled_to_host_bytes=") && !node.contains("spilled_to_host_bytes=0")
+    };
+    assert!(on_device(&nodes, "").iter().any(spilled), "{nodes:#?}");
+
+    rows(&client, "SET cuda.mode = 'strict'").await?;
+    let refusal = rows(&client, "SELECT array_agg(v) FROM t")
+        .await
+        .unwrap_err();
+    assert!(refusal.to_string().contains("is strict"), "{refusal}");
+    for mode in ["off", "auto"] {
+        rows(&client, &format!("SET cuda.mode = '{mode}'")).await?;
+        assert!(on_device(&oracle.check(&client, SUMS).await?, "").is_empty());
+    }
+    Ok(())
+}
+
+async fn flags_apply_behind_a_stock_scheduler() -> Result {
+    let (_cluster, client) = start(&["--stock"], &[&["--cuda-mode=always"]]).await?;
+    let oracle = Oracle::beside(&client).await?;
+    rows(&client, "SET cuda.mode = 'off'").await?;
+    assert_eq!(on_device(&oracle.check(&client, SUMS).await?, "").len(), 2);
+    Ok(())
+}
+
+async fn a_lost_executor_gives_no_wrong_answer() -> Result {
+    let watchful = [
+        "--executor-timeout-seconds=10",
+        "--expire-dead-executor-interval-seconds=1",
+    ];
+    let beating: &[&str] = &["--executor-heartbeat-interval-seconds=1"];
+    let (mut cluster, client) = start(&watchful, &[beating, beating]).await?;
+    let oracle = Oracle::beside(&client).await?;
+    let sql = "SELECT n, count(*) FROM (SELECT total % 10 AS m, count(*) AS n FROM \
+        (SELECT id % 5000, sum(v) AS total FROM t GROUP BY 1) GROUP BY m) GROUP BY n ORDER BY n";
+    let mut query = Box::pin(rows(&client, sql));
+    // The executor has written a part of the shuffle, and later stages have yet to read it.
+    while fs::read_dir(&cluster.executors[1].folder)?.next().is_none() {
+        tokio::select! {
+            outcome = &mut query => panic!("the query ended first: {outcome:?}"),
+            () = sleep(Duration::from_millis(1)) => {}
+        }
+    }
+    cluster.executors.pop();
+    let expected = rows(&oracle.0, sql).await?;
+    match query.await {
+        Ok(found) => assert_eq!(found, expected),
+        Err(error) => assert!(error.to_string().contains("executor"), "{error}"),
+    }
+    assert_eq!(rows(&client, sql).await?, expected);
+    Ok(())
+}
+
+async fn one_command_runs_a_cluster() -> Result {
+    let sums = "SELECT k, sum(v) FROM (VALUES (1, 20), (2, 5), (1, 22)) AS t(k, v) GROUP BY k";
+    let sql = format!("SET cuda.mode = 'always'; {sums}; EXPLAIN ANALYZE {sums}");
+    let output = Command::new(program())
+        .args(["local", "-c", &sql])
+        .output()?;
+    let shown = String::from_utf8(output.stdout)?;
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8(output.stderr)?
+    );
+    assert!(
+        shown.contains("| 1 | 42 ") && shown.lines().any(ran_on_device),
+        "{shown}"
+    );
+    Ok(())
+}
+
+async fn bad_flags_are_named() -> Result {
+    for (arguments, cause) in [
+        ("executor --cuda-device=99", "cuda.device is 99"),
+        ("executor --cuda-mode=fast", "auto, always, strict or off"),
+        (
+            "executor --cuda-memory-limit=lots",
+            "cuda.memory_limit is a size",
+        ),
+        ("scheduler --bind-host=nowhere", "--bind-host nowhere"),
+        (
+            "local --cuda-devices=99 -c=SELECT(1)",
+            "the executor did not start",
+        ),
+    ] {
+        let output = Command::new(program())
+            .args(arguments.split(' '))
+            .output()?;
+        let message = String::from_utf8(output.stderr)?;
+        assert!(
+            !output.status.success() && message.contains(cause),
+            "{message}"
+        );
+    }
+    Ok(())
+}

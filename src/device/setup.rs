@@ -1,0 +1,68 @@
+//! Says what this machine has of all that the plugin needs.
+
+use super::context::Card;
+use super::{Device, cache, libraries};
+
+/// One thing that the plugin needs, as it was found.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SetupCheck {
+    /// What was looked for, such as `"Driver"` or `"GPU 0"`.
+    pub subject: String,
+    /// What was found, or else what is wrong and how to fix it.
+    pub outcome: Result<String, String>,
+}
+
+/// Checks the driver, NVRTC, each card and the kernel cache. It opens the cards, so it blocks.
+pub fn check_setup() -> Vec<SetupCheck> {
+    let mut checks = Vec::new();
+    let mut note = |subject: &str, outcome: super::Result<String>| {
+        let is_ok = outcome.is_ok();
+        checks.push(SetupCheck {
+            subject: subject.to_owned(),
+            outcome: outcome.map_err(|error| match error {
+                super::Error::Unavailable(cause) => cause,
+                other => other.to_string(),
+            }),
+        });
+        is_ok
+    };
+    let cuda = |version| format!("for CUDA {}.{}", version / 1000, version % 1000 / 10);
+    if note("Driver", libraries::driver_version().map(cuda)) {
+        let nvrtc = libraries::load().map(|nvrtc| nvrtc.version);
+        let has_nvrtc = note(
+            "NVRTC",
+            nvrtc.map(|(major, minor)| format!("version {major}.{minor}")),
+        );
+        match Card::count() {
+            Err(error) => drop(note("GPU", Err(error))),
+            Ok(count) => {
+                for ordinal in 0..count {
+                    let card = match has_nvrtc {
+                        true => Device::open(ordinal).map(describe),
+                        false => Card::find(ordinal).and_then(|card| card.name()),
+                    };
+                    note(&format!("GPU {ordinal}"), card);
+                }
+            }
+        }
+    }
+    checks.push(SetupCheck {
+        subject: "Kernel cache".into(),
+        outcome: cache::writable_folder()
+            .map(|folder| folder.display().to_string())
+            .map_err(|cause| {
+                format!("{cause}. Set DATAFUSION_CUDA_CACHE to a folder that only you can write")
+            }),
+    });
+    checks
+}
+
+fn describe(device: Device) -> String {
+    let (major, minor) = device.capability();
+    format!(
+        "{}, compute capability {major}.{minor}, {} MiB",
+        device.name(),
+        device.0.memory_bytes >> 20
+    )
+}
