@@ -13,11 +13,12 @@ use ballista_core::utils::GrpcClientConfig;
 use parking_lot::Mutex;
 
 type Peer = (String, u16, GrpcClientConfig);
+/// Each with the time of its last use.
+type Clients = Vec<(BallistaClient, Instant)>;
 
 pub struct Connections {
     lifetime: Duration,
-    /// Each with the time of its last use.
-    idle: Arc<Mutex<HashMap<Peer, Vec<(BallistaClient, Instant)>>>>,
+    idle: Arc<Mutex<HashMap<Peer, Clients>>>,
 }
 
 impl Connections {
