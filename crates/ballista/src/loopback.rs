@@ -19,6 +19,7 @@ const LONGEST_START: Duration = Duration::from_secs(120);
 /// A process that ends, and loses its files, when this is dropped.
 pub struct Node {
     process: Child,
+    #[allow(dead_code, reason = "only a test looks inside")]
     pub folder: TempDir,
 }
 
