@@ -70,8 +70,8 @@ async fn stages_run_on_the_device() -> Result {
     let (_cluster, client) = start(&[], &[&[], &[]]).await?;
     let oracle = Oracle::beside(&client).await?;
     // With no broadcast, a join relies on where the hash put the rows of its inputs.
-    let join = "SELECT k, n, count(*) FROM (SELECT k, count(*) AS n FROM t GROUP BY k) \
-        JOIN t USING (k) GROUP BY k, n ORDER BY k";
+    let join = "SELECT t.k, n, count(*) FROM (SELECT k, count(*) AS n FROM t GROUP BY k) AS c \
+        JOIN t ON c.k = t.k GROUP BY t.k, n ORDER BY t.k";
     for setting in [
         "ballista.optimizer.broadcast_join_threshold_bytes",
         "ballista.optimizer.broadcast_join_threshold_rows",
