@@ -64,7 +64,7 @@ struct Table : Memory {
   // Goes on to the key's tag and returns true, or stops at a tag that is empty or busy.
   INLINE bool find(const u64* key, Search& at) const {
     for (;; advance(at)) {
-      at.tag = peek(this->index + at.slot);
+      at.tag = Memory::load_tag(this->index + at.slot);
       // An empty tag, a busy one, and one of another hash all give a number that is too great.
       bool found = at.id() < this->capacity;
       if (!Memory::TAG_IS_KEY && found) {
@@ -148,6 +148,17 @@ struct GlobalMemory {
   // The entries before this launch, and where it counts the new ones. The count may overshoot.
   u64 size;
   u64* added;
+
+  // Loads that follow see the entry that was written before the tag.
+  static INLINE u64 load_tag(const u64* slot) {
+#ifdef __CUDACC_RTC__
+    u64 tag;
+    asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(tag) : "l"(slot) : "memory");
+    return tag;
+#else
+    return peek(slot);
+#endif
+  }
 
   INLINE u64 reserve(u32 count) const { return size + atomicAdd(added, (u64)count); }
   INLINE GlobalCell key(u64 id) const { return {entries + id * Entry<Group>::WORDS}; }

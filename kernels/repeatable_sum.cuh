@@ -7,6 +7,13 @@
 #pragma once
 #include "integers.cuh"
 
+// A program with many sums would compile for minutes if each had its own copy of the code.
+#ifdef MANY_SUMS
+#define FOR_EACH_SUM __device__ __noinline__
+#else
+#define FOR_EACH_SUM INLINE
+#endif
+
 namespace sql {
 
 // One of the four words: a signed sum of digits, above a tag that is the bin's number over 4.
@@ -18,7 +25,7 @@ struct AddDigit {
   static constexpr u64 OVERFLOWED = 30, NOT_FINITE = 31;
 
   // What `x` gives to word `which`.
-  static INLINE u64 of(f64 x, int which) {
+  static FOR_EACH_SUM u64 of(f64 x, int which) {
     const u64 bits = bit_cast<u64>(x), fraction = bits & ((1ull << 52) - 1);
     const int exponent = bits >> 52 & 2047, negative = bits >> 63;
     if (exponent == 2047) return which == 2 * (fraction != 0) + negative ? NOT_FINITE : 0;
@@ -40,11 +47,15 @@ struct AddDigit {
 
   template <class Cell>
   static INLINE void apply(Cell into, const u64* from) {
-    if (!from[0]) return;
+    if (from[0]) add(into, from[0]);
+  }
+
+  template <class Cell>
+  static FOR_EACH_SUM void add(Cell into, u64 word) {
     if constexpr (Cell::ADDS_WHOLE_WORDS) {
-      add_in_place(into, from[0]);
+      add_in_place(into, word);
     } else {
-      into.update(from[0], [](u64 a, u64 b) { return sum(a, b); });
+      into.update(word, [](u64 a, u64 b) { return sum(a, b); });
     }
   }
 
@@ -90,7 +101,7 @@ struct RepeatableSum {
 
   // Infinities of both signs give the NaN that the host makes.
   template <bool NEW_NAN_IS_NEGATIVE>
-  INLINE f64 value() const {
+  __device__ __noinline__ f64 value() const {
     constexpr u64 TAG = AddDigit::NOT_FINITE, INFINITE = 0x7ffull << 52, QUIET = 1ull << 51;
     const bool both = has(0, TAG) & has(1, TAG), is_nan = has(2, TAG) | has(3, TAG) | both;
     if (is_nan | has(0, TAG) | has(1, TAG)) {

@@ -27,6 +27,8 @@ struct SharedMemory {
     return count;
   }
 
+  static INLINE u32 load_tag(const u32* slot) { return peek(slot); }
+
   // Makes an empty table of `bytes` bytes for at least `wanted` keys, which must be able to fit.
   // The whole block calls it.
   INLINE void reset(u32 bytes, u32 wanted) {

@@ -76,7 +76,12 @@ impl<'a> Views<'a> {
 
     /// Queues a copy of the long strings to a new heap.
     pub fn copy_to_heap(&self, repoints: bool) -> Result<Buffer> {
-        let heap = self.stream.allocate(self.heap_bytes)?;
+        let bytes = self.heap_bytes.next_multiple_of(8);
+        let mut heap = self.stream.allocate(bytes)?;
+        if bytes > self.heap_bytes {
+            // Kernels load text by whole words.
+            self.stream.fill(&mut heap, bytes - 8, 8, 0)?;
+        }
         let arguments = [self.offsets.address(), heap.address(), repoints.into()];
         // SAFETY: these are the fields of `HeapCopy`, and the heap has room for what was measured.
         let rows = unsafe { Rows::new([&self.arguments[..], &arguments].concat(), self.count) };

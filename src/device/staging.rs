@@ -16,7 +16,7 @@ use super::activity::Counter;
 use super::context::Handle;
 use super::error::{Result, check};
 use super::event::Event;
-use super::memory::Buffer;
+use super::memory::{Buffer, GRAIN};
 use super::stream::Stream;
 
 /// The bytes of a page, and the most pages, of each pool. On an H100 with PCIe 5, pages of 1 to
@@ -194,7 +194,7 @@ impl<'a> Uploader<'a> {
     pub fn new(stream: &'a Stream, bytes: usize) -> Result<Self> {
         Ok(Self {
             stream,
-            target: stream.allocate(bytes)?,
+            target: stream.allocate(bytes.next_multiple_of(GRAIN))?,
             sent: 0,
             loan: None,
             staged: 0,
@@ -242,8 +242,10 @@ impl<'a> Uploader<'a> {
         Ok(())
     }
 
-    /// Queues the last copy, and does not wait for it.
+    /// Queues the last copy, and does not wait for it. Zeros fill the last vector.
     pub fn finish(mut self) -> Result<Buffer> {
+        let bytes = self.sent + self.staged;
+        self.write(&[0; GRAIN][..bytes.next_multiple_of(GRAIN) - bytes])?;
         self.flush()?;
         Ok(self.target)
     }

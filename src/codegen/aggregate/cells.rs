@@ -8,6 +8,9 @@ use crate::codegen::{Lowered, Program};
 use crate::column::EntryLayout;
 use crate::primitives::GroupCode;
 
+/// The words of eight repeatable sums.
+const MOST_INLINE_DIGITS: usize = 32;
+
 #[derive(Clone, Debug)]
 pub(super) enum Operation {
     Add(usize),
@@ -136,12 +139,11 @@ impl Cells {
             keys.hash_function(),
             keys.equal_function("equal", key_words),
         );
-        let has_digits =
-            (self.cells.iter()).any(|cell| matches!(cell.operation, Operation::AddDigit));
-        let digits = if has_digits {
-            "#include \"repeatable_sum.cuh\"\n"
-        } else {
-            ""
+        let is_digit = |cell: &&Cell| matches!(cell.operation, Operation::AddDigit);
+        let digits = match self.cells.iter().filter(is_digit).count() {
+            0 => "",
+            1..=MOST_INLINE_DIGITS => "#include \"repeatable_sum.cuh\"\n",
+            _ => "#define MANY_SUMS\n#include \"repeatable_sum.cuh\"\n",
         };
         let source = format!(
             "{digits}#include \"accumulators.cuh\"\n#include \"entry.cuh\"\n#include \"text.cuh\"
