@@ -268,7 +268,7 @@ async fn narrow_values_cross_the_link_narrow() -> Result {
 
 async fn a_selective_filter_keeps_rows_off_the_link() -> Result {
     let table = "CREATE TABLE t AS SELECT CAST(NULLIF(value % 100, 3) AS INT) AS day, value % 7 AS k, \
-        value * 48271 * 2147483647 AS v FROM range(80000)";
+        value * 48271 * 2147483647 AS v FROM range(400000)";
     let session = Session::new("strict")?;
     session.set_partitions(1)?;
     session.run(table).await?;
