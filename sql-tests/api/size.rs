@@ -133,7 +133,11 @@ async fn a_query_past_a_limit_has_a_reason_at_once() -> Result {
 async fn a_query_below_the_limits_compiles() -> Result {
     let session = Session::with(&[SMALL]).await?;
     let deep = nested(&session, 98)?;
-    let most_seconds = if session.is_emulated().await? { 300 } else { 90 };
+    let most_seconds = if session.is_emulated().await? {
+        300
+    } else {
+        90
+    };
     for sql in [
         format!(
             "SELECT count(*) FROM t GROUP BY {}",

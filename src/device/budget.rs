@@ -137,13 +137,15 @@ impl Account {
     }
 
     /// What the pool may hold after a turn, if it may hold too much. With no limit, unused memory
-    /// takes half the card at most, which leaves other programs a share.
+    /// takes half the card at most, which leaves other programs a share. While other turns run,
+    /// they would only map the memory again.
     fn most_pooled(&self) -> Option<i64> {
         self.ledgers(|[session, card]| match session.limit {
+            _ if card.turns > 1 => None,
             Some(limit) => Some(limit + (card.allocated - session.allocated).max(0)),
             None => {
                 let most = card.allocated + card.limit() / 2;
-                (card.turns == 1 && card.peak > most).then(|| {
+                (card.peak > most).then(|| {
                     card.peak = most;
                     most
                 })
