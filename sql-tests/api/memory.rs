@@ -14,6 +14,7 @@ use crate::harness::{Result, Route, Run, Session, compare, ensure_says, trials};
 
 trials![
     groups_move_to_the_host,
+    groups_that_take_a_fifth_of_the_limit_stay,
     text_moves_with_its_groups,
     distinct_values_and_percentiles_move_to_the_host,
     one_group_is_too_large_to_sort,
@@ -133,6 +134,18 @@ async fn a_huge_k_and_a_large_window_finish() -> Result {
     ] {
         within(&session, 1 << 20, sql, "strategy_host_sort").await?;
     }
+    Ok(())
+}
+
+async fn groups_that_take_a_fifth_of_the_limit_stay() -> Result {
+    let session = Session::new("strict")?;
+    session.set_partitions(2)?;
+    session.run(&table(ROWS, ROWS + 3)).await?;
+    // A group has a key and three sums of four words, and a count.
+    session.set("cuda.memory_limit", format!("{}K", 5 * ROWS * 112 / 1024))?;
+    let sql = "SELECT k, sum(v / 2.0), sum(v / 4.0), sum(v / 8.0) FROM t GROUP BY k";
+    let run = session.same_by(Route::Streamed, sql).await?;
+    assert_eq!(run.metric(MOVED), 0, "{run}");
     Ok(())
 }
 

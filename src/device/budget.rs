@@ -195,6 +195,19 @@ impl Account {
         self.in_turn(|turn| turn.is_some_and(|turn| turn.secure(signed(bytes))))
     }
 
+    /// Gives other turns what this thread's could still allocate beyond `bytes`.
+    pub fn release_above(&self, bytes: usize) {
+        self.in_turn(|turn| {
+            if let Some(turn) = turn
+                && let spare @ 1.. = turn.left - signed(bytes)
+            {
+                self.change(|ledger| ledger.promised -= spare);
+                (turn.promised, turn.left) = (turn.promised - spare, turn.left - spare);
+                FREED.notify_waiters();
+            }
+        });
+    }
+
     /// Whether what this thread's turn now holds may outlast it. Queries keep half the room at most.
     pub fn may_keep(&self) -> bool {
         self.settle_if(|ledger, more| ledger.settled + more - ledger.pinned <= ledger.room() / 2)

@@ -100,7 +100,15 @@ impl Accumulation {
         self.table.most_bytes(rows) + sides.sum::<usize>()
     }
 
-    /// The same for [`Self::fold`]. Sides bring no new groups.
+    /// Less memory that is enough too, at a cost in speed.
+    pub(super) fn tight_bytes(&self, rows: usize) -> usize {
+        match self.sides.is_empty() {
+            true => self.table.tight_bytes(rows * self.code.grouping_ids.len()),
+            false => self.most_bytes(rows),
+        }
+    }
+
+    /// As [`Self::most_bytes`], for [`Self::fold`]. Sides bring no new groups.
     pub(super) fn folding_bytes(&self) -> usize {
         /// Sorting holds its input, the candidates, and as many again.
         const SORT_COPIES: usize = 4;

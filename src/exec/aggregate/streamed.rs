@@ -108,6 +108,7 @@ impl Groups {
         stream.synchronize()?;
         let mut table = self.table.lock();
         if let Some(groups) = &mut *table {
+            let own_bytes = stream.account().available();
             while let Some(rows) = sure_rows(stream, groups, batch.rows()) {
                 let slice = batch.slice(0, rows);
                 self.worker
@@ -119,6 +120,8 @@ impl Groups {
                 self.worker
                     .run_here(|stream| groups.drop_spare_text(stream))?;
                 if stream.account().may_keep() {
+                    // The next partition needs the room for growth before this turn has ended.
+                    stream.account().release_above(own_bytes);
                     return Ok(());
                 }
             }
@@ -151,7 +154,8 @@ impl Groups {
 
 /// How many of `rows` rows `groups` is sure to have the memory for. An add cannot be taken back.
 fn sure_rows(stream: &Stream, groups: &Accumulation, mut rows: usize) -> Option<usize> {
-    while rows > 0 && !stream.account().secure(groups.most_bytes(rows) + SLACK) {
+    let secure = |bytes| stream.account().secure(bytes + SLACK);
+    while rows > 0 && !secure(groups.most_bytes(rows)) && !secure(groups.tight_bytes(rows)) {
         rows = if rows > groups.groups().max(LEAST_SLICE_ROWS) {
             rows / 2
         } else {

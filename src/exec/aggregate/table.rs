@@ -107,6 +107,11 @@ impl Table {
         self.aggregator.groups()
     }
 
+    /// See [`Aggregator::tight_bytes`].
+    pub fn tight_bytes(&self, rows: usize) -> usize {
+        self.aggregator.tight_bytes(rows)
+    }
+
     /// See [`Aggregator::most_bytes`].
     pub fn most_bytes(&self, rows: usize) -> usize {
         self.aggregator.most_bytes(rows)

@@ -91,6 +91,16 @@ impl Aggregator {
         groups.saturating_mul(3 * most_bytes_per_entry(&self.group))
     }
 
+    /// The same if no other table shares that memory. The table then grows by eighths, more slowly.
+    pub fn tight_bytes(&self, rows: usize) -> usize {
+        let Some(table) = self.table.as_ref().filter(|_| self.group.key_words > 0) else {
+            return self.most_bytes(rows);
+        };
+        let groups = table.len + rows;
+        let entries = (2 * groups + groups.div_ceil(8)).max(table.capacity);
+        (entries * most_bytes_per_entry(&self.group)).saturating_sub(table.bytes())
+    }
+
     /// Aggregates `rows`, whose program's output is an `Entry<Group>`. Their memory may be freed,
     /// in stream order, once this returns. After an error, some of them may have been applied.
     pub fn add(&mut self, stream: &Stream, code: &RowCode, rows: &Rows) -> Result<()> {

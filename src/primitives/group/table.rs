@@ -66,6 +66,11 @@ impl Table {
         self.index.get().is_some()
     }
 
+    /// The bytes that it holds.
+    pub fn bytes(&self) -> usize {
+        self.entries.len() + self.index.get().map_or(0, Buffer::len)
+    }
+
     /// Makes room for `more` new entries, and at least doubles, if memory is plentiful.
     pub fn grow(&mut self, stream: &Stream, group: &GroupCode, more: usize) -> Result<()> {
         self.index.take();
