@@ -51,14 +51,14 @@ pub fn columns(shape: &mut StdRng) -> Vec<Field> {
     [&fields[..], &[Field::new("id", DataType::Int64, false)]].concat()
 }
 
-/// A table with the columns that `query` names, and its description. A huge one has the rows that a
-/// large card needs before it partitions.
+/// A table with the columns that `query` names, its rows and its description. A huge one has the
+/// rows that a large card needs before it partitions.
 pub fn table(
     columns: &[Field],
     query: &Query,
     is_huge: bool,
     random: &mut StdRng,
-) -> Result<(MemTable, String)> {
+) -> Result<(MemTable, usize, String)> {
     let rows = match random.random_range(0..100) {
         _ if is_huge => random.random_range(3_500_000..4_000_000),
         0..6 => random.random_range(0..3),
@@ -101,7 +101,7 @@ pub fn table(
         table = table.with_sort_order(vec![vec![col("k0").sort(true, true)]]);
         description += ", sorted by k0";
     }
-    Ok((table, description))
+    Ok((table, rows, description))
 }
 
 fn column(field: &Field, rows: usize, random: &mut StdRng) -> Result<ArrayRef> {

@@ -31,6 +31,8 @@ const FIRST_HUGE: u64 = 2000;
 const SEEDS_A_HUGE: u64 = 100;
 /// One seed in so many turns repeatable sums off.
 const SEEDS_A_PLAIN_SUM: u64 = 23;
+/// A limit on device memory leaves this much for each row, which is too little for many groups.
+const ROOM_BYTES_A_ROW: usize = 100;
 const STRATEGIES: [&str; 10] = [
     "strategy_reduce",
     "strategy_global_table",
@@ -128,7 +130,7 @@ async fn check(seeds: Range<u64>, tally: &Tally) -> Result {
         let columns = data::columns(&mut shape);
         let is_huge = seed >= FIRST_HUGE && seed.is_multiple_of(SEEDS_A_HUGE);
         let query = query::Query::new(&columns, is_huge, &mut shape, &mut values);
-        let (table, description) = data::table(&columns, &query, is_huge, &mut values)?;
+        let (table, rows, description) = data::table(&columns, &query, is_huge, &mut values)?;
 
         let session = Session::new("strict")?;
         session.register("t", table)?;
@@ -147,6 +149,8 @@ async fn check(seeds: Range<u64>, tally: &Tally) -> Result {
         let mut limit = "none".to_owned();
         if values.random_ratio(1, 3) && !is_huge {
             let room = if route == Route::Pinned { 1100 } else { 300 };
+            // In the least room, a large table would take tens of thousands of turns.
+            let room = (rows * ROOM_BYTES_A_ROW / 1024).max(room);
             limit = format!("{}K", session.ctx.cuda_memory_used()? / 1024 + room);
         }
         session.set("cuda.memory_limit", &limit)?;
