@@ -18,13 +18,17 @@ pub struct Settings {
     pub sources: Option<PathBuf>,
 }
 
-pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
-    seed: read("SEED", number).unwrap_or(0),
-    memory: read("MEMORY", number).unwrap_or(4 << 30),
-    capability: read("CAPABILITY", capability).unwrap_or((7, 5)),
-    devices: read("DEVICES", number).unwrap_or(1),
-    timeout_seconds: read("TIMEOUT", number).unwrap_or(60),
-    sources: read("SOURCES", |text| Some(text.into())),
+pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
+    // A bad value is named at the start, like those of the others.
+    LazyLock::force(&FAILURES);
+    Settings {
+        seed: read("SEED", number).unwrap_or(0),
+        memory: read("MEMORY", number).unwrap_or(4 << 30),
+        capability: read("CAPABILITY", capability).unwrap_or((7, 5)),
+        devices: read("DEVICES", number).unwrap_or(1),
+        timeout_seconds: read("TIMEOUT", number).unwrap_or(60),
+        sources: read("SOURCES", |text| Some(text.into())),
+    }
 });
 
 static FAILURES: LazyLock<Mutex<Failures>> =
