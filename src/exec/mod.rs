@@ -41,7 +41,7 @@ pub(crate) use node::{CudaExec, Frame, Operator, Origin, Scope, Stock};
 pub(crate) use output::{Job, Yield};
 pub(crate) use scan::CudaScanExec;
 pub(crate) use top_k::{TopK, TopKSpec, keep_best};
-pub(crate) use worker::{ALONE, Worker, in_parallel};
+pub(crate) use worker::{SLACK, Worker, in_parallel};
 
 pub(crate) type Plan = Arc<dyn ExecutionPlan>;
 pub(crate) type Batches = BoxStream<'static, Result<RecordBatch>>;

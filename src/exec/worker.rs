@@ -34,9 +34,9 @@ const TIMES: [(Counter, &str); 3] = [
 ];
 
 /// The device memory that any turn may need for small buffers.
-pub(super) const SLACK: usize = 256 << 10;
+pub(crate) const SLACK: usize = 256 << 10;
 /// The wish of a turn that waits until it is alone, and then has all that is free.
-pub(crate) const ALONE: usize = usize::MAX;
+pub(super) const ALONE: usize = usize::MAX;
 
 /// The outcome of work that can be tried again. The inner error is a lack of device memory.
 pub(super) type Attempt<T> = Result<Result<T>>;

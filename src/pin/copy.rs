@@ -23,11 +23,14 @@ use crate::column::{
 };
 use crate::device::{Buffer, Stream};
 use crate::exec::{
-    ALONE, Accumulation, Chunks, Gpu, Worker, estimated_rows, execute, in_parallel, keep_best,
+    Accumulation, Chunks, Gpu, SLACK, Worker, estimated_rows, execute, in_parallel, keep_best,
 };
 
 /// Text gets a dictionary if each distinct value is in at least so many rows, on average.
 const ROWS_PER_CODE: usize = 4;
+/// Storing a column holds it whole, and encoded. For text it also holds a table of the values.
+const STORED_COPIES: usize = 2;
+const STORED_TEXT_COPIES: usize = 12;
 
 #[derive(Clone, Debug)]
 pub(super) struct PinnedColumn {
@@ -145,8 +148,9 @@ pub(super) async fn copy(
 
     let mut pinned = Vec::new();
     for (field, pieces) in schema.fields().iter().cloned().zip(pieces) {
+        let wish = storing_bytes(&field, &pieces, rows);
         let store = move |stream: &Stream| kept(stream, store(stream, &field, pieces, rows)?);
-        pinned.push(worker.run(ALONE, store).await?);
+        pinned.push(worker.run(wish, store).await?);
     }
     Ok((rows, pinned))
 }
@@ -175,6 +179,16 @@ fn upload_pieces(
         })
     });
     Ok((rows, pieces.collect::<Result<_>>()?))
+}
+
+/// The device memory that [`store`] should have. A byte a row is for nulls.
+fn storing_bytes(field: &Field, pieces: &[Piece], rows: usize) -> usize {
+    let copies = match Kind::of(field.data_type()) {
+        Some(Kind::Text) => STORED_TEXT_COPIES,
+        _ => STORED_COPIES,
+    };
+    let bytes: usize = pieces.iter().map(|piece| piece.pinned.bytes()).sum();
+    copies * (bytes + rows) + 8 * SLACK
 }
 
 fn store(stream: &Stream, field: &Field, pieces: Vec<Piece>, rows: usize) -> Result<PinnedColumn> {
@@ -295,4 +309,29 @@ fn with_dictionary(
         len,
     });
     encode(stream, plain, rows, Encoding::Dictionary(dictionary), heaps).map(Some)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use datafusion::prelude::SessionContext;
+
+    use crate::device::{Account, Device};
+    use crate::{CudaExt, CudaSessionExt};
+
+    #[tokio::test]
+    async fn a_pin_does_not_wait_for_other_work_on_the_card() {
+        let other = Account {
+            session: Default::default(),
+            device: Device::open(0).unwrap(),
+        };
+        let _running = other.turn(1 << 20).await;
+        let ctx = SessionContext::new().with_cuda().unwrap();
+        let table = "CREATE TABLE t AS SELECT value, CAST(value % 7 AS VARCHAR) FROM range(1000)";
+        ctx.sql(table).await.unwrap();
+        let pin = tokio::time::timeout(Duration::from_secs(300), ctx.cuda_pin("t", &[]));
+        // Two bytes a number and one a code: the turns had the memory to narrow both.
+        assert!(pin.await.expect("the pin waited").unwrap().bytes < 3500);
+    }
 }
