@@ -5,6 +5,7 @@ mod engine;
 mod executor;
 mod local;
 mod loopback;
+mod losses;
 mod metrics;
 mod scheduler;
 

@@ -4,15 +4,17 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use ballista_core::object_store::{session_config_with_s3_support, session_state_with_s3_support};
-use ballista_scheduler::cluster::BallistaCluster;
 use ballista_scheduler::config::{Config, SchedulerConfig};
-use ballista_scheduler::scheduler_process::start_server;
+use ballista_scheduler::scheduler_process::start_grpc_service;
 use clap::Args;
 use datafusion_cuda::distributed::with_settings;
 
+use crate::losses::watched_scheduler;
 use crate::{Result, start_log};
 
 #[derive(Args)]
+// A second attempt would run stages again, which is not safe: see `losses`.
+#[command(mut_arg("stage_max_failures", |flag| flag.default_value("1")))]
 pub struct Options {
     /// Leaves the plugin out, so that each executor's --cuda-mode applies
     #[arg(long)]
@@ -33,8 +35,9 @@ impl Options {
         let config = SchedulerConfig::try_from(ballista)?
             .with_override_config_producer(Arc::new(settings))
             .with_override_session_builder(Arc::new(session_state_with_s3_support));
-        let cluster = BallistaCluster::new_from_config(&config).await?;
-        Ok(start_server(cluster, address, Arc::new(config)).await?)
+        config.validate()?;
+        log::info!("The scheduler listens on {address}");
+        Ok(start_grpc_service(address, watched_scheduler(config).await?).await?)
     }
 }
 

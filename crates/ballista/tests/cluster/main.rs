@@ -1,6 +1,7 @@
 //! Runs real clusters on loopback. It needs a GPU, or the emulator.
 
 mod answers;
+mod losses;
 mod queries;
 
 #[path = "../../../../sql-tests/harness/cells.rs"]

@@ -1,14 +1,14 @@
 //! Clusters of every make-up give stock DataFusion's answers.
 
-use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
 use datafusion::prelude::{SessionConfig, SessionContext};
 use sqllogictest::harness::Trial;
 use tempfile::TempDir;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
+use crate::losses::{a_lost_executor_ends_a_static_query, a_lost_executor_ends_an_adaptive_query};
 use crate::{Result, analyze, block_on, program, ran_on_device, rows, share, start};
 
 /// Long enough for the emulator on a busy machine with an empty cache.
@@ -31,20 +31,21 @@ pub fn trials() -> Vec<Trial> {
         both_kinds_of_executor_share_each_stage,
         the_client_sets_the_mode_and_no_more,
         flags_apply_behind_a_stock_scheduler,
-        a_lost_executor_gives_no_wrong_answer,
+        a_lost_executor_ends_an_adaptive_query,
+        a_lost_executor_ends_a_static_query,
         one_command_runs_a_cluster,
         bad_flags_are_named
     ]
 }
 
 /// The table `t` in a session without the plugin, and as files for a cluster.
-struct Oracle(
-    SessionContext,
+pub struct Oracle(
+    pub SessionContext,
     #[expect(dead_code, reason = "it holds the files")] TempDir,
 );
 
 impl Oracle {
-    async fn beside(client: &SessionContext) -> Result<Self> {
+    pub async fn beside(client: &SessionContext) -> Result<Self> {
         let config = SessionConfig::new()
             .with_batch_size(2500)
             .set_usize("datafusion.execution.minimum_parallel_output_files", 8);
@@ -164,34 +165,6 @@ async fn flags_apply_behind_a_stock_scheduler() -> Result {
     let oracle = Oracle::beside(&client).await?;
     rows(&client, "SET cuda.mode = 'off'").await?;
     assert_eq!(on_device(&oracle.check(&client, SUMS).await?, "").len(), 2);
-    Ok(())
-}
-
-async fn a_lost_executor_gives_no_wrong_answer() -> Result {
-    let watchful = [
-        "--executor-timeout-seconds=10",
-        "--expire-dead-executor-interval-seconds=1",
-    ];
-    let beating: &[&str] = &["--executor-heartbeat-interval-seconds=1"];
-    let (mut cluster, client) = start(&watchful, &[beating, beating]).await?;
-    let oracle = Oracle::beside(&client).await?;
-    let sql = "SELECT n, count(*) FROM (SELECT total % 10 AS m, count(*) AS n FROM \
-        (SELECT id % 5000, sum(v) AS total FROM t GROUP BY 1) GROUP BY m) GROUP BY n ORDER BY n";
-    let mut query = Box::pin(rows(&client, sql));
-    // The executor has written a part of the shuffle, and later stages have yet to read it.
-    while fs::read_dir(&cluster.executors[1].folder)?.next().is_none() {
-        tokio::select! {
-            outcome = &mut query => panic!("the query ended first: {outcome:?}"),
-            () = sleep(Duration::from_millis(1)) => {}
-        }
-    }
-    cluster.executors.pop();
-    let expected = rows(&oracle.0, sql).await?;
-    match query.await {
-        Ok(found) => assert_eq!(found, expected),
-        Err(error) => assert!(error.to_string().contains("executor"), "{error}"),
-    }
-    assert_eq!(rows(&client, sql).await?, expected);
     Ok(())
 }
 
