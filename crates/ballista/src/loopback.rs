@@ -1,7 +1,7 @@
 //! A scheduler and executors, as child processes that only this machine can reach.
 
 use std::io;
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::thread;
@@ -12,6 +12,7 @@ use datafusion::execution::SessionStateBuilder;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_cuda::CudaExt;
 use tempfile::TempDir;
+use tokio::net::TcpSocket;
 
 const HOST: Ipv4Addr = Ipv4Addr::LOCALHOST;
 const LONGEST_START: Duration = Duration::from_secs(120);
@@ -57,20 +58,19 @@ pub struct Cluster {
     _scheduler: Node,
 }
 
-fn free_ports<const N: usize>() -> io::Result<[u16; N]> {
-    let (mut ports, mut held) = ([0; N], Vec::new());
-    for port in &mut ports {
-        let listener = TcpListener::bind((HOST, 0))?;
-        *port = listener.local_addr()?.port();
-        held.push(listener);
-    }
-    Ok(ports)
+/// A free port, which the system gives to no other program while the socket lives. A server that
+/// names the port can still listen on it.
+fn reserve_port() -> io::Result<(u16, TcpSocket)> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    socket.bind((HOST, 0).into())?;
+    Ok((socket.local_addr()?.port(), socket))
 }
 
 impl Cluster {
     /// Starts a scheduler with `flags`. `program` is `datafusion-cuda-ballista`.
     pub fn start(program: &Path, flags: &[&str]) -> io::Result<Self> {
-        let [port] = free_ports()?;
+        let (port, _reserved) = reserve_port()?;
         let mut command = Command::new(program);
         command.arg("scheduler").args(flags);
         Ok(Self {
@@ -83,7 +83,9 @@ impl Cluster {
 
     /// Starts an executor with `flags`. It opens its port after it has joined the scheduler.
     pub fn add_executor(&mut self, flags: &[&str]) -> io::Result<()> {
-        let ([port, grpc, health], folder) = (free_ports()?, TempDir::new()?);
+        let reserved = [reserve_port()?, reserve_port()?, reserve_port()?];
+        let [port, grpc, health] = reserved.each_ref().map(|(port, _)| *port);
+        let folder = TempDir::new()?;
         let mut command = Command::new(&self.program);
         command.arg("executor").args(flags);
         command.args(["--scheduler-host", &HOST.to_string()]);
