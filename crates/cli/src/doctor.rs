@@ -1,5 +1,6 @@
 //! `--doctor`: what this machine has, what it lacks, and whether a kernel runs.
 
+use std::error::Error;
 use std::time::Instant;
 
 use datafusion::arrow::array::AsArray;
@@ -14,7 +15,7 @@ const ROWS: i64 = 10_000;
 pub async fn examine() -> Result<()> {
     let checks = tokio::task::spawn_blocking(check_setup).await?;
     let mut findings = Vec::from_iter(checks.into_iter().map(|it| (it.subject, it.outcome)));
-    let trial = run_a_kernel().await.map_err(|error| error.to_string());
+    let trial = run_a_kernel().await.map_err(|error| cause(&*error));
     findings.push(("Trial on GPU 0".into(), trial));
     for (subject, outcome) in &findings {
         match outcome {
@@ -26,6 +27,11 @@ pub async fn examine() -> Result<()> {
         true => Ok(()),
         false => Err("not all checks passed".into()),
     }
+}
+
+/// The message without the lines that DataFusion wraps around it.
+fn cause(error: &dyn Error) -> String {
+    error.source().map_or_else(|| error.to_string(), cause)
 }
 
 async fn run_a_kernel() -> Result<String> {

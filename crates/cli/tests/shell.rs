@@ -118,6 +118,7 @@ fn the_doctor_says_what_to_fix_and_queries_still_run() {
     assert_has(&doctor.out, "FAILED  NVRTC: DATAFUSION_CUDA_NVRTC names");
     assert_has(&doctor.out, "Set DATAFUSION_CUDA_CACHE to a folder");
     assert_has(&doctor.out, "ok      GPU 0: ");
+    assert_has(&doctor.out, "FAILED  Trial on GPU 0: no usable GPU: ");
     let query = broken(&["--format", "csv", "-c", SUMS]);
     assert!(query.is_ok, "{}", query.errors);
     assert_has(&query.out, "on the CPU");
