@@ -10,6 +10,7 @@ mod modes;
 mod neighbours;
 mod oracle;
 mod pins;
+mod projected;
 mod repeatable;
 mod shapes;
 mod sharing;
@@ -46,6 +47,7 @@ pub fn trials() -> Vec<Trial> {
         shapes::trials,
         streams::trials,
         pins::trials,
+        projected::trials,
         modes::trials,
         neighbours::trials,
         explain::trials,

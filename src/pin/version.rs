@@ -6,18 +6,13 @@ use std::time::SystemTime;
 use datafusion::arrow::array::{Array, RecordBatch};
 use datafusion::catalog::{MemTable, Session, TableProvider};
 use datafusion::common::Result;
-use datafusion::common::runtime::SpawnedTask;
 use datafusion::datasource::listing::ListingTable;
-use futures::future::join_all;
 
-/// Each query compares every array of a memory table. From so many on, other threads do it. On 16
-/// cores beside an H100, that halves the time of a pinned `sum` over 73,000 arrays.
-const ARRAYS_A_THREAD: usize = 8192;
-const MOST_THREADS: usize = 8;
+use crate::exec::map_partitions;
 
 #[derive(Debug)]
 pub(super) enum Version {
-    Memory(Vec<Arc<Partition>>),
+    Memory(Arc<[Partition]>),
     Files(Vec<File>),
     /// Only a write through the session is noticed.
     Unknown,
@@ -63,29 +58,14 @@ impl Partition {
     }
 }
 
-async fn holds_just(table: &MemTable, pinned: &[Arc<Partition>]) -> bool {
+async fn holds_just(table: &MemTable, pinned: &Arc<[Partition]>) -> bool {
     if table.batches.len() != pinned.len() {
         return false;
     }
-    let pairs = Vec::from_iter(table.batches.iter().cloned().zip(pinned.iter().cloned()));
-    let arrays: usize = pinned.iter().map(|partition| partition.arrays.len()).sum();
-    let threads = (arrays / ARRAYS_A_THREAD).min(MOST_THREADS);
-    if threads == 0 {
-        for (now, pinned) in pairs {
-            if !pinned.is_just(&now.read().await) {
-                return false;
-            }
-        }
-        return true;
-    }
-    let checks = pairs.chunks(pairs.len().div_ceil(threads)).map(|share| {
-        let mut share = Vec::from(share).into_iter();
-        SpawnedTask::spawn_blocking(move || {
-            share.all(|(now, pinned)| pinned.is_just(&now.blocking_read()))
-        })
-    });
-    let verdicts = join_all(checks).await;
-    verdicts.iter().all(|same| matches!(same, Ok(true)))
+    let arrays = pinned.iter().map(|partition| partition.arrays.len()).sum();
+    let pinned = Arc::clone(pinned);
+    let verdicts = map_partitions(table, arrays, move |index, now| pinned[index].is_just(now));
+    verdicts.await.is_ok_and(|same| !same.contains(&false))
 }
 
 impl Version {
@@ -98,9 +78,9 @@ impl Version {
         };
         let mut partitions = Vec::new();
         for partition in &table.batches {
-            partitions.push(Arc::new(Partition::of(&partition.read().await)));
+            partitions.push(Partition::of(&partition.read().await));
         }
-        Ok(Self::Memory(partitions))
+        Ok(Self::Memory(partitions.into()))
     }
 
     pub async fn is_current(

@@ -8,8 +8,10 @@ mod explain;
 mod fuse;
 mod pins;
 mod placement;
+mod projected;
 mod restore;
 mod rewrite;
+mod scans;
 mod top_k;
 mod window;
 

@@ -1,12 +1,13 @@
 //! Points a query's scans at their pins, where a device node will read them.
 
+use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Result;
-use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::execution::context::QueryPlanner;
 use datafusion::logical_expr::utils::conjunction;
@@ -16,7 +17,9 @@ use datafusion::logical_expr::{
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use futures::future::{join, join_all};
 
+use super::projected::with_projected_scans;
 use super::restore::noting_sorts;
+use super::scans::replace_scans;
 use crate::config::{CudaOptions, Mode};
 use crate::exec::{CudaScanExec, Plan, takes_device_input};
 use crate::pin::{Pin, PinProvider, Pins};
@@ -37,6 +40,10 @@ impl PinPlanner {
     }
 
     async fn plan(&self, plan: &LogicalPlan, session: &dyn Session) -> Result<Plan> {
+        let plan = &*match CudaOptions::of(session.config_options()).mode {
+            Mode::Off => Cow::Borrowed(plan),
+            _ => with_projected_scans(plan)?,
+        };
         let stock = DefaultPhysicalPlanner::default();
         let planning = match &self.inner {
             Some(inner) => inner.create_physical_plan(plan, session),
@@ -186,30 +193,7 @@ struct Redirect<'a> {
 impl Redirect<'_> {
     fn apply(&mut self, plan: &LogicalPlan) -> Result<LogicalPlan> {
         self.next_id = 0;
-        let redirected = plan
-            .clone()
-            .transform_up_with_subqueries(|node| match &node {
-                LogicalPlan::Aggregate(_) | LogicalPlan::Window(_) => {
-                    node.map_children(|child| self.below_operator(child))
-                }
-                LogicalPlan::Sort(sort) if sort.fetch.is_some() => {
-                    node.map_children(|child| self.below_operator(child))
-                }
-                _ => Ok(Transformed::no(node)),
-            });
-        Ok(redirected?.data)
-    }
-
-    fn below_operator(&mut self, plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
-        match &plan {
-            LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) => {
-                plan.map_children(|child| self.below_operator(child))
-            }
-            LogicalPlan::TableScan(scan) => Ok(self
-                .scan(scan)?
-                .map_or(Transformed::no(plan), Transformed::yes)),
-            _ => Ok(Transformed::no(plan)),
-        }
+        replace_scans(plan, |scan| self.scan(scan))
     }
 
     fn scan(&mut self, scan: &TableScan) -> Result<Option<LogicalPlan>> {
