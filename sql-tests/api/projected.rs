@@ -13,7 +13,7 @@ use crate::harness::{Result, Route, Session, trials};
 use crate::plan;
 
 trials![
-    holds_only_what_is_read,
+    gives_the_plans_and_rows_of_stock,
     keeps_the_rows_of_its_planning,
     keeps_a_declared_order,
     plans_without_a_runtime
@@ -45,45 +45,60 @@ fn session(mode: &str) -> Result<Session> {
     Ok(session)
 }
 
-/// For each scan, the number of columns in the batches that it holds.
-fn widths(plan: &Arc<dyn ExecutionPlan>) -> Vec<usize> {
-    let scans = plan::nodes(plan).into_iter().filter_map(|node| {
-        let source = node.downcast_ref::<DataSourceExec>()?.data_source();
-        Some(source.downcast_ref::<MemorySourceConfig>()?.partitions()[0][0].num_columns())
-    });
-    scans.collect()
+/// The plan's scans that are not DataFusion's own.
+fn own_scans(plan: &Arc<dyn ExecutionPlan>) -> usize {
+    let scans = plan::nodes(plan).into_iter();
+    let scans = scans.filter_map(|node| node.downcast_ref::<DataSourceExec>());
+    scans
+        .filter(|scan| !scan.data_source().is::<MemorySourceConfig>())
+        .count()
 }
 
-async fn holds_only_what_is_read() -> Result {
+async fn gives_the_plans_and_rows_of_stock() -> Result {
     let (strict, auto, off) = (session("strict")?, session("auto")?, session("off")?);
     let twice = "SELECT max(c1) FROM t UNION ALL SELECT min(c7 - c3) FROM t WHERE c0 > 9";
-    for (sql, expected) in [
-        (SUMS, &[2][..]),
-        ("SELECT c6, c1 FROM t ORDER BY c1 DESC LIMIT 3", &[2]),
-        ("SELECT count(*) FROM t GROUP BY c4 % 2", &[1]),
-        (twice, &[1, 3]),
-        ("SELECT * FROM t ORDER BY c3 LIMIT 3", &[COLUMNS]),
-    ] {
-        let run = strict.same_by(Route::Streamed, sql).await?;
-        assert_eq!(widths(&run.plan), expected, "{sql}");
-        let (on_cpu, stock) = (auto.same(sql).await?, off.run(sql).await?);
-        assert_eq!(widths(&on_cpu.plan), expected, "{sql}");
-        assert_eq!(widths(&stock.plan), vec![COLUMNS; expected.len()], "{sql}");
-        let [shown, stock] =
-            [on_cpu, stock].map(|run| displayable(run.plan.as_ref()).indent(true).to_string());
-        assert_eq!(shown, stock);
+    // With more partitions than the table's, DataFusion's source spreads the batches.
+    for partitions in [4, 7] {
+        for session in [&strict, &auto, &off] {
+            session.set_partitions(partitions)?;
+        }
+        for (sql, scans) in [
+            (SUMS, 1),
+            ("SELECT c1, c6 FROM t ORDER BY c1 DESC LIMIT 3", 1),
+            ("SELECT count(*) FROM t GROUP BY c4 % 2", 1),
+            ("SELECT * FROM t ORDER BY c3 LIMIT 3", 1),
+            (twice, 2),
+        ] {
+            let run = strict.same_by(Route::Streamed, sql).await?;
+            let (on_cpu, stock) = (auto.same(sql).await?, off.run(sql).await?);
+            let scans = if partitions == 4 { scans } else { 0 };
+            let own = [&run, &on_cpu, &stock].map(|run| own_scans(&run.plan));
+            assert_eq!(own, [scans, scans, 0], "{sql}");
+            let [shown, stock] = [on_cpu, stock].map(|run| {
+                let plan = displayable(run.plan.as_ref()).set_show_statistics(true);
+                plan.indent(true).to_string()
+            });
+            assert_eq!(shown, stock);
+        }
     }
-    let count = strict.same("SELECT count(*) FROM t").await?;
-    assert_eq!(count.rows(), [(2 * BATCHES).to_string()]);
-    let subquery = "SELECT c0 FROM t WHERE c1 = (SELECT max(c1) FROM t)";
-    assert_eq!(strict.same(subquery).await?.rows(), ["11999"]);
+    strict.set_partitions(4)?;
+    for (sql, answer) in [
+        ("SELECT count(*), count(c3) FROM t", "12000 12000"),
+        (
+            "SELECT c0 FROM t WHERE c1 = (SELECT max(c1) FROM t)",
+            "11999",
+        ),
+        ("SELECT c6, c1 FROM t ORDER BY c1 LIMIT 1 OFFSET 1", "7 2"),
+    ] {
+        assert_eq!(strict.same(sql).await?.rows(), [answer]);
+    }
     Ok(())
 }
 
 async fn keeps_the_rows_of_its_planning() -> Result {
     let (session, sql) = (session("strict")?, "SELECT max(c0) FROM t");
     let early = session.ctx.sql(sql).await?.create_physical_plan().await?;
-    assert_eq!(widths(&early), [1]);
+    assert_eq!(own_scans(&early), 1);
     let insert = "INSERT INTO t (c0) SELECT max(c0) + 1 FROM t";
     assert_eq!(session.run(insert).await?.rows(), ["1"]);
     let mut run = session.same_by(Route::Streamed, sql).await?;
@@ -106,6 +121,6 @@ async fn keeps_a_declared_order() -> Result {
 async fn plans_without_a_runtime() -> Result {
     let query = session("auto")?.ctx.sql(SUMS).await?;
     let planning = move || futures::executor::block_on(query.create_physical_plan());
-    assert_eq!(widths(&std::thread::spawn(planning).join().unwrap()?), [2]);
+    assert_eq!(own_scans(&std::thread::spawn(planning).join().unwrap()?), 1);
     Ok(())
 }
