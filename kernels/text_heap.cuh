@@ -4,7 +4,9 @@
 
 // Makes the views of strings that follow each other in a heap.
 struct ViewsOfEnds {
+  // How far each string ends from where it would, if all had `mean_length`.
   const u64* ends;
+  u64 mean_length;
   const u8* heap;
   sql::Text* views;
   typedef sql::Text Output;
@@ -12,7 +14,10 @@ struct ViewsOfEnds {
     u64 start, end;
   };
 
-  INLINE Raw load(u64 row) const { return {row ? ends[row - 1] : 0, ends[row]}; }
+  INLINE Raw load(u64 row) const {
+    const u64 even_start = row * mean_length;
+    return {even_start + (row ? ends[row - 1] : 0), even_start + mean_length + ends[row]};
+  }
 
   INLINE bool eval(const Raw& raw, u64, Output& text) const {
     const u64 length = raw.end - raw.start;

@@ -6,9 +6,7 @@ use datafusion::arrow::array::{
     Array, ArrayData, ArrayRef, BinaryViewArray, BooleanArray, MAX_INLINE_VIEW_LEN, RecordBatch,
     RecordBatchOptions, StringArray, make_array, new_null_array,
 };
-use datafusion::arrow::buffer::{
-    BooleanBuffer, Buffer, MutableBuffer, NullBuffer, OffsetBuffer, ScalarBuffer,
-};
+use datafusion::arrow::buffer::{BooleanBuffer, Buffer, MutableBuffer, NullBuffer, OffsetBuffer};
 use datafusion::arrow::compute::{CastOptions, cast_with_options};
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::Result;
@@ -174,17 +172,17 @@ fn short_strings(array: &BinaryViewArray) -> StringArray {
     const MOST: usize = MAX_INLINE_VIEW_LEN as usize;
     let total: usize = array.lengths().map(|length| length as usize).sum();
     let (mut bytes, mut end) = (vec![0; total + MOST], 0);
-    let ends = array.views().iter().map(|view| {
-        bytes[end..end + MOST].copy_from_slice(&view.to_le_bytes()[size_of::<u32>()..]);
+    let mut offsets = vec![0; array.len() + 1];
+    for (offset, view) in offsets[1..].iter_mut().zip(array.views().iter()) {
+        bytes[end..][..MOST].copy_from_slice(&view.to_le_bytes()[size_of::<u32>()..]);
         end += *view as u32 as usize;
-        end as i32
-    });
-    let offsets: ScalarBuffer<i32> = std::iter::once(0).chain(ends).collect();
+        *offset = end as i32;
+    }
     bytes.truncate(total);
     // SAFETY: the offsets ascend to the end of the bytes, and a string on the device is an uploaded
     // one, or whole characters of one.
     unsafe {
-        let offsets = OffsetBuffer::new_unchecked(offsets);
+        let offsets = OffsetBuffer::new_unchecked(offsets.into());
         StringArray::new_unchecked(offsets, bytes.into(), array.nulls().cloned())
     }
 }

@@ -20,6 +20,9 @@ const LEAST_ROWS: usize = 16384;
 const LEAST_ARRAY_ROWS: usize = 64;
 /// So many rows show that a piece cannot shrink, without a pass over it.
 const PROBE_ROWS: usize = 32;
+/// The host's own prefetcher stops at the end of each page, so a pass asks for the next one.
+const PREFETCH_BYTES: usize = 4096;
+const PREFETCHED_AT_ONCE: usize = 1024;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -56,7 +59,7 @@ impl Word for u64 {
 }
 
 /// Runs a loop, which must be inlined here, with AVX2 if the host has it.
-fn vectorised<T>(work: impl FnOnce() -> T) -> T {
+pub(super) fn vectorised<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
@@ -89,16 +92,30 @@ fn write_mapped<R, T: Pod>(
     })
 }
 
+#[inline(always)]
+fn prefetch_after<R>(_rows: &[R]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (0..PREFETCHED_AT_ONCE).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        let address = _rows.as_ptr().wrapping_byte_add(PREFETCH_BYTES + line);
+        // SAFETY: any address may be prefetched.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) };
+    }
+}
+
 /// For each word: the bytes that its distances need, and the low zeros that they all have.
 #[inline(always)]
 fn measure<W: Word, const N: usize>(rows: &[[W; N]]) -> [(usize, u16); N] {
     let (first, mut ones, mut steps) = (rows[0], [W::zeroed(); N], [W::zeroed(); N]);
-    for row in rows {
-        for word in 0..N {
-            let distance = row[word].minus(first[word]);
-            ones[word] = ones[word] | distance;
-            // Its highest bit is the lowest from which a distance is all sign.
-            steps[word] = steps[word] | (distance ^ (distance << 1));
+    for rows in rows.chunks(PREFETCHED_AT_ONCE / size_of::<[W; N]>()) {
+        prefetch_after(rows);
+        for row in rows {
+            for word in 0..N {
+                let distance = row[word].minus(first[word]);
+                ones[word] = ones[word] | distance;
+                // Its highest bit is the lowest from which a distance is all sign.
+                steps[word] = steps[word] | (distance ^ (distance << 1));
+            }
         }
     }
     std::array::from_fn(|word| match (ones[word].into(), steps[word].into()) {

@@ -11,7 +11,7 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Result, exec_err};
 
 use super::layout::Kind;
-use super::pack::Packer;
+use super::pack::{Packer, vectorised};
 use super::text::{heap_bytes, heap_code};
 use crate::device::{Buffer, Stream, Uploader};
 use crate::primitives::{Rows, for_each, for_each_source};
@@ -39,31 +39,33 @@ pub(super) fn upload_text(
     Ok(views)
 }
 
-/// The bytes go as they are, with the end of each string, and the device makes the views.
+/// The bytes go as they are, with the end of each string, and the device makes the views. An end
+/// goes as its distance from where strings of the mean length would end, which packs well.
 fn upload_with_offsets<O: OffsetSizeTrait>(
     stream: &Stream,
     arrays: &[ArrayRef],
     rows: usize,
 ) -> Result<(Buffer, Option<Buffer>)> {
     let arrays: Vec<ArrayData> = arrays.iter().map(|array| array.to_data()).collect();
-    let mut packer = Packer::new(stream, rows, arrays.len(), size_of::<u64>())?;
-    let (mut ends, mut texts, mut bytes) = (Vec::new(), Vec::new(), 0);
-    let mut longest = O::default();
-    for array in arrays.iter().filter(|array| !array.is_empty()) {
+    let arrays = arrays.iter().filter(|array| !array.is_empty());
+    let arrays = Vec::from_iter(arrays.map(|array| {
         let offsets = &array.buffer::<O>(0)[..=array.len()];
-        let (first, later) = (offsets[0].as_usize(), &offsets[1..]);
-        let lengths = later.iter().zip(offsets).map(|(end, start)| *end - *start);
-        longest = lengths.fold(longest, O::max);
-        ends.clear();
-        ends.extend(
-            later
-                .iter()
-                .map(|end| bytes + (end.as_usize() - first) as u64),
+        let text = offsets[0].as_usize()..offsets[array.len()].as_usize();
+        (offsets, &array.buffers()[1][text])
+    }));
+    let bytes: usize = arrays.iter().map(|(_, text)| text.len()).sum();
+    let mean_length = ((bytes + rows / 2) / rows.max(1)) as u64;
+    let mut packer = Packer::new(stream, rows, arrays.len(), size_of::<u64>())?;
+    let (mut ends, mut longest) = (Vec::new(), O::default());
+    for (offsets, _) in &arrays {
+        let before = ends.last().copied().unwrap_or(0);
+        ends.resize(offsets.len() - 1, 0);
+        let own = vectorised(
+            #[inline(always)]
+            || fill_ends(&mut ends, offsets, before, mean_length),
         );
+        longest = longest.max(own);
         packer.write(bytemuck::cast_slice(&ends))?;
-        let text = &array.buffers()[1][first..offsets[array.len()].as_usize()];
-        bytes += text.len() as u64;
-        texts.push(text);
     }
     if longest.as_usize() > i32::MAX as usize {
         return exec_err!(
@@ -71,14 +73,28 @@ fn upload_with_offsets<O: OffsetSizeTrait>(
         );
     }
     let ends = packer.finish()?;
-    let mut heap = Uploader::new(stream, bytes as usize)?;
-    texts.into_iter().try_for_each(|text| heap.write(text))?;
+    let mut heap = Uploader::new(stream, bytes)?;
+    arrays.iter().try_for_each(|(_, text)| heap.write(text))?;
     let (heap, views) = (heap.finish()?, stream.allocate(rows * Kind::Text.bytes())?);
+    let fields = vec![ends.address(), mean_length, heap.address(), views.address()];
     // SAFETY: these are the fields of `ViewsOfEnds`. Each row has an end in the heap, and a view.
-    let input = unsafe { Rows::new(vec![ends.address(), heap.address(), views.address()], rows) };
+    let input = unsafe { Rows::new(fields, rows) };
     for_each(stream, &heap_code("ViewsOfEnds"), &input)?;
     let has_long = longest.as_usize() > MAX_INLINE_VIEW_LEN as usize;
     Ok((views, has_long.then_some(heap)))
+}
+
+/// Writes the `ends` of strings that follow one with the end `before`, and gives their greatest
+/// length.
+#[inline(always)]
+fn fill_ends<O: OffsetSizeTrait>(ends: &mut [u64], offsets: &[O], before: u64, mean: u64) -> O {
+    let mut origin = (offsets[0].as_usize() as u64).wrapping_sub(before);
+    for (end, offset) in ends.iter_mut().zip(&offsets[1..]) {
+        origin = origin.wrapping_add(mean);
+        *end = (offset.as_usize() as u64).wrapping_sub(origin);
+    }
+    let spans = offsets[1..].iter().zip(offsets);
+    spans.fold(O::default(), |most, (end, start)| most.max(*end - *start))
 }
 
 fn as_views(array: &ArrayRef) -> Result<BinaryViewArray> {
