@@ -16,6 +16,9 @@ trials![
     a_small_k_uses_the_queue,
     a_large_k_sorts,
     top_k_of_the_worst_order_and_of_ties,
+    rows_past_the_cutoff_stay_on_the_host,
+    a_row_past_the_cutoff_still_fails,
+    text_uploads_little_beside_its_bytes,
 ];
 
 const ROWS: usize = 200_000;
@@ -145,6 +148,65 @@ async fn top_k_of_the_worst_order_and_of_ties() -> Result {
         let session = session(&table).await?;
         check(&session, &top(100), &["strategy_priority_queue"]).await?;
         check(&session, &top(20_000), &["strategy_sort"]).await?;
+    }
+    Ok(())
+}
+
+async fn rows_past_the_cutoff_stay_on_the_host() -> Result {
+    // The best rows, their ties and the nulls all come long after the first cutoff.
+    let keys = "CREATE TABLE u AS SELECT v, n, CAST(n AS VARCHAR) AS s, \
+        CASE WHEN n < 3 THEN -0.0 WHEN n < 6 THEN 0.0 WHEN n > 4996 THEN 'NaN'::DOUBLE ELSE n END AS f \
+        FROM (SELECT v, nullif(v % 5000, 77) AS n FROM t)";
+    let session = session(&table(2 * ROWS, 1)).await?;
+    session.run(keys).await?;
+    for key in ["n", "s", "f"] {
+        for order in ["ASC", "DESC NULLS LAST", "ASC NULLS FIRST", "DESC"] {
+            for k in [3, 150] {
+                let sql = format!("SELECT * FROM u ORDER BY {key} {order}, v LIMIT {k}");
+                let run = session.same_by(Route::Streamed, &sql).await?;
+                // A null is no cutoff.
+                if k == 150 || !["ASC NULLS FIRST", "DESC"].contains(&order) {
+                    assert!(run.metric("bytes_to_device") < 4 * ROWS, "{sql}\n{run}");
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn a_row_past_the_cutoff_still_fails() -> Result {
+    let session = session("CREATE TABLE t AS SELECT value AS v FROM range(100000)").await?;
+    for sql in [
+        "SELECT v FROM t WHERE 1 / (v - 99000) < 5 ORDER BY v LIMIT 3",
+        "SELECT v FROM t ORDER BY v, 1 / (v - 99000) LIMIT 3",
+    ] {
+        assert!(
+            session.error(sql).await?.contains("Divide by zero"),
+            "{sql}"
+        );
+    }
+    Ok(())
+}
+
+async fn text_uploads_little_beside_its_bytes() -> Result {
+    let text = |length| {
+        format!(
+            "CREATE OR REPLACE TABLE t AS SELECT \
+             arrow_cast(lpad(CAST(value % 50 AS VARCHAR), {length}, 'x'), 'Utf8') AS k FROM range({ROWS})"
+        )
+    };
+    // The mean length is exact, rounded down, rounded up, and far from most.
+    for (length, bytes_a_row) in [
+        ("5", 5.1),
+        ("5 + value % 4 / 3", 7.4),
+        ("6 - value % 4 / 3", 7.9),
+        ("value / 150000 * 40", 14.1),
+    ] {
+        let session = session(&text(length)).await?;
+        let sql = "SELECT k, count(*) FROM t GROUP BY k";
+        let run = session.same_by(Route::Streamed, sql).await?;
+        let bytes = run.metric("bytes_to_device") as f64;
+        assert!(bytes < bytes_a_row * ROWS as f64, "{length}\n{run}");
     }
     Ok(())
 }

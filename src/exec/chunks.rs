@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::DataType::{BinaryView, Utf8View};
 use datafusion::common::Result;
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
@@ -23,6 +24,7 @@ const GROWTH: usize = 8;
 const ROOM_SHARE: usize = 32;
 /// An upload holds a column packed and unpacked, and the ends of strings beside their views.
 const UPLOAD_COPIES: usize = 2;
+const SAMPLE_ROWS: usize = 64;
 
 /// One partition of `plan`, which starts when it is first polled.
 pub(crate) fn execute(plan: &Plan, partition: usize, context: &Arc<TaskContext>) -> Batches {
@@ -184,8 +186,15 @@ impl Chunks {
     fn sizes(&self, batch: &RecordBatch) -> (usize, usize) {
         let (mut uploaded, mut all) = (0, 0);
         for (index, column) in batch.columns().iter().enumerate() {
-            let bytes = upload_bytes(column);
-            uploaded += bytes * usize::from(self.columns.contains(&index));
+            let is_uploaded = self.columns.contains(&index);
+            let bytes = match column.data_type() {
+                // Measuring all the views would take longer than the query does with them.
+                Utf8View | BinaryView if !is_uploaded && column.len() > SAMPLE_ROWS => {
+                    upload_bytes(&column.slice(0, SAMPLE_ROWS)) * column.len() / SAMPLE_ROWS
+                }
+                _ => upload_bytes(column),
+            };
+            uploaded += bytes * usize::from(is_uploaded);
             all += if bytes > 0 {
                 bytes
             } else {

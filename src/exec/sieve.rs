@@ -15,11 +15,11 @@ use crate::codegen::{Expr, Step};
 use crate::column::Kind;
 
 /// A sieve pays if it reads at most one in so many of the bytes, and passes one in so many rows.
-const ONE_IN: usize = 5;
+pub(super) const ONE_IN: usize = 5;
 /// After a batch on which it did not pay, it lets so many by.
 const RESTING_BATCHES: usize = 63;
 /// On fewer rows, its fixed costs outweigh what it saves.
-const LEAST_ROWS: usize = 1024;
+pub(super) const LEAST_ROWS: usize = 1024;
 
 /// The cheap terms of a fused filter. The kernel still applies the whole filter.
 #[derive(Clone)]

@@ -4,6 +4,7 @@
 //! to keep, and the host takes those from its batches, so they may have columns of any type.
 
 mod bound;
+mod cutoff;
 mod on_host;
 
 use std::collections::BTreeSet;
@@ -19,10 +20,11 @@ use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, stream};
 
 use self::bound::Bound;
+use self::cutoff::Cutoff;
 use super::node::{Operator, list};
 use super::output::{Outlet, Output};
 use super::task::Task;
-use super::worker::{SLACK, unless_full};
+use super::worker::{SLACK, blocking, unless_full};
 use super::{Batches, Chunks, Job, Yield, in_parallel};
 use crate::codegen::{Entries, Expr, Given, Input, Lowered, Ranking, RankingSpec, Step, resolve};
 use crate::column::{DeviceBatch, download, upload, upload_bytes};
@@ -264,8 +266,10 @@ impl TopK {
         inputs: Vec<Batches>,
     ) -> Result<Vec<Batches>> {
         let (worker, partitions) = (task.measuring_worker().await?, inputs.len());
-        let best_of =
-            |(index, input)| Arc::clone(&self).best_of(task.clone(), index, (input, partitions));
+        let cutoff = Cutoff::new(&self.spec.ranking, &self.input).map(Arc::new);
+        let best_of = |(index, input)| {
+            Arc::clone(&self).best_of(task.clone(), index, (input, partitions), cutoff.clone())
+        };
         let (mut each, mut held, mut unranked) = (Vec::new(), Vec::new(), Vec::new());
         for ranked in in_parallel(inputs.into_iter().enumerate().map(best_of)).await? {
             match ranked {
@@ -321,6 +325,7 @@ impl TopK {
         task: Task,
         index: usize,
         input: (Batches, usize),
+        cutoff: Option<Arc<Cutoff>>,
     ) -> Result<Ranked> {
         let (worker, context) = (task.worker(index).await?, &task.outlet.context);
         let mut chunks =
@@ -332,7 +337,14 @@ impl TopK {
         }
         let memory = MemoryConsumer::new(Self::NAME).register(context.memory_pool());
         let mut kept = Kept::default();
-        while let Some(chunk) = chunks.next(least_rows).await? {
+        while let Some(mut chunk) = chunks.next(least_rows).await? {
+            if let Some(cutoff) = cutoff.clone() {
+                let batches = std::mem::take(&mut chunk.batches);
+                chunk.batches = blocking(move || cutoff.apply(batches)).await?;
+                if chunk.batches.is_empty() {
+                    continue;
+                }
+            }
             let (this, wish) = (Arc::clone(&self), chunk.wish + self.wish_for(&kept.rows));
             let rows = Arc::new(Vec::from_iter(kept.rows.into_iter().chain(chunk.batches)));
             let ranked = Arc::clone(&rows);
@@ -347,7 +359,7 @@ impl TopK {
             };
             kept = best;
             least_rows = 2 * kept.len();
-            self.publish(&kept)?;
+            self.publish(&kept, cutoff.as_deref())?;
         }
         Ok(Ranked::All(kept, memory))
     }
@@ -408,15 +420,23 @@ impl TopK {
         )?)
     }
 
-    fn publish(&self, kept: &Kept) -> Result<()> {
-        let (Some(bound), Some(rows), true) = (
-            &self.bound,
-            kept.rows.last(),
-            kept.len() == self.spec.ranking.k,
-        ) else {
+    /// Tells the cutoff and the scans of the k-th row, if there is one.
+    fn publish(&self, kept: &Kept, cutoff: Option<&Cutoff>) -> Result<()> {
+        let Some(rows) = kept
+            .rows
+            .last()
+            .filter(|_| kept.len() == self.spec.ranking.k)
+        else {
             return Ok(());
         };
-        let last = self.project(&rows.slice(rows.num_rows() - 1, 1))?;
+        let last = rows.slice(rows.num_rows() - 1, 1);
+        if let Some(cutoff) = cutoff {
+            cutoff.tighten(&last)?;
+        }
+        let Some(bound) = &self.bound else {
+            return Ok(());
+        };
+        let last = self.project(&last)?;
         let keys = self.spec.ranking.order.iter().map(|key| {
             let value = resolve(&self.input.hoisted, &key.expr, None)
                 .evaluate(&last)?
