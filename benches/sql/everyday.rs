@@ -6,7 +6,7 @@ use clap::ValueEnum;
 use datafusion::common::Result;
 
 use crate::workload::{TPCH_SCALE_FACTOR, Workload, own_files};
-use crate::{Options, Route, first_use, tpch_queries};
+use crate::{Options, Route, Tally, first_use, tpch_queries};
 
 const SMALL_ROWS: f64 = 1e3;
 const MICRO_ROWS: f64 = 1e8;
@@ -29,46 +29,55 @@ pub enum Situation {
     Spill,
     /// All 22 TPC-H queries at scale factor 10.
     Tpch,
+    /// The same, from Parquet files.
+    TpchParquet,
 }
 
-/// Returns the number of failures.
-pub async fn measure(options: &Options, mut situations: &[Situation]) -> usize {
+pub async fn measure(options: &Options, mut situations: &[Situation], tally: &mut Tally) {
     if situations.is_empty() {
         situations = Situation::value_variants();
     }
     let mut options = options.clone();
     options.paths.retain(|&route| route != Route::Streamed);
-    let mut failures = 0;
     for situation in situations {
         let (start, options) = (Instant::now(), options.clone());
         let outcome = match situation {
-            Situation::Small => small(options).await,
-            Situation::Pruned => pruned(options).await,
-            Situation::FirstUse => first_use::measure(&options).map(|()| 0),
-            Situation::Billion => billion(options).await,
-            Situation::Spill => spill(options).await,
-            Situation::Tpch => tpch(options).await,
+            Situation::Small => small(options, tally).await,
+            Situation::Pruned => pruned(options, tally).await,
+            Situation::FirstUse => first_use::measure(&options),
+            Situation::Billion => billion(options, tally).await,
+            Situation::Spill => spill(options, tally).await,
+            Situation::Tpch => tpch(options, tally).await,
+            Situation::TpchParquet => {
+                tpch(
+                    Options {
+                        parquet: true,
+                        ..options
+                    },
+                    tally,
+                )
+                .await
+            }
         };
-        failures += outcome.unwrap_or_else(|error| {
+        if let Err(error) = outcome {
             eprintln!("{situation:?} FAILED: {error}");
-            1
-        });
+            tally.failures += 1;
+        }
         eprintln!("{situation:?} took {:.1?}", start.elapsed());
     }
-    failures
 }
 
-async fn small(mut options: Options) -> Result<usize> {
+async fn small(mut options: Options, tally: &mut Tally) -> Result<()> {
     let mut workload = Workload::read(&own_files()[0])?;
     for case in &mut workload.cases {
         case.name.insert_str(0, "small_");
     }
     options.scale = SMALL_ROWS / MICRO_ROWS;
     (options.runs, options.stock_runs) = (options.runs.max(SMALL_RUNS), None);
-    options.measure(workload).await
+    options.measure(workload, tally).await
 }
 
-async fn pruned(mut options: Options) -> Result<usize> {
+async fn pruned(mut options: Options, tally: &mut Tally) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let location = folder.path().display().to_string().replace('\'', "''");
     let rows_a_file = ((SORTED_ROWS * options.scale) as u64 / SORTED_FILES).max(100);
@@ -92,13 +101,12 @@ async fn pruned(mut options: Options) -> Result<usize> {
          /*whole_join*/ SELECT family, sum(v) FROM events JOIN kinds USING (k) GROUP BY family;"
     );
     options.parquet = false;
-    options.measure(Workload::parse(&text)).await
+    options.measure(Workload::parse(&text), tally).await
 }
 
-async fn billion(mut options: Options) -> Result<usize> {
+async fn billion(mut options: Options, tally: &mut Tally) -> Result<()> {
     options.paths.retain(|&route| route != Route::Auto);
     options.stock_runs = Some(0);
-    let mut failures = 0;
     for (size, rows) in [("rows_100m", 100_000_000), ("rows_1b", 1_000_000_000)] {
         let text = format!(
             "CREATE TABLE {size} AS SELECT CAST(random() * 1000 AS BIGINT) * 79190000171 AS k,
@@ -107,14 +115,13 @@ async fn billion(mut options: Options) -> Result<usize> {
              /*{size}_group_1k*/ SELECT k, sum(v) FROM {size} GROUP BY k;
              /*{size}_top_10*/ SELECT v, k FROM {size} ORDER BY v, k LIMIT 10;"
         );
-        failures += options.measure(Workload::parse(&text)).await?;
+        options.measure(Workload::parse(&text), tally).await?;
     }
-    Ok(failures)
+    Ok(())
 }
 
-async fn spill(mut options: Options) -> Result<usize> {
+async fn spill(mut options: Options, tally: &mut Tally) -> Result<()> {
     options.paths.retain(|&route| route != Route::Pinned);
-    let mut failures = 0;
     // A group takes 16 bytes.
     for (millions, limit_mb) in [(10, 40), (50, 200), (50, 64)] {
         let groups = ((millions * 1_000_000) as f64 * options.scale) as u64;
@@ -129,13 +136,13 @@ async fn spill(mut options: Options) -> Result<usize> {
         options
             .settings
             .push(format!("cuda.memory_limit={limit_kib:.0}K"));
-        failures += options.measure(Workload::parse(&text)).await?;
+        options.measure(Workload::parse(&text), tally).await?;
     }
-    Ok(failures)
+    Ok(())
 }
 
-async fn tpch(mut options: Options) -> Result<usize> {
+async fn tpch(mut options: Options, tally: &mut Tally) -> Result<()> {
     options.runs = options.tpch_runs;
     let workload = tpch_queries::workload(TPCH_SCALE_FACTOR * options.scale);
-    options.measure(workload).await
+    options.measure(workload, tally).await
 }

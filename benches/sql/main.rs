@@ -3,6 +3,7 @@
 mod checksum;
 mod everyday;
 mod first_use;
+mod paths;
 mod plan;
 mod timing;
 mod tpch;
@@ -12,21 +13,20 @@ mod workload;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use clap::{Parser, ValueEnum};
+use clap::Parser;
 use datafusion::arrow::array::{Array, AsArray, RecordBatch};
-use datafusion::arrow::datatypes::SchemaRef;
+
+use datafusion::common::config::TableParquetOptions;
 use datafusion::common::{Result, exec_err};
-use datafusion::physical_plan::display::DisplayableExecutionPlan;
+
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_cuda::{CudaExt, CudaSessionExt};
 
-use checksum::Checksum;
-use timing::{Run, median_ms, ms_since, set_mode};
-use workload::{Case, Workload};
-
-const MOST_WARM_UP: Duration = Duration::from_secs(30);
+use paths::{Route, Tally};
+use timing::{ms_since, set_mode};
+use workload::Workload;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -40,13 +40,14 @@ struct Options {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "stock,streamed,auto,pinned"
+        default_value = "stock,off,streamed,auto,pinned"
     )]
     paths: Vec<Route>,
     /// The timed runs of each case, after one that is checked.
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
-    /// The timed runs of stock DataFusion, if not as many. With 0, the checked run's time is given.
+    /// The timed runs of stock DataFusion and of mode `off`, if not as many. With 0, stock's time is
+    /// that of the checked run.
     #[arg(long)]
     stock_runs: Option<u32>,
     /// Multiplies the size of the tables.
@@ -55,7 +56,7 @@ struct Options {
     /// DataFusion's target partitions; one a core by default.
     #[arg(long)]
     partitions: Option<usize>,
-    /// Writes the tables to Parquet files in a temporary folder, and reads them from there.
+    /// Writes the tables to Snappy Parquet files in a temporary folder, and reads them from there.
     #[arg(long)]
     parquet: bool,
     /// A setting for the device's session, such as `cuda.memory_limit=8G`.
@@ -65,7 +66,7 @@ struct Options {
     #[arg(long, value_delimiter = ',', num_args = 0..)]
     everyday: Option<Vec<everyday::Situation>>,
     /// The timed runs of each TPC-H query under `--everyday`.
-    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     tpch_runs: u32,
     /// Makes this one of the fresh processes that time a first use.
     #[arg(long, hide = true)]
@@ -76,24 +77,6 @@ struct Options {
     /// Passed by `cargo bench`.
     #[arg(long, hide = true)]
     bench: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum Route {
-    /// DataFusion without the plugin.
-    Stock,
-    /// Mode `always`, on host data.
-    Streamed,
-    /// Mode `auto`, on host data.
-    Auto,
-    /// Mode `auto`, on pinned tables.
-    Pinned,
-}
-
-impl Route {
-    fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
 }
 
 #[tokio::main]
@@ -122,17 +105,19 @@ impl Options {
             self.scale
         );
         println!("case,path,median_ms");
-        let failures = match &self.everyday {
-            Some(situations) => everyday::measure(self, situations).await,
-            None => self.measure_files().await?,
-        };
+        let mut tally = Tally::default();
+        match &self.everyday {
+            Some(situations) => everyday::measure(self, situations, &mut tally).await,
+            None => self.measure_files(&mut tally).await?,
+        }
+        tally.report_noise();
         eprintln!(
             "page-locked memory held: {} bytes",
             device.page_locked_bytes()
         );
-        match failures {
+        match tally.failures {
             0 => Ok(()),
-            _ => exec_err!("{failures} runs failed, and have no time"),
+            failures => exec_err!("{failures} runs failed, and have no time"),
         }
     }
 
@@ -144,8 +129,8 @@ impl Options {
         filters.clone().count() == 0 || filters.into_iter().any(|filter| case.contains(filter))
     }
 
-    /// Times the workload files and the upload, and returns the number of failures.
-    async fn measure_files(&self) -> Result<usize> {
+    /// Times the workload files and the upload.
+    async fn measure_files(&self, tally: &mut Tally) -> Result<()> {
         let files = self
             .files_and_filters
             .iter()
@@ -162,14 +147,13 @@ impl Options {
         if !wants_upload && !cases.any(|case| self.wants(&case.name)) {
             return exec_err!("no case has such a name");
         }
-        let mut failures = 0;
         for workload in workloads {
-            failures += self.measure(workload).await?;
+            self.measure(workload, tally).await?;
         }
         if wants_upload {
             upload::measure(self.scale, self.runs).await?;
         }
-        Ok(failures)
+        Ok(())
     }
 
     fn config(&self) -> SessionConfig {
@@ -191,11 +175,10 @@ impl Options {
         Ok(ctx)
     }
 
-    /// Times one workload, and returns the number of failures.
-    async fn measure(&self, mut workload: Workload) -> Result<usize> {
+    async fn measure(&self, mut workload: Workload, tally: &mut Tally) -> Result<()> {
         workload.cases.retain(|case| self.wants(&case.name));
         if workload.cases.is_empty() {
-            return Ok(0);
+            return Ok(());
         }
         let stock = SessionContext::new_with_config(self.config());
         let tables = workload.load(&stock, self.scale).await?;
@@ -209,91 +192,24 @@ impl Options {
             }
         }
 
-        let mut answers = Vec::new();
-        for Case { name, sql } in &workload.cases {
-            let run = Run::new(&stock, sql).await?;
-            answers.push((run.plan.schema(), run.checksum()?));
-            let first_ms = run.ms;
-            drop(run);
-            if self.paths.contains(&Route::Stock) {
-                let ms = match self.stock_runs.unwrap_or(self.runs) {
-                    0 => first_ms,
-                    runs => median_ms(&stock, sql, runs).await?.0,
-                };
-                println!("{name},stock,{ms:.3}");
-            }
-        }
-
-        let mut failures = 0;
-        for &route in self.paths.iter().filter(|&&route| route != Route::Stock) {
-            let ctx = self.with_plugin(&stock).await?;
+        let mut sessions = Vec::new();
+        for &route in &self.paths {
+            let ctx = match route {
+                Route::Stock => stock.clone(),
+                _ => self.with_plugin(&stock).await?,
+            };
             match route {
+                Route::Off => set_mode(&ctx, "off").await?,
                 Route::Streamed => set_mode(&ctx, "always").await?,
                 Route::Pinned => pin(&ctx, &tables, &sizes).await?,
                 Route::Stock | Route::Auto => {}
             }
-            for (case, (schema, answer)) in workload.cases.iter().zip(&answers) {
-                let label = format!("{},{}", case.name, route.name());
-                match self
-                    .time(&ctx, &label, &case.sql, route, (schema, answer))
-                    .await
-                {
-                    Ok(ms) => println!("{label},{ms:.3}"),
-                    Err(error) => {
-                        eprintln!("{label} FAILED: {error}");
-                        failures += 1;
-                    }
-                }
-            }
+            sessions.push((route, ctx));
         }
-        Ok(failures)
-    }
-
-    async fn time(
-        &self,
-        ctx: &SessionContext,
-        label: &str,
-        sql: &str,
-        route: Route,
-        (schema, answer): (&SchemaRef, &Checksum),
-    ) -> Result<f64> {
-        let check = |run: &Run| {
-            if run.plan.schema() != *schema || !run.checksum()?.matches(answer) {
-                return exec_err!("the answer is not stock DataFusion's");
-            }
-            Ok(())
-        };
-        let launches = |run: &Run| plan::metric(&run.plan, "kernel_launches");
-        let first = Run::new(ctx, sql).await?;
-        check(&first)?;
-        let (first_ms, began_on_device) = (first.ms, launches(&first) > 0);
-        // In `auto`, stock runs while the device warms up. `--everyday first-use` times that.
-        let (mut warming, start) = (
-            plan::metric(&first.plan, "strategy_stock") > 0,
-            Instant::now(),
-        );
-        drop(first);
-        while warming && start.elapsed() < MOST_WARM_UP {
-            warming = plan::metric(&Run::new(ctx, sql).await?.plan, "strategy_stock") > 0;
+        for case in &workload.cases {
+            paths::measure(self, case, &stock, &sessions, tally).await?;
         }
-        let (ms, last) = median_ms(ctx, sql, self.runs).await?;
-        let on_device = launches(&last) > 0;
-        if route == Route::Streamed && !on_device {
-            return exec_err!("no kernel ran");
-        }
-        if on_device && !began_on_device {
-            check(&last)?;
-        }
-        let place = if on_device { "device" } else { "CPU" };
-        eprintln!(
-            "{label}: on the {place}; the first run took {first_ms:.1} ms; planning takes {:.2} ms",
-            last.planning_ms
-        );
-        if self.analyze {
-            let plan = DisplayableExecutionPlan::with_metrics(last.plan.as_ref());
-            eprintln!("{}", plan.indent(false));
-        }
-        Ok(ms)
+        Ok(())
     }
 }
 
@@ -323,7 +239,10 @@ fn arrow_bytes(batch: &RecordBatch) -> Result<usize> {
 async fn move_to_parquet(ctx: &SessionContext, table: &str, folder: &Path) -> Result<()> {
     let path = format!("{}/{table}/", folder.display());
     let rows = ctx.table(table).await?;
-    rows.write_parquet(&path, Default::default(), None).await?;
+    let mut format = TableParquetOptions::default();
+    format.global.compression = Some("snappy".into());
+    rows.write_parquet(&path, Default::default(), Some(format))
+        .await?;
     ctx.deregister_table(table)?;
     ctx.register_parquet(table, &path, Default::default()).await
 }
