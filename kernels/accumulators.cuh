@@ -10,7 +10,7 @@ template <int N>
 struct Add {
   static INLINE void combine(u64* into, const u64* from) {
     u64 carry = 0;
-#pragma unroll
+#pragma unroll(unrolled(N))
     for (int i = 0; i < N; i++) {
       const u64 part = from[i] + carry;
       into[i] += part;
@@ -87,7 +87,7 @@ struct MaxTuple {
     if (version) {
       u64 held[N];
       into.fence();
-#pragma unroll
+#pragma unroll(unrolled(N))
       for (int i = 0; i < N; i++) held[i] = (into + (i + 1)).load();
       into.fence();
       if (into.load() != version) return false;
@@ -95,7 +95,7 @@ struct MaxTuple {
     }
     if (into.compare_exchange(version, version + 1) != version) return false;
     into.fence();
-#pragma unroll
+#pragma unroll(unrolled(N))
     for (int i = 0; i < N; i++) (into + (i + 1)).store(tuple[i]);
     into.fence();
     into.store(version + 2);
@@ -105,28 +105,47 @@ struct MaxTuple {
 
 // The count, means and co-moments of D variables. Sums are taken about an origin, the first value
 // to arrive, so a mean far larger than the spread loses no digits.
-template <int D>
+//
+// Those sums can be greater than the co-moment by a factor of the count. So for values that may be
+// VAST, each sum of products has a second word, which takes the large terms scaled down.
+template <int D, bool VAST>
 struct Moments {
   // After the count come the origins, the sums of distances, and the sums of their products.
   static constexpr int ORIGINS = 1, SUMS = 1 + D, PRODUCTS = 1 + 2 * D;
-  static constexpr int WORDS = PRODUCTS + 2 * D - 1;
+  static constexpr int LARGE_PRODUCTS = PRODUCTS + 2 * D - 1;
+  // Distances are summed in UNITs. A product of at least LARGE has both its factors times SHRINK.
+  static constexpr f64 UNIT = VAST ? 0x1p40 : 1, LARGE = 0x1p900, SHRINK = 0x1p-560;
 
-  // An origin's word is never 0.
-  static INLINE u64 origin_word(f64 x) {
-    return x == x ? ~bit_cast<u64>(x) : ~0x7ff8000000000000ull;
-  }
+  static INLINE bool is_finite(f64 x) { return x - x == 0; }
+
+  // A value's words. One that is not finite is a distance from 0. An origin's word is never 0.
+  static INLINE u64 origin_word(f64 x) { return ~bit_cast<u64>(is_finite(x) ? x : 0.0); }
+  static INLINE u64 sum_word(f64 x) { return is_finite(x) ? 0 : bit_cast<u64>(x); }
+
   static INLINE f64 origin(u64 word) { return bit_cast<f64>(~word); }
-  static INLINE f64 sum(const u64* words, int i) { return bit_cast<f64>(words[SUMS + i]); }
+  static INLINE f64 at(const u64* words, int word) { return bit_cast<f64>(words[word]); }
 
   static INLINE f64 mean(const u64* words, int i) {
-    return words[0] ? origin(words[ORIGINS + i]) + sum(words, i) / (f64)words[0] : 0;
+    if (!words[0]) return 0;
+    const f64 first = origin(words[ORIGINS + i]), distance = at(words, SUMS + i) / (f64)words[0];
+    const f64 mean = first + distance * UNIT;
+    return is_finite(mean) ? mean : (first / UNIT + distance) * UNIT;
   }
 
   // The sum of the products of variable i's and variable j's distances from their means.
   static INLINE f64 comoment(const u64* words, int i, int j) {
     if (!words[0]) return 0;
-    const f64 products = bit_cast<f64>(words[PRODUCTS + i + j]);
-    const f64 result = products - sum(words, i) * sum(words, j) / (f64)words[0];
+    const f64 a = at(words, SUMS + i), b = at(words, SUMS + j), count = (f64)words[0];
+    if (!is_finite(a) || !is_finite(b)) return bit_cast<f64>(0x7ff8000000000000ull);
+    const f64 products = at(words, PRODUCTS + i + j);
+    f64 result = products - (a * UNIT) * (b * UNIT) / count;
+    if constexpr (VAST) {
+      const f64 large = at(words, LARGE_PRODUCTS + i + j), unit = UNIT * SHRINK;
+      if (large != 0 || !is_finite(result)) {
+        result = (products * SHRINK * SHRINK + large - (a * unit) * (b * unit) / count) / SHRINK;
+        result /= SHRINK;
+      }
+    }
     return i == j && result < 0 ? 0 : result;
   }
 
@@ -137,12 +156,21 @@ struct Moments {
     f64 by[D];
 #pragma unroll
     for (int i = 0; i < D; i++) {
-      by[i] = origin(from[ORIGINS + i]) - origin(origins[i]);
-      add(SUMS + i, sum(from, i) + count * by[i]);
+      by[i] = origin(from[ORIGINS + i]) / UNIT - origin(origins[i]) / UNIT;
+      add(SUMS + i, at(from, SUMS + i) + count * by[i]);
 #pragma unroll
       for (int j = 0; j <= i; j++) {
-        const f64 change = by[i] * sum(from, j) + by[j] * sum(from, i) + count * by[i] * by[j];
-        add(PRODUCTS + i + j, bit_cast<f64>(from[PRODUCTS + i + j]) + change);
+        auto change = [&](f64 unit) {
+          const f64 x = by[i] * unit, y = by[j] * unit;
+          return x * (at(from, SUMS + j) * unit) + y * (at(from, SUMS + i) * unit) + count * x * y;
+        };
+        const f64 products = at(from, PRODUCTS + i + j), amount = products + change(UNIT);
+        const bool is_large = VAST && !(-LARGE < amount && amount < LARGE);
+        add(PRODUCTS + i + j, is_large ? 0 : amount);
+        if constexpr (VAST) {
+          const f64 shrunk = is_large ? products * SHRINK * SHRINK + change(UNIT * SHRINK) : 0;
+          add(LARGE_PRODUCTS + i + j, at(from, LARGE_PRODUCTS + i + j) + shrunk);
+        }
       }
     }
   }
@@ -152,9 +180,8 @@ struct Moments {
 #pragma unroll
     for (int i = ORIGINS; i < SUMS; i++) into[i] = into[0] ? into[i] : from[i];
     into[0] += from[0];
-    shift(from, into + ORIGINS, [&](int word, f64 amount) {
-      into[word] = bit_cast<u64>(bit_cast<f64>(into[word]) + amount);
-    });
+    shift(from, into + ORIGINS,
+          [&](int word, f64 amount) { into[word] = bit_cast<u64>(at(into, word) + amount); });
   }
 
   template <class Cell>

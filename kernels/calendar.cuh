@@ -28,7 +28,7 @@ INLINE i32 first_day_of(u32 month) {
 }
 
 // The same day of another month, or its last day if that month is too short.
-INLINE i32 add_months(u32 day, u32 months) {
+BULKY i32 add_months(u32 day, u32 months) {
   const u32 from = month_of(day), first = first_day_of(from + months);
   return first + lesser(day - first_day_of(from), first_day_of(from + months + 1) - first - 1);
 }
@@ -54,9 +54,9 @@ struct Zone {
     return periods + last_place(count, [=](u32 i) { return periods[i].start <= utc; });
   }
 
-  INLINE i32 offset_at(i64 utc) const { return period_at(utc)->offset; }
+  BULKY i32 offset_at(i64 utc) const { return period_at(utc)->offset; }
 
-  INLINE Offsets offsets_of(i64 local) const {
+  BULKY Offsets offsets_of(i64 local) const {
     // No offset is as much as a day, so only these two periods can hold the time.
     const Period* period = period_at((u64)local - 86400);
     const Period before = period[0], after = period[1];
@@ -68,7 +68,7 @@ struct Zone {
 
   // The offset for `local`, the start of a span that holds a time whose offset is `known`. A start
   // that clocks skipped takes the offset of three hours before.
-  INLINE Offsets offset_of_start(i64 local, i32 known) const {
+  BULKY Offsets offset_of_start(i64 local, i32 known) const {
     const Offsets offsets = offsets_of(local);
     if (offsets.count == 0) return offsets_of((u64)local - 3 * 3600);
     const i32 offset = offsets.earlier == known ? known : offsets.later;

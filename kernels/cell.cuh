@@ -35,7 +35,7 @@ struct GlobalCell {
   template <int N>
   INLINE void add_wide(const u64* value) const {
     bool carry = false;
-#pragma unroll
+#pragma unroll(unrolled(N))
     for (int i = 0; i < N; i++) carry = add_limb(word + i, value[i], carry);
   }
 
@@ -77,7 +77,7 @@ struct SharedCell {
   template <int N>
   INLINE void add_wide(const u64* value) const {
     bool carry = false;
-#pragma unroll
+#pragma unroll(unrolled(N))
     for (int i = 0; i < N; i++) {
       u32* halves = (u32*)(word + i * stride);
       carry = add_limb(halves, (u32)value[i], carry);

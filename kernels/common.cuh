@@ -28,6 +28,16 @@ typedef double f64;
 
 #define INLINE __device__ __forceinline__
 
+// Marks a large function. A long program calls it, as a copy at each use would compile for minutes.
+#ifdef LONG_PROGRAM
+#define BULKY __device__ __noinline__
+#else
+#define BULKY INLINE
+#endif
+
+// How far to unroll a loop over so many words. More than registers hold only cost compile time.
+constexpr int unrolled(int words) { return words < 1 || words > 128 ? 1 : words; }
+
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
 

@@ -20,7 +20,7 @@ INLINE u64 hash_key(const u64* key) {
 
 template <int WORDS, class Cell>
 INLINE void load_words(Cell cell, u64* words) {
-#pragma unroll
+#pragma unroll(unrolled(WORDS))
   for (int i = 0; i < WORDS; i++) words[i] = (cell + i).load();
 }
 
@@ -127,7 +127,7 @@ struct Table : Memory {
 
   INLINE void write(Word id, const u64* key) const {
     auto cell = this->key(id);
-#pragma unroll
+#pragma unroll(unrolled(Group::KEY_WORDS))
     for (int i = 0; i < Group::KEY_WORDS; i++) (cell + i).store(key[i]);
     this->clear_value(id);
     cell.fence();

@@ -21,17 +21,17 @@ __device__ __noinline__ inline bool wide_product_overflows(i128 a, i128 b) {
   return x * y > ((u128)1 << 127) - ((a < 0) == (b < 0));
 }
 
-INLINE bool product_overflows(i128 a, i128 b, i128) {
+BULKY bool product_overflows(i128 a, i128 b, i128) {
   return !(fits_a_word(a) & fits_a_word(b)) && wide_product_overflows(a, b);
 }
 
 // `a / b`, wrapped, or anything if `b` is 0.
 INLINE i32 quotient(i32 a, i32 b) { return b == 0 || b == -1 ? (i32)(0 - (u32)a) : a / b; }
-INLINE i64 quotient(i64 a, i64 b) { return b == 0 || b == -1 ? (i64)(0 - (u64)a) : a / b; }
+BULKY i64 quotient(i64 a, i64 b) { return b == 0 || b == -1 ? (i64)(0 - (u64)a) : a / b; }
 
 __device__ __noinline__ inline u128 wide_quotient(u128 a, u128 b) { return a / b; }
 
-INLINE i128 quotient(i128 a, i128 b) {
+BULKY i128 quotient(i128 a, i128 b) {
   const u128 x = magnitude(a), y = magnitude(b) | (b == 0);
   const u128 result = (x | y) >> 64 ? wide_quotient(x, y) : (u64)x / (u64)y;
   return (a < 0) == (b < 0) ? result : -result;
@@ -44,7 +44,7 @@ INLINE i64 quotient_by(i64 a, u64 multiplier, u32 shift) {
 }
 
 // The nearest double, with ties to even.
-INLINE f64 to_double(i128 x) {
+BULKY f64 to_double(i128 x) {
   if (fits_a_word(x)) return (f64)(i64)x;
   const u128 size = magnitude(x);
   // Keeps at least 62 bits, the last of which says whether any were dropped.
@@ -55,7 +55,7 @@ INLINE f64 to_double(i128 x) {
 }
 
 // A whole number that is smaller than 2^127 in size.
-INLINE i128 from_double(f64 x) {
+BULKY i128 from_double(f64 x) {
   const f64 size = fabs(x), high = floor(size * 0x1p-64);
   const i128 result = from_words((u64)(size - high * 0x1p64), (u64)high);
   return x < 0 ? -result : result;

@@ -16,11 +16,11 @@ struct Runs {
 
   INLINE u64& starts() { return words[WORDS]; }
   INLINE void set_value(const u64* value) {
-#pragma unroll
+#pragma unroll(unrolled(WORDS))
     for (int i = 0; i < WORDS; i++) words[i] = value[i];
   }
   INLINE void store_value(u64* value) const {
-#pragma unroll
+#pragma unroll(unrolled(WORDS))
     for (int i = 0; i < WORDS; i++) value[i] = words[i];
   }
   INLINE void add(bool start, const u64* value) {
@@ -83,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
     if (starts >> i & 1) {
       u64 run = runs.starts()++;
       if (run > 0) runs.store_value(output[run - 1].value());
-#pragma unroll
+#pragma unroll(unrolled(Group::KEY_WORDS))
       for (int word = 0; word < Group::KEY_WORDS; word++) {
         output[run].words[word] = entries[i].words[word];
       }

@@ -7,13 +7,6 @@
 #pragma once
 #include "integers.cuh"
 
-// A program with many sums would compile for minutes if each had its own copy of the code.
-#ifdef MANY_SUMS
-#define FOR_EACH_SUM __device__ __noinline__
-#else
-#define FOR_EACH_SUM INLINE
-#endif
-
 namespace sql {
 
 // One of the four words: a signed sum of digits, above a tag that is the bin's number over 4.
@@ -25,7 +18,7 @@ struct AddDigit {
   static constexpr u64 OVERFLOWED = 30, NOT_FINITE = 31;
 
   // What `x` gives to word `which`.
-  static FOR_EACH_SUM u64 of(f64 x, int which) {
+  static BULKY u64 of(f64 x, int which) {
     const u64 bits = bit_cast<u64>(x), fraction = bits & ((1ull << 52) - 1);
     const int exponent = bits >> 52 & 2047, negative = bits >> 63;
     if (exponent == 2047) return which == 2 * (fraction != 0) + negative ? NOT_FINITE : 0;
@@ -51,7 +44,7 @@ struct AddDigit {
   }
 
   template <class Cell>
-  static FOR_EACH_SUM void add(Cell into, u64 word) {
+  static BULKY void add(Cell into, u64 word) {
     if constexpr (Cell::ADDS_WHOLE_WORDS) {
       add_in_place(into, word);
     } else {

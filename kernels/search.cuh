@@ -17,13 +17,13 @@ INLINE u32 last_place(u32 count, Test holds) {
 }
 
 template <class T>
-INLINE bool is_listed(T value, u64 table, u32 count) {
+BULKY bool is_listed(T value, u64 table, u32 count) {
   const T* items = array<T>(table);
   return items[last_place(count, [=](u32 i) { return items[i] <= value; })] == value;
 }
 
 // In the table, the view of a long string holds its distance from the table's start.
-INLINE bool is_listed(Text value, u64 table, u32 count) {
+BULKY bool is_listed(Text value, u64 table, u32 count) {
   const auto item = [=](u32 i) {
     const Text text = array<Text>(table)[i];
     return Text{text.head, text.is_inline() ? text.tail : table + text.tail};

@@ -64,7 +64,7 @@ struct SharedMemory {
           load_words<VALUE_WORDS>(kept, into);
           load_words<VALUE_WORDS>(copy(i / half, i % half + half), from);
           Group::combine(into, from);
-#pragma unroll
+#pragma unroll(unrolled(VALUE_WORDS))
           for (int word = 0; word < VALUE_WORDS; word++) *(kept + word).word = into[word];
         }
         __syncthreads();

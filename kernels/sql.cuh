@@ -45,6 +45,16 @@ INLINE T* array(u64 address) {
   return values;
 }
 
+// False, though the compiler cannot tell. Testing it cuts a long program into blocks, without which
+// the time to compile it grows as the square of its length.
+INLINE bool never() {
+  u32 multiprocessors = 1;
+#ifdef __CUDACC_RTC__
+  asm volatile("mov.u32 %0, %%nsmid;" : "=r"(multiprocessors));
+#endif
+  return multiprocessors == 0;
+}
+
 // The length of the run of sorted entries that are the `same` as the one at `first`, up to `most`.
 // Each lies `step` words after the one before.
 template <class Same>

@@ -27,16 +27,16 @@ INLINE bool lies_at(Text text, i64 at, Text part) {
 
 // These three match a `part`, and give the place after it. They give -1 if it is not there, or if
 // `from` is -1, so that they can be chained.
-INLINE i64 match_start(Text text, i64 from, Text part) {
+BULKY i64 match_start(Text text, i64 from, Text part) {
   return lies_at(text, from, part) ? from + part.length() : -1;
 }
 
-INLINE i64 match_end(Text text, i64 from, Text part) {
+BULKY i64 match_end(Text text, i64 from, Text part) {
   const i64 at = (i64)text.length() - part.length();
   return from >= 0 && from <= at ? match_start(text, at, part) : -1;
 }
 
-INLINE i64 match_anywhere(Text text, i64 from, Text part) {
+BULKY i64 match_anywhere(Text text, i64 from, Text part) {
   if (from < 0 || part.length() == 0) return from;
   const u64 first = (u8)(part.head >> 32) * LOW_BIT_OF_BYTES;
   for (; from + part.length() <= text.length(); from += 8) {
@@ -56,7 +56,7 @@ INLINE u32 character_bytes(u8 first) {
   return 1 + (first >= 0xc0) + (first >= 0xe0) + (first >= 0xf0);
 }
 
-INLINE u32 character_count(Text text) {
+BULKY u32 character_count(Text text) {
   u32 count = text.length();
   for (u32 i = 0; i < text.length(); i += 8) {
     const u64 word = word_at(text, i);
@@ -81,29 +81,29 @@ INLINE Text slice(Text text, u32 start, u32 end) {
 }
 
 // The characters from the one numbered `first` on. They are numbered from 1.
-INLINE Text substring(Text text, i64 first) {
+BULKY Text substring(Text text, i64 first) {
   return slice(text, skip_characters(text, 0, greater(first, 1ll) - 1), text.length());
 }
 
 // At most `count` of those, less one for each number before 1.
-INLINE Text substring(Text text, i64 first, i64 count) {
+BULKY Text substring(Text text, i64 first, i64 count) {
   const u32 start = skip_characters(text, 0, greater(first, 1ll) - 1);
   if (first < 1) count = (u64)count + first - 1;
   return slice(text, start, skip_characters(text, start, count));
 }
 
 // The first `count` characters or, if that is negative, all but the last so many.
-INLINE Text leftmost(Text text, i64 count) {
+BULKY Text leftmost(Text text, i64 count) {
   return substring(text, 1, count < 0 ? count + character_count(text) : count);
 }
 
 // The last `count` characters or, if that is negative, all but the first so many.
-INLINE Text rightmost(Text text, i64 count) {
+BULKY Text rightmost(Text text, i64 count) {
   const i64 all = character_count(text);
   return substring(text, 1 + (count < 0 ? -greater(count, -all) : all - lesser(count, all)));
 }
 
-INLINE bool is_utf8(Text text) {
+BULKY bool is_utf8(Text text) {
   for (u32 i = 0; i < text.length();) {
     const u64 word = word_at(text, i);
     const u8 first = word, second = word >> 8;

@@ -37,7 +37,7 @@ struct __align__(16) Text {
   INLINE u64 after_prefix() const { return is_inline() ? tail : word(4); }
 };
 
-INLINE bool equal(Text a, Text b) {
+BULKY bool equal(Text a, Text b) {
   if (a.head != b.head) return false;
   if (a.tail == b.tail) return true;
   if (a.is_inline()) return false;
@@ -54,7 +54,7 @@ INLINE int compare_bytes(u64 a, u64 b) {
 }
 
 // Negative if `a` sorts before `b`, 0 if they are equal, and else positive.
-INLINE int compare(Text a, Text b) {
+BULKY int compare(Text a, Text b) {
   if ((a.head ^ b.head) >> 32) return compare_bytes(a.head >> 32, b.head >> 32);
   u64 x = a.after_prefix(), y = b.after_prefix();
   const u32 common = lesser(a.length(), b.length());
@@ -67,7 +67,7 @@ INLINE int compare(Text a, Text b) {
 INLINE Text text_at(const u64* words) { return {words[0], words[1]}; }
 
 // The place of `text` among `count` > 0 ascending values, which hold it.
-INLINE u64 place_of(Text text, const Text* values, u64 count) {
+BULKY u64 place_of(Text text, const Text* values, u64 count) {
   u64 first = 0;
   for (u64 half; (half = count / 2) > 0; count -= half) {
     if (compare(values[first + half], text) <= 0) first += half;
@@ -75,7 +75,7 @@ INLINE u64 place_of(Text text, const Text* values, u64 count) {
   return first;
 }
 
-INLINE u64 hash(Text text) {
+BULKY u64 hash(Text text) {
   u64 hash = mix(text.head);
   if (text.is_inline()) return mix(hash ^ text.tail);
   for (u32 i = 4; i < text.length(); i += 8) hash = mix(hash ^ text.word(i));

@@ -5,12 +5,10 @@ use std::sync::Arc;
 
 use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
 use datafusion::common::{Result, config_datafusion_err, config_err};
-use datafusion::prelude::SessionContext;
-use parking_lot::Mutex;
 
 use crate::device::Budget;
 use crate::exec::Gpu;
-use crate::planner::Placement;
+use crate::planner::Report;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Mode {
@@ -36,7 +34,7 @@ pub(crate) struct CudaOptions {
     memory_limit: Option<(String, usize)>,
     pub repeatable_sums: bool,
     /// Not a setting: where `cuda_explain` has planning leave its decisions.
-    pub report: Option<Arc<Mutex<Vec<Placement>>>>,
+    pub report: Option<Arc<Report>>,
 }
 
 impl Default for CudaOptions {
@@ -71,6 +69,21 @@ impl CudaOptions {
             budget: Arc::clone(budget),
         }
     }
+}
+
+/// The bytes of a size. Every unit is binary, as in DataFusion's own settings.
+fn bytes_of(size: &str) -> Option<usize> {
+    // DataFusion's sizes may also start with a sign or a point.
+    let size = match size.strip_prefix('+').unwrap_or(size) {
+        fraction
+            if fraction.starts_with('.') && fraction.contains(|c: char| c.is_ascii_digit()) =>
+        {
+            format!("0{fraction}")
+        }
+        size => size.to_owned(),
+    };
+    let bytes = parse_size::Config::new().with_binary().parse_size(size);
+    bytes.ok()?.try_into().ok()
 }
 
 impl ConfigExtension for CudaOptions {
@@ -111,22 +124,12 @@ impl ExtensionOptions for CudaOptions {
             }
             "memory_limit" if value.eq_ignore_ascii_case("none") => self.memory_limit = None,
             "memory_limit" => {
-                let invalid = |_| {
+                let invalid = || {
                     config_datafusion_err!(
-                        "cuda.memory_limit is a size such as '64M' or '1.5G', or 'none', and not {value:?}"
+                        "cuda.memory_limit is a size such as '64M' or '1.5 GB', or 'none', and not {value:?}"
                     )
                 };
-                let bytes = value
-                    .is_ascii()
-                    .then(|| SessionContext::parse_capacity_limit("cuda.memory_limit", value).ok());
-                self.memory_limit = Some((
-                    value.to_owned(),
-                    bytes
-                        .flatten()
-                        .filter(|bytes| *bytes < usize::MAX)
-                        .ok_or(())
-                        .map_err(invalid)?,
-                ));
+                self.memory_limit = Some((value.to_owned(), bytes_of(value).ok_or_else(invalid)?));
             }
             "repeatable_sums" => {
                 let invalid = |_| {

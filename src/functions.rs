@@ -1,4 +1,4 @@
-//! The table functions `cuda_pin`, `cuda_unpin`, `cuda_tables` and `cuda_explain`.
+//! The `cuda_*` table functions.
 //!
 //! Each does its work when its plan is executed, so `EXPLAIN` and `PREPARE` change nothing.
 
@@ -27,6 +27,7 @@ enum Function {
     Unpin,
     Tables,
     Explain,
+    Device,
 }
 
 pub(crate) fn all() -> impl Iterator<Item = (String, Arc<TableFunction>)> {
@@ -36,6 +37,7 @@ pub(crate) fn all() -> impl Iterator<Item = (String, Arc<TableFunction>)> {
         ("cuda_unpin", Unpin),
         ("cuda_tables", Tables),
         ("cuda_explain", Explain),
+        ("cuda_device", Device),
     ]
     .into_iter()
     .map(|(name, function)| {
@@ -57,6 +59,7 @@ impl TableFunctionImpl for Function {
             Self::Unpin => (1..2, "cuda_unpin('table')", unpinned("", false)),
             Self::Tables => (0..1, "cuda_tables()", pinned_tables(&[])),
             Self::Explain => (1..2, "cuda_explain('SELECT ...')", placements(&[])),
+            Self::Device => (0..1, "cuda_device()", card("", [0; 4])),
         };
         let text = |expr: &Expr| Some(expr.as_literal()?.try_as_str()??.to_owned());
         match arguments
@@ -95,6 +98,17 @@ impl Call {
             Function::Unpin => unpinned(arguments[0], pins.unpin(&state, arguments[0]).await?),
             Function::Tables => pinned_tables(&pins.list(&state).await),
             Function::Explain => placements(&planner::explain(&state, &pins, arguments[0]).await?),
+            Function::Device => {
+                pins.forget_dropped();
+                let gpu = pins.gpu(&state);
+                let account = gpu.account(gpu.open().await?);
+                account.device.measure_memory()?;
+                let (device, used) = (account.device, pins.budget.used());
+                card(
+                    device.name(),
+                    [gpu.ordinal, device.memory_bytes(), used, account.free()],
+                )
+            }
         }
     }
 }
@@ -173,6 +187,17 @@ fn pinned_tables(tables: &[PinnedTable]) -> Result<RecordBatch> {
             "skipped_columns",
             texts(tables, |table| table.skipped_columns.join(", ")),
         ),
+    ])?)
+}
+
+fn card(name: &str, [number, total, used, free]: [usize; 4]) -> Result<RecordBatch> {
+    let column = |number: usize| -> ArrayRef { Arc::new(UInt64Array::from(vec![number as u64])) };
+    Ok(RecordBatch::try_from_iter([
+        ("device", column(number)),
+        ("name", texts(&[name], |name| *name)),
+        ("total_bytes", column(total)),
+        ("used_bytes", column(used)),
+        ("free_bytes", column(free)),
     ])?)
 }
 

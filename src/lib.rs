@@ -29,6 +29,7 @@ mod functions;
 mod pin;
 mod planner;
 pub mod primitives;
+mod rebuild;
 mod session;
 
 pub use device::{SetupCheck, check_setup};

@@ -1,10 +1,12 @@
 //! Registration, and the Rust twins of the SQL functions.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::common::{Result, plan_datafusion_err};
 use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::prelude::{SessionConfig, SessionContext};
 
 use crate::config::CudaOptions;
@@ -12,6 +14,7 @@ use crate::functions;
 use crate::pin::{PinProgress, PinnedTable, Pins, Watcher};
 use crate::planner::{self, CudaRule, Extent, PinPlanner, Placement};
 use crate::primitives::Device;
+use crate::rebuild::rebuilt;
 
 /// Only this crate implements its traits, so that they can gain methods.
 mod sealed {
@@ -31,12 +34,35 @@ pub trait CudaExt: Sized + sealed::Sealed {
     fn with_cuda(self) -> Result<Self>;
 }
 
+type Rule = Arc<dyn PhysicalOptimizerRule + Send + Sync>;
+
+fn is_ours(rule: &Rule) -> bool {
+    (&**rule as &dyn Any).is::<CudaRule>()
+}
+
+/// The builder's physical rules: those that it starts from, and those that it adds.
+fn for_rule_lists(builder: &mut SessionStateBuilder, mut visit: impl FnMut(&mut Vec<Rule>)) {
+    if let Some(optimizer) = builder.physical_optimizers() {
+        visit(&mut optimizer.rules);
+    }
+    builder
+        .physical_optimizer_rules()
+        .iter_mut()
+        .for_each(visit);
+}
+
 impl CudaExt for SessionStateBuilder {
     fn with_cuda(mut self) -> Result<Self> {
         let config = self.config().get_or_insert_with(SessionConfig::new);
-        if config.get_extension::<Pins>().is_some() {
+        let has_pins = config.get_extension::<Pins>().is_some();
+        // A config that was copied from another session has that session's pins, and no rule.
+        let mut has_rule = false;
+        for_rule_lists(&mut self, |rules| has_rule |= rules.iter().any(is_ours));
+        if has_pins && has_rule {
             return Ok(self);
         }
+        for_rule_lists(&mut self, |rules| rules.retain(|rule| !is_ours(rule)));
+        let config = self.config().get_or_insert_with(SessionConfig::new);
         let pins = Arc::new(Pins::default());
         config.set_extension(Arc::clone(&pins));
         CudaOptions::register(config.options_mut());
@@ -56,11 +82,7 @@ impl CudaExt for SessionContext {
         let shared = self.state_ref();
         let mut state = shared.write();
         if pins_of(&state).is_err() {
-            let builder = SessionStateBuilder::new_from_existing(state.clone());
-            *state = builder
-                .with_session_id(state.session_id().to_owned())
-                .with_cuda()?
-                .build();
+            *state = rebuilt(&state, CudaExt::with_cuda)?;
         }
         drop(state);
         Ok(self)
@@ -135,6 +157,7 @@ impl CudaSessionExt for SessionContext {
 
 pub(crate) fn pins_of(state: &SessionState) -> Result<Arc<Pins>> {
     let pins = state.config().get_extension::<Pins>();
+    let pins = pins.filter(|_| state.physical_optimizers().iter().any(is_ours));
     pins.ok_or_else(|| {
         plan_datafusion_err!("this session lacks the GPU plugin. Call `with_cuda()` on it first")
     })

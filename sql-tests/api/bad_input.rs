@@ -17,7 +17,7 @@ trials![
     no_driver,
     no_nvrtc,
     no_card,
-    an_old_card,
+    a_card_that_is_too_old_or_too_new,
 ];
 
 async fn ensure_still_works(session: &Session) -> Result {
@@ -46,6 +46,8 @@ async fn bad_settings() -> Result {
             "cuda.memory_limit = '99999999999999999999G'",
             &["cuda.memory_limit"],
         ),
+        ("cuda.memory_limit = 'NaNG'", &["cuda.memory_limit", "NaNG"]),
+        ("cuda.memory_limit = 'infM'", &["cuda.memory_limit", "infM"]),
         ("cuda.memory_limit = '5é'", &["cuda.memory_limit"]),
         (
             "cuda.repeatable_sums = 'often'",
@@ -73,6 +75,7 @@ async fn bad_arguments() -> Result {
         ("cuda_unpin()", "cuda_unpin"),
         ("cuda_unpin('t', 'k')", "cuda_unpin"),
         ("cuda_tables('t')", "cuda_tables"),
+        ("cuda_device(0)", "cuda_device"),
         ("cuda_explain()", "cuda_explain"),
         ("cuda_explain('SELEKT 1')", "SELEKT"),
         ("cuda_explain('SELECT sum(v) FROM nowhere')", "nowhere"),
@@ -137,6 +140,11 @@ pub async fn probe() -> Result {
             .await
             .map(|_| "SELECT k, sum(v) FROM large GROUP BY k")?,
     };
+    // Each round resets the plan's nodes.
+    let recursive = format!(
+        "WITH RECURSIVE r AS (SELECT 0 AS n, 0 AS k, 0 AS s UNION ALL \
+        SELECT n + 1, g.k, g.s FROM r JOIN ({large_sums}) g(k, s) ON g.k = n) SELECT k, s FROM r WHERE n > 0"
+    );
     for (name, mode, sql) in [
         ("auto", "auto", SUMS),
         ("always", "always", SUMS),
@@ -144,6 +152,7 @@ pub async fn probe() -> Result {
         ("pin", "auto", "SELECT rows FROM cuda_pin('t')"),
         ("auto again", "auto", large_sums),
         ("auto once more", "auto", large_sums),
+        ("auto, recursive", "auto", &recursive),
         ("off", "off", SUMS),
     ] {
         session.set("cuda.mode", mode)?;
@@ -157,7 +166,7 @@ pub async fn probe() -> Result {
 
 fn ensure_no_gpu(variables: &[(&str, &OsStr)], cause: &[&str]) -> Result {
     let (lines, log) = run_child(&["probe"], variables)?;
-    assert_eq!(lines.len(), 7, "{lines:?}");
+    assert_eq!(lines.len(), 8, "{lines:?}");
     for line in lines {
         match line.starts_with("auto") || line.starts_with("off") {
             true => ensure_says(&line, &SMALL_SUMS)?,
@@ -194,11 +203,16 @@ async fn no_card() -> Result {
     ensure_no_gpu(&variables, &["sees no GPU", "CUDA_VISIBLE_DEVICES"])
 }
 
-/// A real card cannot be made older, so there this shows only that the check lets it through.
-async fn an_old_card() -> Result {
+/// A real card cannot be made older, or newer than its NVRTC, so there this shows only that the check lets it through.
+async fn a_card_that_is_too_old_or_too_new() -> Result {
     if Session::new("strict")?.is_emulated().await? {
         let variables = [("CUDA_EMULATOR_CAPABILITY", "7.0".as_ref())];
         ensure_no_gpu(&variables, &["compute capability 7.0", "7.5"])?;
+        let variables = [("CUDA_EMULATOR_CAPABILITY", "12.0".as_ref())];
+        ensure_no_gpu(
+            &variables,
+            &["compute capability 12.0, which NVRTC", "cannot compile for"],
+        )?;
     }
     let (lines, log) = run_child(&["probe"], &[("CUDA_EMULATOR_CAPABILITY", "7.5".as_ref())])?;
     assert_eq!(log, "");

@@ -23,6 +23,7 @@ trials![
     null_sorts_before_the_empty_string,
     a_group_of_nulls_is_kept_by_a_top_k,
     long_distinct_keys_are_all_present,
+    statistics_exist_near_overflow_in_any_order,
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -312,6 +313,39 @@ async fn long_distinct_keys_are_all_present() -> Result {
             }
         }
         assert!(seen.iter().all(|&times| times == 1));
+    }
+    Ok(())
+}
+
+async fn statistics_exist_near_overflow_in_any_order() -> Result {
+    let session = Session::new("strict")?;
+    let tests = "abs(var_pop(x) / 2.2222222222222222e307 - 1) < 1e-12, \
+        abs(stddev(x) / 5.773502691896258e153 - 1) < 1e-12, abs(corr(x, x) - 1) < 1e-12, \
+        abs(covar_pop(x, -x) / 2.2222222222222222e307 + 1) < 1e-12, regr_avgy(y, 1), regr_avgx(1, -y)";
+    for (large, partitions) in [(0, 1), (1, 1), (2, 1), (0, 3), (2, 3)] {
+        let x = |row| Float64Array::from(vec![if row == large { 1e154 } else { 0. }; 2]);
+        let y = |row| Float64Array::from(vec![(row == large).then_some(f64::INFINITY); 2]);
+        let mut rows = vec![Vec::new(); partitions];
+        for row in 0..3 {
+            let keys = array(Int8Array::from(vec![0, 1]));
+            rows[row % partitions].push(batch([
+                ("k", keys),
+                ("x", array(x(row))),
+                ("y", array(y(row))),
+            ])?);
+        }
+        session.register_batches("t", rows)?;
+        for route in Route::BOTH {
+            session.take(route).await?;
+            for (end, groups) in [("WHERE k = 0", 1), ("GROUP BY k", 2)] {
+                let run = session.run(&format!("SELECT {tests} FROM t {end}")).await?;
+                assert_eq!(
+                    run.rows(),
+                    vec!["true true true true Infinity -Infinity"; groups]
+                );
+                run.ensure_on_device(route)?;
+            }
+        }
     }
     Ok(())
 }

@@ -80,17 +80,25 @@ pub fn trials() -> Vec<Trial> {
     let others = [
         trial("faults::a_lost_context".into(), a_lost_context),
         trial("faults::a_small_card".into(), a_small_card),
+        trial("faults::a_busy_card".into(), a_busy_card),
     ];
     let all = each_call.into_iter().chain(others);
     all.filter(|_| emulator().is_some()).collect()
 }
 
 async fn a_lost_context() -> Result {
-    for launch in ["trap:1", "trap:2"] {
+    for launch in ["trap:1", "trap:2", "launch:1=810"] {
         let (_, log) = run_child(&["faults", launch], &[])?;
         let warnings = Vec::from_iter(log.lines().filter(|line| line.contains("WARN")));
         assert_eq!(warnings.len(), 1, "{log}");
         ensure_says(warnings[0], &["context was lost", "CPU"])?;
+    }
+    Ok(())
+}
+
+async fn a_busy_card() -> Result {
+    for busy in ["context:1=46", "context:1=807"] {
+        run_child(&["faults", busy], &[])?;
     }
     Ok(())
 }
@@ -106,7 +114,8 @@ async fn a_small_card() -> Result {
 pub async fn in_child(kind: &str) -> Result {
     match kind {
         "small" => on_a_small_card().await,
-        _ if kind.starts_with("trap") => lose_the_context(kind).await,
+        _ if kind.starts_with("context") => find_the_card_busy(kind).await,
+        _ if kind.contains(':') => lose_the_context(kind).await,
         _ => fail_each_call(kind).await,
     }
 }
@@ -161,6 +170,13 @@ async fn fail_each_call(kind: &str) -> Result {
     println!("{failures} calls failed");
     ensure!(failures > 0, "no call failed");
     Ok(())
+}
+
+async fn find_the_card_busy(call: &str) -> Result {
+    let session = Session::with(&[&table(100, 3)]).await?;
+    fail(call)?;
+    ensure_says(&session.error(SUMS).await?, &["driver could not"])?;
+    session.same_both_ways(SUMS).await.map(drop)
 }
 
 async fn lose_the_context(launch: &str) -> Result {

@@ -3,7 +3,9 @@
 mod bad_input;
 mod cases;
 mod child;
+mod cost;
 mod explain;
+mod fallback;
 mod faults;
 mod memory;
 mod modes;
@@ -12,13 +14,16 @@ mod oracle;
 mod pins;
 mod projected;
 mod repeatable;
+mod repins;
 mod shapes;
 mod sharing;
 mod size;
+mod sorted;
 mod stages;
 mod strategies;
 mod streams;
 mod supported;
+mod volatile;
 
 use sqllogictest::harness::Trial;
 
@@ -46,6 +51,11 @@ pub fn trials() -> Vec<Trial> {
         stages::trials,
         shapes::trials,
         streams::trials,
+        sorted::trials,
+        volatile::trials,
+        fallback::trials,
+        repins::trials,
+        cost::trials,
         pins::trials,
         projected::trials,
         modes::trials,

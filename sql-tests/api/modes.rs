@@ -17,6 +17,10 @@ trials![
     registers_on_a_context_with_tables,
     registers_on_a_state_builder,
     registering_twice_changes_nothing,
+    registering_keeps_a_users_override,
+    a_copied_config_gets_a_plugin_of_its_own,
+    sizes_are_binary_however_they_are_written,
+    the_device_is_described_in_sql,
     off_gives_stock_plans_and_ignores_pins,
     auto_keeps_small_host_data_on_the_cpu,
     auto_runs_pinned_data_on_the_device,
@@ -60,6 +64,89 @@ async fn registering_twice_changes_nothing() -> Result {
         .same(SUMS)
         .await?
         .ensure_on_device(Route::Pinned)
+}
+
+async fn registering_keeps_a_users_override() -> Result {
+    // `length` is an alias of `character_length`. The order in which those come back is random.
+    for _ in 0..30 {
+        let (ctx, int) = (SessionContext::new(), DataType::Int64);
+        let unchanged = Arc::new(|arguments: &[ColumnarValue]| Ok(arguments[0].clone()));
+        ctx.register_udf(create_udf(
+            "length",
+            vec![int.clone()],
+            int,
+            Volatility::Immutable,
+            unchanged,
+        ));
+        ctx.deregister_udf("md5");
+        let session = Session {
+            ctx: ctx.with_cuda()?,
+        };
+        assert_eq!(
+            session
+                .run("SELECT length(123), char_length('ab')")
+                .await?
+                .rows(),
+            ["123 2"]
+        );
+        ensure_says(&session.error("SELECT md5('a')").await?, &["md5"])?;
+    }
+    Ok(())
+}
+
+async fn a_copied_config_gets_a_plugin_of_its_own() -> Result {
+    let first = Session::with(&[SMALL]).await?;
+    first.take(Route::Pinned).await?;
+    let builder =
+        SessionStateBuilder::new_with_default_features().with_config(first.ctx.copied_config());
+    for ctx in [
+        SessionContext::new_with_config(first.ctx.copied_config()).with_cuda()?,
+        SessionContext::new_with_state(builder.with_cuda()?.build()),
+    ] {
+        assert!(ctx.cuda_tables().await?.is_empty());
+        ctx.sql(SMALL).await?;
+        ensure_runs_on_the_device(Session { ctx }).await?;
+    }
+    assert_eq!(first.pinned().await?, ["t"]);
+    Ok(())
+}
+
+async fn sizes_are_binary_however_they_are_written() -> Result {
+    let session = Session::with(&[&table(400_000, 5)]).await?;
+    for size in [
+        "2M",
+        "2MB",
+        "2 MiB",
+        "2m",
+        "2048k",
+        "2097152",
+        "0.001953125GB",
+        ".001953125G",
+    ] {
+        session
+            .run(&format!("SET cuda.memory_limit = '{size}'"))
+            .await?;
+        let refusal = session.error("SELECT * FROM cuda_pin('t')").await?;
+        ensure_says(&refusal, &["cuda.memory_limit is 2097152"])?;
+    }
+    Ok(())
+}
+
+async fn the_device_is_described_in_sql() -> Result {
+    let session = Session::with(&[&table(400_000, 5)]).await?;
+    let name = session.ctx.cuda_device().await?.name().to_owned();
+    let run = session
+        .run("SELECT device, name FROM cuda_device()")
+        .await?;
+    assert_eq!(run.rows(), [format!("0 {name}")]);
+    let bytes = session.ctx.cuda_pin("t", &[]).await?.bytes;
+    let tests =
+        format!("used_bytes >= {bytes}, free_bytes > 0, used_bytes + free_bytes <= total_bytes");
+    let run = session
+        .run(&format!("SELECT {tests} FROM cuda_device()"))
+        .await?;
+    assert_eq!(run.rows(), ["true true true"]);
+    Ok(())
 }
 
 async fn off_gives_stock_plans_and_ignores_pins() -> Result {

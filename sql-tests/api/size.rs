@@ -131,12 +131,14 @@ async fn a_query_past_a_limit_has_a_reason_at_once() -> Result {
 }
 
 async fn a_query_below_the_limits_compiles() -> Result {
-    let session = Session::with(&[SMALL]).await?;
+    let words =
+        "CREATE TABLE words AS SELECT k, 'a text that is not inline ' || (v * 977) AS s FROM t";
+    let session = Session::with(&[SMALL, words]).await?;
     let deep = nested(&session, 98)?;
     let most_seconds = if session.is_emulated().await? {
         300
     } else {
-        90
+        30
     };
     for sql in [
         format!(
@@ -158,6 +160,22 @@ async fn a_query_below_the_limits_compiles() -> Result {
         format!(
             "SELECT max({deep}) FROM t WHERE v IN ({})",
             list(20_000, |n| (3 * n).to_string())
+        ),
+        format!(
+            "SELECT k, count(*) FROM words WHERE {} GROUP BY k",
+            Vec::from_iter((0..400).map(|n| format!("s LIKE '%{n}%7'"))).join(" OR ")
+        ),
+        format!(
+            "SELECT k FROM words ORDER BY {} LIMIT 1",
+            list(55, |n| format!("substr(s, {n})"))
+        ),
+        format!(
+            "SELECT count(*) FROM words GROUP BY {}",
+            list(55, |n| format!("substr(s, {n})"))
+        ),
+        format!(
+            "SELECT {} FROM t GROUP BY k",
+            list(390, |n| format!("count(DISTINCT v * {})", n + 1))
         ),
     ] {
         session.ensure_fused(&sql).await?;

@@ -13,6 +13,7 @@ use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::physical_plan::{ExecutionPlan, collect};
+use datafusion::physical_planner::DefaultPhysicalPlanner;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_cuda::{CudaExt, CudaSessionExt};
 
@@ -191,6 +192,24 @@ impl Session {
     pub async fn run_stock(&self, sql: &str) -> datafusion::error::Result<Run> {
         let logical = self.ctx.sql(sql).await?.into_unoptimized_plan();
         Run::new(&self.stock_state(), logical).await
+    }
+
+    /// Runs `sql` as a provider does that delegates to it: the optimizer sees its plan once more.
+    pub async fn run_optimized_twice(
+        &self,
+        state: &SessionState,
+        sql: &str,
+    ) -> datafusion::error::Result<Run> {
+        let logical = self.ctx.sql(sql).await?.into_unoptimized_plan();
+        let plan = state.create_physical_plan(&logical).await?;
+        let plan =
+            DefaultPhysicalPlanner::default().optimize_physical_plan(plan, state, |_, _| ())?;
+        let batches = collect(plan.clone(), state.task_ctx()).await?;
+        Ok(Run {
+            logical,
+            plan,
+            batches,
+        })
     }
 
     /// The text of the error that `sql` must end in.

@@ -87,6 +87,10 @@ impl Materialize {
         self.layouts.iter().cloned().map(Some).collect()
     }
 
+    pub fn compile_seconds(&self) -> f64 {
+        self.program.compile_seconds
+    }
+
     /// The source of the kernel that [`Self::run`] launches.
     pub fn source(&self) -> String {
         match self.drops_rows {

@@ -22,6 +22,8 @@ use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::DataFusionError;
 use datafusion::physical_expr::PhysicalExpr;
 
+use datafusion::physical_expr_common::physical_expr::is_volatile;
+
 use crate::column::Layout;
 
 pub(crate) use aggregate::{Aggregation, AggregationSpec, Side, TableCode, sums_floats};
@@ -101,11 +103,21 @@ impl Input {
     }
 }
 
+impl Hoisted {
+    /// Whether this holds `expr`, under `filter`. Each mention of a volatile function has its own values.
+    pub fn holds(&self, expr: &Expr, filter: Option<&Expr>) -> bool {
+        let is_same = |a: &Expr, b: &Expr| Arc::ptr_eq(a, b) || (a == b && !is_volatile(a));
+        is_same(&self.expr, expr)
+            && match (&self.filter, filter) {
+                (Some(own), Some(filter)) => is_same(own, filter),
+                (own, filter) => own.is_none() && filter.is_none(),
+            }
+    }
+}
+
 /// The column that holds `expr` if it was hoisted, and else `expr`.
 pub(crate) fn resolve(hoisted: &[Hoisted], expr: &Expr, filter: Option<&Expr>) -> Expr {
-    let found = hoisted
-        .iter()
-        .find(|other| other.expr == Arc::clone(expr) && other.filter.as_ref() == filter);
+    let found = hoisted.iter().find(|other| other.holds(expr, filter));
     Arc::clone(found.map_or(expr, |found| &found.column))
 }
 

@@ -12,7 +12,13 @@ use super::Lowered;
 use super::builder::Builder;
 use super::value::Value;
 use crate::column::Kind;
+use crate::device::LONG_PROGRAM;
 use crate::primitives::OrderCode;
+
+/// With more texts than this, the functions over a tuple are called, and not copied to each use.
+const MOST_INLINE_TEXTS: usize = 4;
+/// More words than this do not fit in registers, so they are visited in a loop.
+pub(super) const MOST_UNROLLED_WORDS: usize = 128;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Packing {
@@ -296,6 +302,11 @@ impl Packing {
 
     /// A C++ function `name(a, b)` that says whether the first `words` words hold equal values.
     pub fn equal_function(&self, name: &str, words: usize) -> String {
+        if self.is_plain() && words > MOST_UNROLLED_WORDS {
+            return format!(
+                "  static INLINE bool {name}(const u64* a, const u64* b) {{\n#pragma unroll 1\n    for (int i = 0; i < {words}; i++) if (a[i] != b[i]) return false;\n    return true;\n  }}\n"
+            );
+        }
         let tests = self.words[..words]
             .iter()
             .enumerate()
@@ -307,19 +318,27 @@ impl Packing {
                 Word::TextTail => String::new(),
             });
         format!(
-            "  static INLINE bool {name}(const u64* a, const u64* b) {{ return true{}; }}\n",
+            "{} bool {name}(const u64* a, const u64* b) {{ return true{}; }}\n",
+            self.function_start(),
             tests.collect::<String>()
         )
     }
 
     pub fn hash_function(&self) -> String {
+        if self.is_plain() && self.words() > MOST_UNROLLED_WORDS {
+            return format!(
+                "  static INLINE u64 hash(const u64* a) {{\n    u64 h = 0;\n#pragma unroll 1\n    for (int i = 0; i < {}; i++) h = mix(h ^ a[i]);\n    return h;\n  }}\n",
+                self.words()
+            );
+        }
         let steps = self.words.iter().enumerate().map(|(i, word)| match word {
             Word::Bits(_) => format!(" h = mix(h ^ a[{i}]);"),
             Word::Text { .. } => format!(" h = mix(h ^ sql::hash(sql::text_at(a + {i})));"),
             Word::TextTail => String::new(),
         });
         format!(
-            "  static INLINE u64 hash(const u64* a) {{ u64 h = 0;{} return h; }}\n",
+            "{} u64 hash(const u64* a) {{ u64 h = 0;{} return h; }}\n",
+            self.function_start(),
             steps.collect::<String>()
         )
     }
@@ -342,9 +361,10 @@ impl Packing {
         }
         format!(
             "  static constexpr int WORDS = {};\n  static constexpr bool PLAIN = {};
-  static INLINE bool less(const u64* a, const u64* b) {{\n{tests}    return false;\n  }}\n",
+{} bool less(const u64* a, const u64* b) {{\n{tests}    return false;\n  }}\n",
             self.words.len(),
-            self.is_plain()
+            self.is_plain(),
+            self.function_start()
         )
     }
 
@@ -356,6 +376,13 @@ impl Packing {
             ),
             words: self.words.len(),
             plain: self.is_plain(),
+        }
+    }
+
+    fn function_start(&self) -> String {
+        match self.text_words().count() > MOST_INLINE_TEXTS {
+            true => format!("{LONG_PROGRAM}  static BULKY"),
+            false => "  static INLINE".into(),
         }
     }
 

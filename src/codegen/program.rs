@@ -21,7 +21,7 @@ pub(super) const PASSED_WORDS: usize = 400;
 pub(super) fn argument_word(index: usize) -> String {
     match index.checked_sub(PASSED_WORDS) {
         None => format!("w[{index}]"),
-        Some(index) => format!("sql::array<u64>(w[{PASSED_WORDS}])[{index}]"),
+        Some(index) => format!("((const u64*)w[{PASSED_WORDS}])[{index}]"),
     }
 }
 
@@ -119,6 +119,8 @@ pub(crate) struct Program {
     pub(super) code: RowCode,
     pub(super) arguments: Vec<Argument>,
     pub(super) trace: Trace,
+    /// About the time that one kernel over it takes to compile, beyond what any takes.
+    pub compile_seconds: f64,
 }
 
 impl Program {

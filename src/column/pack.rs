@@ -225,7 +225,7 @@ impl<'a> Packer<'a> {
         // SAFETY: each piece lies in the packed buffer, and its rows lie in the column.
         unsafe {
             stream.launch(
-                kernel,
+                &kernel,
                 pieces.len(),
                 &[&table, &column.address(), &self.row_bytes],
             )?;

@@ -136,6 +136,11 @@ impl Account {
         self.least(Ledger::room)
     }
 
+    /// The memory that nothing holds, within the session's limit and the card's.
+    pub fn free(&self) -> usize {
+        self.least(|ledger| (ledger.limit() - ledger.allocated).max(0))
+    }
+
     /// What the pool may hold after a turn, if it may hold too much. With no limit, unused memory
     /// takes half the card at most, which leaves other programs a share. While other turns run,
     /// they would only map the memory again.
@@ -256,14 +261,17 @@ impl Account {
     pub(super) fn refusal(&self, needed: impl fmt::Display) -> Error {
         let used = self.session.used();
         let usable = self.device.0.budget.limit().unwrap_or(0);
+        let unpin = match self.session.ledger.lock().pinned {
+            0 => "",
+            _ => ", or unpin a table",
+        };
         Error::OutOfMemory(match self.session.limit() {
             Some(limit) if limit <= usable => format!(
-                "{needed}, {used} are in use, and cuda.memory_limit is {limit}. Raise the limit, \
-                 or unpin a table"
+                "{needed}, {used} are in use, and cuda.memory_limit is {limit}. Raise the limit{unpin}"
             ),
             _ => format!(
                 "{needed}, and the card has {usable} for this process, of which this session uses \
-                 {used}. Unpin a table, or pin fewer columns"
+                 {used}. Use fewer columns{unpin}"
             ),
         })
     }

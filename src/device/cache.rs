@@ -15,15 +15,17 @@ use super::error::Result;
 use super::headers;
 use super::nvrtc::Nvrtc;
 
+/// A line that a source may have anywhere: see `BULKY` in `kernels/common.cuh`.
+pub(crate) const LONG_PROGRAM: &str = "#define LONG_PROGRAM\n";
 const CHECKSUM_BYTES: usize = 32;
 
-/// The machine code of `source` for compute capability `capability`, from the cache if it is there.
-pub(super) fn cubin(nvrtc: &Nvrtc, capability: (i32, i32), source: &str) -> Result<Vec<u8>> {
+/// The machine code of `source` for `architecture`, from the cache if it is there.
+pub(super) fn cubin(nvrtc: &Nvrtc, architecture: i32, source: &str) -> Result<Vec<u8>> {
     static FOLDER: LazyLock<Option<PathBuf>> =
         LazyLock::new(|| folder().inspect_err(|cause| log::warn!("{cause}")).ok());
 
     let options = [
-        format!("--gpu-architecture=sm_{}{}", capability.0, capability.1),
+        format!("--gpu-architecture=sm_{architecture}"),
         "--std=c++17".into(),
         "--device-int128".into(),
         "-default-device".into(),
@@ -32,6 +34,13 @@ pub(super) fn cubin(nvrtc: &Nvrtc, capability: (i32, i32), source: &str) -> Resu
         // Unused variables, of which generated code has many, would bury an error in the log.
         "--diag-suppress=177".into(),
     ];
+    // It must come before the first include.
+    let first_line = if source.contains(LONG_PROGRAM) {
+        LONG_PROGRAM
+    } else {
+        ""
+    };
+    let source = &format!("{first_line}{source}");
     let headers = headers::included_by(source);
     let compile = || nvrtc.cubin(source, &headers, &options);
     let Some(folder) = &*FOLDER else {

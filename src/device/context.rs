@@ -1,16 +1,18 @@
 use std::collections::BTreeMap;
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 use std::fmt;
-use std::ptr;
-use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use parking_lot::Mutex;
 
 use super::budget::{Account, Budget};
-use super::error::{Error, Result, check, lost};
-use super::libraries;
-use super::module::Modules;
+use super::compiler::Programs;
+use super::driver::{self, Handle};
+use super::error::{Error, Result, Status, check, lost};
+use super::{exit, libraries};
+
 use super::nvrtc::Nvrtc;
 use super::staging::{Staging, StagingPools};
 use super::stream::{Queue, Stream};
@@ -26,22 +28,16 @@ static OPENED: Mutex<BTreeMap<usize, Result<Device>>> = Mutex::new(BTreeMap::new
 #[derive(Clone, Copy)]
 pub struct Device(pub(super) &'static Context);
 
-/// A handle that the driver lets any thread use.
-#[derive(Debug, PartialEq)]
-pub(super) struct Handle<T>(pub *mut T);
-
-// SAFETY: the driver's objects are thread-safe, and the pointer is never read through.
-unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as above.
-unsafe impl<T> Sync for Handle<T> {}
-
 pub(super) struct Context {
-    raw: Handle<sys::CUctx_st>,
-    pub pool: Handle<sys::CUmemPoolHandle_st>,
+    raw: Handle,
+    pub pool: Handle,
     pub nvrtc: &'static Nvrtc,
-    pub modules: Modules,
+    /// The one that suits the card, such as 90 for `sm_90`.
+    pub architecture: i32,
+    pub programs: Programs,
     pub staging: StagingPools,
     pub budget: Budget,
+    pub launches: AtomicU64,
     pub idle_queues: Mutex<Vec<&'static Queue>>,
     name: String,
     capability: (i32, i32),
@@ -61,8 +57,8 @@ impl Device {
         Self::opened(ordinal).unwrap_or_else(|| {
             let outcome = Context::new(ordinal).map(|context| Self(Box::leak(Box::new(context))));
             let outcome = outcome.and_then(|device| device.measure_memory().map(|()| device));
-            // A card that is full now may have room later.
-            if !matches!(outcome, Err(Error::OutOfMemory(_))) {
+            // A card that is full or busy now may be free later.
+            if matches!(outcome, Ok(_) | Err(Error::Unavailable(_))) {
                 OPENED.lock().insert(ordinal, outcome.clone());
             }
             outcome
@@ -92,6 +88,11 @@ impl Device {
         self.0.staging.bytes()
     }
 
+    /// The kernels that this process has launched on the card.
+    pub fn kernel_launches(&self) -> u64 {
+        self.0.launches.load(Ordering::Relaxed)
+    }
+
     /// A new stream, whose allocations are limited only by the card.
     pub fn stream(&self) -> Result<Stream> {
         let account = Account {
@@ -103,6 +104,10 @@ impl Device {
 
     pub(crate) fn capability(&self) -> (i32, i32) {
         self.0.capability
+    }
+
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.0.memory_bytes
     }
 
     pub(crate) fn multiprocessors(&self) -> usize {
@@ -118,24 +123,25 @@ impl Device {
     pub(crate) fn trim_to(&self, bytes: usize) -> Result<()> {
         self.bind()?;
         // SAFETY: the pool is valid, and trimming leaves live allocations alone.
-        let status = unsafe { sys::cuMemPoolTrimTo(self.0.pool.0, bytes) };
+        let status = unsafe { driver::cuMemPoolTrimTo(self.0.pool, bytes) };
         check(status, "trim its pool")
     }
 
     /// Limits the card's budget to what other programs leave of it now.
     pub(crate) fn measure_memory(&self) -> Result<()> {
         self.bind()?;
-        let (mut free, mut total, mut pooled) = (0, 0, 0_u64);
-        let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT;
-        // SAFETY: the pool is valid, the attribute is a 64-bit integer, and each call writes only
-        // the values passed to it.
+        let (mut free, mut total, mut pooled) = (0, 0, 0);
+        // SAFETY: the pool is valid, and each call writes only the values passed to it.
         unsafe {
             check(
-                sys::cuMemGetInfo_v2(&mut free, &mut total),
+                driver::cuMemGetInfo_v2(&mut free, &mut total),
                 "measure its memory",
             )?;
-            let status =
-                sys::cuMemPoolGetAttribute(self.0.pool.0, attribute, (&raw mut pooled).cast());
+            let status = driver::cuMemPoolGetAttribute(
+                self.0.pool,
+                driver::POOL_RESERVED_BYTES,
+                &mut pooled,
+            );
             check(status, "measure its pool")?;
         }
         let usable = (free + pooled as usize).min(total);
@@ -147,7 +153,7 @@ impl Device {
     pub(super) fn bind(&self) -> Result<()> {
         // SAFETY: the context is never released.
         check(
-            unsafe { sys::cuCtxSetCurrent(self.0.raw.0) },
+            unsafe { driver::cuCtxSetCurrent(self.0.raw) },
             "select the GPU",
         )
     }
@@ -161,12 +167,12 @@ impl fmt::Debug for Device {
 
 impl Context {
     fn new(ordinal: usize) -> Result<Self> {
-        let nvrtc = libraries::load()?;
+        libraries::load()?;
         let card = Card::find(ordinal)?;
         let name = card.name()?;
         let capability = (
-            card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-            card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            card.attribute(driver::CAPABILITY_MAJOR)?,
+            card.attribute(driver::CAPABILITY_MINOR)?,
         );
         if capability < OLDEST_CAPABILITY {
             return Err(Error::Unavailable(format!(
@@ -174,60 +180,67 @@ impl Context {
                 capability.0, capability.1, OLDEST_CAPABILITY.0, OLDEST_CAPABILITY.1
             )));
         }
-        if card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
+        if card.attribute(driver::HAS_MEMORY_POOLS)? == 0 {
             return Err(Error::Unavailable(format!(
                 "{name} does not offer stream-ordered memory allocation"
             )));
         }
-        let (mut raw, mut memory_bytes) = (ptr::null_mut(), 0);
-        // SAFETY: the card is valid, and each call writes only the value passed to it.
-        unsafe {
-            check(
-                sys::cuDeviceTotalMem_v2(&mut memory_bytes, card.0),
-                "read the memory size",
-            )?;
-            check(
-                sys::cuDevicePrimaryCtxRetain(&mut raw, card.0),
-                "create a context",
-            )?;
-            check(sys::cuCtxSetCurrent(raw), "select the GPU")?;
-        }
+        let (nvrtc, architecture) = libraries::compiler_for(&name, capability)?;
+
+        let (mut raw, mut memory_bytes) = (Handle::default(), 0);
+        std::thread::scope(|scope| {
+            scope.spawn(|| exit::prepare(nvrtc, architecture));
+            // SAFETY: the card is valid, and each call writes only the value passed to it.
+            unsafe {
+                check(
+                    driver::cuDeviceTotalMem_v2(&mut memory_bytes, card.0),
+                    "read the memory size",
+                )?;
+                check(
+                    driver::cuDevicePrimaryCtxRetain(&mut raw, card.0),
+                    "create a context",
+                )?;
+                check(driver::cuCtxSetCurrent(raw), "select the GPU")
+            }
+        })?;
         let count = |attribute| card.attribute(attribute).map(|value| value as usize);
         Ok(Self {
-            raw: Handle(raw),
+            raw,
             pool: card.memory_pool()?,
             nvrtc,
-            modules: Modules::default(),
+            architecture,
+            programs: Programs::default(),
             staging: StagingPools::default(),
             budget: Budget::default(),
+            launches: AtomicU64::new(0),
             idle_queues: Mutex::default(),
             name,
             capability,
-            multiprocessors: count(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            shared_bytes: count(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            multiprocessors: count(driver::MULTIPROCESSOR_COUNT)?,
+            shared_bytes: count(driver::MOST_SHARED_MEMORY)?,
             memory_bytes,
         })
     }
 }
 
 /// A card that the driver has listed.
-pub(super) struct Card(sys::CUdevice);
+pub(super) struct Card(c_int);
 
 impl Card {
     /// How many there are: one or more. The driver's library must be loaded.
     pub fn count() -> Result<usize> {
         let mut count = 0;
         // SAFETY: the call takes no memory.
-        match unsafe { sys::cuInit(0) } {
-            sys::CUresult::CUDA_SUCCESS => {
+        match unsafe { driver::cuInit(0) } {
+            Status::SUCCESS => {
                 // SAFETY: the call writes one integer.
-                let status = unsafe { sys::cuDeviceGetCount(&mut count) };
+                let status = unsafe { driver::cuDeviceGetCount(&mut count) };
                 check(status, "count the GPUs")?;
             }
-            sys::CUresult::CUDA_ERROR_NO_DEVICE => {}
+            Status::NO_DEVICE => {}
             status => {
-                return Err(Error::Unavailable(format!(
-                    "the NVIDIA driver did not start ({status:?}). Check that `nvidia-smi` works"
+                return Err(Error::Driver(format!(
+                    "start ({status}). Check that `nvidia-smi` works"
                 )));
             }
         }
@@ -248,7 +261,7 @@ impl Card {
             )));
         }
         // SAFETY: the call writes one integer.
-        let status = unsafe { sys::cuDeviceGet(&mut card, ordinal as i32) };
+        let status = unsafe { driver::cuDeviceGet(&mut card, ordinal as i32) };
         check(status, "find the GPU").map(|()| Self(card))
     }
 
@@ -257,37 +270,33 @@ impl Card {
         // SAFETY: the driver writes at most 255 bytes, so the last one still ends the string.
         unsafe {
             check(
-                sys::cuDeviceGetName(name.as_mut_ptr(), 255, self.0),
+                driver::cuDeviceGetName(name.as_mut_ptr(), 255, self.0),
                 "name the GPU",
             )?;
             Ok(CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned())
         }
     }
 
-    fn attribute(&self, attribute: Attribute) -> Result<i32> {
+    fn attribute(&self, attribute: c_int) -> Result<i32> {
         let mut value = 0;
         // SAFETY: the call writes one integer.
-        let status = unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, self.0) };
+        let status = unsafe { driver::cuDeviceGetAttribute(&mut value, attribute, self.0) };
         check(status, "describe the GPU").map(|()| value)
     }
 
     /// A pool of our own, which keeps freed memory: mapping it again would cost more than a query.
-    fn memory_pool(&self) -> Result<Handle<sys::CUmemPoolHandle_st>> {
-        let (mut pool, mut keep) = (ptr::null_mut(), u64::MAX);
-        // SAFETY: zero is a valid value of every field, and the threshold is a 64-bit integer.
+    fn memory_pool(&self) -> Result<Handle> {
+        let (mut pool, properties) = (Handle::default(), driver::PoolProperties::on(self.0));
+        // SAFETY: the card is valid, and the first call writes one handle.
         unsafe {
-            let mut properties: sys::CUmemPoolProps = std::mem::zeroed();
-            properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-            properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
-            properties.location.id = self.0;
             check(
-                sys::cuMemPoolCreate(&mut pool, &properties),
+                driver::cuMemPoolCreate(&mut pool, &properties),
                 "create a memory pool",
             )?;
-            let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-            let status = sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut keep).cast());
+            let status =
+                driver::cuMemPoolSetAttribute(pool, driver::POOL_RELEASE_THRESHOLD, &u64::MAX);
             check(status, "set up a memory pool")?;
         }
-        Ok(Handle(pool))
+        Ok(pool)
     }
 }

@@ -1,6 +1,8 @@
+use std::ffi::{CStr, c_int};
 use std::sync::OnceLock;
+use std::{fmt, ptr};
 
-use cudarc::driver::sys::CUresult;
+use super::driver;
 
 /// Why work on the device could not be done.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -25,46 +27,66 @@ pub enum Error {
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
-static LOST: OnceLock<CUresult> = OnceLock::new();
+/// What a call into the driver came to.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(transparent)]
+pub(super) struct Status(c_int);
+
+impl Status {
+    pub const SUCCESS: Self = Self(0);
+    const OUT_OF_MEMORY: Self = Self(2);
+    pub const NO_DEVICE: Self = Self(100);
+    pub const NOT_FOUND: Self = Self(500);
+    pub const NOT_READY: Self = Self(600);
+
+    /// Whether only a new process recovers: after a fault in a kernel (700 to 719), in the card's
+    /// memory or links (214, 220, 226, 911), or once MPS has ended this client (810).
+    fn loses_context(self) -> bool {
+        matches!(
+            self.0,
+            214 | 220 | 226 | 700 | 702 | 709 | 710 | 714..=719 | 810 | 911
+        )
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut name = ptr::null();
+        // SAFETY: on success, the driver has pointed `name` at one of its own C strings.
+        unsafe {
+            match driver::cuGetErrorName(*self, &mut name) {
+                Self::SUCCESS => f.write_str(&CStr::from_ptr(name).to_string_lossy()),
+                _ => write!(f, "error {}", self.0),
+            }
+        }
+    }
+}
+
+static LOST: OnceLock<Status> = OnceLock::new();
 
 /// Why no GPU can be used any more, if one has had a fault that only a new process recovers from.
 pub(crate) fn lost() -> Option<Error> {
     let status = LOST.get()?;
     Some(Error::Unavailable(format!(
-        "its context was lost ({status:?}). Restart the program to use it again"
+        "its context was lost ({status}). Restart the program to use it again"
     )))
 }
 
 /// Turns a driver status into an error that says what was being done.
-pub(super) fn check(status: CUresult, action: &str) -> Result<()> {
+pub(super) fn check(status: Status, action: &str) -> Result<()> {
     match status {
-        CUresult::CUDA_SUCCESS => Ok(()),
-        CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-            Err(Error::OutOfMemory(format!("the driver could not {action}")))
-        }
-        CUresult::CUDA_ERROR_ASSERT
-        | CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED
-        | CUresult::CUDA_ERROR_ECC_UNCORRECTABLE
-        | CUresult::CUDA_ERROR_HARDWARE_STACK_ERROR
-        | CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
-        | CUresult::CUDA_ERROR_ILLEGAL_INSTRUCTION
-        | CUresult::CUDA_ERROR_INVALID_ADDRESS_SPACE
-        | CUresult::CUDA_ERROR_INVALID_PC
-        | CUresult::CUDA_ERROR_LAUNCH_FAILED
-        | CUresult::CUDA_ERROR_LAUNCH_TIMEOUT
-        | CUresult::CUDA_ERROR_MISALIGNED_ADDRESS
-        | CUresult::CUDA_ERROR_NVLINK_UNCORRECTABLE
-        | CUresult::CUDA_ERROR_CONTAINED
-        | CUresult::CUDA_ERROR_EXTERNAL_DEVICE => {
+        Status::SUCCESS => Ok(()),
+        Status::OUT_OF_MEMORY => Err(Error::OutOfMemory(format!("the driver could not {action}"))),
+        _ if status.loses_context() => {
             if LOST.set(status).is_ok() {
                 log::warn!(
-                    "the GPU's context was lost ({status:?}): pins are dropped, and queries run on the CPU"
+                    "the GPU's context was lost ({status}): pins are dropped, and queries run on the CPU"
                 );
             }
             Err(Error::Driver(format!(
-                "{action}, as its context was lost ({status:?})"
+                "{action}, as its context was lost ({status})"
             )))
         }
-        other => Err(Error::Driver(format!("{action} ({other:?})"))),
+        _ => Err(Error::Driver(format!("{action} ({status})"))),
     }
 }

@@ -1,33 +1,30 @@
-use std::ptr;
-
-use cudarc::driver::sys::{self, CUevent_flags, CUresult};
-
-use super::context::Handle;
-use super::error::{Result, check};
+use super::driver::{self, Handle};
+use super::error::{Result, Status, check};
 use super::stream::Queue;
 
 /// A point in a stream's work. Events are pooled and never destroyed; the calling thread must
 /// have their device bound.
-pub(super) struct Event(pub Handle<sys::CUevent_st>);
+pub(super) struct Event(pub Handle);
 
 impl Event {
     pub fn new(timed: bool) -> Result<Self> {
-        let flags = match timed {
-            true => CUevent_flags::CU_EVENT_DEFAULT,
-            false => CUevent_flags::CU_EVENT_DISABLE_TIMING,
+        let flags = if timed {
+            0
+        } else {
+            driver::EVENT_WITHOUT_TIMING
         };
-        let mut raw = ptr::null_mut();
+        let mut raw = Handle::default();
         // SAFETY: the call writes one handle.
-        let status = unsafe { sys::cuEventCreate(&mut raw, flags as u32) };
+        let status = unsafe { driver::cuEventCreate(&mut raw, flags) };
         check(status, "create an event")?;
-        Ok(Self(Handle(raw)))
+        Ok(Self(raw))
     }
 
     /// Moves the event to the end of the work queued so far.
     pub fn record(&self, queue: &Queue) -> Result<()> {
         // SAFETY: both handles live for ever.
         check(
-            unsafe { sys::cuEventRecord(self.0.0, queue.raw.0) },
+            unsafe { driver::cuEventRecord(self.0, queue.raw) },
             "record an event",
         )
     }
@@ -35,33 +32,22 @@ impl Event {
     /// Whether [`Self::wait`] would return at once, with or without an error.
     pub fn is_over(&self) -> bool {
         // SAFETY: the handle lives for ever.
-        unsafe { sys::cuEventQuery(self.0.0) != CUresult::CUDA_ERROR_NOT_READY }
+        unsafe { driver::cuEventQuery(self.0) != Status::NOT_READY }
     }
 
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the handle lives for ever.
         check(
-            unsafe { sys::cuEventSynchronize(self.0.0) },
+            unsafe { driver::cuEventSynchronize(self.0) },
             "finish a copy",
         )
     }
 
     /// The time from `start` to this event, once both are over.
     pub fn nanoseconds_since(&self, start: &Self) -> Option<u64> {
-        // cudarc binds a later version of this function, which drivers before CUDA 12.8 lack.
-        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
-        static ELAPSED: std::sync::LazyLock<Option<Elapsed>> = std::sync::LazyLock::new(|| {
-            // SAFETY: this is the function's documented type, and the library is never unloaded.
-            unsafe {
-                sys::culib()
-                    .get("cuEventElapsedTime")
-                    .ok()
-                    .map(|symbol| *symbol)
-            }
-        });
         let mut milliseconds = 0.0;
         // SAFETY: both handles live for ever, and the call writes one float.
-        let status = unsafe { (*ELAPSED)?(&mut milliseconds, start.0.0, self.0.0) };
-        (status == CUresult::CUDA_SUCCESS).then_some((milliseconds * 1e6) as u64)
+        let status = unsafe { driver::cuEventElapsedTime(&mut milliseconds, start.0, self.0) };
+        (status == Status::SUCCESS).then_some((milliseconds * 1e6) as u64)
     }
 }

@@ -4,9 +4,9 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use cudarc::driver::sys;
 use libloading::Library;
 
+use super::driver;
 use super::error::{Error, Result, check};
 use super::nvrtc::Nvrtc;
 
@@ -15,19 +15,47 @@ const NVRTC_VARIABLE: &str = "DATAFUSION_CUDA_NVRTC";
 const OLDEST_CUDA: i32 = 12;
 const NEWEST_CUDA: i32 = 13;
 
-/// Loads both libraries, once for the process, and touches no card.
+/// Loads the driver and the first NVRTC that it can use, once for the process, and touches no card.
 pub(super) fn load() -> Result<&'static Nvrtc> {
     static LOADED: OnceLock<Result<Nvrtc>> = OnceLock::new();
-    LOADED
-        .get_or_init(|| find_nvrtc(driver_version()? / 1000))
-        .as_ref()
-        .map_err(Clone::clone)
+    let first = || {
+        let driver = driver_version()? / 1000;
+        compilers(driver)?.next().ok_or_else(|| {
+            Error::Unavailable(format!(
+                "NVRTC ({}) was not found. Run `pip install nvidia-cuda-nvrtc-cu12`, install the \
+                 CUDA toolkit, or set {NVRTC_VARIABLE} to the library's path",
+                names(driver).join(" or ")
+            ))
+        })
+    };
+    LOADED.get_or_init(first).as_ref().map_err(Clone::clone)
+}
+
+/// The first NVRTC that compiles for the card called `name`, and the architecture to ask it for.
+pub(super) fn compiler_for(
+    name: &str,
+    (major, minor): (i32, i32),
+) -> Result<(&'static Nvrtc, i32)> {
+    // A card also runs the code of earlier cards with its major version.
+    let architecture = |nvrtc: &Nvrtc| {
+        let fits = |architecture: &i32| (10 * major..=10 * major + minor).contains(architecture);
+        nvrtc.architectures.iter().copied().filter(fits).max()
+    };
+    let first = load()?;
+    let others = compilers(driver_version()? / 1000)?.map(|nvrtc| &*Box::leak(Box::new(nvrtc)));
+    let mut all = std::iter::once(first).chain(others);
+    all.find_map(|nvrtc| Some((nvrtc, architecture(nvrtc)?))).ok_or_else(|| {
+Error::Unavailable(format!(
+"{name} has compute capability {major}.{minor}, which NVRTC {}.{} cannot compile for. \
+             Run `pip install --upgrade nvidia-cuda-nvrtc-cu12`, or set {NVRTC_VARIABLE} to a newer NVRTC",
+first.version.0, first.version.1
+))
+})
 }
 
 /// The newest version of CUDA that the driver runs, as 1000 × major + 10 × minor.
 pub(super) fn driver_version() -> Result<i32> {
-    // SAFETY: this only loads the driver's library, whose initialisers are sound to run.
-    if !unsafe { sys::is_culib_present() } {
+    if !driver::is_installed() {
         return Err(Error::Unavailable(
             "the NVIDIA driver (libcuda.so.1) was not found. Install it, or start the container \
              with `--gpus all`"
@@ -36,7 +64,7 @@ pub(super) fn driver_version() -> Result<i32> {
     }
     let mut version = 0;
     // SAFETY: the call writes one integer, and is allowed before `cuInit`.
-    let status = unsafe { sys::cuDriverGetVersion(&mut version) };
+    let status = unsafe { driver::cuDriverGetVersion(&mut version) };
     check(status, "report its version")
         .map_err(|error| Error::Unavailable(format!("{error}. Reinstall the NVIDIA driver")))?;
     if version / 1000 < OLDEST_CUDA {
@@ -50,7 +78,13 @@ pub(super) fn driver_version() -> Result<i32> {
 }
 
 /// A driver loads only kernels from a compiler of its own major version, or an older one.
-fn find_nvrtc(driver: i32) -> Result<Nvrtc> {
+fn names(driver: i32) -> Vec<String> {
+    let majors = (OLDEST_CUDA..=driver.min(NEWEST_CUDA)).rev();
+    majors.map(|major| format!("libnvrtc.so.{major}")).collect()
+}
+
+/// The copies of NVRTC that suit the driver, each loaded only when its turn comes.
+fn compilers(driver: i32) -> Result<Box<dyn Iterator<Item = Nvrtc>>> {
     if let Some(path) = env::var_os(NVRTC_VARIABLE) {
         let refuse = |why: String| {
             Error::Unavailable(format!(
@@ -65,24 +99,15 @@ fn find_nvrtc(driver: i32) -> Result<Nvrtc> {
                 nvrtc.version.0
             )));
         }
-        return Ok(nvrtc);
+        return Ok(Box::new(std::iter::once(nvrtc)));
     }
-    let names: Vec<String> = (OLDEST_CUDA..=driver.min(NEWEST_CUDA))
-        .rev()
-        .map(|major| format!("libnvrtc.so.{major}"))
-        .collect();
-    let on_loader_path = names.iter().map(PathBuf::from);
-    let installed = names.iter().flat_map(|name| installed(name));
-    on_loader_path
-        .chain(installed)
-        .find_map(|path| open(&path).ok())
-        .ok_or_else(|| {
-            Error::Unavailable(format!(
-                "NVRTC ({}) was not found. Run `pip install nvidia-cuda-nvrtc-cu12`, install the \
-                 CUDA toolkit, or set {NVRTC_VARIABLE} to the library's path",
-                names.join(" or ")
-            ))
-        })
+    let on_loader_path = names(driver).into_iter().map(PathBuf::from);
+    let installed = names(driver).into_iter().flat_map(|name| installed(&name));
+    Ok(Box::new(
+        on_loader_path
+            .chain(installed)
+            .filter_map(|path| open(&path).ok()),
+    ))
 }
 
 /// The copies of the library `name` in CUDA toolkits and in NVIDIA's pip packages.

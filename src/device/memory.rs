@@ -3,9 +3,9 @@
 use std::fmt;
 use std::ptr;
 
-use cudarc::driver::sys;
 use parking_lot::Mutex;
 
+use super::driver;
 use super::error::{Error, Result, check};
 use super::stream::{Queue, Stream};
 
@@ -38,9 +38,8 @@ impl Stream {
         self.account().take(size)?;
         let mut address = 0;
         // SAFETY: both handles live for ever, and the call writes one address.
-        let status = unsafe {
-            sys::cuMemAllocFromPoolAsync(&mut address, size, context.pool.0, queue.raw.0)
-        };
+        let status =
+            unsafe { driver::cuMemAllocFromPoolAsync(&mut address, size, context.pool, queue.raw) };
         if let Err(error) = check(status, "allocate memory") {
             self.account().give_back(size);
             return Err(match error {
@@ -81,7 +80,7 @@ impl Stream {
         }
         let address = target.write_on(self)? + offset as u64;
         // SAFETY: the range lies in the buffer, which is freed after this work.
-        let status = unsafe { sys::cuMemsetD8Async(address, value, bytes, self.bind()?.raw.0) };
+        let status = unsafe { driver::cuMemsetD8Async(address, value, bytes, self.bind()?.raw) };
         check(status, "clear memory")
     }
 
@@ -100,7 +99,7 @@ impl Stream {
         let from = source.read_on(self)? + from as u64;
         let to = target.write_on(self)? + to as u64;
         // SAFETY: both ranges lie in their buffers, which are freed after this work.
-        let status = unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.bind()?.raw.0) };
+        let status = unsafe { driver::cuMemcpyDtoDAsync_v2(to, from, bytes, self.bind()?.raw) };
         check(status, "copy device memory")
     }
 }
@@ -181,7 +180,7 @@ impl Buffer {
     fn free(&mut self) -> Result<()> {
         self.wait_for_readers()?;
         // SAFETY: the home stream follows every use of the buffer, and nothing uses it later.
-        let status = unsafe { sys::cuMemFreeAsync(self.address, self.home.bind()?.raw.0) };
+        let status = unsafe { driver::cuMemFreeAsync(self.address, self.home.bind()?.raw) };
         check(status, "free memory")
     }
 }

@@ -6,9 +6,12 @@
 mod activity;
 mod budget;
 mod cache;
+mod compiler;
 mod context;
+mod driver;
 mod error;
 mod event;
+mod exit;
 mod headers;
 mod libraries;
 mod memory;
@@ -25,6 +28,8 @@ pub use setup::{SetupCheck, check_setup};
 pub use stream::Stream;
 
 pub(crate) use budget::{Account, Budget, LEAST_ROOM, Pinned};
+pub(crate) use cache::LONG_PROGRAM;
+pub(crate) use compiler::Urgency;
 pub(crate) use error::{Result, lost};
 pub(crate) use memory::Buffer;
 pub(crate) use module::{Block, Kernel, Module, Words};

@@ -1,7 +1,4 @@
 //! Compiles CUDA C++ with NVRTC.
-//!
-//! cudarc's bindings open whichever NVRTC the loader finds first. These take the library that
-//! suits the driver, wherever it lies.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr;
@@ -21,6 +18,8 @@ type Create =
 /// A loaded NVRTC.
 pub(super) struct Nvrtc {
     pub version: (c_int, c_int),
+    /// Those that it compiles for, such as 90 for `sm_90`.
+    pub architectures: Vec<c_int>,
     create: Create,
     compile: unsafe extern "C" fn(Program, c_int, Texts) -> c_int,
     destroy: unsafe extern "C" fn(*mut Program) -> c_int,
@@ -43,8 +42,14 @@ impl Nvrtc {
                 &mut version.0,
                 &mut version.1,
             );
+            type List = unsafe extern "C" fn(*mut c_int) -> c_int;
+            let mut count = 0;
+            library.get::<List>("nvrtcGetNumSupportedArchs")?(&mut count);
+            let mut architectures = vec![0; count as usize];
+            library.get::<List>("nvrtcGetSupportedArchs")?(architectures.as_mut_ptr());
             Ok(Self {
                 version,
+                architectures,
                 create: *library.get("nvrtcCreateProgram")?,
                 compile: *library.get("nvrtcCompileProgram")?,
                 destroy: *library.get("nvrtcDestroyProgram")?,

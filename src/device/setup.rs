@@ -1,6 +1,7 @@
 //! Says what this machine has of all that the plugin needs.
 
 use super::context::Card;
+use super::nvrtc::Nvrtc;
 use super::{Device, cache, libraries};
 
 /// One thing that the plugin needs, as it was found.
@@ -29,11 +30,14 @@ pub fn check_setup() -> Vec<SetupCheck> {
     };
     let cuda = |version| format!("for CUDA {}.{}", version / 1000, version % 1000 / 10);
     if note("Driver", libraries::driver_version().map(cuda)) {
-        let nvrtc = libraries::load().map(|nvrtc| nvrtc.version);
-        let has_nvrtc = note(
-            "NVRTC",
-            nvrtc.map(|(major, minor)| format!("version {major}.{minor}")),
-        );
+        let version = |nvrtc: &Nvrtc| {
+            let ((major, minor), newest) = (nvrtc.version, nvrtc.architectures.iter().max());
+            format!(
+                "version {major}.{minor}, for cards up to sm_{}",
+                newest.unwrap_or(&0)
+            )
+        };
+        let has_nvrtc = note("NVRTC", libraries::load().map(version));
         match Card::count() {
             Err(error) => drop(note("GPU", Err(error))),
             Ok(count) => {
@@ -59,10 +63,13 @@ pub fn check_setup() -> Vec<SetupCheck> {
 }
 
 fn describe(device: Device) -> String {
-    let (major, minor) = device.capability();
+    let ((major, minor), nvrtc) = (device.capability(), device.0.nvrtc.version);
     format!(
-        "{}, compute capability {major}.{minor}, {} MiB",
+        "{}, compute capability {major}.{minor}, {} MiB. NVRTC {}.{} compiles for it as sm_{}",
         device.name(),
-        device.0.memory_bytes >> 20
+        device.0.memory_bytes >> 20,
+        nvrtc.0,
+        nvrtc.1,
+        device.0.architecture
     )
 }

@@ -9,11 +9,10 @@ use std::ops::Range;
 use std::{ptr, slice};
 
 use bytemuck::Pod;
-use cudarc::driver::sys;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::activity::Counter;
-use super::context::Handle;
+use super::driver;
 use super::error::{Result, check};
 use super::event::Event;
 use super::memory::{Buffer, GRAIN};
@@ -87,9 +86,12 @@ struct PoolState {
 }
 
 struct Page {
-    memory: Handle<u8>,
+    memory: *mut u8,
     copied: Event,
 }
+
+// SAFETY: one loan at a time uses the memory, which belongs to no thread.
+unsafe impl Send for Page {}
 
 impl Page {
     fn new(bytes: usize) -> Result<Self> {
@@ -98,15 +100,12 @@ impl Page {
         // SAFETY: the call writes one pointer, to as many bytes as are then zeroed.
         unsafe {
             check(
-                sys::cuMemHostAlloc(&mut memory, bytes, 0),
+                driver::cuMemHostAlloc(&mut memory, bytes, 0),
                 "page-lock host memory",
             )?;
-            memory.cast::<u8>().write_bytes(0, bytes);
+            memory.write_bytes(0, bytes);
         }
-        Ok(Self {
-            memory: Handle(memory.cast()),
-            copied,
-        })
+        Ok(Self { memory, copied })
     }
 }
 
@@ -155,7 +154,7 @@ impl<'a> Loan<'a> {
         let copied = page.copied.wait();
         let loan = Self {
             stream,
-            memory: page.memory.0,
+            memory: page.memory,
             page: Some(page),
         };
         copied.map(|()| loan)
@@ -260,8 +259,7 @@ impl<'a> Uploader<'a> {
         self.stream.timed(Counter::CopyTime, |raw| {
             // SAFETY: the range lies in the buffer, and the page is not lent again before the copy
             // is over.
-            let status =
-                unsafe { sys::cuMemcpyHtoDAsync_v2(target, loan.memory.cast(), bytes, raw) };
+            let status = unsafe { driver::cuMemcpyHtoDAsync_v2(target, loan.memory, bytes, raw) };
             check(status, "copy to the GPU")
         })?;
         self.stream.add(Counter::BytesToDevice, bytes as u64);
@@ -328,8 +326,8 @@ impl Stream {
                     // SAFETY: the range lies in its buffer and the place in the page, which is not
                     // read, or lent again, before the copy is over.
                     let status = unsafe {
-                        let to = loan.memory.add(place.start).cast();
-                        sys::cuMemcpyDtoHAsync_v2(to, *from, place.len(), raw)
+                        let to = loan.memory.add(place.start);
+                        driver::cuMemcpyDtoHAsync_v2(to, *from, place.len(), raw)
                     };
                     check(status, "copy from the GPU")
                 })

@@ -1,15 +1,16 @@
 use std::fmt;
-use std::ptr;
+
 use std::sync::Arc;
 
-use cudarc::driver::sys;
 use parking_lot::Mutex;
 
 use super::activity::{Activity, Counter};
 use super::budget::Account;
-use super::context::{Device, Handle};
+use super::context::Device;
+use super::driver::{self, Handle};
 use super::error::{Result, check};
 use super::event::Event;
+use super::module::Module;
 use super::staging::{Staging, StagingPool};
 
 /// An ordered sequence of work on a [`Device`]. Clones are the same stream.
@@ -36,20 +37,22 @@ struct Span {
 
 /// One of the driver's streams. Queues are pooled and never destroyed.
 pub(super) struct Queue {
-    pub raw: Handle<sys::CUstream_st>,
+    pub raw: Handle,
+    /// The programs whose kernels may still be running here, and so must stay loaded.
+    launched: Mutex<Vec<Arc<Module>>>,
     marker: Mutex<Event>,
     idle_timers: Mutex<Vec<Event>>,
 }
 
 impl Queue {
     fn new() -> Result<Self> {
-        let mut raw = ptr::null_mut();
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        let mut raw = Handle::default();
         // SAFETY: the call writes one handle.
-        let status = unsafe { sys::cuStreamCreate(&mut raw, flags) };
+        let status = unsafe { driver::cuStreamCreate(&mut raw, driver::STREAM_NON_BLOCKING) };
         check(status, "create a stream")?;
         Ok(Self {
-            raw: Handle(raw),
+            raw,
+            launched: Mutex::default(),
             marker: Mutex::new(Event::new(false)?),
             idle_timers: Mutex::default(),
         })
@@ -61,9 +64,17 @@ impl Queue {
         marker.record(other)?;
         // SAFETY: both handles live for ever.
         check(
-            unsafe { sys::cuStreamWaitEvent(self.raw.0, marker.0.0, 0) },
+            unsafe { driver::cuStreamWaitEvent(self.raw, marker.0, 0) },
             "order two streams",
         )
+    }
+
+    /// Keeps `module` loaded until the next wait for this queue.
+    pub fn hold(&self, module: &Arc<Module>) {
+        let mut launched = self.launched.lock();
+        if !launched.iter().any(|held| Arc::ptr_eq(held, module)) {
+            launched.push(Arc::clone(module));
+        }
     }
 
     fn timer(&self) -> Result<Event> {
@@ -102,9 +113,10 @@ impl Stream {
     /// Waits for all the work queued so far.
     pub fn synchronize(&self) -> Result<()> {
         let queue = self.bind()?;
+        let _launched = std::mem::take(&mut *queue.launched.lock());
         // SAFETY: the handle lives for ever.
         check(
-            unsafe { sys::cuStreamSynchronize(queue.raw.0) },
+            unsafe { driver::cuStreamSynchronize(queue.raw) },
             "finish its work",
         )
     }
@@ -152,14 +164,14 @@ impl Stream {
     pub(super) fn timed(
         &self,
         counter: Counter,
-        work: impl FnOnce(sys::CUstream) -> Result<()>,
+        work: impl FnOnce(Handle) -> Result<()>,
     ) -> Result<()> {
         let queue = self.bind()?;
         let Some(spans) = &self.0.spans else {
-            return work(queue.raw.0);
+            return work(queue.raw);
         };
         let start = queue.timer()?;
-        work(queue.raw.0)?;
+        work(queue.raw)?;
         let end = queue.timer()?;
         spans.lock().push(Span {
             counter,

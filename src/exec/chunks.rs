@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::DataType::{BinaryView, Utf8View};
-use datafusion::common::Result;
+use datafusion::arrow::array::{ArrayRef, NullArray, RecordBatch, RecordBatchOptions};
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::common::utils::memory::RecordBatchMemoryCounter;
+use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::physical_plan::coop::make_cooperative;
@@ -12,19 +13,19 @@ use futures::stream::{self, Fuse};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 
 use super::host::optional_bytes;
-use super::worker::{SLACK, Worker, unless_full};
+use super::worker::{SLACK, Worker};
 use super::{Batches, Plan};
 use crate::column::upload_bytes;
 
 /// On an H100, chunks of half this size upload a tenth slower, and larger ones gain little.
 const MAX_ROWS: usize = 1 << 21;
+/// A chunk uploads no more than this, and holds no more on the host.
 const MAX_BYTES: usize = 64 << 20;
 const GROWTH: usize = 8;
 /// A chunk takes one part in so many of the device's room, so that many partitions work at once.
 const ROOM_SHARE: usize = 32;
 /// An upload holds a column packed and unpacked, and the ends of strings beside their views.
 const UPLOAD_COPIES: usize = 2;
-const SAMPLE_ROWS: usize = 64;
 
 /// One partition of `plan`, which starts when it is first polled.
 pub(crate) fn execute(plan: &Plan, partition: usize, context: &Arc<TaskContext>) -> Batches {
@@ -43,7 +44,8 @@ pub(crate) struct Chunk {
 
 impl Chunk {
     /// Gives `commit` what `attempt` makes of the rows, in order. Rows for which `attempt` lacks the
-    /// device memory are tried again in halves, so it must change nothing.
+    /// device memory are tried again in halves, so it must change nothing. So are those with a row
+    /// that fails, until all batches before that row's are committed.
     pub fn by_halves<S, T>(
         self,
         state: &mut S,
@@ -52,12 +54,18 @@ impl Chunk {
     ) -> Result<()> {
         let mut left = vec![self.batches];
         while let Some(mut first) = left.pop() {
-            let second = match (unless_full(attempt(state, &first))?, &mut first[..]) {
+            let second = match (attempt(state, &first), &mut first[..]) {
                 (Ok(made), _) => {
                     commit(state, made)?;
                     continue;
                 }
-                (Err(full), [batch]) if batch.num_rows() == 1 => return Err(full),
+                (Err(fault @ DataFusionError::External(_)), _) => return Err(fault),
+                (Err(error), [batch])
+                    if batch.num_rows() == 1
+                        || !matches!(error, DataFusionError::ResourcesExhausted(_)) =>
+                {
+                    return Err(error);
+                }
                 (Err(_), [batch]) => {
                     let half = batch.num_rows() / 2;
                     let second = batch.slice(half, batch.num_rows() - half);
@@ -83,7 +91,9 @@ pub(crate) struct Chunks {
     most_device_bytes: usize,
     most_host_bytes: usize,
     memory: MemoryReservation,
-    is_unbounded: bool,
+    is_eager: bool,
+    /// The error that came after the last chunk's batches.
+    error: Option<DataFusionError>,
 }
 
 impl Chunks {
@@ -102,9 +112,10 @@ impl Chunks {
             rows: MAX_ROWS,
             row_bytes: 0,
             most_device_bytes: (worker.account().room() / ROOM_SHARE).max(SLACK / 2),
-            most_host_bytes: optional_bytes(pool) / partitions.max(1),
+            most_host_bytes: MAX_BYTES.min(optional_bytes(pool) / partitions.max(1)),
             memory: MemoryConsumer::new("CudaChunks").register(pool),
-            is_unbounded: false,
+            is_eager: false,
+            error: None,
         }
     }
 
@@ -118,41 +129,89 @@ impl Chunks {
         Self { rows: 1, ..self }
     }
 
-    /// An unbounded input may pause for ever, so what it has given must not wait for more.
-    pub fn unbounded(self, is_unbounded: bool) -> Self {
-        Self {
-            is_unbounded,
-            ..self
+    /// Has no batch wait for an input that is not ready. That may pause for ever if it is unbounded,
+    /// and need never end under a limit.
+    pub fn eager(self, is_eager: bool) -> Self {
+        Self { is_eager, ..self }
+    }
+
+    /// Lets go of the columns of `schema` that are not uploaded.
+    pub fn without_other_columns(mut self, schema: &Schema) -> Self {
+        if self.columns.len() == schema.fields().len() {
+            return self;
         }
+        let (columns, nulls) = (
+            Arc::clone(&self.columns),
+            Arc::new(Field::new("", DataType::Null, true)),
+        );
+        let fields = schema.fields().iter().enumerate();
+        let fields = fields.map(|(index, field)| {
+            Arc::clone(if columns.contains(&index) {
+                field
+            } else {
+                &nulls
+            })
+        });
+        let schema: SchemaRef = Arc::new(Schema::new(Vec::from_iter(fields)));
+        let blank = move |batch: Result<RecordBatch>| {
+            let (_, mut arrays, rows) = batch?.into_parts();
+            let nulls: ArrayRef = Arc::new(NullArray::new(rows));
+            for (index, array) in arrays.iter_mut().enumerate() {
+                if !columns.contains(&index) {
+                    *array = Arc::clone(&nulls);
+                }
+            }
+            let options = RecordBatchOptions::new().with_row_count(Some(rows));
+            Ok(RecordBatch::try_new_with_options(
+                Arc::clone(&schema),
+                arrays,
+                &options,
+            )?)
+        };
+        self.input = self.input.map(blank).boxed().fuse();
+        self
     }
 
     /// The rows that no chunk has had.
     pub fn into_rest(self) -> Batches {
         let pieces = self.pieces.into_iter().rev().map(Ok);
-        stream::iter(pieces).chain(self.input).boxed()
+        stream::iter(pieces.chain(self.error.map(Err)))
+            .chain(self.input)
+            .boxed()
     }
 
     /// The next chunk, which has `least_rows` rows or more unless it is the last.
     pub async fn next(&mut self, least_rows: usize) -> Result<Option<Chunk>> {
+        self.error.take().map_or(Ok(()), Err)?;
         let mut chunk = Chunk {
             batches: Vec::new(),
             rows: 0,
             wish: 0,
             held: self.memory.new_empty(),
         };
-        let (mut bytes, mut is_full) = (0, false);
+        let (mut bytes, mut is_full, mut buffers) = (0, false, RecordBatchMemoryCounter::new());
         while chunk.rows < least_rows || !is_full {
             let next = match self.pieces.pop() {
                 Some(piece) => Some(Ok(piece)),
-                None if self.is_unbounded && chunk.rows > 0 => {
+                None if self.is_eager && chunk.rows > 0 => {
                     self.input.next().now_or_never().flatten()
                 }
                 None => self.input.next().await,
             };
-            let Some(batch) = next.transpose()? else {
-                break;
+            let batch = match next {
+                Some(Ok(batch)) => batch,
+                Some(Err(error)) if chunk.rows > 0 && self.is_eager => {
+                    self.error = Some(error);
+                    break;
+                }
+                Some(Err(error)) => return Err(error),
+                None => break,
             };
-            let (rows, (uploaded, on_host)) = (batch.num_rows(), self.sizes(&batch));
+            let uploaded = self
+                .columns
+                .iter()
+                .map(|index| upload_bytes(batch.column(*index)));
+            let (rows, uploaded) = (batch.num_rows(), uploaded.sum::<usize>());
             let wish = UPLOAD_COPIES * uploaded + rows * self.row_bytes;
             let pieces = (wish / self.most_device_bytes)
                 .max(rows / MAX_ROWS)
@@ -165,9 +224,10 @@ impl Chunks {
             } else if rows > 0 {
                 (chunk.rows, chunk.wish) = (chunk.rows + rows, chunk.wish + wish);
                 bytes += uploaded;
+                // A slice or a view holds all of its buffers. Any operator holds those of one batch.
+                let more = buffers.count_batch(&batch) * usize::from(!chunk.batches.is_empty());
                 chunk.batches.push(batch);
-                // The batch is here already, as one is in any operator. The next need not be.
-                is_full = chunk.held.try_grow(on_host).is_err()
+                is_full = chunk.held.try_grow(more).is_err()
                     || chunk.held.size() >= self.most_host_bytes
                     || chunk.wish + wish > self.most_device_bytes
                     || chunk.rows >= self.rows
@@ -180,27 +240,5 @@ impl Chunks {
             .max(chunk.rows.saturating_mul(GROWTH))
             .min(MAX_ROWS);
         Ok((chunk.rows > 0).then_some(chunk))
-    }
-
-    /// About the bytes of the columns that are uploaded, and those of all columns.
-    fn sizes(&self, batch: &RecordBatch) -> (usize, usize) {
-        let (mut uploaded, mut all) = (0, 0);
-        for (index, column) in batch.columns().iter().enumerate() {
-            let is_uploaded = self.columns.contains(&index);
-            let bytes = match column.data_type() {
-                // Measuring all the views would take longer than the query does with them.
-                Utf8View | BinaryView if !is_uploaded && column.len() > SAMPLE_ROWS => {
-                    upload_bytes(&column.slice(0, SAMPLE_ROWS)) * column.len() / SAMPLE_ROWS
-                }
-                _ => upload_bytes(column),
-            };
-            uploaded += bytes * usize::from(is_uploaded);
-            all += if bytes > 0 {
-                bytes
-            } else {
-                column.get_buffer_memory_size()
-            };
-        }
-        (uploaded, all)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Once};
 use datafusion::common::Result;
 
 use super::worker::blocking;
-use crate::device::{Account, Budget, Device, Error, lost};
+use crate::device::{Account, Budget, Device, Error, Urgency, lost};
 
 /// With less device memory than this, the CPU is faster on host data.
 const LEAST_USEFUL_ROOM: usize = 16 << 20;
@@ -43,47 +43,38 @@ impl Gpu {
     pub(super) async fn preload(&self, sources: impl FnOnce(Device) -> Vec<String>) -> Result<()> {
         let device = self.open().await?;
         for source in sources(device) {
-            if !device.is_loaded(&source) {
-                tokio::task::spawn_blocking(move || device.preload(&source));
-            }
+            device.preload(&source, Urgency::Soon);
         }
         Ok(())
     }
 
-    /// Whether the card is open, and has room and all of `sources`. It gets those that it lacks one
-    /// at a time, which takes little from the query that runs meanwhile, and holds up the program's
-    /// exit for one.
+    /// Whether the card is open, and has room and all of `sources`. It gets what it lacks in the background.
     pub(super) fn is_ready(
         &self,
         sources: impl Fn(Device) -> Vec<String> + Send + 'static,
     ) -> bool {
         let ordinal = self.ordinal;
+        let has_all = move |device: Device| {
+            let sources = sources(device).into_iter();
+            sources
+                .filter(|source| !device.preload(source, Urgency::Later))
+                .count()
+                == 0
+        };
         match Device::opened(ordinal) {
             Some(Err(error)) => {
                 Self::warn(&error);
                 return false;
             }
-            Some(Ok(device))
-                if sources(device)
-                    .iter()
-                    .all(|source| device.is_loaded(source)) =>
-            {
-                return device.measure_memory().is_ok()
+            Some(Ok(device)) => {
+                return has_all(device)
+                    && device.measure_memory().is_ok()
                     && self.account(device).room() >= LEAST_USEFUL_ROOM;
             }
-            _ => {}
+            None => {}
         }
-        tokio::spawn(async move {
-            let device =
-                blocking(move || Ok(Device::open(ordinal).inspect_err(Self::warn)?)).await?;
-            for source in sources(device) {
-                let preload = move || {
-                    device.preload(&source);
-                    Ok(())
-                };
-                blocking(preload).await?;
-            }
-            Result::<()>::Ok(())
+        tokio::task::spawn_blocking(move || {
+            Device::open(ordinal).inspect_err(Self::warn).map(has_all)
         });
         false
     }

@@ -8,8 +8,10 @@
 //! Both are a [`CudaExec`], which holds what they share: the input, the partitions and the metrics.
 
 mod aggregate;
+mod arrange;
 mod chunks;
 mod estimate;
+mod fallback;
 mod gpu;
 mod host;
 mod memory_source;
@@ -36,12 +38,14 @@ use crate::column::Layout;
 use crate::device::{Device, Error};
 
 pub(crate) use aggregate::{Accumulation, Aggregate, AggregateSpec};
+pub(crate) use arrange::{ordered, partitioned};
 pub(crate) use chunks::{Chunks, execute};
 pub(crate) use estimate::estimated_rows;
+pub(crate) use fallback::Fallback;
 pub(crate) use gpu::Gpu;
 pub(crate) use memory_source::MemorySource;
 pub(crate) use memory_table::{MANY_ARRAYS, map_partitions};
-pub(crate) use node::{CudaExec, Frame, Operator, Origin, Scope, Stock};
+pub(crate) use node::{CudaExec, Frame, Operator, Origin, Requirements, Scope};
 pub(crate) use output::{Job, Yield};
 pub(crate) use scan::CudaScanExec;
 pub(crate) use top_k::{TopK, TopKSpec, keep_best};

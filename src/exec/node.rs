@@ -6,20 +6,25 @@ use std::sync::{Arc, OnceLock};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, internal_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::physical_plan::execution_plan::{apply_expression_roots, reset_plan_states};
+use datafusion::physical_expr::{Distribution, LexOrdering, OrderingRequirements, Partitioning};
+use datafusion::physical_plan::execution_plan::apply_expression_roots;
 use datafusion::physical_plan::metrics::{
     BaselineMetrics, ExecutionPlanMetricsSet, MetricBuilder, MetricsSet, RecordOutput,
 };
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
-    DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties,
+    DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties,
+    InputDistributionRequirements, PlanProperties,
 };
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
+use parking_lot::Mutex;
 
+use super::arrange::serves;
+use super::fallback::{Fallback, Restart};
 use super::output::{Outlet, Output, SharedRun};
 use super::task::Task;
-use super::{Batches, Gpu, Plan, device_source};
+use super::{Batches, Gpu, Plan, device_source, execute};
 use crate::codegen::{Expr, Hoisted, Input, Lowered, Step};
 use crate::column::upload_sources;
 use crate::device::Device;
@@ -65,6 +70,9 @@ pub(crate) trait Operator: fmt::Debug + Send + Sync + Sized + 'static {
         spec.clone()
     }
 
+    /// About the time that its kernels take to compile, beyond what any take.
+    fn compile_seconds(&self) -> f64;
+
     /// The input columns that its kernels read.
     fn columns(&self) -> &[usize];
 
@@ -99,24 +107,69 @@ pub(crate) struct Frame {
     /// The work that is fused in below the operator.
     pub steps: Vec<Step>,
     pub hoisted: Vec<Hoisted>,
+    /// Whether a limit above may have its rows before the input ends.
+    pub may_stop: bool,
+    pub requirements: Requirements,
+    /// Those that it has while its input meets the `requirements`.
     pub properties: Arc<PlanProperties>,
-    pub stock: Option<Stock>,
+    pub fallback: Option<Fallback>,
 }
 
-/// The subplan that a node replaced, which it runs while the device is not ready.
+/// What a node that works partition by partition relies on.
 #[derive(Clone, Debug)]
-pub(crate) struct Stock {
-    pub plan: Plan,
-    /// Whether it runs. Nodes that must run in one place share this, and the first to start sets it.
-    pub is_taken: Arc<OnceLock<bool>>,
+pub(crate) struct Requirements {
+    /// That of the input, when the node was planned.
+    pub partitioning: Partitioning,
+    /// Whether a group must lie in one partition.
+    pub has_whole_groups: bool,
+    pub order: Option<LexOrdering>,
+}
+
+impl Requirements {
+    fn distribution(&self) -> Distribution {
+        match &self.partitioning {
+            _ if !self.has_whole_groups => Distribution::UnspecifiedDistribution,
+            one if one.partition_count() == 1 => Distribution::SinglePartition,
+            Partitioning::Hash(keys, _) => Distribution::KeyPartitioned(keys.clone()),
+            Partitioning::Range(ranges) => Distribution::KeyPartitioned(
+                ranges
+                    .ordering()
+                    .iter()
+                    .map(|key| Arc::clone(&key.expr))
+                    .collect(),
+            ),
+            // The leaves of a stage need not declare the partitioning that they have.
+            _ => Distribution::UnspecifiedDistribution,
+        }
+    }
+}
+
+impl Frame {
+    /// The node's properties over its present input, which an optimizer may have spread anew.
+    fn present_properties(&self) -> Arc<PlanProperties> {
+        let given = self.input.output_partitioning();
+        if self.scope == Scope::Whole || serves(given, &self.requirements.partitioning) {
+            return Arc::clone(&self.properties);
+        }
+        let mut equivalences = self.properties.eq_properties.clone();
+        equivalences.clear_per_partition_constants();
+        let properties = PlanProperties::clone(&self.properties).with_eq_properties(equivalences);
+        Arc::new(
+            properties
+                .with_partitioning(Partitioning::UnknownPartitioning(given.partition_count())),
+        )
+    }
 }
 
 pub(crate) struct CudaExec<O: Operator> {
     pub spec: O::Spec,
     pub frame: Frame,
-    pub(super) operator: Arc<O>,
+    pub operator: Arc<O>,
     metrics: ExecutionPlanMetricsSet,
+    properties: Arc<PlanProperties>,
     is_ready: OnceLock<bool>,
+    /// The fallback's plan, once a partition has run it in the device's place.
+    stand_in: Mutex<Option<Plan>>,
     run: SharedRun,
 }
 
@@ -134,6 +187,8 @@ impl<O: Operator> CudaExec<O> {
 
     pub(super) fn of(spec: O::Spec, frame: Frame, operator: Arc<O>) -> Self {
         Self {
+            properties: frame.present_properties(),
+            stand_in: Mutex::default(),
             spec,
             frame,
             operator,
@@ -158,6 +213,7 @@ impl<O: Operator> CudaExec<O> {
             input: Arc::clone(&self.frame.input),
             steps: self.frame.steps.clone(),
             takes_device_input: self.is_whole(),
+            may_stop: self.frame.may_stop,
             partitions: match self.frame.scope {
                 Scope::Whole => 0..self.frame.input.output_partitioning().partition_count(),
                 Scope::Partition => partition..partition + 1,
@@ -188,6 +244,45 @@ impl<O: Operator> CudaExec<O> {
             operator.run(task).await
         }
         .boxed()
+    }
+
+    /// The stock plan, if it is to run because the device is not ready.
+    fn stand_in(&self) -> Result<Option<Plan>> {
+        let Some(
+            fallback @ Fallback {
+                stands_in: Some(stands_in),
+                ..
+            },
+        ) = &self.frame.fallback
+        else {
+            return Ok(None);
+        };
+        // A node that follows another's choice still prepares the device for its next run.
+        let is_ready = *self
+            .is_ready
+            .get_or_init(|| self.frame.gpu.is_ready(self.lister()));
+        let mut plan = self.stand_in.lock();
+        if *stands_in.get_or_init(|| !is_ready) && plan.is_none() {
+            *plan = Some(fallback.plan(&self.frame.input, &self.properties)?);
+        }
+        Ok(plan.clone())
+    }
+
+    /// `batches`, or the stock plan's rows if those lack memory from the start.
+    fn or_again(&self, batches: Batches, restart: Restart, context: Arc<TaskContext>) -> Batches {
+        let Some(fallback) = self.frame.fallback.clone() else {
+            return batches;
+        };
+        let (input, properties) = (Arc::clone(&self.frame.input), Arc::clone(&self.properties));
+        let metrics = self.metrics.clone();
+        restart.guard(batches, Arc::clone(context.memory_pool()), move || {
+            Ok(fallback.plan_again(&input, &properties)?.map(|plan| {
+                MetricBuilder::new(&metrics)
+                    .counter("strategy_stock", 0)
+                    .add(1);
+                execute(&plan, 0, &context)
+            }))
+        })
     }
 
     pub(super) fn baseline(&self, partition: usize) -> BaselineMetrics {
@@ -253,11 +348,19 @@ impl<O: Operator> ExecutionPlan for CudaExec<O> {
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {
-        &self.frame.properties
+        &self.properties
     }
 
     fn children(&self) -> Vec<&Plan> {
         vec![&self.frame.input]
+    }
+
+    fn input_distribution_requirements(&self) -> InputDistributionRequirements {
+        InputDistributionRequirements::new(vec![self.frame.requirements.distribution()])
+    }
+
+    fn required_input_ordering(&self) -> Vec<Option<OrderingRequirements>> {
+        vec![self.frame.requirements.order.clone().map(Into::into)]
     }
 
     fn benefits_from_input_partitioning(&self) -> Vec<bool> {
@@ -274,48 +377,20 @@ impl<O: Operator> ExecutionPlan for CudaExec<O> {
     }
 
     fn with_new_children(self: Arc<Self>, children: Vec<Plan>) -> Result<Plan> {
-        let partitions = |plan: &Plan| plan.output_partitioning().partition_count();
-        let input = match <[Plan; 1]>::try_from(children) {
-            Ok([input])
-                if self.is_whole() || partitions(&input) == partitions(&self.frame.input) =>
-            {
-                input
-            }
-            _ => {
-                return internal_err!(
-                    "{} takes one child, with the partitions that it was planned for",
-                    O::NAME
-                );
-            }
+        let Ok([input]) = <[Plan; 1]>::try_from(children) else {
+            return internal_err!("{} takes one child", O::NAME);
         };
-        // The stock subplan still reads the old child.
-        let stock = self
-            .frame
-            .stock
-            .clone()
-            .filter(|_| Arc::ptr_eq(&input, &self.frame.input));
-        Ok(Arc::new(Self::new(
-            self.spec.clone(),
-            Frame {
-                input,
-                stock,
-                ..self.frame.clone()
-            },
-        )?))
+        let mut frame = self.frame.clone();
+        if !Arc::ptr_eq(&input, &frame.input) {
+            (frame.input, frame.fallback) = (input, frame.fallback.map(Fallback::outdated));
+        }
+        Ok(Arc::new(Self::new(self.spec.clone(), frame)?))
     }
 
     fn reset_state(self: Arc<Self>) -> Result<Plan> {
-        let reset =
-            |stock: Stock| reset_plan_states(stock.plan).map(|plan| Stock { plan, ..stock });
-        let stock = self.frame.stock.clone().map(reset).transpose()?;
-        let node = Self::new(
-            O::reset(&self.spec),
-            Frame {
-                stock,
-                ..self.frame.clone()
-            },
-        )?;
-        Ok(Arc::new(node))
+        let mut frame = self.frame.clone();
+        frame.fallback = frame.fallback.map(Fallback::outdated);
+        Ok(Arc::new(Self::new(O::reset(&self.spec), frame)?))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {
@@ -327,36 +402,37 @@ impl<O: Operator> ExecutionPlan for CudaExec<O> {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        let partitions = self.frame.properties.partitioning.partition_count();
+        let partitions = self.properties.partitioning.partition_count();
         if partition >= partitions {
             return internal_err!(
                 "{} has {partitions} partitions, and was asked for number {partition}",
                 O::NAME
             );
         }
-        if let Some(stock) = &self.frame.stock {
-            // A node that follows another's choice still prepares the device for its next run.
-            let is_ready = *self
-                .is_ready
-                .get_or_init(|| self.frame.gpu.is_ready(self.lister()));
-            if *stock.is_taken.get_or_init(|| !is_ready) {
-                MetricBuilder::new(&self.metrics)
-                    .counter("strategy_stock", partition)
-                    .add(1);
-                return stock.plan.execute(partition, context);
-            }
+        if let Some(stock) = self.stand_in()? {
+            MetricBuilder::new(&self.metrics)
+                .counter("strategy_stock", partition)
+                .add(1);
+            return stock.execute(partition, context);
         }
-        let task = self.task(partition, context);
+        let task = self.task(partition, Arc::clone(&context));
         let batches = match self.frame.scope {
             Scope::Whole => {
                 let outlet = task.outlet.clone();
-                let output = self
+                let (output, restart) = self
                     .run
                     .claim(partition, partitions, || self.run_whole(task));
                 let part = output.map_ok(move |output| outlet.part(&output, partition, partitions));
-                part.try_flatten_stream().boxed()
+                self.or_again(part.try_flatten_stream().boxed(), restart, context)
             }
-            Scope::Partition => Arc::clone(&self.operator).stream(task),
+            Scope::Partition => {
+                let batches = Arc::clone(&self.operator).stream(task);
+                // Of several partitions, a second run might give one other rows.
+                match partitions {
+                    1 => self.or_again(batches, Restart::default(), context),
+                    _ => batches,
+                }
+            }
         };
         let baseline = self.baseline(partition);
         let batches = batches.map_ok(move |batch| batch.record_output(&baseline));

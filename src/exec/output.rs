@@ -12,6 +12,7 @@ use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
 use super::Batches;
+use super::fallback::Restart;
 use super::gpu::Gpu;
 use super::worker::{SLACK, Worker, unless_full};
 use crate::codegen::{Input, Materialize};
@@ -179,7 +180,7 @@ type Claim = Shared<BoxFuture<'static, Result<Arc<Output>, Arc<DataFusionError>>
 /// One run of an operator, whose result all its partitions share. The run and its memory last only
 /// as long as a partition that has not had its part.
 #[derive(Default)]
-pub(super) struct SharedRun(Mutex<Vec<Option<Claim>>>);
+pub(super) struct SharedRun(Mutex<Vec<Option<(Claim, Restart)>>>);
 
 impl SharedRun {
     /// The result, for `partition`. A partition that is executed again starts a new run.
@@ -188,20 +189,20 @@ impl SharedRun {
         partition: usize,
         partitions: usize,
         start: impl FnOnce() -> BoxFuture<'static, Result<Output>>,
-    ) -> BoxFuture<'static, Result<Arc<Output>>> {
+    ) -> (BoxFuture<'static, Result<Arc<Output>>>, Restart) {
         let mut claims = self.0.lock();
-        let claim = claims
+        let (claim, restart) = claims
             .get_mut(partition)
             .and_then(Option::take)
             .unwrap_or_else(|| {
                 let claim = start().map_ok(Arc::new).map_err(Arc::new).boxed().shared();
+                let claim = (claim, Restart::default());
                 *claims = (0..partitions)
                     .map(|other| (other != partition).then(|| claim.clone()))
                     .collect();
                 claim
             });
-        claim
-            .map_err(|error| Arc::try_unwrap(error).unwrap_or_else(DataFusionError::Shared))
-            .boxed()
+        let unshare = |error| Arc::try_unwrap(error).unwrap_or_else(DataFusionError::Shared);
+        (claim.map_err(unshare).boxed(), restart)
     }
 }

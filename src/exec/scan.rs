@@ -30,7 +30,7 @@ use crate::device::Device;
 pub(crate) struct CudaScanExec {
     /// Tells the scans of one query apart.
     pub id: usize,
-    table: String,
+    pub table: String,
     gpu: Gpu,
     batch: DeviceBatch,
     properties: Arc<PlanProperties>,

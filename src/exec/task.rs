@@ -21,6 +21,8 @@ pub(crate) struct Task {
     pub input: Plan,
     pub steps: Vec<Step>,
     pub takes_device_input: bool,
+    /// Whether a limit above may have its rows before the input ends.
+    pub may_stop: bool,
     /// The partitions of the input that it reads.
     pub partitions: Range<usize>,
 }

@@ -11,19 +11,20 @@ use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlanBuilder;
 use datafusion::physical_expr::PhysicalSortExpr;
 use datafusion::physical_expr::expressions::Column;
-use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::aggregates::PhysicalGroupBy;
 use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
+use datafusion::physical_plan::{ExecutionPlanProperties, execute_stream};
+use futures::TryStreamExt;
 
 use super::progress::{Reporter, Watcher};
 use crate::codegen::{Aggregation, AggregationSpec, Expr, Input, Ranking, RankingSpec, encoder};
 use crate::column::{
     DeviceBatch, DeviceColumn, Dictionary, Encoding, Kind, Layout, Range, range_of, relocate_text,
-    upload,
+    upload, upload_bytes,
 };
-use crate::device::{Buffer, Stream};
+use crate::device::{Buffer, LEAST_ROOM, Stream};
 use crate::exec::{
-    Accumulation, Chunks, Gpu, SLACK, Worker, estimated_rows, execute, in_parallel, keep_best,
+    Accumulation, Chunks, Gpu, Plan, SLACK, Worker, estimated_rows, execute, in_parallel, keep_best,
 };
 
 /// Text gets a dictionary if each distinct value is in at least so many rows, on average.
@@ -82,6 +83,43 @@ struct Piece {
     range: Option<Range>,
 }
 
+async fn scan(
+    state: &SessionState,
+    provider: &Arc<dyn TableProvider>,
+    columns: &[usize],
+) -> Result<Plan> {
+    let source = provider_as_source(Arc::clone(provider));
+    let scan = LogicalPlanBuilder::scan("pinned", source, Some(columns.to_vec()))?.build()?;
+    let plan = state.create_physical_plan(&scan).await?;
+    if plan.boundedness().is_unbounded() {
+        return plan_err!("the table is an endless stream");
+    }
+    let spread = plan.repartitioned(state.config().target_partitions(), state.config_options())?;
+    Ok(spread.unwrap_or(plan))
+}
+
+/// About the device memory that [`copy`] takes: all the columns in their plain form, and the largest
+/// once more. A table that knows its rows is judged by its first batch.
+pub(super) async fn needed_bytes(
+    state: &SessionState,
+    provider: &Arc<dyn TableProvider>,
+    columns: &[usize],
+) -> Result<usize> {
+    let plan = scan(state, provider, columns).await?;
+    let (all_rows, mut rows, mut bytes) = (estimated_rows(&plan), 0, vec![0; columns.len()]);
+    let mut batches = execute_stream(plan, state.task_ctx())?;
+    while (all_rows.is_none() || rows == 0)
+        && let Some(batch) = batches.try_next().await?
+    {
+        rows += batch.num_rows();
+        for (bytes, column) in bytes.iter_mut().zip(batch.columns()) {
+            *bytes += upload_bytes(column);
+        }
+    }
+    let seen = bytes.iter().sum::<usize>() + bytes.iter().max().unwrap_or(&0);
+    Ok((seen as f64 / rows.max(1) as f64 * all_rows.unwrap_or(rows) as f64) as usize + LEAST_ROOM)
+}
+
 /// The number of rows of `provider`, and its `columns` on the device.
 pub(super) async fn copy(
     state: &SessionState,
@@ -90,19 +128,7 @@ pub(super) async fn copy(
     columns: &[usize],
     watcher: Option<Watcher>,
 ) -> Result<(usize, Vec<PinnedColumn>)> {
-    let scan = LogicalPlanBuilder::scan(
-        "pinned",
-        provider_as_source(Arc::clone(provider)),
-        Some(columns.to_vec()),
-    )?
-    .build()?;
-    let plan = state.create_physical_plan(&scan).await?;
-    if plan.boundedness().is_unbounded() {
-        return plan_err!("the table is an endless stream");
-    }
-    let plan = plan
-        .repartitioned(state.config().target_partitions(), state.config_options())?
-        .unwrap_or(plan);
+    let plan = scan(state, provider, columns).await?;
     let (schema, context, metrics) = (
         plan.schema(),
         state.task_ctx(),

@@ -5,6 +5,7 @@
 mod copy;
 mod progress;
 mod provider;
+mod replace;
 mod version;
 
 use std::sync::{Arc, Weak};
@@ -20,6 +21,7 @@ use datafusion::logical_expr::LogicalPlan;
 use parking_lot::Mutex;
 
 use self::copy::PinnedColumn;
+use self::replace::Request;
 use self::version::Version;
 use crate::column::Layout;
 use crate::config::CudaOptions;
@@ -105,6 +107,21 @@ async fn find(
 }
 
 impl Pin {
+    pub fn name(&self) -> &str {
+        &self.table.name
+    }
+
+    /// Why no query on `gpu` can read it now, if none can.
+    pub fn obstacle(&self, gpu: &Gpu) -> Option<String> {
+        if self.gpu.ordinal != gpu.ordinal {
+            return Some(format!(
+                "it is on GPU {}, and cuda.device is {}",
+                self.gpu.ordinal, gpu.ordinal
+            ));
+        }
+        (self.share.room() < LEAST_ROOM)
+            .then(|| "cuda.memory_limit leaves queries no room beside it".into())
+    }
     /// Whether this is a copy of `provider`, which `table` names, though perhaps a stale one.
     fn is_of(&self, table: &ResolvedTableReference, provider: &Arc<dyn TableProvider>) -> bool {
         match &self.source {
@@ -114,7 +131,9 @@ impl Pin {
     }
 
     async fn is_current(&self, session: &dyn Session, provider: &Arc<dyn TableProvider>) -> bool {
-        self.schema == provider.schema() && self.version.is_current(session, provider).await
+        let is_lasting = self.source.is_some();
+        self.schema == provider.schema()
+            && self.version.is_current(session, provider, is_lasting).await
     }
 }
 
@@ -182,52 +201,15 @@ impl Pins {
             );
         }
 
-        let gpu = self.gpu(state);
-        let account = gpu.account(gpu.open().await?);
-        self.drop_stale(state).await;
-        self.remove(|pin| pin.is_of(&reference, &provider));
-        let is_lasting = look_up(state, &reference)
-            .await?
-            .is_some_and(|again| Arc::ptr_eq(&again, &provider));
-        // A change during the copy shows as a newer version.
-        let version = Version::of(state, &provider).await?;
-        let watcher = self.watcher.lock().clone();
-        let copied = copy::copy(state, &gpu, (name, &provider), &held, watcher).await;
-        let (rows, copied) =
-            copied.map_err(|error| error.context(format!("table {name:?} was not pinned")))?;
-
-        let names = |indices: &[usize]| {
-            indices
-                .iter()
-                .map(|index| schema.field(*index).name().clone())
-                .collect()
-        };
-        let bytes = copied.iter().map(PinnedColumn::bytes).sum();
-        let table = PinnedTable {
-            name: name.to_owned(),
-            rows,
-            bytes,
-            columns: names(&held),
-            skipped_columns: names(&skipped),
-        };
-        let mut columns = vec![None; schema.fields().len()];
-        for (index, column) in held.into_iter().zip(copied) {
-            columns[index] = Some(column);
-        }
-        let source = is_lasting.then(|| Arc::downgrade(&provider));
-        let mut pins = self.pins.lock();
-        pins.retain(|pin| !pin.is_of(&reference, &provider));
-        pins.push(Arc::new(Pin {
-            table: table.clone(),
+        let request = Request {
+            name,
             reference,
-            source,
-            version,
-            schema,
-            gpu,
-            columns,
-            share: account.pin(bytes),
-        }));
-        Ok(table)
+            provider,
+            held,
+            skipped,
+        };
+        let pinned = self.replace(state, &request).await;
+        pinned.map_err(|error| error.context(format!("table {name:?} was not pinned")))
     }
 
     pub async fn unpin(&self, state: &SessionState, name: &str) -> Result<bool> {
@@ -285,18 +267,17 @@ impl Pins {
         self.remove(|pin| pin.is_of(&table, provider));
     }
 
-    /// The copy of `provider` on the session's card, unless queries have no room beside it. It may
-    /// be stale: see [`Self::keep_if_current`].
+    /// The copy of `provider`. It may be stale: see [`Self::keep_if_current`].
     pub fn get(
         &self,
         session: &dyn Session,
         table: &TableReference,
         provider: &Arc<dyn TableProvider>,
     ) -> Option<Arc<Pin>> {
-        let (table, ordinal) = (resolve(session, table.clone()), self.gpu(session).ordinal);
-        let is_wanted = |pin: &Arc<Pin>| pin.is_of(&table, provider) && pin.gpu.ordinal == ordinal;
-        let pin = self.all().into_iter().find(is_wanted)?;
-        (pin.share.room() >= LEAST_ROOM).then_some(pin)
+        let table = resolve(session, table.clone());
+        self.all()
+            .into_iter()
+            .find(|pin| pin.is_of(&table, provider))
     }
 
     /// Says whether `pin` holds the present rows of `provider`, and drops it if not.

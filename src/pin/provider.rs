@@ -1,6 +1,7 @@
 //! The provider that stands in for a pinned table in one scan.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
 use datafusion::arrow::datatypes::SchemaRef;
@@ -9,26 +10,48 @@ use datafusion::common::Result;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 
 use super::Pin;
-use crate::column::DeviceBatch;
+use crate::column::{DeviceBatch, Layout};
 use crate::exec::{CudaScanExec, Plan};
 
 #[derive(Debug)]
 pub(crate) struct PinProvider {
-    pin: Arc<Pin>,
+    pub pin: Arc<Pin>,
     id: usize,
+    was_scanned: AtomicBool,
 }
 
 impl PinProvider {
-    /// The provider for scan number `id` of a query, if the pin has its table's `schema` and the
-    /// `columns` that it reads.
-    pub fn new(pin: &Arc<Pin>, id: usize, schema: &SchemaRef, columns: &[usize]) -> Option<Self> {
-        let has_all = columns
-            .iter()
-            .all(|index| pin.columns.get(*index).is_some_and(Option::is_some));
-        (has_all && pin.schema == *schema).then(|| Self {
-            pin: Arc::clone(pin),
-            id,
+    /// The provider for scan number `id` of a query, or why the pin cannot give those `columns` of
+    /// its table's `schema`.
+    pub fn new(
+        pin: &Arc<Pin>,
+        id: usize,
+        schema: &SchemaRef,
+        columns: &[usize],
+    ) -> Result<Self, String> {
+        if pin.schema != *schema {
+            return Err("the table's columns have changed".into());
+        }
+        let Some(lacking) = columns.iter().find(|index| pin.columns[**index].is_none()) else {
+            return Ok(Self {
+                pin: Arc::clone(pin),
+                id,
+                was_scanned: false.into(),
+            });
+        };
+        let field = schema.field(*lacking);
+        Err(match Layout::plain(field) {
+            Some(_) => format!("it lacks the column {:?}", field.name()),
+            None => format!(
+                "the device does not hold the column {:?}, of type {}",
+                field.name(),
+                field.data_type()
+            ),
         })
+    }
+
+    pub fn was_scanned(&self) -> bool {
+        self.was_scanned.load(Ordering::Relaxed)
     }
 }
 
@@ -56,6 +79,7 @@ impl TableProvider for PinProvider {
         _: &[Expr],
         _: Option<usize>,
     ) -> Result<Plan> {
+        self.was_scanned.store(true, Ordering::Relaxed);
         let Pin {
             table,
             schema,

@@ -1,29 +1,39 @@
 //! Tells whether a table still holds what was pinned, for the providers that can show it.
 
 use std::sync::{Arc, Weak};
-use std::time::SystemTime;
 
 use datafusion::arrow::array::{Array, RecordBatch};
 use datafusion::catalog::{MemTable, Session, TableProvider};
 use datafusion::common::Result;
 use datafusion::datasource::listing::ListingTable;
+use datafusion::datasource::memory::MemorySourceConfig;
+use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig};
+use datafusion::datasource::source::DataSourceExec;
+use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::object_store::{ObjectMeta, ObjectStoreExt};
+use datafusion::physical_plan::displayable;
+use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::exec::map_partitions;
+use crate::exec::{Plan, map_partitions};
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(super) enum Version {
     Memory(Arc<[Partition]>),
-    Files(Vec<File>),
+    /// The files, and the options by which they are read.
+    Files(Vec<File>, String),
+    /// The text of a provider's scan, and what its leaves read.
+    Scan(String, Vec<Self>),
     /// Only a write through the session is noticed.
+    Unchecked,
+    /// Not even a `DROP TABLE` is noticed, so it is never current.
     Unknown,
 }
 
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// DataFusion reads a file's present bytes under a listing that may be old, so both count.
+#[derive(Debug, PartialEq)]
 pub(super) struct File {
-    path: String,
-    bytes: u64,
-    modified: SystemTime,
-    tag: Option<String>,
+    listed: ObjectMeta,
+    present: ObjectMeta,
 }
 
 #[derive(Debug)]
@@ -58,6 +68,18 @@ impl Partition {
     }
 }
 
+impl PartialEq for Partition {
+    fn eq(&self, other: &Self) -> bool {
+        let address = |array: &Weak<dyn Array>| array.as_ptr().addr();
+        self.rows == other.rows
+            && self
+                .arrays
+                .iter()
+                .map(address)
+                .eq(other.arrays.iter().map(address))
+    }
+}
+
 async fn holds_just(table: &MemTable, pinned: &Arc<[Partition]>) -> bool {
     if table.batches.len() != pinned.len() {
         return false;
@@ -69,54 +91,99 @@ async fn holds_just(table: &MemTable, pinned: &Arc<[Partition]>) -> bool {
 }
 
 impl Version {
-    pub async fn of(session: &dyn Session, provider: &Arc<dyn TableProvider>) -> Result<Self> {
+    /// The version of `provider`, which `is_lasting` if the catalog gives the same one each time.
+    pub async fn of(
+        session: &dyn Session,
+        provider: &Arc<dyn TableProvider>,
+        is_lasting: bool,
+    ) -> Result<Self> {
         if let Some(table) = provider.downcast_ref::<ListingTable>() {
-            return Ok(Self::Files(files(session, table).await?));
+            let listing = table.list_files_for_scan(session, &[], None).await?;
+            let Some(store) = table.table_paths().first().map(|path| path.object_store()) else {
+                return Ok(Self::Files(Vec::new(), String::new()));
+            };
+            let options = (!is_lasting).then(|| format!("{:?}", table.options()));
+            let files = files(session, &store, &listing.file_groups).await?;
+            return Ok(Self::Files(files, options.unwrap_or_default()));
         }
-        let Some(table) = provider.downcast_ref::<MemTable>() else {
-            return Ok(Self::Unknown);
-        };
-        let mut partitions = Vec::new();
-        for partition in &table.batches {
-            partitions.push(Partition::of(&partition.read().await));
+        if let Some(table) = provider.downcast_ref::<MemTable>() {
+            let mut partitions = Vec::new();
+            for partition in &table.batches {
+                partitions.push(Partition::of(&partition.read().await));
+            }
+            return Ok(Self::Memory(partitions.into()));
         }
-        Ok(Self::Memory(partitions.into()))
+        match is_lasting {
+            true => Ok(Self::Unchecked),
+            false => Self::of_scan(session, provider.scan(session, None, &[], None).await?).await,
+        }
+    }
+
+    async fn of_scan(session: &dyn Session, scan: Plan) -> Result<Self> {
+        let (mut unvisited, mut leaves) = (vec![&scan], Vec::new());
+        while let Some(node) = unvisited.pop() {
+            if !node.children().is_empty() {
+                unvisited.extend(node.children());
+                continue;
+            }
+            let Some(source) = node.downcast_ref().map(DataSourceExec::data_source) else {
+                return Ok(Self::Unknown);
+            };
+            leaves.push(
+                if let Some(memory) = source.downcast_ref::<MemorySourceConfig>() {
+                    Self::Memory(
+                        memory
+                            .partitions()
+                            .iter()
+                            .map(|batches| Partition::of(batches))
+                            .collect(),
+                    )
+                } else if let Some(config) = source.downcast_ref::<FileScanConfig>() {
+                    let files =
+                        files(session, &config.object_store_url, &config.file_groups).await?;
+                    Self::Files(files, String::new())
+                } else {
+                    return Ok(Self::Unknown);
+                },
+            );
+        }
+        let text = displayable(scan.as_ref()).indent(true).to_string();
+        Ok(Self::Scan(text, leaves))
     }
 
     pub async fn is_current(
         &self,
         session: &dyn Session,
         provider: &Arc<dyn TableProvider>,
+        is_lasting: bool,
     ) -> bool {
-        match (
-            self,
-            provider.downcast_ref::<ListingTable>(),
-            provider.downcast_ref::<MemTable>(),
-        ) {
-            (Self::Files(pinned), Some(table), _) => {
-                files(session, table).await.is_ok_and(|now| now == *pinned)
-            }
-            (Self::Memory(pinned), _, Some(table)) => holds_just(table, pinned).await,
-            (version, ..) => matches!(version, Self::Unknown),
+        match (self, provider.downcast_ref::<MemTable>()) {
+            (Self::Unknown, _) => false,
+            (Self::Memory(pinned), Some(table)) => holds_just(table, pinned).await,
+            _ => Self::of(session, provider, is_lasting)
+                .await
+                .is_ok_and(|now| now == *self),
         }
     }
 }
 
-async fn files(session: &dyn Session, table: &ListingTable) -> Result<Vec<File>> {
-    let groups = table
-        .list_files_for_scan(session, &[], None)
-        .await?
-        .file_groups;
-    let files = groups.iter().flat_map(|group| group.iter()).map(|file| {
-        let object = &file.object_meta;
-        File {
-            path: object.location.to_string(),
-            bytes: object.size,
-            modified: object.last_modified.into(),
-            tag: object.e_tag.clone(),
-        }
-    });
-    let mut files: Vec<File> = files.collect();
-    files.sort();
-    Ok(files)
+async fn files(
+    session: &dyn Session,
+    store: &ObjectStoreUrl,
+    groups: &[FileGroup],
+) -> Result<Vec<File>> {
+    let store = &session.runtime_env().object_store(store)?;
+    let listed = groups.iter().flat_map(FileGroup::iter);
+    let mut listed = Vec::from_iter(listed.map(|file| file.object_meta.clone()));
+    listed.sort_by(|a, b| a.location.cmp(&b.location));
+    let look = |listed: ObjectMeta| async move {
+        let present = store.head(&listed.location).await?;
+        Ok(File { listed, present })
+    };
+    let at_once = session.config_options().execution.meta_fetch_concurrency;
+    stream::iter(listed)
+        .map(look)
+        .buffered(at_once.get())
+        .try_collect()
+        .await
 }

@@ -17,7 +17,7 @@ use super::fuse::{below_exchange, fuse, without_arranging};
 use super::restore::{Needs, whole_properties};
 use super::rewrite::{Candidate, Rewriter};
 use crate::codegen::{AggregationSpec, sums_floats};
-use crate::config::Mode;
+
 use crate::exec::{Aggregate, AggregateSpec, CudaExec, Frame, Plan, Scope};
 
 /// The stages of the aggregate that `last` ends, last first, if they reach down to its rows.
@@ -196,11 +196,6 @@ impl Rewriter {
             properties = properties.with_eq_properties(equivalences);
             candidate.properties = Arc::new(properties);
         }
-        // Restoring that order takes a sort on the host, and so memory that stock does not need.
-        if self.mode == Mode::Auto && !candidate.is_sorted && node.output_ordering().is_some() {
-            candidate.stops_early =
-                Some("its input is sorted by some of its keys, so the CPU streams");
-        }
         self.place("aggregate", candidate)
     }
 
@@ -229,7 +224,11 @@ impl Rewriter {
         };
         let frame = Frame {
             properties: whole_properties(node, &[]),
-            stock: self.fallback(node, aggregate.frame.origin)?,
+            fallback: aggregate
+                .frame
+                .fallback
+                .clone()
+                .map(|fallback| fallback.below(node)),
             ..aggregate.frame.clone()
         };
         Ok(aggregate

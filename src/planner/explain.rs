@@ -33,5 +33,5 @@ pub(crate) async fn explain(
     let mut state = state.clone();
     state.config_mut().options_mut().extensions.insert(options);
     state.create_physical_plan(&plan).await?;
-    Ok(std::mem::take(&mut *report.lock()))
+    Ok(std::mem::take(&mut *report.placements.lock()))
 }

@@ -15,7 +15,7 @@ use datafusion::physical_plan::sorts::partitioned_topk::PartitionedTopKExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 
-use crate::codegen::{Expr, Hoisted, Step, check};
+use crate::codegen::{Expr, Hoisted, Step, check, resolve};
 use crate::exec::{Plan, Scope};
 
 pub(super) struct Fused {
@@ -33,6 +33,11 @@ pub(super) fn below_exchange(plan: &Plan) -> Option<&Plan> {
         || plan.is::<CoalescePartitionsExec>()
         || plan.is::<CooperativeExec>();
     (is_exchange && plan.fetch().is_none()).then(|| plan.children()[0])
+}
+
+/// Whether `plan` is a filter, a projection or an exchange.
+pub(super) fn only_passes_rows(plan: &Plan) -> bool {
+    plan.is::<FilterExec>() || plan.is::<ProjectionExec>() || below_exchange(plan).is_some()
 }
 
 /// `plan` without the exchanges and full sorts at its top, for a parent that needs neither.
@@ -122,13 +127,14 @@ pub(super) fn fuse(plan: &Plan, scope: Scope) -> Fused {
 }
 
 /// Those of an operator's `expressions` that the device lacks, each with a column for its values
-/// that follows the columns of `input`.
-pub(super) fn hoisted(input: &Plan, expressions: Vec<(Expr, Option<Expr>)>) -> Vec<Hoisted> {
+/// that follows the columns of `input`. Those that have no filter come first.
+pub(super) fn hoisted(input: &Plan, mut expressions: Vec<(Expr, Option<Expr>)>) -> Vec<Hoisted> {
     let (schema, mut hoisted) = (input.schema(), Vec::<Hoisted>::new());
+    expressions.sort_by_key(|(_, filter)| filter.is_some());
     for (expr, filter) in expressions {
         let is_new = !hoisted
             .iter()
-            .any(|other| *other.expr == *expr && other.filter == filter);
+            .any(|other| other.holds(&expr, filter.as_ref()));
         if is_new && !expr.is::<Column>() && check(&expr, &schema).is_err() {
             let index = schema.fields().len() + hoisted.len();
             hoisted.push(Hoisted {
@@ -141,25 +147,29 @@ pub(super) fn hoisted(input: &Plan, expressions: Vec<(Expr, Option<Expr>)>) -> V
     hoisted
 }
 
-/// A stock node that appends the `hoisted` columns. It lies above the filters of `input`, and keeps
-/// each expression's own guard, so none of them sees a row that it did not see before.
-pub(super) fn compute_on_host(input: Plan, hoisted: &[Hoisted]) -> Result<Plan> {
-    let schema = input.schema();
-    let fields = schema.fields().iter().enumerate();
-    let mut columns: Vec<(Expr, String)> = fields
-        .map(|(index, field)| {
-            (
-                Arc::new(Column::new(field.name(), index)) as Expr,
-                field.name().clone(),
-            )
-        })
-        .collect();
-    for Hoisted { expr, filter, .. } in hoisted.iter().cloned() {
-        let expr = match filter {
-            Some(filter) => Arc::new(CaseExpr::try_new(None, vec![(filter, expr)], None)?),
-            None => expr,
-        };
-        columns.push((expr, format!("__cuda_{}", columns.len())));
+/// Stock nodes that append the `hoisted` columns. They lie above the filters of `input`, and keep
+/// each expression's own guard, so none of them sees a row that it did not see before. A guard that
+/// is hoisted too is computed once.
+pub(super) fn compute_on_host(mut input: Plan, hoisted: &[Hoisted]) -> Result<Plan> {
+    for layer in hoisted.chunk_by(|a, b| a.filter.is_some() == b.filter.is_some()) {
+        let schema = input.schema();
+        let fields = schema.fields().iter().enumerate();
+        let mut columns: Vec<(Expr, String)> = fields
+            .map(|(index, field)| {
+                (
+                    Arc::new(Column::new(field.name(), index)) as Expr,
+                    field.name().clone(),
+                )
+            })
+            .collect();
+        for Hoisted { expr, filter, .. } in layer.iter().cloned() {
+            let expr = match filter.map(|filter| resolve(hoisted, &filter, None)) {
+                Some(guard) => Arc::new(CaseExpr::try_new(None, vec![(guard, expr)], None)?),
+                None => expr,
+            };
+            columns.push((expr, format!("__cuda_{}", columns.len())));
+        }
+        input = Arc::new(ProjectionExec::try_new(columns, input)?);
     }
-    Ok(Arc::new(ProjectionExec::try_new(columns, input)?))
+    Ok(input)
 }

@@ -9,9 +9,11 @@ mod fuse;
 mod pins;
 mod placement;
 mod projected;
+mod report;
 mod restore;
 mod rewrite;
 mod scans;
+mod streaming;
 mod top_k;
 mod window;
 
@@ -30,6 +32,7 @@ use crate::exec::Plan;
 pub(crate) use explain::explain;
 pub(crate) use pins::PinPlanner;
 pub use placement::Placement;
+pub(crate) use report::Report;
 
 /// What the plans that a rule gets are.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,7 +62,7 @@ impl PhysicalOptimizerRule for CudaRule {
             return Ok(stock);
         }
         let (mut plan, mut placements) =
-            Rewriter::run(&stock, options.gpu(&self.budget), &options, self.extent)?;
+            Rewriter::run(&stock, options.gpu(&self.budget), config, self.extent)?;
         // The leaves of a stage need not declare the partitioning that they have.
         if self.extent == Extent::Query
             && !Arc::ptr_eq(&plan, &stock)
@@ -69,6 +72,7 @@ impl PhysicalOptimizerRule for CudaRule {
             plan = stock;
             for placement in placements
                 .iter_mut()
+                .map(|placed| &mut placed.placement)
                 .filter(|placement| placement.on_device)
             {
                 placement.on_device = false;
@@ -77,25 +81,24 @@ impl PhysicalOptimizerRule for CudaRule {
                         .into();
             }
         }
-        match (
-            &options.report,
-            placements.iter().find(|placement| !placement.on_device),
-        ) {
-            (Some(report), _) => *report.lock() = placements,
-            (
-                None,
-                Some(Placement {
-                    operator,
-                    detail,
-                    reason,
-                    ..
-                }),
-            ) if options.mode == Mode::Strict => {
-                return plan_err!(
-                    "cuda.mode is strict, and the {operator} {detail} would run on the CPU: {reason}"
-                );
-            }
-            (None, _) => {}
+        let refused = placements
+            .iter()
+            .find(|placed| !placed.placement.on_device && !placed.is_excused);
+        if let Some(report) = &options.report {
+            *report.placements.lock() = placements
+                .into_iter()
+                .map(|placed| placed.placement)
+                .collect();
+        } else if let Some(refused) = refused.filter(|_| options.mode == Mode::Strict) {
+            let Placement {
+                operator,
+                detail,
+                reason,
+                ..
+            } = &refused.placement;
+            return plan_err!(
+                "cuda.mode is strict, and the {operator} {detail} would run on the CPU: {reason}"
+            );
         }
         Ok(plan)
     }

@@ -1,13 +1,13 @@
 //! Points a query's scans at their pins, where a device node will read them.
 
 use std::borrow::Cow;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Result;
-use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::execution::context::QueryPlanner;
 use datafusion::logical_expr::utils::conjunction;
@@ -17,9 +17,11 @@ use datafusion::logical_expr::{
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use futures::future::{join, join_all};
 
+use super::Report;
+use super::fuse::only_passes_rows;
 use super::projected::with_projected_scans;
 use super::restore::noting_sorts;
-use super::scans::replace_scans;
+use super::scans::{replace_scans, scans_out_of_reach};
 use crate::config::{CudaOptions, Mode};
 use crate::exec::{CudaScanExec, Plan, takes_device_input};
 use crate::pin::{Pin, PinProvider, Pins};
@@ -80,10 +82,13 @@ impl PinPlanner {
         let mut pins = HashMap::new();
         if !changes_rows && CudaOptions::of(session.config_options()).mode != Mode::Off {
             for (id, table, provider) in scans {
-                if let Ok(provider) = provider
-                    && let Some(pin) = self.pins.get(session, &table, &provider)
-                {
-                    pins.insert(id, (pin, provider));
+                let Ok(provider) = provider else { continue };
+                let Some(pin) = self.pins.get(session, &table, &provider) else {
+                    continue;
+                };
+                match pin.obstacle(&self.pins.gpu(session)) {
+                    Some(cause) => note_unread(session, &pin, cause),
+                    None => drop(pins.insert(id, (pin, provider))),
                 }
             }
         }
@@ -101,21 +106,21 @@ impl PinPlanner {
         }
         // Only the physical plan shows whether a device node reads a scan. A scan that none reads
         // goes back to its source, and the query is planned again.
-        let (query, mut redirect) = (
+        let (query, report) = (
             query_of(plan),
-            Redirect {
-                pins,
-                refused: BTreeSet::new(),
-                next_id: 0,
-            },
+            CudaOptions::of(session.config_options()).report,
         );
+        let mut redirect = Redirect {
+            pins,
+            report,
+            refused: BTreeSet::new(),
+            offered: BTreeMap::new(),
+            next_id: 0,
+        };
+        redirect.note_out_of_reach(query)?;
         loop {
             let trial = self.plan(&redirect.apply(query)?, session).await;
-            let refused = redirect.refused.len();
-            if let Ok(trial) = &trial {
-                refuse_unread(trial, &mut redirect.refused)?;
-            }
-            if redirect.refused.len() == refused {
+            if !redirect.refuse_unread(&trial) {
                 return if std::ptr::eq(query, plan) {
                     trial
                 } else {
@@ -123,6 +128,12 @@ impl PinPlanner {
                 };
             }
         }
+    }
+}
+
+fn note_unread(session: &dyn Session, pin: &Pin, cause: String) {
+    if let Some(report) = CudaOptions::of(session.config_options()).report {
+        report.note_unread(pin.name(), cause);
     }
 }
 
@@ -140,6 +151,13 @@ impl QueryPlanner for PinPlanner {
         // Checking a large table takes as long as planning, so both go on at once.
         let checks = pins.iter().map(async |(id, (pin, table))| {
             let is_current = self.pins.keep_if_current(session, pin, table).await;
+            if !is_current {
+                note_unread(
+                    session,
+                    pin,
+                    "it may be out of date, and was dropped".into(),
+                );
+            }
             (!is_current).then_some(*id)
         });
         let (stale, planned) = join(join_all(checks), self.plan_with(&pins, plan, session)).await;
@@ -162,21 +180,25 @@ fn query_of(plan: &LogicalPlan) -> &LogicalPlan {
     }
 }
 
-fn refuse_unread(plan: &Plan, refused: &mut BTreeSet<usize>) -> Result<()> {
-    refused.extend(plan.downcast_ref::<CudaScanExec>().map(|scan| scan.id));
-    plan.apply(|node| {
-        let scans = node
-            .children()
-            .into_iter()
-            .filter_map(|child| child.downcast_ref::<CudaScanExec>());
-        refused.extend(
-            scans
-                .filter(|_| !takes_device_input(node))
-                .map(|scan| scan.id),
+/// The numbers of the pins' scans in `plan` that no device node takes, each with the node that does.
+fn unread_scans(plan: &Plan) -> BTreeMap<usize, &str> {
+    let (mut unread, mut unvisited) = (BTreeMap::new(), vec![(plan, false, "the query")]);
+    while let Some((node, is_taken, reader)) = unvisited.pop() {
+        if let Some(scan) = node.downcast_ref::<CudaScanExec>().filter(|_| !is_taken) {
+            unread.insert(scan.id, reader);
+        }
+        let reader = if only_passes_rows(node) {
+            reader
+        } else {
+            node.name()
+        };
+        unvisited.extend(
+            node.children()
+                .into_iter()
+                .map(|child| (child, takes_device_input(node), reader)),
         );
-        Ok(TreeNodeRecursion::Continue)
-    })?;
-    Ok(())
+    }
+    unread
 }
 
 fn source_id(scan: &TableScan) -> usize {
@@ -185,6 +207,9 @@ fn source_id(scan: &TableScan) -> usize {
 
 struct Redirect<'a> {
     pins: &'a Pinned,
+    report: Option<Arc<Report>>,
+    /// What the scans of the last plan were pointed at, by their numbers.
+    offered: BTreeMap<usize, Arc<PinProvider>>,
     /// The numbers of the scans that keep their sources.
     refused: BTreeSet<usize>,
     next_id: usize,
@@ -193,7 +218,49 @@ struct Redirect<'a> {
 impl Redirect<'_> {
     fn apply(&mut self, plan: &LogicalPlan) -> Result<LogicalPlan> {
         self.next_id = 0;
+        self.offered.clear();
         replace_scans(plan, |scan| self.scan(scan))
+    }
+
+    fn note(&self, pin: &Pin, cause: impl FnOnce(&Report) -> String) {
+        if let Some(report) = &self.report {
+            report.note_unread(pin.name(), cause(report));
+        }
+    }
+
+    fn note_out_of_reach(&self, query: &LogicalPlan) -> Result<()> {
+        if self.report.is_some() {
+            for (scan, operator) in scans_out_of_reach(query)? {
+                if let Some((pin, _)) = self.pins.get(&source_id(&scan)) {
+                    self.note(pin, |_| {
+                        format!(
+                            "its rows go to an operator on the CPU ({})",
+                            operator.trim_end_matches([':', ' '])
+                        )
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses the scans that `trial` does not read on the device, and says whether there are any.
+    fn refuse_unread(&mut self, trial: &Result<Plan>) -> bool {
+        let (unread, refused) = (trial.as_ref().map(unread_scans), self.refused.len());
+        for (id, provider) in std::mem::take(&mut self.offered) {
+            let cause = match unread.as_ref().map(|unread| unread.get(&id)) {
+                Err(error) => format!("planning with it fails: {error}"),
+                // A cluster's client sends the logical plan elsewhere.
+                _ if !provider.was_scanned() => {
+                    "the session's own planner does not scan it here".into()
+                }
+                Ok(Some(reader)) => format!("its rows go to an operator on the CPU ({reader})"),
+                Ok(None) => continue,
+            };
+            self.note(&provider.pin, |report| report.refusal(id).unwrap_or(cause));
+            self.refused.insert(id);
+        }
+        self.refused.len() > refused
     }
 
     fn scan(&mut self, scan: &TableScan) -> Result<Option<LogicalPlan>> {
@@ -202,10 +269,14 @@ impl Redirect<'_> {
         let Some((pin, _)) = self
             .pins
             .get(&source_id(scan))
-            .filter(|_| scan.fetch.is_none() && !self.refused.contains(&id))
+            .filter(|_| !self.refused.contains(&id))
         else {
             return Ok(None);
         };
+        if scan.fetch.is_some() {
+            self.note(pin, |_| "its scan has a LIMIT".into());
+            return Ok(None);
+        }
         // A filter that the source promised to apply is nowhere else in the plan.
         let support = scan
             .source
@@ -230,10 +301,15 @@ impl Redirect<'_> {
                 columns.push(index);
             }
         }
-        let Some(provider) = PinProvider::new(pin, id, &schema, &columns) else {
-            return Ok(None);
+        let provider = match PinProvider::new(pin, id, &schema, &columns) {
+            Ok(provider) => Arc::new(provider),
+            Err(cause) => {
+                self.note(pin, |_| cause);
+                return Ok(None);
+            }
         };
-        let source = provider_as_source(Arc::new(provider));
+        self.offered.insert(id, Arc::clone(&provider));
+        let source = provider_as_source(provider);
         let Some(filter) = filter else {
             return Ok(Some(LogicalPlan::TableScan(TableScan {
                 source,

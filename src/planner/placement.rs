@@ -36,11 +36,12 @@ pub(super) fn origin(input: &Plan, stock_input: &Plan) -> Origin {
 }
 
 /// Why an operator that reads `input` runs on the device, or why not. `is_light` says why the CPU
-/// does the operator's work about as fast as it copies the rows, if it does.
+/// does the operator's work about as fast as it copies the rows, if it does. A pin is advised only if `may_pin`.
 pub(super) fn decide(
     mode: Mode,
     (input, origin): (&Plan, Origin),
     is_light: Option<&str>,
+    may_pin: bool,
 ) -> Lowered<String> {
     let refuse = |reason: String| Err(Unsupported(reason));
     match mode {
@@ -61,12 +62,28 @@ pub(super) fn decide(
             "its input is small: about {rows} rows {place}, and the device pays from {least}"
         )),
         (_, Some(why)) => refuse(format!(
-            "{why}, so the CPU is done before the rows are copied. Pin the table"
+            "{why}, so the CPU is done before the rows are copied{}",
+            if may_pin { ". Pin the table" } else { "" }
         )),
         (Some(rows), None) => Ok(format!("its input is about {rows} rows {place}")),
-        (None, None) => refuse(
-            "the size of its input is not known. Pin the table, or run SET cuda.mode = 'always'"
-                .into(),
-        ),
+        (None, None) => refuse(format!(
+            "the size of its input is not known. {} SET cuda.mode = 'always'",
+            if may_pin {
+                "Pin the table, or run"
+            } else {
+                "Run"
+            }
+        )),
+    }
+}
+
+/// Refuses in `auto` what would keep the compiler busy for so many `seconds`.
+pub(super) fn compiles_soon(mode: Mode, seconds: f64) -> Lowered<()> {
+    const MOST_SECONDS: f64 = 10.;
+    match mode == Mode::Auto && seconds > MOST_SECONDS {
+        true => Err(Unsupported(format!(
+            "its kernels would take about {seconds:.0} seconds to compile. Run SET cuda.mode = 'always' to wait for that"
+        ))),
+        false => Ok(()),
     }
 }

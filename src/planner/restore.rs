@@ -4,17 +4,29 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNode;
+use datafusion::datasource::sink::DataSinkExec;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_expr::{Distribution, Partitioning, PhysicalSortExpr};
+use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::analyze::AnalyzeExec;
+use datafusion::physical_plan::buffer::BufferExec;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::execution_plan::{EmissionType, SchedulingType};
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::joins::{
+    CrossJoinExec, HashJoinExec, NestedLoopJoinExec, SortMergeJoinExec,
+};
+use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
-use datafusion::physical_plan::union::InterleaveExec;
+use datafusion::physical_plan::union::{InterleaveExec, UnionExec};
+use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
-use crate::exec::Plan;
+use crate::exec::{Plan, ordered, partitioned, takes_device_input};
 
 tokio::task_local! {
     static HAS_SORT: bool;
@@ -59,6 +71,12 @@ impl Needs {
 
     /// What is needed of each child of `node`, of which `self` is needed.
     pub fn of_children(self, node: &Plan) -> Vec<Self> {
+        if let Some(analyze) = node.downcast_ref::<AnalyzeExec>() {
+            return vec![Self::of_root(analyze.input())];
+        }
+        // A limit takes the first rows. Any node may pass an order on without saying so.
+        let relies_on_order = node.fetch().is_some() || !declares_its_needs(node);
+        let passes_order = node.output_ordering().is_some() && !node.is::<SortExec>();
         let moves_rows = node.is::<RepartitionExec>()
             || node.is::<CoalescePartitionsExec>()
             || node.is::<SortPreservingMergeExec>();
@@ -74,11 +92,46 @@ impl Needs {
                     distribution,
                     Distribution::UnspecifiedDistribution | Distribution::SinglePartition
                 ),
-            // A limit takes the first rows, and a sort may rely on an order that is already there.
-            order: ordering.is_some() || (keeps_order && self.order) || node.fetch().is_some(),
+            order: relies_on_order
+                || ordering.is_some()
+                || (self.order && (keeps_order || passes_order)),
         });
         needs.collect()
     }
+}
+
+/// Whether `node` is known to use no order of its input but one that it requires or passes on.
+fn declares_its_needs(node: &Plan) -> bool {
+    macro_rules! is_any {
+        ($($kind:ty),*) => { $(node.is::<$kind>())||* };
+    }
+    if let Some(aggregate) = node.downcast_ref::<AggregateExec>() {
+        // A call skips its own sort if it was planned over input in that order.
+        return aggregate
+            .aggr_expr()
+            .iter()
+            .all(|call| call.order_bys().is_empty());
+    }
+    takes_device_input(node)
+        || is_any!(
+            BoundedWindowAggExec,
+            BufferExec,
+            CoalescePartitionsExec,
+            CooperativeExec,
+            CrossJoinExec,
+            DataSinkExec,
+            FilterExec,
+            HashJoinExec,
+            InterleaveExec,
+            NestedLoopJoinExec,
+            ProjectionExec,
+            RepartitionExec,
+            ScalarSubqueryExec,
+            SortExec,
+            SortMergeJoinExec,
+            UnionExec,
+            WindowAggExec
+        )
 }
 
 /// The properties of a node that gives the rows of `stock`, in each of `orders`, spread in no known way.
@@ -104,35 +157,16 @@ pub(super) fn whole_properties(
 }
 
 pub(super) fn restore(mut plan: Plan, stock: &Plan, needs: Needs) -> Result<Plan> {
-    let partitioning = stock.output_partitioning();
     if needs.partitioning
-        && matches!(
-            partitioning,
-            Partitioning::Hash(..) | Partitioning::Range(_)
-        )
         && matches!(
             plan.output_partitioning(),
             Partitioning::UnknownPartitioning(_)
         )
     {
-        let exchange = RepartitionExec::try_new(plan, partitioning.clone())?;
-        plan = Arc::new(if needs.order {
-            exchange.with_preserve_order()
-        } else {
-            exchange
-        });
+        plan = partitioned(plan, stock.output_partitioning(), needs.order)?;
     }
-    if let Some(order) = stock.output_ordering().filter(|_| needs.order) {
-        for alternative in stock.equivalence_properties().oeq_class().iter() {
-            if !plan
-                .equivalence_properties()
-                .ordering_satisfy(alternative.clone())?
-            {
-                return Ok(Arc::new(
-                    SortExec::new(order.clone(), plan).with_preserve_partitioning(true),
-                ));
-            }
-        }
+    match needs.order {
+        true => ordered(plan, stock.properties()),
+        false => Ok(plan),
     }
-    Ok(plan)
 }

@@ -1,6 +1,6 @@
 //! Recognises a top-k of each group: `row_number()` or `rank()` under a filter that bounds it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
@@ -21,14 +21,15 @@ use super::fuse::{below_exchange, projection_of, without_arranging, without_sort
 use super::restore::whole_properties;
 use super::rewrite::{Candidate, NodeId, Rewriter};
 use crate::codegen::{Expr, RankingSpec, Window};
-use crate::exec::{Plan, Scope, TopK, TopKSpec};
+use crate::exec::{CudaExec, Plan, Scope, TopK, TopKSpec};
+use datafusion::physical_plan::sorts::sort::SortExec;
 
 /// The bounds that a plan's filters put on its windows.
 #[derive(Default)]
 pub(super) struct Windows {
     bounds: HashMap<NodeId, usize>,
-    /// The filters that do nothing but bound a window, and that window.
-    filters: HashMap<NodeId, NodeId>,
+    /// The filters that do nothing but bound a window.
+    filters: HashSet<NodeId>,
 }
 
 impl Windows {
@@ -47,7 +48,7 @@ impl Windows {
                         .and_modify(|other| *other = k.min(*other))
                         .or_insert(k);
                     if is_exact && terms.len() == 1 && filter.fetch().is_none() {
-                        windows.filters.insert(NodeId::of(node), window);
+                        windows.filters.insert(NodeId::of(node));
                     }
                 }
             }
@@ -101,6 +102,14 @@ fn window_of(mut plan: &Plan, mut column: usize) -> Option<&Plan> {
             plan = below_exchange(plan)?;
         }
     }
+}
+
+/// Whether the window below `plan`, which [`window_of`] found, has been replaced.
+fn reads_device_ranks(mut plan: &Plan) -> bool {
+    while plan.is::<ProjectionExec>() || plan.is::<SortExec>() || below_exchange(plan).is_some() {
+        plan = plan.children()[0];
+    }
+    plan.is::<CudaExec<TopK>>()
 }
 
 fn ranking(window: &BoundedWindowAggExec, k: usize) -> Option<RankingSpec> {
@@ -176,11 +185,8 @@ impl Rewriter {
 
     /// `plan`, which is `node` over its new child, less a filter that the device has applied.
     pub(super) fn without_bound(&self, node: &Plan, plan: Plan) -> Result<Plan> {
-        let is_applied = self
-            .windows
-            .filters
-            .get(&NodeId::of(node))
-            .is_some_and(|window| self.is_placed_on_device(*window));
+        let is_applied = self.windows.filters.contains(&NodeId::of(node))
+            && reads_device_ranks(plan.children()[0]);
         let Some(filter) = plan.downcast_ref::<FilterExec>().filter(|_| is_applied) else {
             return Ok(plan);
         };

@@ -13,11 +13,14 @@ pub(crate) struct RowCode {
 }
 
 impl RowCode {
+    /// A thread loads one row at a time if it has so many bytes.
+    pub const BYTES_IN_FLIGHT: usize = tuned("BYTES_IN_FLIGHT");
     /// How many rows a thread should load at a time: a power of two.
     pub(super) fn rows_in_flight(&self) -> usize {
-        const BYTES: usize = tuned("BYTES_IN_FLIGHT");
         const MOST: usize = tuned("ROWS_IN_FLIGHT");
-        1 << (BYTES / self.row_bytes.max(1)).clamp(1, MOST).ilog2()
+        1 << (Self::BYTES_IN_FLIGHT / self.row_bytes.max(1))
+            .clamp(1, MOST)
+            .ilog2()
     }
 }
 

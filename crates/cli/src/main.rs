@@ -3,8 +3,10 @@
 mod doctor;
 mod options;
 mod progress;
+mod prompt;
 mod script;
 mod session;
+mod shell;
 
 use std::error::Error;
 use std::process::ExitCode;
@@ -12,7 +14,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use datafusion::DATAFUSION_VERSION;
 use datafusion::prelude::SessionContext;
-use datafusion_cli::exec::{exec_from_commands, exec_from_repl};
+
 use datafusion_cuda::CudaSessionExt;
 
 use options::Options;
@@ -60,9 +62,11 @@ async fn run(options: Options) -> Result<()> {
             outcome => outcome?,
         }
     }
-    match options.is_interactive() {
-        true => exec_from_repl(&ctx, &mut printing).await?,
-        false => exec_from_commands(&ctx, options.command, &printing).await?,
+    if options.is_interactive() {
+        return prompt::run(&ctx, &mut printing).await;
+    }
+    for sql in options.command {
+        shell::run(&ctx, &printing, sql).await?;
     }
     Ok(())
 }

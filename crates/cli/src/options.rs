@@ -50,6 +50,9 @@ pub struct Options {
     /// The most disk space that queries spill to, such as 100g
     #[arg(short, long, value_name = "SIZE", value_parser = size)]
     pub disk_limit: Option<u64>,
+    /// What runs on the GPU, as SET cuda.mode would choose
+    #[arg(long, value_name = "MODE", value_parser = ["auto", "always", "strict", "off"], ignore_case = true)]
+    pub cuda_mode: Option<String>,
     /// Checks the driver, NVRTC, the cards and the cache, runs a kernel, and exits
     #[arg(long, exclusive = true)]
     pub doctor: bool,

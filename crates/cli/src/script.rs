@@ -5,11 +5,11 @@ use std::path::PathBuf;
 
 use datafusion::prelude::SessionContext;
 use datafusion::sql::sqlparser::dialect::GenericDialect;
-use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer, Whitespace};
-use datafusion_cli::exec::exec_from_commands;
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer, Whitespace};
+
 use datafusion_cli::print_options::PrintOptions;
 
-use crate::Result;
+use crate::{Result, shell};
 
 pub struct Script {
     path: PathBuf,
@@ -33,7 +33,7 @@ impl Script {
         for end in self.ends().into_iter().chain([self.lines.len()]) {
             let lines = &self.lines[start..end];
             let sql = lines.join("\n").trim_start().to_owned();
-            if let Err(error) = exec_from_commands(ctx, vec![sql], printing).await {
+            if let Err(error) = shell::run(ctx, printing, sql).await {
                 let blank = lines.iter().take_while(|line| line.trim().is_empty());
                 let line = start + blank.count() + 1;
                 return Err(format!("{}, from line {line}: {error}", self.path.display()).into());
@@ -45,11 +45,8 @@ impl Script {
 
     /// The numbers, from 1, of the lines that end a statement and start no other.
     fn ends(&self) -> Vec<usize> {
-        let (text, mut tokens) = (self.lines.join("\n"), Vec::new());
-        // What cannot be read stays in the last piece, and fails when that is parsed.
-        let _ = Tokenizer::new(&GenericDialect, &text).tokenize_with_location_into_buf(&mut tokens);
         let (mut ends, mut is_between) = (Vec::new(), false);
-        for token in tokens {
+        for token in tokens(&self.lines.join("\n")) {
             match token.token {
                 Token::Whitespace(Whitespace::Newline | Whitespace::SingleLineComment { .. })
                     if is_between =>
@@ -62,4 +59,34 @@ impl Script {
         }
         ends
     }
+}
+
+/// What cannot be read stays in the last piece of the text, and fails when that is parsed.
+fn tokens(text: &str) -> Vec<TokenWithSpan> {
+    let mut tokens = Vec::new();
+    let _ = Tokenizer::new(&GenericDialect, text).tokenize_with_location_into_buf(&mut tokens);
+    tokens
+}
+
+/// The statements of `text`, so that one that fails does not stop the next.
+pub fn statements(text: &str) -> Vec<String> {
+    let semicolons = tokens(text)
+        .into_iter()
+        .filter(|token| token.token == Token::SemiColon);
+    let mut ends = semicolons
+        .map(|token| (token.span.start.line, token.span.start.column))
+        .peekable();
+    let (mut statements, mut statement) = (Vec::new(), String::new());
+    for (line, characters) in (1..).zip(text.split_inclusive('\n')) {
+        for (column, character) in (1..).zip(characters.chars()) {
+            statement.push(character);
+            if ends.next_if_eq(&(line, column)).is_some() {
+                statements.push(std::mem::take(&mut statement));
+            }
+        }
+    }
+    let all = statements.iter().chain([&statement]).map(|sql| sql.trim());
+    all.filter(|sql| !["", ";"].contains(sql))
+        .map(Into::into)
+        .collect()
 }

@@ -40,6 +40,13 @@ pub async fn start(options: &Options) -> Result<(SessionContext, PrintOptions)> 
     }
     let ctx = SessionContext::new_with_config_rt(config(options)?, runtime.build_arc()?);
     let ctx = ctx.with_cuda()?.enable_url_table();
+    if let Some(mode) = &options.cuda_mode {
+        ctx.state_ref()
+            .write()
+            .config_mut()
+            .options_mut()
+            .set("cuda.mode", mode)?;
+    }
     ctx.refresh_catalogs().await?;
     let catalogs = Arc::clone(ctx.state().catalog_list());
     let catalogs = DynamicObjectStoreCatalog::new(catalogs, ctx.state_weak_ref());

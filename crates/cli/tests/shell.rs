@@ -126,6 +126,45 @@ fn the_doctor_says_what_to_fix_and_queries_still_run() {
 }
 
 #[test]
+fn the_time_says_where_a_query_ran() {
+    let shell = Shell::new();
+    let places = |arguments: &[&str]| {
+        let out = shell.run(arguments).out;
+        let ends = out.lines().filter(|line| line.starts_with("Elapsed "));
+        Vec::from_iter(ends.map(|line| line.split("Ran on the ").last().unwrap().to_owned()))
+    };
+    assert_eq!(
+        places(&["--cuda-mode", "always", "-c", SUMS, "SELECT 1"]),
+        ["GPU.", "CPU."]
+    );
+    assert_eq!(places(&["--cuda-mode", "off", "-c", SUMS]), ["CPU."]);
+    assert_has(
+        &shell.failure(&["--cuda-mode", "fast", "-c", SUMS]),
+        "always",
+    );
+}
+
+#[test]
+fn a_setting_is_reset() {
+    let shown = Shell::new().csv(&["-c", STRICT, "RESET cuda.mode", "SHOW cuda.mode"]);
+    assert_has(&shown, "cuda.mode,auto");
+}
+
+#[test]
+fn the_shell_does_not_wait_for_a_compile_that_no_query_needs() {
+    let shell = Shell::new();
+    let terms = Vec::from_iter((0..60).map(|term| format!("sum(value % {})", term + 2)));
+    let sql = format!(
+        "SELECT {} FROM range(2100000) GROUP BY value % 3",
+        terms.join(", ")
+    );
+    let mut command = shell.command(&["-c", &sql]);
+    let run = outcome(command.env("DATAFUSION_CUDA_CACHE", "cache"));
+    assert!(run.is_ok, "{}", run.errors);
+    assert_has(&run.out, "Ran on the CPU");
+}
+
+#[test]
 fn formats_and_maxrows() {
     let shell = Shell::new();
     let json = shell.run(&["-q", "--format", "json", "-c", "SELECT 1 AS a"]);

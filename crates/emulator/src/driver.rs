@@ -3,6 +3,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::slice;
+use std::sync::atomic::Ordering;
 
 use crate::card::{Card, MOST_SHARED_BYTES, MULTIPROCESSORS};
 use crate::image;
@@ -54,7 +55,8 @@ fn usable(stream: *const Stream) -> Result<&'static Stream> {
 }
 
 fn inject(call: Call, error: Error) -> Result {
-    if call.fails() { Err(error) } else { Ok(()) }
+    call.failure()
+        .map_or(Ok(()), |status| Err(status.map_or(error, Error::numbered)))
 }
 
 fn unknown<T>(what: &str, number: c_int) -> Result<T> {
@@ -123,6 +125,7 @@ calls! {
     }
 
     fn cuDevicePrimaryCtxRetain(context: *mut &Card, device: c_int) {
+        inject(Call::Context, Error::Unavailable)?;
         give(context, Card::numbered(device)?)
     }
 
@@ -296,6 +299,11 @@ calls! {
         give(module, handle(Module::load(card, object.into())))
     }
 
+    fn cuModuleUnload(module: &Module) {
+        module.unload();
+        Ok(())
+    }
+
     fn cuModuleGetFunction(function: *mut &Function, module: &'static Module, name: *const c_char) {
         // SAFETY: the name is a C string.
         let found = module.function(&unsafe { CStr::from_ptr(name) }.to_string_lossy())?;
@@ -346,7 +354,10 @@ calls! {
         let seed = SETTINGS.seed.rotate_left(32) ^ stream.position();
         match Call::Trap.fails() {
             true => stream.submit(|| function.card.lose()),
-            false => stream.submit(move || launch.run(seed)),
+            false => stream.submit(move || match function.is_gone.load(Ordering::SeqCst) {
+                true => fatal(format_args!("kernel `{}` ran after it was unloaded", function.name)),
+                false => launch.run(seed),
+            }),
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use crate::card::{Card, DEFAULT_SHARED_BYTES, MOST_SHARED_BYTES, MOST_THREADS};
 use crate::instance::Instance;
@@ -21,6 +21,8 @@ pub struct Function {
     /// Its place in the program's table of kernels.
     pub index: usize,
     pub argument_sizes: Vec<u32>,
+    /// Whether its module was unloaded.
+    pub is_gone: AtomicBool,
     most_threads: usize,
     static_shared_bytes: usize,
     /// Static and dynamic together.
@@ -47,6 +49,7 @@ impl Module {
                 name: name.to_string_lossy().into_owned(),
                 object: Arc::clone(&object),
                 index,
+                is_gone: false.into(),
                 argument_sizes: sizes.to_vec(),
                 most_threads: MOST_THREADS.min(kernel.most_threads as usize),
                 static_shared_bytes: instance.static_shared_bytes()[index],
@@ -56,6 +59,12 @@ impl Module {
         let module = Self(functions.collect());
         instance.release();
         module
+    }
+
+    pub fn unload(&self) {
+        for function in &self.0 {
+            function.is_gone.store(true, Ordering::SeqCst);
+        }
     }
 
     pub fn function(&self, name: &str) -> Result<&Function> {

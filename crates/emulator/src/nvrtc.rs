@@ -7,6 +7,9 @@ use crate::compiler;
 use crate::image::{self, File, Source};
 use crate::settings::Call;
 
+/// Those of NVRTC 12.4 that the product may ask for.
+const ARCHITECTURES: [c_int; 6] = [75, 80, 86, 87, 89, 90];
+
 const SUCCESS: c_int = 0;
 const OUT_OF_MEMORY: c_int = 1;
 const COMPILATION_FAILED: c_int = 6;
@@ -31,6 +34,18 @@ unsafe fn texts(list: *const *const c_char, count: c_int) -> Vec<String> {
 #[unsafe(no_mangle)]
 pub extern "C" fn nvrtcVersion(major: &mut c_int, minor: &mut c_int) -> c_int {
     (*major, *minor) = (13, compiler::fingerprint());
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvrtcGetNumSupportedArchs(count: &mut c_int) -> c_int {
+    *count = ARCHITECTURES.len() as c_int;
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvrtcGetSupportedArchs(list: &mut [c_int; ARCHITECTURES.len()]) -> c_int {
+    *list = ARCHITECTURES;
     SUCCESS
 }
 

@@ -36,8 +36,9 @@ static FAILURES: LazyLock<Mutex<Failures>> =
 
 #[derive(Default)]
 struct Failures {
-    wanted: Vec<(Call, u64)>,
-    calls: [u64; 6],
+    /// A kind of call, its number, and its status if that is not the usual one.
+    wanted: Vec<(Call, u64, Option<c_int>)>,
+    calls: [u64; Call::Trap as usize + 1],
     injected: c_int,
 }
 
@@ -74,6 +75,7 @@ pub enum Call {
     HostAlloc,
     Copy,
     Compile,
+    Context,
     Launch,
     /// A launch that is accepted, and then loses the context.
     Trap,
@@ -82,15 +84,21 @@ pub enum Call {
 impl Call {
     /// Counts one such call, and says whether it is to fail.
     pub fn fails(self) -> bool {
+        self.failure().is_some()
+    }
+
+    /// The same, with the status that was asked for, if any.
+    pub fn failure(self) -> Option<Option<c_int>> {
         let failures = &mut *FAILURES.lock();
         failures.calls[self as usize] += 1;
         let count = failures.calls[self as usize];
-        let fails = failures.wanted.contains(&(self, count));
-        if fails {
-            failures.injected += 1;
-            crate::status::say(format_args!("injected failure of {self:?} {count}"));
-        }
-        fails
+        let mut wanted = failures.wanted.iter();
+        let status = wanted
+            .find(|wanted| (wanted.0, wanted.1) == (self, count))?
+            .2;
+        failures.injected += 1;
+        crate::status::say(format_args!("injected failure of {self:?} {count}"));
+        Some(status)
     }
 }
 
@@ -113,16 +121,21 @@ fn capability(text: &str) -> Option<(i32, i32)> {
     number(major).zip(number(minor))
 }
 
-fn failure(text: &str) -> Option<(Call, u64)> {
+fn failure(text: &str) -> Option<(Call, u64, Option<c_int>)> {
+    let (text, status) = match text.split_once('=') {
+        Some((text, status)) => (text, Some(number(status)?)),
+        None => (text, None),
+    };
     let (kind, count) = text.split_once(':')?;
     let call = match kind {
         "alloc" => Call::Alloc,
         "hostalloc" => Call::HostAlloc,
         "copy" => Call::Copy,
         "compile" => Call::Compile,
+        "context" => Call::Context,
         "launch" => Call::Launch,
         "trap" => Call::Trap,
         _ => return None,
     };
-    Some((call, number(count).filter(|&count| count > 0)?))
+    Some((call, number(count).filter(|&count| count > 0)?, status))
 }

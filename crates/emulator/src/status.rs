@@ -9,6 +9,7 @@ pub enum Error {
     InvalidValue = 1,
     OutOfMemory = 2,
     NotInitialized = 3,
+    Unavailable = 46,
     NoDevice = 100,
     InvalidDevice = 101,
     InvalidImage = 200,
@@ -18,6 +19,21 @@ pub enum Error {
     NotReady = 600,
     LaunchOutOfResources = 701,
     LaunchFailed = 719,
+    MpsServerNotReady = 807,
+    MpsClientTerminated = 810,
+}
+
+impl Error {
+    /// Those that a test can ask for by number.
+    pub fn numbered(status: i32) -> Self {
+        let known = [
+            Self::Unavailable,
+            Self::MpsServerNotReady,
+            Self::MpsClientTerminated,
+        ];
+        let found = known.into_iter().find(|error| *error as i32 == status);
+        found.unwrap_or_else(|| fatal(format_args!("status {status} is not emulated")))
+    }
 }
 
 pub type Result<T = ()> = std::result::Result<T, Error>;

@@ -31,6 +31,10 @@ const FIRST_HUGE: u64 = 2000;
 const SEEDS_A_HUGE: u64 = 100;
 /// One seed in so many turns repeatable sums off.
 const SEEDS_A_PLAIN_SUM: u64 = 23;
+/// One in so many runs in `always`, one changes its table after any pin, and one optimizes its plan twice.
+const SEEDS_AN_ALWAYS: u64 = 7;
+const SEEDS_A_CHANGE: u64 = 19;
+const SEEDS_A_SECOND_PASS: u64 = 11;
 /// A limit on device memory leaves this much for each row, which is too little for many groups.
 const ROOM_BYTES_A_ROW: usize = 100;
 const STRATEGIES: [&str; 10] = [
@@ -132,7 +136,12 @@ async fn check(seeds: Range<u64>, tally: &Tally) -> Result {
         let query = query::Query::new(&columns, is_huge, &mut shape, &mut values);
         let (table, rows, description) = data::table(&columns, &query, is_huge, &mut values)?;
 
-        let session = Session::new("strict")?;
+        let mode = if seed % SEEDS_AN_ALWAYS == 1 {
+            "always"
+        } else {
+            "strict"
+        };
+        let session = Session::new(mode)?;
         session.register("t", table)?;
         let (partitions, batch_size) = (
             pick(&mut values, &[1, 2, 4, 16]),
@@ -146,6 +155,9 @@ async fn check(seeds: Range<u64>, tally: &Tally) -> Result {
         )?;
         let route = pick(&mut values, &Route::BOTH);
         session.take(route).await?;
+        if seed % SEEDS_A_CHANGE == 1 && !query.sorted_input {
+            session.run("DELETE FROM t WHERE id % 3 = 1").await?;
+        }
         let mut limit = "none".to_owned();
         if values.random_ratio(1, 3) && !is_huge {
             let room = if route == Route::Pinned { 1100 } else { 300 };
@@ -158,13 +170,13 @@ async fn check(seeds: Range<u64>, tally: &Tally) -> Result {
             "cuda.repeatable_sums",
             !seed.is_multiple_of(SEEDS_A_PLAIN_SUM),
         )?;
-        match compare(&session, &query.sql).await {
+        match compare(&session, &query, seed % SEEDS_A_SECOND_PASS == 1).await {
             Ok(traits) => traits
                 .into_iter()
                 .for_each(|name| *tally.lock().entry(name).or_default() += 1),
             Err(error) => {
                 let settings = format!(
-                    "{route}, {partitions} partitions, batch size {batch_size}, memory limit {limit}"
+                    "{mode}, {route}, {partitions} partitions, batch size {batch_size}, memory limit {limit}"
                 );
                 let sql = query.sql;
                 return Err(format!(
@@ -178,8 +190,34 @@ async fn check(seeds: Range<u64>, tally: &Tally) -> Result {
 }
 
 /// Compares one query with stock DataFusion, and returns its traits.
-async fn compare(session: &Session, sql: &str) -> Result<Vec<&'static str>> {
-    let (expected, run) = match (session.run_stock(sql).await, session.run(sql).await) {
+async fn compare(
+    session: &Session,
+    query: &query::Query,
+    has_second_pass: bool,
+) -> Result<Vec<&'static str>> {
+    let (expected, stock) = (
+        session.run_stock(&query.for_stock()).await,
+        session.stock_state(),
+    );
+    // Not all of stock's own plans survive a second pass.
+    let survives = async || {
+        let again = session
+            .run_optimized_twice(&stock, &query.for_stock())
+            .await
+            .ok()?;
+        compare::answers(&stock, expected.as_ref().ok()?, &again)
+            .await
+            .ok()
+    };
+    let run = match has_second_pass && survives().await.is_some() {
+        true => {
+            session
+                .run_optimized_twice(&session.ctx.state(), &query.sql)
+                .await
+        }
+        false => session.run(&query.sql).await,
+    };
+    let (expected, run) = match (expected, run) {
         (Ok(expected), Ok(run)) => (expected, run),
         (Ok(_), Err(error)) => return Err(error.into()),
         (Err(error), _) if error.to_string().starts_with("SanityCheckPlan") => {
@@ -196,11 +234,12 @@ async fn compare(session: &Session, sql: &str) -> Result<Vec<&'static str>> {
             return Ok(vec![BOTH_FAIL]);
         }
     };
-    compare::answers(&session.stock_state(), &expected, &run).await?;
+    compare::answers(&stock, &expected, &run).await?;
     let mut traits: Vec<_> = STRATEGIES
         .into_iter()
         .filter(|s| run.metric(s) > 0)
         .collect();
+    traits.extend((run.metric("strategy_stock") > 0).then_some("started again on the CPU"));
     traits.extend(run.used_device().then_some("used the device"));
     traits.extend(run.reads_pin().then_some("read a pin"));
     Ok(traits)

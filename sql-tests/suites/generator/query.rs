@@ -31,6 +31,33 @@ fn choices(rule: &str) -> &'static [&'static str] {
             "SELECT k0, k2 FROM t{where} ORDER BY {order*} LIMIT {limit} OFFSET {#}",
             "SELECT k0, id, {integer} AS e FROM t ORDER BY k0{direction}, id DESC LIMIT {limit}",
             "SELECT * FROM (SELECT k1, id, {window} AS n FROM t{where}) WHERE n <= {#}",
+            "{ordered}",
+            "{ordered}",
+            "{doubtful}",
+        ],
+        // The order of sorted input, which no sort restores, has to reach the top.
+        "ordered" => &[
+            "SELECT k0, median({middle}), {aggregate*} FROM t{where} GROUP BY 1 \
+             ORDER BY 1 NULLS FIRST OFFSET {#}",
+            "SELECT k0, unnest([m, m]) FROM (SELECT k0, median(small) AS m FROM t{where} GROUP BY 1) \
+             ORDER BY 1 NULLS FIRST",
+            "SELECT k0, {aggregate*} FROM t{where} GROUP BY 1 ORDER BY 1 NULLS FIRST LIMIT {limit}",
+        ],
+        "doubtful" => &[
+            "SELECT flag, {chance}{as}, {aggregate*} FROM t{where} GROUP BY 1",
+            "SELECT {chance}{as}, {vast}{as} FROM t{where}",
+            "SELECT flag, {vast}{as}, {aggregate*} FROM t{where} GROUP BY 1",
+            "SELECT k1, count(*) FROM t WHERE 1000 / small > {#} AND small <> 0 GROUP BY 1",
+        ],
+        // Each is false once in far more than 10^15 runs.
+        "chance" => &[
+            "count(*) < 30 OR corr(random(), random()) < 0.99",
+            "count(*) < 1000 OR count(md5(CAST(id AS VARCHAR))) FILTER (WHERE random() < 0.5) > 0.35 * count(*)",
+        ],
+        // Of the first three rows at most, as stock's own products overflow with more.
+        "vast" => &[
+            "{spread}(CASE WHEN id = 0 THEN 8e153 WHEN id IN (48271, 96542) THEN eighths END)",
+            "regr_avgy(CASE WHEN id = 0 THEN CAST('inf' AS DOUBLE) END, id)",
         ],
         // Millions of groups, which stock computes in seconds, and a result that is quick to compare.
         "huge" => &[
@@ -193,6 +220,11 @@ pub struct Query {
 }
 
 impl Query {
+    /// The query for stock DataFusion. Unless its scan prunes, it divides by a 0 that a later term excludes.
+    pub fn for_stock(&self) -> String {
+        self.sql
+            .replace("1000 / small >", "1000 / nullif(small, 0) >")
+    }
     /// `shape` picks the rules, and `values` the literals.
     pub fn new(columns: &[Field], is_huge: bool, shape: &mut StdRng, values: &mut StdRng) -> Self {
         let mut writer = Writer {
@@ -204,7 +236,13 @@ impl Query {
         // Sorting sets the two zeros apart, and grouping does not.
         let sortable = !columns[0].data_type().is_floating();
         let groups_by_k0 = sql.starts_with("SELECT k0") && sql.contains("GROUP BY");
-        let sorted_input = sortable && groups_by_k0 && shape.random_bool(0.35);
+        let sorted_input = sortable
+            && groups_by_k0
+            && shape.random_bool(if sql.contains("BY 1 NULLS FIRST") {
+                0.9
+            } else {
+                0.35
+            });
         Self { sql, sorted_input }
     }
 }

@@ -3,9 +3,10 @@
 use std::fmt::Write;
 
 use crate::codegen::builder::Builder;
-use crate::codegen::packing::Packing;
+use crate::codegen::packing::{MOST_UNROLLED_WORDS, Packing};
 use crate::codegen::{Lowered, Program};
 use crate::column::EntryLayout;
+use crate::device::LONG_PROGRAM;
 use crate::primitives::GroupCode;
 
 /// The words of eight repeatable sums.
@@ -21,26 +22,47 @@ pub(super) enum Operation {
     Or,
     Xor,
     MaxTuple(Packing),
-    Moments(usize),
+    Moments {
+        variables: usize,
+        /// Whether products of the values can overflow.
+        is_vast: bool,
+    },
 }
 
 impl Operation {
-    /// The C++ struct, and the definition that it needs, if it starts at word `at` of the value.
-    fn code(&self, at: usize) -> (String, String) {
-        let name = match self {
+    /// The C++ struct, if the operation starts at word `at` of the value.
+    pub fn name(&self, at: usize) -> String {
+        match self {
             Self::Add(words) => format!("Add<{words}>"),
             Self::AddFloat => "AddFloat".into(),
             Self::AddDigit => "AddDigit".into(),
             Self::MaxWord => "MaxWord".into(),
             Self::Or => "Or".into(),
             Self::Xor => "Xor".into(),
-            Self::Moments(variables) => format!("Moments<{variables}>"),
+            Self::Moments { variables, is_vast } => format!("Moments<{variables}, {is_vast}>"),
+            Self::MaxTuple(_) => format!("MaxTuple<sql::Tuple{at}>"),
+        }
+    }
+
+    /// What that struct needs defined.
+    fn definition(&self, at: usize) -> String {
+        match self {
             Self::MaxTuple(packing) => {
-                let order = format!("struct Tuple{at} {{\n{}}};\n", packing.order_members());
-                return (format!("MaxTuple<sql::Tuple{at}>"), order);
+                format!("struct Tuple{at} {{\n{}}};\n", packing.order_members())
             }
-        };
-        (name, String::new())
+            _ => String::new(),
+        }
+    }
+
+    /// The last words, which only values near overflow use.
+    pub fn spare_words(&self) -> usize {
+        match self {
+            Self::Moments {
+                variables,
+                is_vast: true,
+            } => 2 * variables - 1,
+            _ => 0,
+        }
     }
 }
 
@@ -91,7 +113,8 @@ impl Cells {
         let is_same = |cell: &&Cell| {
             cell.stage == stage
                 && cell.contribution == contribution
-                && cell.operation.code(0) == operation.code(0)
+                && cell.operation.name(0) == operation.name(0)
+                && cell.operation.definition(0) == operation.definition(0)
         };
         if let Some(cell) = self.cells.iter().find(is_same) {
             return cell.at;
@@ -105,6 +128,14 @@ impl Cells {
             contribution,
         });
         at
+    }
+
+    /// See [`Operation::spare_words`].
+    pub fn spare_words(&self) -> usize {
+        self.cells
+            .iter()
+            .map(|cell| cell.operation.spare_words())
+            .sum()
     }
 
     /// The value that a row of `stage` contributes. With no stage, that is the identity.
@@ -124,16 +155,32 @@ impl Cells {
         let (mut definitions, mut combine, mut apply) =
             (String::new(), String::new(), String::new());
         for Cell { operation, at, .. } in &self.cells {
-            let (name, definition) = operation.code(*at);
-            definitions += &definition;
-            let _ = writeln!(
-                combine,
-                "    sql::{name}::combine(into + {at}, from + {at});"
-            );
-            let _ = writeln!(apply, "    sql::{name}::apply(into + {at}, from + {at});");
+            definitions += &operation.definition(*at);
             if let Operation::MaxTuple(tuple) = operation {
                 text_words.extend(tuple.text_words().map(|word| key_words + at + 1 + word));
             }
+        }
+        let name = |cell: &Cell| cell.operation.name(cell.at);
+        for run in self
+            .cells
+            .chunk_by(|a, b| value_words > MOST_UNROLLED_WORDS && name(a) == name(b))
+        {
+            let (name, first, words) = (name(&run[0]), run[0].at, run[0].contribution.len());
+            let (each, at) = match run.len() {
+                1 => (String::new(), first.to_string()),
+                count => (
+                    format!("#pragma unroll 1\n    for (int i = 0; i < {count}; i++)\n"),
+                    format!("({first} + i * {words})"),
+                ),
+            };
+            let _ = writeln!(
+                combine,
+                "{each}    sql::{name}::combine(into + {at}, from + {at});"
+            );
+            let _ = writeln!(
+                apply,
+                "{each}    sql::{name}::apply(into + {at}, from + {at});"
+            );
         }
         let (hash, equal) = (
             keys.hash_function(),
@@ -141,9 +188,9 @@ impl Cells {
         );
         let is_digit = |cell: &&Cell| matches!(cell.operation, Operation::AddDigit);
         let digits = match self.cells.iter().filter(is_digit).count() {
-            0 => "",
-            1..=MOST_INLINE_DIGITS => "#include \"repeatable_sum.cuh\"\n",
-            _ => "#define MANY_SUMS\n#include \"repeatable_sum.cuh\"\n",
+            0 => String::new(),
+            1..=MOST_INLINE_DIGITS => "#include \"repeatable_sum.cuh\"\n".into(),
+            _ => format!("{LONG_PROGRAM}#include \"repeatable_sum.cuh\"\n"),
         };
         let source = format!(
             "{digits}#include \"accumulators.cuh\"\n#include \"entry.cuh\"\n#include \"text.cuh\"

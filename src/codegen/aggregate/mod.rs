@@ -9,6 +9,7 @@ mod functions;
 mod side;
 mod statistics;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
@@ -32,6 +33,8 @@ pub(crate) use side::Side;
 
 /// Bounds the time to compile a kernel, and the registers that it needs.
 const MAX_ENTRY_WORDS: usize = 400;
+/// Up to so many sides each have a program of their own, which keeps its entry in registers.
+const MOST_SIDE_PROGRAMS: usize = 4;
 /// Each is a pass over the input.
 const MAX_GROUPING_SETS: usize = 4096;
 
@@ -132,9 +135,10 @@ impl Aggregation {
 
         let table = cells.table(&packing);
         let entry_words = table.entry_words();
-        if !(1..=MAX_ENTRY_WORDS).contains(&entry_words) {
+        let counted_words = entry_words - cells.spare_words();
+        if !(1..=MAX_ENTRY_WORDS).contains(&counted_words) {
             return Err(Unsupported(format!(
-                "its keys and accumulators take {entry_words} words, and the device takes 1 to {MAX_ENTRY_WORDS}"
+                "its keys and accumulators take {counted_words} words, and the device takes 1 to {MAX_ENTRY_WORDS}"
             )));
         }
         let mut builder = Builder::over_entries();
@@ -151,10 +155,11 @@ impl Aggregation {
         }
         conform(&mut columns, &spec.schema)?;
 
+        let has_many_sides = sides.len() > MOST_SIDE_PROGRAMS;
         let sides = sides
             .into_iter()
             .enumerate()
-            .map(|(index, side)| side.finish(cells.contribution(Some(index + 1))));
+            .map(|(index, side)| side.finish(cells.contribution(Some(index + 1)), has_many_sides));
         Ok(Self {
             table,
             rows: rows.finish_words(
@@ -167,6 +172,20 @@ impl Aggregation {
             sides: sides.collect::<Lowered<_>>()?,
             finish: Materialize::plain(builder, &columns)?,
         })
+    }
+
+    /// See [`Program::compile_seconds`]. A program that feeds a table has a kernel for each strategy.
+    pub fn compile_seconds(&self) -> f64 {
+        const STRATEGIES: f64 = 3.;
+        let feeding = self
+            .sides
+            .iter()
+            .flat_map(|each| [&each.collect, &each.fold])
+            .chain([&self.rows]);
+        let distinct = HashMap::<_, _>::from_iter(
+            feeding.map(|program| (&program.code().source, program.compile_seconds)),
+        );
+        STRATEGIES * distinct.values().sum::<f64>() + self.finish.compile_seconds()
     }
 
     /// The input columns that any of the programs reads.
@@ -241,8 +260,12 @@ impl Stages<'_> {
                 [argument, _] if function == Function::Percentile => Arc::clone(argument),
                 _ => return Err(Unsupported("DISTINCT takes one argument".into())),
             };
+            let hoisted = &self.input.hoisted;
             stage = self.side(SideKey {
-                argument: (argument, filter.cloned()),
+                argument: (
+                    resolve(hoisted, &argument, filter),
+                    filter.map(|filter| resolve(hoisted, filter, None)),
+                ),
                 is_distinct,
                 is_sorted,
             })? + 1;
@@ -288,24 +311,23 @@ impl Stages<'_> {
         function.accumulate(&mut call, order, expr.ignore_nulls())
     }
 
-    /// The average of integers takes them before their cast to doubles, if that cast is exact.
+    /// A statistic of integers takes them before their cast to doubles, and so knows that their
+    /// products cannot overflow. So does an average, if that cast is exact.
     fn argument(
         &mut self,
         function: Function,
         expr: &Expr,
         filter: Option<&Expr>,
     ) -> Lowered<Value> {
-        if function == Function::Average
+        if matches!(function, Function::Average | Function::Statistic(_))
             && let Some(cast) =
                 resolve(&self.input.hoisted, expr, filter).downcast_ref::<CastExpr>()
             && *cast.cast_type() == DataType::Float64
             && cast.expr().data_type(self.rows.schema())?.is_integer()
         {
             let integer = self.rows.evaluate(cast.expr(), filter)?;
-            if integer
-                .bounds()
-                .is_some_and(|range| range.is_within(Range::new(-1 << 53, 1 << 53)))
-            {
+            let is_exact = |range: Range| range.is_within(Range::new(-1 << 53, 1 << 53));
+            if function != Function::Average || integer.bounds().is_some_and(is_exact) {
                 return Ok(integer);
             }
         }

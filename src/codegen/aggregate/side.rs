@@ -168,13 +168,18 @@ impl SideBuilder {
         builder.value(&data_type, code, None)
     }
 
-    /// Ends the side, whose fold contributes `value` to the main table.
-    pub fn finish(mut self, value: Vec<String>) -> Lowered<Side> {
+    /// Ends the side, whose fold contributes `value` to the main table. If it `is_one_of_many`, the
+    /// places of its own words are arguments, so that sides of one kind share their program.
+    pub fn finish(mut self, value: Vec<String>, is_one_of_many: bool) -> Lowered<Side> {
         let words = self.packing.words();
         let mut entry: Vec<String> = (0..self.key_words)
             .map(|index| self.fold.entry_word(words, index))
             .collect();
         entry.extend(value);
+        let fold = match is_one_of_many {
+            true => self.fold.finish_sparse("Entry<Group>", &entry)?,
+            false => self.fold.finish_words("Entry<Group>", &entry, "")?,
+        };
         Ok(Side {
             collect: self.collect,
             shares: self.shares,
@@ -187,7 +192,7 @@ impl SideBuilder {
                 )),
                 false => None,
             },
-            fold: self.fold.finish_words("Entry<Group>", &entry, "")?,
+            fold,
         })
     }
 }

@@ -147,22 +147,21 @@ pub(super) fn accumulate(call: &mut Call, statistic: Statistic) -> Lowered<Finis
             format!("{} - {a} * ({b} / (f64){count})", column(moment))
         }
     };
+    let is_vast = arguments.iter().any(|value| value.kind == Kind::F64);
+    let operation = Operation::Moments { variables, is_vast };
+    let name = format!("sql::{}", operation.name(0));
     let mut words = vec![count.clone()];
-    words.extend((0..variables).map(|i| {
-        format!(
-            "sql::Moments<{variables}>::origin_word({})",
-            float(Moment::Mean(i))
-        )
-    }));
-    words.extend((0..variables).map(|_| "0".to_owned()));
-    words.extend(
-        (0..2 * variables - 1).map(|i| format!("bit_cast<u64>({})", float(Moment::Comoment(i)))),
-    );
-    let at = call.cell(Operation::Moments(variables), &counts, words);
+    for word in ["origin_word", "sum_word"] {
+        words.extend((0..variables).map(|i| format!("{name}::{word}({})", float(Moment::Mean(i)))));
+    }
+    let products = 0..2 * variables - 1;
+    words.extend(products.map(|i| format!("bit_cast<u64>({})", float(Moment::Comoment(i)))));
+    words.resize(words.len() + operation.spare_words(), "0".into());
+    let at = call.cell(operation, &counts, words);
 
     let writes_state = call.writes_state;
     Ok(Box::new(move |group| {
-        let mut moments = Moments::read(group, at, variables);
+        let mut moments = Moments::read(group, at, &name, variables);
         if !writes_state {
             return Ok(vec![moments.finish(statistic, is_scalar)?]);
         }
@@ -181,13 +180,15 @@ pub(super) fn accumulate(call: &mut Call, statistic: Statistic) -> Lowered<Finis
 
 struct Moments<'a, 'b> {
     group: &'a mut Group<'b>,
+    /// The C++ struct.
+    name: &'a str,
     variables: usize,
     words: String,
     count: String,
 }
 
 impl<'a, 'b> Moments<'a, 'b> {
-    fn read(group: &'a mut Group<'b>, at: usize, variables: usize) -> Self {
+    fn read(group: &'a mut Group<'b>, at: usize, name: &'a str, variables: usize) -> Self {
         group.builder.include("accumulators.cuh");
         let entries = group.builder.given(Slot::Entries);
         let words = format!(
@@ -198,6 +199,7 @@ impl<'a, 'b> Moments<'a, 'b> {
         Self {
             count: group.word(at),
             group,
+            name,
             variables,
             words,
         }
@@ -211,10 +213,9 @@ impl<'a, 'b> Moments<'a, 'b> {
                 format!("comoment({}, {i}, {j})", self.words)
             }
         };
-        self.group.builder.variable(
-            Kind::F64,
-            format!("sql::Moments<{}>::{call}", self.variables),
-        )
+        self.group
+            .builder
+            .variable(Kind::F64, format!("{}::{call}", self.name))
     }
 
     fn plain_sum(&mut self, moment: Moment) -> String {

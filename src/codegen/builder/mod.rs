@@ -2,6 +2,8 @@
 //!
 //! Only fixed text and numbers go into the source. Whatever a user wrote is an argument.
 
+mod finish;
+
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write;
 use std::sync::Arc;
@@ -11,22 +13,19 @@ use datafusion::common::ScalarValue;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::split_conjunction;
 
-use super::program::{Argument, PASSED_WORDS, Program, Slot, argument_word};
+use super::program::{Argument, Program, Slot, argument_word};
 use super::replay::{Evaluation, Trace};
 use super::value::{Value, converted, is_small, kind_of};
 use super::{Expr, Hoisted, Input, Lowered, Step, Unsupported, expression, resolve};
 use crate::column::{Dictionary, Encoding, Kind, Layout, Range};
 use crate::device::Buffer;
-use crate::primitives::RowCode;
-
-/// Bounds the time to compile a kernel.
-const MAX_VARIABLES: usize = 4000;
 
 /// A column of the rows that expressions now see.
 #[derive(Clone)]
 enum Visible {
     Input(usize),
-    Computed(Value),
+    /// A value, and the flag that says whether computing it failed.
+    Computed(Value, Option<String>),
 }
 
 pub(super) struct Builder {
@@ -38,6 +37,9 @@ pub(super) struct Builder {
     evaluated: HashMap<(Expr, Option<String>), Value>,
     variables: HashMap<String, String>,
     guard: Option<String>,
+    /// The flags of the failures that are being put off, if they are.
+    deferred: Option<Vec<String>>,
+    flags: usize,
     given: HashMap<Slot, String>,
     headers: BTreeSet<&'static str>,
     arguments: Vec<Argument>,
@@ -54,7 +56,7 @@ impl Builder {
     /// A program whose rows are those of `input` that pass its steps.
     pub fn new(input: &Input) -> Lowered<Self> {
         let mut builder = Self::over_columns(input);
-        input.steps.iter().try_for_each(|step| builder.step(step))?;
+        builder.steps(&input.steps)?;
         Ok(builder)
     }
 
@@ -63,11 +65,11 @@ impl Builder {
     pub fn gathering(input: &Input, words: usize) -> Lowered<Self> {
         let mut builder = Self::over_columns(input);
         builder.input_row = builder.entry_word_code(words, words - 1);
-        let mut projections = input
+        let projections = input
             .steps
             .iter()
             .filter(|step| matches!(step, Step::Project(..)));
-        projections.try_for_each(|step| builder.step(step))?;
+        builder.steps(projections)?;
         Ok(builder)
     }
 
@@ -95,6 +97,8 @@ impl Builder {
             evaluated: HashMap::new(),
             variables: HashMap::new(),
             guard: None,
+            deferred: None,
+            flags: 0,
             given: HashMap::new(),
             headers: BTreeSet::from(["sql.cuh"]),
             arguments: Vec::new(),
@@ -107,21 +111,37 @@ impl Builder {
         }
     }
 
-    fn step(&mut self, step: &Step) -> Lowered<()> {
+    /// Only a row that passes all the filters can fail.
+    fn steps<'a>(&mut self, steps: impl IntoIterator<Item = &'a Step>) -> Lowered<()> {
+        let mut faults = Vec::new();
+        steps
+            .into_iter()
+            .try_for_each(|step| self.step(step, &mut faults))?;
+        if let Some(fails) = self.any(faults) {
+            self.fail_if(&fails);
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, step: &Step, faults: &mut Vec<String>) -> Lowered<()> {
         match step {
             Step::Filter(predicate) => {
                 for term in split_conjunction(predicate) {
-                    let passes = expression::compile(self, term)?.is_true();
-                    self.keep_if(&passes);
+                    let verdict = expression::verdict(self, term)?;
+                    self.keep_if(&verdict.stays);
+                    faults.extend(verdict.fails);
                 }
             }
             Step::Project(expressions, schema) => {
-                let visible = expressions
-                    .iter()
-                    .map(|expr| match expr.downcast_ref::<Column>() {
-                        Some(column) => self.visible(column.index()),
-                        None => expression::compile(self, expr).map(Visible::Computed),
-                    });
+                let visible = expressions.iter().map(|expr| {
+                    if let Some(column) = expr.downcast_ref::<Column>() {
+                        return self.visible(column.index());
+                    }
+                    let (value, fails) =
+                        self.deferring_faults(|builder| expression::compile(builder, expr));
+                    faults.extend(fails.clone());
+                    Ok(Visible::Computed(value?, fails))
+                });
                 self.visible = visible.collect::<Lowered<_>>()?;
                 self.schema = Arc::clone(schema);
             }
@@ -167,7 +187,12 @@ impl Builder {
     /// The column at `index` of [`Self::schema`].
     pub fn column(&mut self, index: usize) -> Lowered<Value> {
         let input = match self.visible(index)? {
-            Visible::Computed(value) => return Ok(value),
+            Visible::Computed(value, fails) => {
+                if let Some(fails) = fails.filter(|_| self.deferred.is_some()) {
+                    self.fail_if(&fails);
+                }
+                return Ok(value);
+            }
             Visible::Input(input) => input,
         };
         if let Some(value) = self.loaded.get(&input) {
@@ -341,11 +366,42 @@ impl Builder {
     /// Fails the query on a row where `condition` holds, unless a guard excludes the row. The host
     /// then evaluates the row with stock DataFusion, whose error it reports.
     pub fn fail_if(&mut self, condition: &str) {
+        let fails = format!(
+            "{} & ({condition})",
+            self.guard.as_deref().unwrap_or("true")
+        );
+        if self.deferred.is_some() {
+            let flag = self.flag(fails);
+            return self.deferred.get_or_insert_default().push(flag);
+        }
         let faults = self.given(Slot::Faults);
-        let guard = self.guard.as_deref().unwrap_or("true");
-        self.statement(format!(
-            "if ({guard} & ({condition})) return sql::fail({faults}, row)"
-        ));
+        self.statement(format!("if ({fails}) return sql::fail({faults}, row)"));
+    }
+
+    /// Runs `write`, and gives a flag for the rows on which its code would have failed.
+    pub fn deferring_faults<T>(
+        &mut self,
+        write: impl FnOnce(&mut Self) -> T,
+    ) -> (T, Option<String>) {
+        self.deferred = Some(Vec::new());
+        let result = write(self);
+        let faults = self.deferred.take().unwrap_or_default();
+        (result, self.any(faults))
+    }
+
+    /// A variable that holds `condition`, and is too cheap to count as an operation.
+    pub fn flag(&mut self, condition: String) -> String {
+        self.flags += 1;
+        let flag = format!("f{}", self.flags);
+        self.statement(format!("const bool {flag} = {condition}"));
+        flag
+    }
+
+    /// A flag that is true where any of `flags` is, unless there are none.
+    pub fn any(&mut self, flags: impl IntoIterator<Item = String>) -> Option<String> {
+        flags
+            .into_iter()
+            .reduce(|a, b| self.flag(format!("{a} | {b}")))
     }
 
     /// Sets the error for a failure that is not an expression's.
@@ -450,79 +506,5 @@ impl Builder {
             _ => words,
         };
         self.value(data_type, code, valid)
-    }
-
-    /// Ends a program whose output is `words`, in a struct of type `output`.
-    pub fn finish_words(
-        mut self,
-        output: &str,
-        words: &[String],
-        members: &str,
-    ) -> Lowered<Program> {
-        for (index, word) in words.iter().enumerate() {
-            self.statement(format!("out.words[{index}] = {word}"));
-        }
-        self.finish(output, 8 * words.len(), members)
-    }
-
-    /// Ends a program that stores `words` as an entry of its target.
-    pub fn finish_stored(mut self, words: &[String], members: &str) -> Lowered<Program> {
-        let target = self.given(Slot::Target);
-        let members = format!(
-            "{members}  struct Output {{ u64 words[{}]; }};
-  INLINE void store(u64 at, const Output& out) const {{ sql::array<Output>({target})[at] = out; }}
-",
-            words.len()
-        );
-        self.finish_words("Output", words, &members)
-    }
-
-    /// Ends the program. `eval` fills `out`, of type `output`, which takes `output_bytes`.
-    /// `members` are further members of `Rows`.
-    pub fn finish(self, output: &str, output_bytes: usize, members: &str) -> Lowered<Program> {
-        if self.variables.len().max(self.argument_words) > MAX_VARIABLES {
-            return Err(Unsupported(format!(
-                "its expressions take over {MAX_VARIABLES} operations"
-            )));
-        }
-        let includes: String = self
-            .headers
-            .iter()
-            .map(|header| format!("#include \"{header}\"\n"))
-            .collect();
-        let (mut fields, mut loads) = (String::new(), String::new());
-        for (index, (kind, code)) in self.raw_fields.iter().enumerate() {
-            let _ = write!(fields, " {} r{index};", kind.name());
-            let _ = writeln!(loads, "    raw.r{index} = {code};");
-        }
-        let (words, body) = (self.argument_words.clamp(1, PASSED_WORDS + 1), self.body);
-        let source = format!(
-            "{includes}struct Rows {{
-  u64 w[{words}];
-  struct Raw {{{fields} }};
-{members}  INLINE Raw load(u64 row) const {{
-    Raw raw;
-{loads}    return raw;
-  }}
-  INLINE bool eval(const Raw& raw, u64 row, {output}& out) const {{
-{body}    return true;
-  }}
-}};
-"
-        );
-        // A register holds 4 bytes.
-        let raw_bytes: usize = self
-            .raw_fields
-            .iter()
-            .map(|field| field.0.bytes().max(4))
-            .sum();
-        Ok(Program {
-            code: RowCode {
-                source,
-                row_bytes: raw_bytes.max(output_bytes),
-            },
-            arguments: self.arguments,
-            trace: self.trace,
-        })
     }
 }

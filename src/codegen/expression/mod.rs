@@ -9,6 +9,7 @@ mod case;
 mod cast;
 mod compare;
 mod exact;
+mod filter;
 mod float;
 mod function;
 mod in_list;
@@ -31,6 +32,7 @@ use datafusion::physical_expr::expressions::{
 use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
 
 use self::exact::OnError;
+pub(super) use self::filter::verdict;
 use super::builder::Builder;
 use super::value::Value;
 use super::{Expr, Lowered, Unsupported};

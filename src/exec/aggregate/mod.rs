@@ -145,6 +145,14 @@ impl Operator for Aggregate {
             .then_some("it has no keys")
     }
 
+    fn compile_seconds(&self) -> f64 {
+        self.code.compile_seconds()
+            + self
+                .having
+                .as_ref()
+                .map_or(0., Materialize::compile_seconds)
+    }
+
     fn columns(&self) -> &[usize] {
         &self.columns
     }

@@ -25,7 +25,8 @@ pub(super) fn groups(operator: Arc<Aggregate>, task: Task) -> Batches {
         let chunks = Chunks::new(input, &operator.columns, &worker, &outlet.context)
             .working_with(2 * operator.row_bytes())
             .starting_small()
-            .unbounded(task.input.boundedness().is_unbounded());
+            .without_other_columns(&operator.input_schema)
+            .eager(task.may_stop || task.input.boundedness().is_unbounded());
         let state = Some((chunks, Runs::new(&operator.code)));
         let next = move |state: Option<(Chunks, Runs)>| {
             let (operator, worker, outlet) =
@@ -37,11 +38,11 @@ pub(super) fn groups(operator: Arc<Aggregate>, task: Task) -> Batches {
                 let Some(chunk) = chunks.next(0).await? else {
                     let last =
                         move |stream: &Stream| outlet.download(stream, &runs.finish(stream)?, None);
-                    return Ok(Some((worker.run(SLACK, last).await?, None)));
+                    return Ok(Some(((worker.run(SLACK, last).await?, None), None)));
                 };
                 let (wish, mut groups) = (chunk.wish, Vec::new());
                 let add = move |stream: &Stream| {
-                    chunk.by_halves(
+                    let outcome = chunk.by_halves(
                         &mut runs,
                         |runs, batches| {
                             let (ended, next) =
@@ -53,17 +54,21 @@ pub(super) fn groups(operator: Arc<Aggregate>, task: Task) -> Batches {
                             *runs = next;
                             Ok(())
                         },
-                    )?;
-                    Ok((groups, runs))
+                    );
+                    Ok((groups, outcome.err(), runs))
                 };
-                let (groups, runs) = worker.run(wish, add).await?;
-                Ok(Some((groups, Some((chunks, runs)))))
+                let (groups, error, runs) = worker.run(wish, add).await?;
+                let state = error.is_none().then_some((chunks, runs));
+                Ok(Some(((groups, error), state)))
             }
         };
-        let groups = stream::try_unfold(state, next);
+        // A limit may be content with the groups that came before an error.
+        let in_order = |(groups, error): (Vec<_>, Option<_>)| {
+            stream::iter(groups.into_iter().map(Ok).chain(error.map(Err)))
+        };
         Result::<_>::Ok(
-            groups
-                .map_ok(|batches| stream::iter(batches.into_iter().map(Ok)))
+            stream::try_unfold(state, next)
+                .map_ok(in_order)
                 .try_flatten(),
         )
     };

@@ -79,7 +79,8 @@ impl Groups {
 
     async fn feed(self: Arc<Self>, index: usize, input: (Batches, usize)) -> Result<()> {
         let (worker, context) = (self.task.worker(index).await?, &self.task.outlet.context);
-        let mut chunks = Chunks::new(input, &self.operator.columns, &worker, context);
+        let mut chunks = Chunks::new(input, &self.operator.columns, &worker, context)
+            .without_other_columns(&self.operator.input_schema);
         let mut first_row = ((self.task.partitions.start + index) as u64) << PARTITION_ROW_BITS;
         while let Some(chunk) = chunks.next(0).await? {
             let (this, rows, room) = (Arc::clone(&self), chunk.rows, worker.account().room());

@@ -5,7 +5,7 @@ use std::io::{BufWriter, Write};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use datafusion::common::{Result, resources_datafusion_err};
+use datafusion::common::{DataFusionError, Result, resources_datafusion_err};
 use datafusion::execution::{SpillFile, SpillWriter};
 use datafusion::physical_plan::metrics::SpillMetrics;
 
@@ -24,6 +24,11 @@ pub(super) struct Disk {
 pub(super) struct Written {
     file: File,
     _owner: Arc<dyn SpillFile>,
+}
+
+/// The disk manager's limit comes as an error of the writer too.
+fn no_room(error: std::io::Error) -> DataFusionError {
+    resources_datafusion_err!("groups from the GPU could not be spilled: {error}")
 }
 
 impl Disk {
@@ -57,12 +62,14 @@ impl Disk {
         while !blocks.is_empty() {
             let (mut words, mut text, mut count) = (0, 0, 0);
             while let Some(block) = blocks.get(count).filter(|_| 8 * words + text < BLOCK_BYTES) {
-                self.writer.write_all(bytemuck::cast_slice(&block.words))?;
+                self.writer
+                    .write_all(bytemuck::cast_slice(&block.words))
+                    .map_err(no_room)?;
                 (words, text) = (words + block.words.len(), text + block.text.len());
                 count += 1;
             }
             for block in blocks.split_off(..count).unwrap_or_default() {
-                self.writer.write_all(&block.text)?;
+                self.writer.write_all(&block.text).map_err(no_room)?;
             }
             places.push(Block::OnDisk {
                 offset: self.bytes,
@@ -77,7 +84,7 @@ impl Disk {
     }
 
     pub fn finish(mut self) -> Result<Arc<Written>> {
-        self.writer.flush()?;
+        self.writer.flush().map_err(no_room)?;
         self.writer.get_mut().finish()?;
         Ok(Arc::new(self.written))
     }

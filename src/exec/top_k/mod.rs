@@ -177,6 +177,11 @@ impl Operator for TopK {
         (spec.ranking.window.is_none() && spec.ranking.k <= LIGHT_K).then_some("it keeps few rows")
     }
 
+    fn compile_seconds(&self) -> f64 {
+        // The keys are sampled, and then gathered.
+        2. * self.code.keys.compile_seconds + self.code.gather.compile_seconds()
+    }
+
     fn columns(&self) -> &[usize] {
         &self.columns
     }

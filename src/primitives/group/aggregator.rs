@@ -201,7 +201,7 @@ impl Run<'_> {
         let size = [self.shared_bytes, group.shared_keys(self.shared_bytes)].map(|n| n as u32);
         stream.note(Counter::SharedTable);
         loop {
-            let report = self.launch(kernel, shape, Some(size))?;
+            let report = self.launch(&kernel, shape, Some(size))?;
             if report.refused == 0 || report.crowded != 0 {
                 return Ok(());
             }
@@ -220,7 +220,7 @@ impl Run<'_> {
         let kernel = module.kernel(c"group_global", Block::of(shape.threads))?;
         stream.note(Counter::GlobalTable);
         loop {
-            self.launch(kernel, shape, None)?;
+            self.launch(&kernel, shape, None)?;
             if self.progress.rows_left == 0 {
                 return Ok(());
             }
@@ -229,7 +229,12 @@ impl Run<'_> {
         }
     }
 
-    fn launch(&mut self, kernel: Kernel, shape: Shape, shared: Option<[u32; 2]>) -> Result<Report> {
+    fn launch(
+        &mut self,
+        kernel: &Kernel,
+        shape: Shape,
+        shared: Option<[u32; 2]>,
+    ) -> Result<Report> {
         let stream = self.stream;
         let progress = self.progress.view(stream)?;
         let added = self.progress.added();

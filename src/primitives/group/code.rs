@@ -1,5 +1,7 @@
 //! The programs of the aggregating kernels, and the sizes that follow from an entry's width.
 
+use std::sync::Arc;
+
 use std::borrow::Cow;
 
 use crate::device::{Module, Result, Stream};
@@ -77,12 +79,7 @@ impl GroupCode {
     }
 
     /// Compiles the kernels of `header` for this group, after the `more` that they need defined.
-    pub(super) fn module(
-        &self,
-        stream: &Stream,
-        more: &str,
-        header: &str,
-    ) -> Result<&'static Module> {
+    pub(super) fn module(&self, stream: &Stream, more: &str, header: &str) -> Result<Arc<Module>> {
         stream.module(&self.program(more, header))
     }
 

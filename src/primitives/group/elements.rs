@@ -51,7 +51,7 @@ pub(super) fn retrieve<K: Element, V: Element>(
     // SAFETY: the table and both arrays have `count` elements.
     unsafe {
         stream.launch(
-            kernel,
+            &kernel,
             kernel.blocks_for(count, 1),
             &[&entries, &count, &keys.address(), &values.address()],
         )?;

@@ -124,7 +124,7 @@ impl<K: Element, V: Element, O: Operator<V>> HashMap<K, V, O> {
         // SAFETY: each of the three arrays has `count` elements.
         unsafe {
             stream.launch(
-                kernel,
+                &kernel,
                 kernel.blocks_for(count, 1),
                 &[&view, &keys, &count, &values.address(), &found.address()],
             )?;

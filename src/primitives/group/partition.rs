@@ -4,6 +4,8 @@
 //! The groups so far go in with each slice of rows, and the result replaces them only if nothing
 //! overflowed. So a wrong estimate loses time alone, and the global table takes over.
 
+use std::sync::Arc;
+
 use super::aggregator::Run;
 use super::code::{GroupCode, Shape};
 use super::table::Table;
@@ -12,7 +14,7 @@ use crate::primitives::rows::RowCode;
 use crate::primitives::tuning::tuned;
 
 /// Moving wider entries costs more than updating them in the global table.
-const MOST_WORDS: usize = 10;
+const MOST_WORDS: usize = 13;
 /// From this width on, two blocks may share a part.
 const SHARED_PART_WORDS: usize = 4;
 /// The words of entries, or of rows, that a thread has the registers for.
@@ -138,7 +140,7 @@ impl Partitioner {
         let (stream, group) = (run.stream, run.group);
         let mut parts = self.first_pass(run, tiles)?;
         let last_step = self.last_step(run)?;
-        let bits = count_keys(stream, last_step, &parts)?;
+        let bits = count_keys(stream, &last_step, &parts)?;
         let Some((mut fullest, set)) = parts.sizes(stream)? else {
             return Ok(None);
         };
@@ -170,7 +172,7 @@ impl Partitioner {
         let table = Table::new(stream, group, (keys as usize).max(32))?;
         let keys_at = |shares| keys_in(parts.parts * shares).min(fullest);
         let shares = most_shares.min(1 + usize::from(keys_at(1) > tables.most_keys()));
-        tables.aggregate(last_step, (&parts, shares), keys_at(shares), table)
+        tables.aggregate(&last_step, (&parts, shares), keys_at(shares), table)
     }
 
     /// The programs that split rows, split entries, and aggregate parts.
@@ -197,7 +199,7 @@ impl Partitioner {
             .kernel(c"partition_entries", self.block)
     }
 
-    fn last_step(&self, run: &Run) -> Result<&'static Module> {
+    fn last_step(&self, run: &Run) -> Result<Arc<Module>> {
         let [.., source] = self.sources(run.group, run.code);
         run.stream.module(&source)
     }
@@ -212,7 +214,7 @@ impl Partitioner {
         let (rows, progress) = (run.rows.arguments(), run.progress.view(stream)?);
         // SAFETY: the rows vouch for themselves, the progress has a word for each warp of this
         // grid, and the kernel stops at a part's capacity.
-        unsafe { stream.launch(kernel, blocks, &[rows, &progress, &(tiles as u32), &split])? };
+        unsafe { stream.launch(&kernel, blocks, &[rows, &progress, &(tiles as u32), &split])? };
         if len > 0 {
             let count = stream.upload(&[len as u32])?;
             let entries = run.table.entries.read_on(stream)?;
@@ -227,7 +229,7 @@ impl Partitioner {
         let (stream, kernel) = (run.stream, self.for_entries(run)?);
         let tiles = fullest.div_ceil(self.tile()) as u32;
         // SAFETY: the kernel reads each part up to its count, and writes each up to its capacity.
-        unsafe { stream.launch(kernel, kernel.resident_blocks(), &[from, &tiles, split]) }
+        unsafe { stream.launch(&kernel, kernel.resident_blocks(), &[from, &tiles, split]) }
     }
 
     fn tile(&self) -> usize {
@@ -247,7 +249,7 @@ impl Partitioner {
 }
 
 /// Queues a count of the bits that the keys of part 0 set in a map, and returns the map's size.
-fn count_keys(stream: &Stream, module: &Module, parts: &Parts) -> Result<usize> {
+fn count_keys(stream: &Stream, module: &Arc<Module>, parts: &Parts) -> Result<usize> {
     let bits = (2 * parts.capacity).next_multiple_of(32);
     let map = stream.zeroed(bits / 8)?;
     let count = parts.counts.address() + 4 * parts.parts as u64;
@@ -256,7 +258,7 @@ fn count_keys(stream: &Stream, module: &Module, parts: &Parts) -> Result<usize> 
     // SAFETY: the map has `bits` bits, and the counts have one to spare.
     unsafe {
         stream.launch(
-            kernel,
+            &kernel,
             blocks,
             &[&view, &map.address(), &(bits as u32), &count],
         )?
@@ -301,7 +303,7 @@ impl<'a> PartTables<'a> {
     /// `keys` keys.
     fn aggregate(
         &self,
-        module: &Module,
+        module: &Arc<Module>,
         (parts, shares): (&Parts, usize),
         keys: usize,
         mut table: Table,
@@ -322,7 +324,7 @@ impl<'a> PartTables<'a> {
         // SAFETY: each part has `shares` blocks, and none writes past the table's capacity.
         unsafe {
             stream.launch(
-                kernel,
+                &kernel,
                 parts.parts * shares,
                 &[&parts.view(), &output, &shared],
             )?

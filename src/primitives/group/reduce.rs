@@ -73,5 +73,5 @@ pub(super) fn reduce_rows(
     let total = total.write_on(stream)?;
     stream.note(Counter::Reduce);
     // SAFETY: the rows vouch for themselves, and `total` holds one value of the group.
-    unsafe { stream.launch(kernel, blocks, &[rows.arguments(), &rows.count(), &total]) }
+    unsafe { stream.launch(&kernel, blocks, &[rows.arguments(), &rows.count(), &total]) }
 }

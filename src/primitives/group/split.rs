@@ -40,7 +40,7 @@ pub(crate) fn split(
     for name in [c"count_parts", c"fill_parts"] {
         let kernel = module.kernel(name, Block::of(256))?;
         // SAFETY: these are the fields of `Split`, and the parts' sizes add up to `count`.
-        unsafe { stream.launch(kernel, kernel.blocks_for(count, 4), &[&split])? };
+        unsafe { stream.launch(&kernel, kernel.blocks_for(count, 4), &[&split])? };
     }
     Ok((ordered, stream.download(&counts, 0, SPLIT_PARTS)?))
 }

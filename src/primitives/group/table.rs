@@ -126,7 +126,7 @@ impl Table {
             let kernel = module.kernel(c"build_index", Block::of(256))?;
             let view = self.view_with(stream, &index)?;
             // SAFETY: the index is clear, and has more slots than there are entries.
-            unsafe { stream.launch(kernel, kernel.blocks_for(self.len, 1), &[&view])? };
+            unsafe { stream.launch(&kernel, kernel.blocks_for(self.len, 1), &[&view])? };
         }
         Ok(index)
     }

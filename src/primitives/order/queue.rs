@@ -75,7 +75,7 @@ impl<T: Element, C: Comparator<T>> PriorityQueue<T, C> {
         let (queue, items) = (self.heap.view(stream)?, elements.buffer.read_on(stream)?);
         let blocks = Heap::blocks(&self.sorter, count);
         // SAFETY: the array holds `count` elements, and the queue checks its own capacity.
-        unsafe { stream.launch(kernel, blocks, &[&queue, &items, &count])? };
+        unsafe { stream.launch(&kernel, blocks, &[&queue, &items, &count])? };
         self.len += count;
         Ok(())
     }
@@ -88,7 +88,7 @@ impl<T: Element, C: Comparator<T>> PriorityQueue<T, C> {
         let (queue, items) = (self.heap.view(stream)?, output.address());
         let blocks = Heap::blocks(&self.sorter, count);
         // SAFETY: the output holds `count` elements, and `popped` is the queue's own number.
-        unsafe { stream.launch(kernel, blocks, &[&queue, &items, &count, &self.popped])? };
+        unsafe { stream.launch(&kernel, blocks, &[&queue, &items, &count, &self.popped])? };
         self.len -= count;
         self.popped += count as u64;
         Ok(DeviceVec::from_buffer(output, count))
@@ -133,7 +133,7 @@ impl<T: Element, C: Comparator<T>> PriorityQueue<T, C> {
         let kernel = self.sorter.kernel(stream, &code, c"run_program")?;
         let (queue, items) = (self.heap.view(stream)?, data.buffer.write_on(stream)?);
         // SAFETY: the arguments are those of `run_program`, and the caller vouches for `run`.
-        unsafe { stream.launch(kernel, blocks, &[&queue, &items, &data.len()])? };
+        unsafe { stream.launch(&kernel, blocks, &[&queue, &items, &data.len()])? };
         let [nodes, buffered, popped]: State = stream.read(&self.heap.state)?;
         self.len = nodes as usize * self.sorter.node() + buffered as usize;
         self.popped = popped;

@@ -204,7 +204,7 @@ impl<'a> Selection<'a> {
         // SAFETY: the candidates and the queue have room for `capacity` items, and the output for k.
         unsafe {
             stream.launch(
-                kernel,
+                &kernel,
                 Heap::blocks(sorter, capacity),
                 &[
                     &heap.state.address(),
@@ -231,7 +231,7 @@ impl<'a> Selection<'a> {
         // SAFETY: the kernel keeps to `capacity`, and reads the minima only if there is a bound.
         unsafe {
             stream.launch(
-                kernel,
+                &kernel,
                 kernel.blocks_for(count, per_thread),
                 &[
                     self.rows.arguments(),
@@ -257,7 +257,7 @@ impl<'a> Selection<'a> {
         // SAFETY: there is room for each group's minimum, and the sample is no larger than the input.
         unsafe {
             stream.launch(
-                kernel(c"sample_minima")?,
+                &kernel(c"sample_minima")?,
                 blocks,
                 &[
                     self.rows.arguments(),
@@ -270,7 +270,7 @@ impl<'a> Selection<'a> {
             )?;
             let rank = sample.rank as u32;
             stream.launch(
-                kernel(c"choose_bound")?,
+                &kernel(c"choose_bound")?,
                 blocks,
                 &[&address, &rank, &progress],
             )?;

@@ -96,7 +96,7 @@ impl Sorter {
         // SAFETY: the caller vouches for both arrays.
         unsafe {
             let arguments = [&input, &(count as u64), &output.address()];
-            stream.launch(kernel(c"sort_tiles")?, tiles, &arguments.map(|a| a as _))?;
+            stream.launch(&kernel(c"sort_tiles")?, tiles, &arguments.map(|a| a as _))?;
         }
         if tiles == 1 {
             return Ok(output);
@@ -109,8 +109,8 @@ impl Sorter {
             // SAFETY: both arrays hold `count` items, and there is a cut for each tile.
             unsafe {
                 let blocks = tiles.div_ceil(self.threads);
-                stream.launch(cut, blocks, &[&from, &count, &run, &cuts])?;
-                stream.launch(merge, tiles, &[&from, &count, &run, &cuts, &to])?;
+                stream.launch(&cut, blocks, &[&from, &count, &run, &cuts])?;
+                stream.launch(&merge, tiles, &[&from, &count, &run, &cuts, &to])?;
             }
             std::mem::swap(&mut output, &mut spare);
             run *= WAYS;

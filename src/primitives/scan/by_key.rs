@@ -28,7 +28,7 @@ pub(crate) fn reduce_by_key(
     // There are no more runs than rows.
     unsafe {
         stream.launch(
-            kernel,
+            &kernel,
             blocks,
             &[
                 rows.arguments(),

@@ -47,7 +47,7 @@ impl Scan<'_> {
         // SAFETY: there is a state for each block, and room for each prefix and the total.
         unsafe {
             stream.launch(
-                kernel,
+                &kernel,
                 blocks,
                 &[
                     rows.arguments(),

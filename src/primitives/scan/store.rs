@@ -22,7 +22,7 @@ pub(crate) fn for_each(stream: &Stream, code: &RowCode, rows: &Rows) -> Result<(
     let kernel = module.kernel(c"for_each", Block::of(ROW_THREADS))?;
     let blocks = kernel.blocks_for(count, per_thread);
     // SAFETY: the kernel touches memory only through the rows.
-    unsafe { stream.launch(kernel, blocks, &[rows.arguments(), &count]) }
+    unsafe { stream.launch(&kernel, blocks, &[rows.arguments(), &count]) }
 }
 
 /// Stores the rows that pass, densely and in order, and returns their number.
@@ -41,7 +41,7 @@ pub(crate) fn compact(stream: &Stream, code: &RowCode, rows: &Rows) -> Result<us
     // SAFETY: there is a state for each block, and a count packs into the least of them.
     unsafe {
         stream.launch(
-            kernel,
+            &kernel,
             blocks,
             &[
                 rows.arguments(),

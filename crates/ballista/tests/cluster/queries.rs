@@ -4,6 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion_cuda::{CudaExt, CudaSessionExt};
 use sqllogictest::harness::Trial;
 use tempfile::TempDir;
 use tokio::time::timeout;
@@ -30,6 +31,7 @@ pub fn trials() -> Vec<Trial> {
         stages_run_on_the_device,
         both_kinds_of_executor_share_each_stage,
         the_client_sets_the_mode_and_no_more,
+        a_pin_on_the_client_changes_nothing,
         flags_apply_behind_a_stock_scheduler,
         a_lost_executor_ends_an_adaptive_query,
         a_lost_executor_ends_a_static_query,
@@ -132,6 +134,15 @@ async fn both_kinds_of_executor_share_each_stage() -> Result {
             "{nodes:#?}"
         );
     }
+    Ok(())
+}
+
+async fn a_pin_on_the_client_changes_nothing() -> Result {
+    let (_cluster, client) = start(&[], &[&[]]).await?;
+    let (oracle, client) = (Oracle::beside(&client).await?, client.with_cuda()?);
+    assert_eq!(client.cuda_pin("t", &[]).await?.rows, 40_000);
+    let nodes = oracle.check(&client, SUMS).await?;
+    assert!(nodes.iter().any(|node| ran_on_device(node)), "{nodes:#?}");
     Ok(())
 }
 

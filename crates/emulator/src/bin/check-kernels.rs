@@ -3,6 +3,7 @@
 //! The emulator's compiler accepts code that NVRTC does not, and never sees inline PTX.
 
 // The product's own binding, with the two modules that it draws on.
+#[expect(dead_code, reason = "the product uses the rest")]
 #[path = "../../../../src/device/nvrtc.rs"]
 mod nvrtc;
 
