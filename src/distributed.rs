@@ -5,8 +5,8 @@ use std::sync::Arc;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::prelude::SessionConfig;
 
-use crate::config::CudaOptions;
 use crate::planner::{CudaRule, Extent};
+use crate::settings::CudaOptions;
 
 /// Registers the `cuda.*` settings and nothing else, for a process that only passes them on, or
 /// that hands them to [`stage_rule`].

@@ -19,21 +19,24 @@
 
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 
+mod cache;
 mod codegen;
 mod column;
-mod config;
 mod device;
 pub mod distributed;
-mod exec;
-mod functions;
-mod pin;
+#[cfg(test)]
+mod layers;
+mod operators;
+mod pipeline;
+mod plan;
 mod planner;
 pub mod primitives;
-mod rebuild;
 mod session;
+mod settings;
+mod source;
 
+pub use cache::{PinProgress, PinnedTable};
 pub use device::{SetupCheck, check_setup};
-pub use pin::{PinProgress, PinnedTable};
 pub use planner::Placement;
 pub use session::{CudaExt, CudaSessionExt};
 

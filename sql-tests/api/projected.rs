@@ -73,7 +73,7 @@ async fn gives_the_plans_and_rows_of_stock() -> Result {
             let (on_cpu, stock) = (auto.same(sql).await?, off.run(sql).await?);
             let scans = if partitions == 4 { scans } else { 0 };
             let own = [&run, &on_cpu, &stock].map(|run| own_scans(&run.plan));
-            assert_eq!(own, [scans, scans, 0], "{sql}");
+            assert_eq!(own, [scans, 0, 0], "{sql}");
             let [shown, stock] = [on_cpu, stock].map(|run| {
                 let plan = displayable(run.plan.as_ref()).set_show_statistics(true);
                 plan.indent(true).to_string()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use datafusion::common::Result;
 
 use super::builder::Builder;
-use super::program::{Entries, Given, Program, Slot};
+use super::program::{Binding, Bindings, Entries, Program};
 use super::value::Value;
 use super::{Input, Lowered};
 use crate::column::{DeviceBatch, DeviceColumn, Encoding, Layout};
@@ -53,7 +53,7 @@ impl Materialize {
         for (index, (layout, code, valid)) in columns.iter().enumerate() {
             let stored = layout.stored().name();
             let valid = valid.as_deref().unwrap_or("true");
-            let values = builder.given(Slot::OutputValues(index));
+            let values = builder.binding(Binding::OutputValues(index));
             builder.statement(format!(
                 "out.c{index} = {valid} ? ({stored})({code}) : {stored}{{}}"
             ));
@@ -64,7 +64,7 @@ impl Materialize {
             );
             bytes += layout.stored().bytes().max(4);
             if layout.nullable {
-                let validity = builder.given(Slot::OutputValidity(index));
+                let validity = builder.binding(Binding::OutputValidity(index));
                 builder.statement(format!("out.n{index} = {valid}"));
                 let _ = write!(fields, " bool n{index};");
                 let _ = writeln!(
@@ -112,17 +112,18 @@ impl Materialize {
             .iter()
             .map(|layout| DeviceColumn::allocate(stream, layout, rows));
         let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
-        let given = Given {
+        let bindings = Bindings {
             entries,
             outputs: &outputs,
-            ..Given::default()
+            ..Bindings::default()
         };
         let (rows, heaps) =
-            self.program
-                .run(stream, batch, given, |code, input| match self.drops_rows {
+            self.program.run(stream, batch, bindings, |code, input| {
+                match self.drops_rows {
                     true => compact(stream, code, input),
                     false => for_each(stream, code, input).map(|()| rows),
-                })?;
+                }
+            })?;
         let columns = outputs
             .into_iter()
             .map(|column| Some(Arc::new(column)))

@@ -18,7 +18,7 @@ mod value;
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::arrow::datatypes::{DataType, Schema, SchemaRef};
 use datafusion::common::DataFusionError;
 use datafusion::physical_expr::PhysicalExpr;
 
@@ -26,10 +26,10 @@ use datafusion::physical_expr_common::physical_expr::is_volatile;
 
 use crate::column::Layout;
 
-pub(crate) use aggregate::{Aggregation, AggregationSpec, Side, TableCode, sums_floats};
+pub(crate) use aggregate::{Aggregation, AggregationSpec, Collector, TableCode, sums_floats};
 pub(crate) use encode::encoder;
 pub(crate) use materialize::Materialize;
-pub(crate) use program::{Entries, Given, Program};
+pub(crate) use program::{Bindings, Entries, Program};
 pub(crate) use rank::{Ranking, RankingSpec, Window};
 pub(crate) use step::Step;
 
@@ -65,14 +65,33 @@ impl fmt::Display for Unsupported {
     }
 }
 
+/// How some rows lie on the device.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Supply {
+    /// One for each field, unless the device cannot hold its type.
+    pub layouts: Vec<Option<Layout>>,
+    /// The most rows that there can be in all, if that is known.
+    pub most_rows: Option<usize>,
+    /// Whether they are all there at once.
+    pub is_resident: bool,
+}
+
+impl Supply {
+    /// Batches of `schema` that are uploaded as they come.
+    pub fn on_host(schema: &Schema) -> Self {
+        Self {
+            layouts: Layout::of_schema(schema),
+            most_rows: None,
+            is_resident: false,
+        }
+    }
+}
+
 /// The rows that an operator sees: columns on the device, then filters and projections.
 #[derive(Clone, Debug)]
 pub(crate) struct Input {
     pub schema: SchemaRef,
-    /// One for each field, unless the device cannot hold its type.
-    pub layouts: Vec<Option<Layout>>,
-    /// The most rows that the columns can have in all, if that is known.
-    pub most_rows: Option<usize>,
+    pub supply: Supply,
     pub steps: Vec<Step>,
     pub hoisted: Vec<Hoisted>,
 }
@@ -86,13 +105,26 @@ pub(crate) struct Hoisted {
 }
 
 impl Input {
-    /// Batches of `schema` that are uploaded as they come.
     pub fn on_host(schema: SchemaRef, steps: Vec<Step>) -> Self {
         Self {
-            layouts: Layout::of_schema(&schema),
+            supply: Supply::on_host(&schema),
             schema,
-            most_rows: None,
             steps,
+            hoisted: Vec::new(),
+        }
+    }
+
+    /// Resident columns, with no steps.
+    pub fn of_layouts(schema: SchemaRef, layouts: Vec<Option<Layout>>) -> Self {
+        let supply = Supply {
+            layouts,
+            most_rows: None,
+            is_resident: true,
+        };
+        Self {
+            schema,
+            supply,
+            steps: Vec::new(),
             hoisted: Vec::new(),
         }
     }

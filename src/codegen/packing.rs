@@ -343,7 +343,7 @@ impl Packing {
         )
     }
 
-    /// The members of a C++ struct that orders tuples, as `kernels/ranked.cuh` describes it.
+    /// The members of a C++ struct that orders tuples, as `kernels/order/ranked.cuh` describes it.
     pub fn order_members(&self) -> String {
         let mut tests = String::new();
         for (i, word) in self.words.iter().enumerate() {

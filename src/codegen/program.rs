@@ -29,8 +29,8 @@ pub(super) fn argument_word(index: usize) -> String {
 #[derive(Debug)]
 pub(super) enum Argument {
     Word(u64),
-    /// The address of an input column's values.
-    Values(usize),
+    /// The address of an input column's values, and what it is to store.
+    Values(usize, Kind),
     /// The address of an input column's validity, or 0.
     Validity(usize),
     Buffer(Arc<Buffer>),
@@ -39,7 +39,7 @@ pub(super) enum Argument {
     Scalar(Kind, ScalarValue),
     /// The scalar that an expression gives, then a word that says whether it is valid.
     Evaluated(Kind, Expr),
-    Given(Slot),
+    Bound(Binding),
 }
 
 impl Argument {
@@ -52,9 +52,9 @@ impl Argument {
     }
 }
 
-/// An argument that differs from run to run. Most are fields of [`Given`].
+/// An argument that differs from run to run. Most are fields of [`Bindings`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Slot {
+pub(super) enum Binding {
     Entries,
     RowCount,
     Target,
@@ -100,7 +100,7 @@ impl From<(Buffer, usize)> for Entries {
 
 /// What a run needs beside its input columns. Buffers that it writes must be new on its stream.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Given<'a> {
+pub(crate) struct Bindings<'a> {
     /// If there are entries, the program has a row for each.
     pub entries: Option<&'a Entries>,
     /// Room for an entry a row.
@@ -131,7 +131,7 @@ impl Program {
     /// The input columns that the program reads.
     pub fn columns(&self) -> impl Iterator<Item = usize> {
         self.arguments.iter().filter_map(|argument| match argument {
-            Argument::Values(column) => Some(*column),
+            Argument::Values(column, _) => Some(*column),
             _ => None,
         })
     }
@@ -142,14 +142,14 @@ impl Program {
         &self,
         stream: &Stream,
         batch: &DeviceBatch,
-        given: Given,
+        bindings: Bindings,
         algorithm: impl FnOnce(&RowCode, &Rows) -> device::Result<T>,
     ) -> Result<(T, Vec<Arc<Buffer>>)> {
         batch.read_heaps_on(stream)?;
-        let mut run = Run {
+        let mut run = Binder {
             stream,
             batch,
-            given,
+            bindings,
             words: Vec::new(),
             heaps: batch.heaps.clone(),
             faults: None,
@@ -181,18 +181,18 @@ impl Program {
     }
 }
 
-struct Run<'a> {
+struct Binder<'a> {
     stream: &'a Stream,
     batch: &'a DeviceBatch,
-    given: Given<'a>,
+    bindings: Bindings<'a>,
     words: Vec<u64>,
     heaps: Vec<Arc<Buffer>>,
     faults: Option<Buffer>,
 }
 
-impl Run<'_> {
+impl Binder<'_> {
     fn rows(&self) -> usize {
-        self.given
+        self.bindings
             .entries
             .map_or(self.batch.rows(), |entries| entries.count)
     }
@@ -200,11 +200,18 @@ impl Run<'_> {
     fn bind(&mut self, argument: &Argument) -> Result<()> {
         let word = match argument {
             Argument::Word(word) => *word,
-            Argument::Values(column) => self.batch.values(self.stream, *column)?,
+            Argument::Values(column, stored) => match self.batch.column(*column)?.layout.stored() {
+                kind if kind == *stored => self.batch.values(self.stream, *column)?,
+                kind => {
+                    return internal_err!(
+                        "a program for {stored:?} was given a column of {kind:?}"
+                    );
+                }
+            },
             Argument::Validity(column) => self.batch.validity(self.stream, *column)?,
             Argument::Buffer(buffer) => buffer.read_on(self.stream)?,
             Argument::Constant(bytes) => self.constant(bytes)?,
-            Argument::Given(slot) => self.slot(*slot)?,
+            Argument::Bound(slot) => self.slot(*slot)?,
             Argument::Scalar(kind, scalar) => return self.scalar(*kind, scalar),
             Argument::Evaluated(kind, expr) => {
                 let nothing = RecordBatch::new_empty(Arc::new(Schema::empty()));
@@ -219,24 +226,24 @@ impl Run<'_> {
         Ok(())
     }
 
-    fn slot(&mut self, slot: Slot) -> Result<u64> {
-        let given = self.given;
-        let output = |index: usize| given.outputs.get(index);
+    fn slot(&mut self, slot: Binding) -> Result<u64> {
+        let bindings = self.bindings;
+        let output = |index: usize| bindings.outputs.get(index);
         let word = match slot {
-            Slot::Entries => given
+            Binding::Entries => bindings
                 .entries
                 .map(|entries| entries.buffer.read_on(self.stream))
                 .transpose()?,
-            Slot::RowCount => Some(self.rows() as u64),
-            Slot::Target => given.target.map(Buffer::address),
-            Slot::OutputValues(index) => output(index).map(|column| column.values.address()),
-            Slot::OutputValidity(index) => output(index)
+            Binding::RowCount => Some(self.rows() as u64),
+            Binding::Target => bindings.target.map(Buffer::address),
+            Binding::OutputValues(index) => output(index).map(|column| column.values.address()),
+            Binding::OutputValidity(index) => output(index)
                 .and_then(|column| column.validity.as_ref())
                 .map(Buffer::address),
-            Slot::GroupingId => Some(given.grouping_id),
-            Slot::FirstRow => Some(given.first_row),
-            Slot::GroupRows => Some(given.group_rows),
-            Slot::Faults => Some(
+            Binding::GroupingId => Some(bindings.grouping_id),
+            Binding::FirstRow => Some(bindings.first_row),
+            Binding::GroupRows => Some(bindings.group_rows),
+            Binding::Faults => Some(
                 self.faults
                     .insert(self.stream.zeroed(size_of::<u64>())?)
                     .address(),

@@ -6,7 +6,7 @@ use datafusion::physical_expr::PhysicalSortExpr;
 
 use super::builder::Builder;
 use super::packing::Packing;
-use super::program::Slot;
+use super::program::Binding;
 use super::value::Value;
 use super::{Input, Lowered, Materialize, Program, Unsupported};
 use crate::column::Kind;
@@ -45,7 +45,7 @@ impl Ranking {
     /// The words of an entry that [`Self::ranks`] stores.
     pub const RANK_WORDS: usize = 2;
 
-    pub fn new(spec: &RankingSpec, input: &Input, gathers_columns: bool) -> Lowered<Self> {
+    pub fn new(spec: &RankingSpec, input: &Input) -> Lowered<Self> {
         let mut builder = Builder::new(input)?;
         let (mut packing, mut values, mut group_words) = (Packing::default(), Vec::new(), 0);
         for (index, key) in spec.order.iter().enumerate() {
@@ -87,7 +87,7 @@ impl Ranking {
             order: packing.order_code(),
             keys: builder.finish_words(&format!("Ranked<{}>", words.len()), &words, "")?,
             gather: gather(
-                gathers_columns.then_some(input),
+                input.supply.is_resident.then_some(input),
                 entry_words,
                 ranks.is_some(),
             )?,
@@ -106,7 +106,7 @@ fn ranks(
     let mut builder = Builder::over_entries();
     let words = packing.words();
     let (entries, k) = (
-        builder.given(Slot::Entries),
+        builder.binding(Binding::Entries),
         builder.word(k.min(usize::MAX - 1) as u64),
     );
     let at = |row: &str| format!("sql::array<u64>({entries}) + {row} * {words}");

@@ -66,10 +66,7 @@ impl Trace {
 
     /// The row on the host, with nulls for the columns that no kernel reads.
     fn download(&self, stream: &Stream, row: &DeviceBatch) -> Result<RecordBatch> {
-        let input = Input {
-            layouts: row.layouts(),
-            ..Input::on_host(Arc::clone(&self.schema), Vec::new())
-        };
+        let input = Input::of_layouts(Arc::clone(&self.schema), row.layouts());
         let present: Vec<usize> = (0..row.columns.len())
             .filter(|i| row.columns[*i].is_some())
             .collect();

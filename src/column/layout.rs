@@ -151,6 +151,13 @@ pub(crate) struct Dictionary {
     pub len: usize,
 }
 
+/// Codes mean the same only in one dictionary.
+impl PartialEq for Dictionary {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.views, &other.views)
+    }
+}
+
 impl Dictionary {
     pub fn codes(&self) -> Range {
         Range::new(0, self.len as i128 - 1)
@@ -158,7 +165,7 @@ impl Dictionary {
 }
 
 /// What a column stores for each value.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Encoding {
     /// The value itself.
     Plain,
@@ -169,7 +176,7 @@ pub(crate) enum Encoding {
 }
 
 /// All that a kernel must know of a column.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Layout {
     pub data_type: DataType,
     pub kind: Kind,

@@ -1,7 +1,7 @@
 //! Arrow arrays on the device.
 //!
 //! A column is an array of fixed-width values and, if it has nulls, a byte of validity a row. Text
-//! is a 16-byte view that holds a short string, or points into a heap; `kernels/text.cuh` has it.
+//! is a 16-byte view that holds a short string, or points into a heap; `kernels/sql/text.cuh` has it.
 
 mod batch;
 mod download;

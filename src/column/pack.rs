@@ -1,7 +1,7 @@
 //! Narrows values while they are staged, because the link is slower than the host's own scan.
 //!
 //! Rows go in pieces, and each word of a row apart: as its distance from the same word of the
-//! piece's first row, in as few bytes as the piece needs. `kernels/unpack.cuh` restores them, so
+//! piece's first row, in as few bytes as the piece needs. `kernels/common/unpack.cuh` restores them, so
 //! no other kernel knows. Small integers, decimals, sorted keys and short text all shrink.
 
 use std::ops::{BitOr, BitXor, Shl, Shr};

@@ -43,7 +43,7 @@ pub(super) struct Views<'a> {
     pub heap_bytes: usize,
 }
 
-/// A row program of `kernels/text_heap.cuh`.
+/// A row program of `kernels/sql/text_heap.cuh`.
 pub(super) fn heap_code(rows: &str) -> RowCode {
     RowCode {
         source: format!("#include \"text_heap.cuh\"\ntypedef {rows} Rows;\n"),

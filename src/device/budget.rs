@@ -2,10 +2,8 @@
 //!
 //! Work runs in [`Turn`]s. A turn is promised its memory before it starts, and waits for nothing
 //! after that, so it always ends. What outlasts a turn is either a pin, or was allowed by
-//! [`Account::may_keep`], and both leave room for the next turn.
+//! [`Account::try_keep`], and both leave room for the next turn.
 
-use std::cell::RefCell;
-use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
@@ -21,11 +19,6 @@ const MOST_LEFT_BY_PINS: usize = 1 << 30;
 const UNLIMITED: i64 = i64::MAX / 4;
 
 static FREED: Notify = Notify::const_new();
-
-thread_local! {
-    /// With no destructor, it is still there for buffers that other thread-locals drop.
-    static TURN: RefCell<Option<ManuallyDrop<Turn>>> = const { RefCell::new(None) };
-}
 
 /// The device memory that a session, or all sessions on a card, hold and may hold.
 #[derive(Debug, Default)]
@@ -67,8 +60,8 @@ impl Ledger {
     }
 
     /// What a turn can have now. Only the end of another turn is sure to free more.
-    fn offer(&self, wish: i64) -> Option<i64> {
-        (self.free() >= wish || self.turns == 0).then(|| self.free().min(wish))
+    fn offer(&self, reservation: i64) -> Option<i64> {
+        (self.free() >= reservation || self.turns == 0).then(|| self.free().min(reservation))
     }
 }
 
@@ -89,11 +82,13 @@ impl Budget {
     }
 }
 
-/// A session's use of one card. Its memory counts in the budgets of both.
+/// One stream's use of a card. Its memory counts in the budgets of its session and of the card.
 #[derive(Clone, Debug)]
 pub(crate) struct Account {
     pub session: Arc<Budget>,
     pub device: Device,
+    /// The turn that the stream is in. Its allocations come out of that, and its frees go to it.
+    turn: Arc<Mutex<Option<Arc<Mutex<Turn>>>>>,
 }
 
 impl PartialEq for Account {
@@ -113,6 +108,14 @@ async fn once_freed<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 }
 
 impl Account {
+    pub fn new(session: Arc<Budget>, device: Device) -> Self {
+        Self {
+            session,
+            device,
+            turn: Arc::default(),
+        }
+    }
+
     fn ledgers<T>(&self, work: impl FnOnce([&mut Ledger; 2]) -> T) -> T {
         let mut session = self.session.ledger.lock();
         work([&mut session, &mut self.device.0.budget.ledger.lock()])
@@ -126,9 +129,44 @@ impl Account {
         self.ledgers(|[session, card]| measure(session).min(measure(card))) as usize
     }
 
-    /// Passes the calling thread's turn to `work`, if it has one on this account.
     fn in_turn<T>(&self, work: impl FnOnce(Option<&mut Turn>) -> T) -> T {
-        TURN.with_borrow_mut(|turn| work(turn.as_deref_mut().filter(|turn| turn.account == *self)))
+        work(
+            self.turn
+                .lock()
+                .as_ref()
+                .map(|turn| turn.lock())
+                .as_deref_mut(),
+        )
+    }
+
+    /// Runs `work` in `turn`.
+    pub fn run<T>(&self, turn: Turn, work: impl FnOnce() -> T) -> T {
+        self.run_in(Some(Arc::new(Mutex::new(turn))), || {
+            let result = work();
+            if let Some(bytes) = self.most_pooled()
+                && let Err(error) = self.device.trim_to(bytes.max(0) as usize)
+            {
+                log::debug!("{error}");
+            }
+            result
+        })
+    }
+
+    /// Runs `work` in the turn that `other` is in.
+    pub fn run_beside<T>(&self, other: &Self, work: impl FnOnce() -> T) -> T {
+        let turn = other.turn.lock().clone();
+        self.run_in(turn, work)
+    }
+
+    fn run_in<T>(&self, turn: Option<Arc<Mutex<Turn>>>, work: impl FnOnce() -> T) -> T {
+        struct Ending<'a>(&'a Account, Option<Arc<Mutex<Turn>>>);
+        impl Drop for Ending<'_> {
+            fn drop(&mut self) {
+                std::mem::swap(&mut *self.0.turn.lock(), &mut self.1);
+            }
+        }
+        let _ending = Ending(self, std::mem::replace(&mut *self.turn.lock(), turn));
+        work()
     }
 
     /// The memory that pins leave to queries.
@@ -158,9 +196,9 @@ impl Account {
         })
     }
 
-    fn promise(&self, wish: usize) -> Option<Turn> {
+    fn promise(&self, reservation: usize) -> Option<Turn> {
         self.ledgers(|[session, card]| {
-            let bytes = card.offer(session.offer(signed(wish))?)?;
+            let bytes = card.offer(session.offer(signed(reservation))?)?;
             for ledger in [session, card] {
                 ledger.promised += bytes;
                 ledger.turns += 1;
@@ -174,33 +212,33 @@ impl Account {
     }
 
     /// A turn, unless it would have to wait.
-    pub fn turn_now(&self, wish: usize) -> Option<Turn> {
+    pub fn turn_now(&self, reservation: usize) -> Option<Turn> {
         let queues = [&self.session.queue, &self.device.0.budget.queue];
         let _first_in_line = (queues[0].try_lock().ok()?, queues[1].try_lock().ok()?);
-        self.promise(wish)
+        self.promise(reservation)
     }
 
-    /// A turn with `wish` bytes, or if there never are so many, one alone with all that there are.
+    /// A turn with `reservation` bytes, or if there never are so many, one alone with all that there are.
     /// Others queue behind this future, so it must be polled to its end, or dropped.
-    pub async fn turn(&self, wish: usize) -> Turn {
+    pub async fn turn(&self, reservation: usize) -> Turn {
         let _first_of_session = self.session.queue.lock().await;
-        once_freed(|| self.session.ledger.lock().offer(signed(wish))).await;
+        once_freed(|| self.session.ledger.lock().offer(signed(reservation))).await;
         let _first_on_card = self.device.0.budget.queue.lock().await;
-        once_freed(|| self.promise(wish)).await
+        once_freed(|| self.promise(reservation)).await
     }
 
-    /// What the calling thread can allocate. In a turn, that much is sure.
+    /// What the stream can allocate. In a turn, that much is sure.
     pub fn available(&self) -> usize {
         let left = self.in_turn(|turn| Some(turn?.left as usize));
         left.unwrap_or_else(|| self.least(Ledger::free))
     }
 
-    /// Makes sure, without waiting, that this thread's turn can allocate `bytes` more.
+    /// Makes sure, without waiting, that the stream's turn can allocate `bytes` more.
     pub fn secure(&self, bytes: usize) -> bool {
         self.in_turn(|turn| turn.is_some_and(|turn| turn.secure(signed(bytes))))
     }
 
-    /// Gives other turns what this thread's could still allocate beyond `bytes`.
+    /// Gives other turns what the stream's could still allocate beyond `bytes`.
     pub fn release_above(&self, bytes: usize) {
         self.in_turn(|turn| {
             if let Some(turn) = turn
@@ -213,12 +251,12 @@ impl Account {
         });
     }
 
-    /// Whether what this thread's turn now holds may outlast it. Queries keep half the room at most.
-    pub fn may_keep(&self) -> bool {
+    /// Whether what the stream's turn now holds may outlast it. Queries keep half the room at most.
+    pub fn try_keep(&self) -> bool {
         self.settle_if(|ledger, more| ledger.settled + more - ledger.pinned <= ledger.room() / 2)
     }
 
-    /// Lets what this thread's turn now holds outlast it as part of a pin.
+    /// Lets what the stream's turn now holds outlast it as part of a pin.
     pub fn keep_for_pin(&self) -> Result<()> {
         let left = |ledger: &Ledger| {
             (ledger.limit() / 16).clamp(signed(LEAST_ROOM), signed(MOST_LEFT_BY_PINS))
@@ -331,6 +369,7 @@ impl Drop for Pinned {
 }
 
 /// Memory that is promised to one piece of work.
+#[derive(Debug)]
 pub(crate) struct Turn {
     account: Account,
     promised: i64,
@@ -338,25 +377,6 @@ pub(crate) struct Turn {
 }
 
 impl Turn {
-    /// Runs `work`, whose allocations on this thread come out of the turn, and whose frees go to it.
-    pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
-        struct Ending;
-        impl Drop for Ending {
-            fn drop(&mut self) {
-                drop(TURN.take().map(ManuallyDrop::into_inner));
-            }
-        }
-        let (account, _ending) = (self.account.clone(), Ending);
-        TURN.set(Some(ManuallyDrop::new(self)));
-        let result = work();
-        if let Some(bytes) = account.most_pooled()
-            && let Err(error) = account.device.trim_to(bytes.max(0) as usize)
-        {
-            log::debug!("{error}");
-        }
-        result
-    }
-
     fn secure(&mut self, bytes: i64) -> bool {
         let more = bytes - self.left;
         more <= 0

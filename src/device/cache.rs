@@ -15,7 +15,7 @@ use super::error::Result;
 use super::headers;
 use super::nvrtc::Nvrtc;
 
-/// A line that a source may have anywhere: see `BULKY` in `kernels/common.cuh`.
+/// A line that a source may have anywhere: see `BULKY` in `kernels/common/common.cuh`.
 pub(crate) const LONG_PROGRAM: &str = "#define LONG_PROGRAM\n";
 const CHECKSUM_BYTES: usize = 32;
 

@@ -95,10 +95,7 @@ impl Device {
 
     /// A new stream, whose allocations are limited only by the card.
     pub fn stream(&self) -> Result<Stream> {
-        let account = Account {
-            session: Arc::default(),
-            device: *self,
-        };
+        let account = Account::new(Arc::default(), *self);
         Stream::new(account, Staging::LARGEST, false)
     }
 

@@ -52,11 +52,11 @@ impl Block {
 }
 
 /// A value that a kernel takes.
-pub(crate) trait Argument {
+pub(crate) trait Parameter {
     fn pointer(&self) -> *const c_void;
 }
 
-impl<T: Pod> Argument for T {
+impl<T: Pod> Parameter for T {
     fn pointer(&self) -> *const c_void {
         ptr::from_ref(self).cast()
     }
@@ -66,7 +66,7 @@ impl<T: Pod> Argument for T {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Words(pub Vec<u64>);
 
-impl Argument for Words {
+impl Parameter for Words {
     fn pointer(&self) -> *const c_void {
         self.0.as_ptr().cast()
     }
@@ -182,7 +182,7 @@ impl Stream {
         &self,
         kernel: &Kernel,
         blocks: usize,
-        arguments: &[&dyn Argument],
+        arguments: &[&dyn Parameter],
     ) -> Result<()> {
         if blocks == 0 {
             return Ok(());

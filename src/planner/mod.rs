@@ -1,38 +1,40 @@
 //! Finds the stock subplans that the device can run, replaces them, and records why.
 //!
 //! [`PinPlanner`] points scans at pins before DataFusion plans a query. [`CudaRule`] is the last
-//! physical rule, and sees the plan that would otherwise run.
+//! physical rule, and sees the plan that would otherwise run. It works in three passes: `recognise`,
+//! `place` and `emit`.
 
-mod aggregate;
-mod explain;
-mod fuse;
+mod emit;
+mod needs;
 mod pins;
-mod placement;
-mod projected;
+mod place;
+mod query_session;
+mod recognise;
 mod report;
-mod restore;
-mod rewrite;
-mod scans;
 mod streaming;
-mod top_k;
-mod window;
 
+use std::any::Any;
 use std::sync::Arc;
 
+use datafusion::catalog::Session;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::{Result, plan_err};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
 
-use self::rewrite::Rewriter;
-use crate::config::{CudaOptions, Mode};
+use self::emit::Emitter;
+use self::needs::Needs;
+use self::place::Placer;
+use self::recognise::Recogniser;
 use crate::device::Budget;
-use crate::exec::Plan;
+use crate::pipeline::{Gpu, Plan};
+use crate::settings::{CudaOptions, Mode};
 
-pub(crate) use explain::explain;
 pub(crate) use pins::PinPlanner;
-pub use placement::Placement;
+pub use place::Placement;
 pub(crate) use report::Report;
+
+pub(crate) type Rule = Arc<dyn PhysicalOptimizerRule + Send + Sync>;
 
 /// What the plans that a rule gets are.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,36 +45,88 @@ pub(crate) enum Extent {
     Stage,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct CudaRule {
     budget: Arc<Budget>,
     extent: Extent,
+    /// False for a query with no `ORDER BY`. A physical plan does not show whether its order was asked
+    /// for or is an accident.
+    may_be_sorted: bool,
+    /// Where `cuda_explain` has planning leave its decisions.
+    report: Option<Arc<Report>>,
 }
 
 impl CudaRule {
     pub fn new(budget: Arc<Budget>, extent: Extent) -> Self {
-        Self { budget, extent }
+        Self {
+            budget,
+            extent,
+            may_be_sorted: true,
+            report: None,
+        }
+    }
+
+    pub fn cast(rule: &Rule) -> Option<&Self> {
+        (&**rule as &dyn Any).downcast_ref()
+    }
+
+    pub fn of(session: &dyn Session) -> Option<&Self> {
+        session
+            .physical_optimizers()
+            .iter()
+            .rev()
+            .find_map(Self::cast)
+    }
+
+    pub fn reporting_to(&self, report: &Arc<Report>) -> Self {
+        Self {
+            report: Some(Arc::clone(report)),
+            ..self.clone()
+        }
     }
 }
 
 impl PhysicalOptimizerRule for CudaRule {
     fn optimize(&self, stock: Plan, config: &ConfigOptions) -> Result<Plan> {
-        let options = CudaOptions::of(config);
-        if options.mode == Mode::Off && options.report.is_none() {
+        let options = &CudaOptions::of(config);
+        if options.mode == Mode::Off && self.report.is_none() {
             return Ok(stock);
         }
-        let (mut plan, mut placements) =
-            Rewriter::run(&stock, options.gpu(&self.budget), config, self.extent)?;
+        let gpu = &Gpu::apply(options, &self.budget);
+        let needs = match self.extent {
+            Extent::Query => Needs::of_root(&stock, self.may_be_sorted),
+            Extent::Stage => Needs::ALL,
+        };
+        let recogniser = Recogniser {
+            extent: self.extent,
+            repeatable_sums: options.repeatable_sums,
+        };
+        let mut tree = recogniser.recognise(&stock)?;
+        let placer = Placer {
+            gpu,
+            mode: options.mode,
+            batch_rows: config.execution.batch_size.get(),
+            root: &stock,
+            needs,
+            report: self.report.as_deref(),
+        };
+        let mut placements = placer.place(&mut tree)?;
+        let emitter = Emitter {
+            gpu,
+            options,
+            float_sums_are_stock: Arc::default(),
+        };
+        let mut plan = emitter.emit(&tree, needs, false)?;
         // The leaves of a stage need not declare the partitioning that they have.
         if self.extent == Extent::Query
-            && !Arc::ptr_eq(&plan, &stock)
+            && placements.iter().any(|verdict| verdict.placement.on_device)
             && let Err(error) = SanityCheckPlan::new().optimize(Arc::clone(&plan), config)
         {
             log::debug!("a plan stays on the CPU: {error}");
             plan = stock;
             for placement in placements
                 .iter_mut()
-                .map(|placed| &mut placed.placement)
+                .map(|verdict| &mut verdict.placement)
                 .filter(|placement| placement.on_device)
             {
                 placement.on_device = false;
@@ -83,11 +137,11 @@ impl PhysicalOptimizerRule for CudaRule {
         }
         let refused = placements
             .iter()
-            .find(|placed| !placed.placement.on_device && !placed.is_excused);
-        if let Some(report) = &options.report {
+            .find(|verdict| !verdict.placement.on_device && !verdict.is_excused);
+        if let Some(report) = &self.report {
             *report.placements.lock() = placements
                 .into_iter()
-                .map(|placed| placed.placement)
+                .map(|verdict| verdict.placement)
                 .collect();
         } else if let Some(refused) = refused.filter(|_| options.mode == Mode::Strict) {
             let Placement {

@@ -1,13 +1,10 @@
 //! What planning tells `cuda_explain`: the placements, and which pins the query reads.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::Placement;
-use super::fuse::only_passes_rows;
-use crate::exec::{CudaScanExec, Plan, device_source};
 
 #[derive(Debug, Default)]
 pub(crate) struct Report {
@@ -18,27 +15,10 @@ pub(crate) struct Report {
     unread: Mutex<BTreeMap<String, String>>,
 }
 
-/// The number of the pin's scan from which only filters and projections keep `input`.
-pub(super) fn pinned_scan(mut input: &Plan) -> Option<usize> {
-    while only_passes_rows(input) {
-        input = input.children()[0];
-    }
-    input.downcast_ref::<CudaScanExec>().map(|scan| scan.id)
-}
-
-/// The table whose pin reaches the device `node` without leaving the device.
-fn table_read_by(node: &Plan) -> Option<String> {
-    let mut input = Arc::clone(node.children()[0]);
-    device_source(&input).filter(|source| source.origin().is_pinned)?;
-    while let Some(child) = input.children().first().map(|child| Arc::clone(child)) {
-        input = child;
-    }
-    input
-        .downcast_ref::<CudaScanExec>()
-        .map(|scan| scan.table.clone())
-}
-
 impl Report {
+    pub fn take_placements(&self) -> Vec<Placement> {
+        std::mem::take(&mut self.placements.lock())
+    }
     pub(super) fn has_unread_pins(&self) -> bool {
         !self.unread.lock().is_empty()
     }
@@ -52,15 +32,15 @@ impl Report {
         self.refusals.lock().remove(&scan)
     }
 
-    /// Has `placement` say which pins are read. `node` is its device node, and `scan` the number of
+    /// Has `placement` say which pins are read. `read` is the table whose pin reaches it, and `scan` the number of
     /// the pin's scan that was offered to it.
     pub(super) fn note_pins(
         &self,
         placement: &mut Placement,
         scan: Option<usize>,
-        node: Option<&Plan>,
+        read: Option<&str>,
     ) {
-        if let Some(table) = node.and_then(table_read_by) {
+        if let Some(table) = read {
             placement.reason += &format!(", and it reads the pin of {table:?}");
             return;
         }

@@ -7,8 +7,8 @@ use datafusion::physical_plan::execution_plan::EmissionType;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, InputOrderMode};
 
-use super::restore::Needs;
-use crate::exec::Plan;
+use super::needs::Needs;
+use crate::pipeline::Plan;
 
 /// How the rows of a stock node are read.
 #[derive(Clone, Copy, Default)]

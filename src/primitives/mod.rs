@@ -12,10 +12,14 @@ mod tuning;
 mod vec;
 
 pub use crate::device::{Counter, Device, Error, Stream};
-pub use group::*;
-pub use operator::*;
-pub use order::*;
-pub(crate) use scan::*;
+pub use group::{HashMap, reduce};
+pub use operator::{Max, Min, Operator, Sum};
+pub use order::{Ascending, Comparator, Descending, PriorityQueue};
 pub use vec::{DeviceVec, Element};
 
+pub(crate) use group::{Aggregator, GroupCode, SPLIT_PARTS, split};
+pub(crate) use order::{OrderCode, order_sources, select, sort};
 pub(crate) use rows::{RowCode, Rows};
+pub(crate) use scan::{
+    ROW_THREADS, compact, compact_source, exclusive_sum, for_each, for_each_source, reduce_by_key,
+};

@@ -22,7 +22,7 @@ macro_rules! operators {
         operators!(@for $name: i8 i16 i32 i64 u8 u16 u32 u64 f32 f64);
     )*};
     (@for $name:ident: $($element:ident)*) => {$(
-        // SAFETY: `kernels/operators.cuh` defines the template for every number.
+        // SAFETY: `kernels/common/operators.cuh` defines the template for every number.
         unsafe impl Operator<$element> for $name {
             const NAME: &'static str = concat!(stringify!($name), "<", stringify!($element), ">");
             const DEFINITION: &'static str = "#include \"operators.cuh\"\n";

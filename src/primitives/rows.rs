@@ -1,4 +1,4 @@
-//! Row programs: the input of every algorithm. `kernels/common.cuh` describes their C++ side.
+//! Row programs: the input of every algorithm. `kernels/common/common.cuh` describes their C++ side.
 
 use super::tuning::tuned;
 use crate::device::Words;

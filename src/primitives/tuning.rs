@@ -1,8 +1,8 @@
-//! Reads `kernels/tuning.cuh` at build time, so that host and device share each number.
+//! Reads `kernels/common/tuning.cuh` at build time, so that host and device share each number.
 
 /// The value of `constexpr int NAME`. Use it in a `const`, where a wrong name fails the build.
 pub(super) const fn tuned(name: &str) -> usize {
-    let text = include_bytes!("../../kernels/tuning.cuh");
+    let text = include_bytes!("../../kernels/common/tuning.cuh");
     let name = name.as_bytes();
     let mut start = 1;
     loop {

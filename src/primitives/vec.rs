@@ -18,7 +18,7 @@ pub unsafe trait Element: Pod {
 
 macro_rules! elements {
     ($($name:ident)*) => {$(
-        // SAFETY: `kernels/common.cuh` gives the name to the same type.
+        // SAFETY: `kernels/common/common.cuh` gives the name to the same type.
         unsafe impl Element for $name {
             const NAME: &'static str = stringify!($name);
         }

@@ -1,4 +1,4 @@
-//! The words of a group's value, and the operations of `kernels/accumulators.cuh` that own them.
+//! The words of a group's value, and the operations of `kernels/sql/accumulators.cuh` that own them.
 
 use std::fmt::Write;
 
@@ -16,7 +16,7 @@ const MOST_INLINE_DIGITS: usize = 32;
 pub(super) enum Operation {
     Add(usize),
     AddFloat,
-    /// One word of a sum of `kernels/repeatable_sum.cuh`.
+    /// One word of a sum of `kernels/sql/repeatable_sum.cuh`.
     AddDigit,
     MaxWord,
     Or,
@@ -73,7 +73,7 @@ struct Cell {
     contribution: Vec<String>,
 }
 
-/// The accumulators of an aggregate. Each is fed by one stage: the rows, or one side's entries.
+/// The accumulators of an aggregate. Each is fed by one stage: the rows, or one collector's entries.
 #[derive(Default)]
 pub(super) struct Cells {
     cells: Vec<Cell>,

@@ -12,7 +12,7 @@ use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use super::call::{Call, Finish, Group, Total};
 use super::cells::Operation;
 use super::statistics::{self, Statistic};
-use crate::codegen::program::Slot;
+use crate::codegen::program::Binding;
 use crate::codegen::value::{Value, kind_of};
 use crate::codegen::{Lowered, Unsupported};
 use crate::column::Kind;
@@ -138,7 +138,7 @@ impl Function {
             Self::Average => average(call),
             Self::And | Self::Or | Self::Xor => bitwise(call, self),
             Self::Statistic(statistic) => statistics::accumulate(call, statistic),
-            // The side that sorts the values gives each group one: its median.
+            // The collector that sorts the values gives each group one: its median.
             Self::Min | Self::Max | Self::Median | Self::Percentile => {
                 let value = call.argument(0)?;
                 let counts = call.counts([&value]);
@@ -157,7 +157,7 @@ impl Function {
                 let value = call.argument(0)?;
                 let counts = call.counts((skips_nulls || self == Self::Any).then_some(&value));
                 // The row's number breaks ties, so that all calls with one order choose one row.
-                let number = format!("{} + row", call.builder.given(Slot::FirstRow));
+                let number = format!("{} + row", call.builder.binding(Binding::FirstRow));
                 let rest = [call.builder.value(&DataType::UInt64, number, None)?, value];
                 let tuple = order
                     .into_iter()

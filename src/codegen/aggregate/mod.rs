@@ -5,8 +5,8 @@
 
 mod call;
 mod cells;
+mod collector;
 mod functions;
-mod side;
 mod statistics;
 
 use std::collections::HashMap;
@@ -19,22 +19,22 @@ use datafusion::physical_plan::aggregates::PhysicalGroupBy;
 
 use self::call::{Call, Finish, Group};
 use self::cells::Cells;
+use self::collector::{CollectorBuilder, CollectorKey};
 use self::functions::Function;
-use self::side::{SideBuilder, SideKey};
 use super::builder::Builder;
 use super::packing::Packing;
-use super::program::Slot;
+use super::program::Binding;
 use super::value::Value;
 use super::{Expr, Input, Lowered, Materialize, Program, Unsupported, resolve};
 use crate::column::{Kind, Range};
 
 pub(crate) use cells::TableCode;
-pub(crate) use side::Side;
+pub(crate) use collector::Collector;
 
 /// Bounds the time to compile a kernel, and the registers that it needs.
 const MAX_ENTRY_WORDS: usize = 400;
-/// Up to so many sides each have a program of their own, which keeps its entry in registers.
-const MOST_SIDE_PROGRAMS: usize = 4;
+/// Up to so many collectors each have a program of their own, which keeps its entry in registers.
+const MOST_COLLECTOR_PROGRAMS: usize = 4;
 /// Each is a pass over the input.
 const MAX_GROUPING_SETS: usize = 4096;
 
@@ -98,12 +98,12 @@ impl AggregationSpec {
 #[derive(Debug)]
 pub(crate) struct Aggregation {
     pub table: TableCode,
-    /// Gives an entry for each row. It runs once for each of `grouping_ids`, as the sides do.
+    /// Gives an entry for each row. It runs once for each of `grouping_ids`, as the collectors do.
     pub rows: Program,
     pub grouping_ids: Vec<u64>,
     /// Gives an entry that holds no row, for each of the grouping sets that have a group even then.
     pub empty_groups: Option<(Program, Vec<u64>)>,
-    pub sides: Vec<Side>,
+    pub collectors: Vec<Collector>,
     /// Reads the table's entries.
     pub finish: Materialize,
 }
@@ -121,7 +121,7 @@ impl Aggregation {
             sets: &sets,
             packing: &packing,
             rows,
-            sides: Vec::new(),
+            collectors: Vec::new(),
             cells: Cells::default(),
             next_state: keys.len(),
         };
@@ -130,7 +130,10 @@ impl Aggregation {
             .map(|(call, filter)| stages.add(call, filter.as_ref()))
             .collect::<Lowered<Vec<_>>>()?;
         let Stages {
-            rows, sides, cells, ..
+            rows,
+            collectors,
+            cells,
+            ..
         } = stages;
 
         let table = cells.table(&packing);
@@ -155,11 +158,13 @@ impl Aggregation {
         }
         conform(&mut columns, &spec.schema)?;
 
-        let has_many_sides = sides.len() > MOST_SIDE_PROGRAMS;
-        let sides = sides
+        let has_many_collectors = collectors.len() > MOST_COLLECTOR_PROGRAMS;
+        let collectors = collectors
             .into_iter()
             .enumerate()
-            .map(|(index, side)| side.finish(cells.contribution(Some(index + 1)), has_many_sides));
+            .map(|(index, collector)| {
+                collector.finish(cells.contribution(Some(index + 1)), has_many_collectors)
+            });
         Ok(Self {
             table,
             rows: rows.finish_words(
@@ -169,7 +174,7 @@ impl Aggregation {
             )?,
             empty_groups: sets.empty_groups(&packing, &cells)?,
             grouping_ids: sets.ids,
-            sides: sides.collect::<Lowered<_>>()?,
+            collectors: collectors.collect::<Lowered<_>>()?,
             finish: Materialize::plain(builder, &columns)?,
         })
     }
@@ -178,7 +183,7 @@ impl Aggregation {
     pub fn compile_seconds(&self) -> f64 {
         const STRATEGIES: f64 = 3.;
         let feeding = self
-            .sides
+            .collectors
             .iter()
             .flat_map(|each| [&each.collect, &each.fold])
             .chain([&self.rows]);
@@ -190,9 +195,11 @@ impl Aggregation {
 
     /// The input columns that any of the programs reads.
     pub fn columns(&self) -> impl Iterator<Item = usize> {
-        self.rows
-            .columns()
-            .chain(self.sides.iter().flat_map(|side| side.collect.columns()))
+        self.rows.columns().chain(
+            self.collectors
+                .iter()
+                .flat_map(|collector| collector.collect.columns()),
+        )
     }
 }
 
@@ -220,7 +227,7 @@ struct Stages<'a> {
     sets: &'a GroupingSets,
     packing: &'a Packing,
     rows: Builder,
-    sides: Vec<SideBuilder>,
+    collectors: Vec<CollectorBuilder>,
     cells: Cells,
     /// The input column at which the next function's state starts.
     next_state: usize,
@@ -261,7 +268,7 @@ impl Stages<'_> {
                 _ => return Err(Unsupported("DISTINCT takes one argument".into())),
             };
             let hoisted = &self.input.hoisted;
-            stage = self.side(SideKey {
+            stage = self.collector(CollectorKey {
                 argument: (
                     resolve(hoisted, &argument, filter),
                     filter.map(|filter| resolve(hoisted, filter, None)),
@@ -269,7 +276,7 @@ impl Stages<'_> {
                 is_distinct,
                 is_sorted,
             })? + 1;
-            vec![self.sides[stage - 1].argument(function, expr)?]
+            vec![self.collectors[stage - 1].argument(function, expr)?]
         } else {
             passes = filter
                 .map(|filter| self.rows.evaluate(filter, None))
@@ -290,7 +297,7 @@ impl Stages<'_> {
             builder: if stage == 0 {
                 &mut self.rows
             } else {
-                &mut self.sides[stage - 1].fold
+                &mut self.collectors[stage - 1].fold
             },
             cells: &mut self.cells,
             stage,
@@ -305,7 +312,7 @@ impl Stages<'_> {
             writes_state: spec.writes_state,
             is_scalar,
             has_empty_groups: is_scalar || stage > 0 || !self.sets.totals.is_empty(),
-            most_rows: self.input.most_rows,
+            most_rows: self.input.supply.most_rows,
             repeatable_sums: spec.repeatable_sums,
         };
         function.accumulate(&mut call, order, expr.ignore_nulls())
@@ -334,14 +341,18 @@ impl Stages<'_> {
         self.rows.evaluate(expr, filter)
     }
 
-    fn side(&mut self, key: SideKey) -> Lowered<usize> {
-        if let Some(index) = self.sides.iter().position(|side| side.key == key) {
+    fn collector(&mut self, key: CollectorKey) -> Lowered<usize> {
+        if let Some(index) = self
+            .collectors
+            .iter()
+            .position(|collector| collector.key == key)
+        {
             return Ok(index);
         }
         let (rows, keys) = self.sets.keyed_rows(self.spec, self.input)?;
-        self.sides
-            .push(SideBuilder::new(key, rows, &keys, self.packing)?);
-        Ok(self.sides.len() - 1)
+        self.collectors
+            .push(CollectorBuilder::new(key, rows, &keys, self.packing)?);
+        Ok(self.collectors.len() - 1)
     }
 }
 
@@ -398,7 +409,7 @@ impl GroupingSets {
             return Ok(None);
         };
         let range = Range::new(0, self.ids.iter().max().copied().unwrap_or(0).into());
-        let word = builder.given(Slot::GroupingId);
+        let word = builder.binding(Binding::GroupingId);
         Ok(Some(Value {
             range: Some(range),
             ..builder.value_of_words(id_type, &[word], None)?
@@ -417,7 +428,7 @@ impl GroupingSets {
             }
             let bit = self.keys - 1 - index;
             if self.id_type.is_some() && self.ids.iter().any(|id| id >> bit & 1 == 1) {
-                let id = builder.given(Slot::GroupingId);
+                let id = builder.binding(Binding::GroupingId);
                 let is_in_set = builder.variable(Kind::Bool, format!("!({id} >> {bit} & 1)"));
                 key.valid = builder.all([&key.valid, &Some(is_in_set)]);
             }

@@ -9,7 +9,7 @@ use datafusion::logical_expr::AggregateUDF;
 use super::call::{Call, Finish, Group};
 use super::cells::Operation;
 use crate::codegen::Lowered;
-use crate::codegen::program::Slot;
+use crate::codegen::program::Binding;
 use crate::codegen::value::Value;
 use crate::column::Kind;
 
@@ -190,7 +190,7 @@ struct Moments<'a, 'b> {
 impl<'a, 'b> Moments<'a, 'b> {
     fn read(group: &'a mut Group<'b>, at: usize, name: &'a str, variables: usize) -> Self {
         group.builder.include("accumulators.cuh");
-        let entries = group.builder.given(Slot::Entries);
+        let entries = group.builder.binding(Binding::Entries);
         let words = format!(
             "sql::array<u64>({entries}) + row * {} + {}",
             group.entry_words,

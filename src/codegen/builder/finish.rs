@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt::Write;
 
 use super::Builder;
-use crate::codegen::program::{PASSED_WORDS, Program, Slot};
+use crate::codegen::program::{Binding, PASSED_WORDS, Program};
 use crate::codegen::{Lowered, Unsupported};
 use crate::device::LONG_PROGRAM;
 use crate::primitives::RowCode;
@@ -65,7 +65,7 @@ impl Builder {
 
     /// Ends a program that stores `words` as an entry of its target.
     pub fn finish_stored(mut self, words: &[String], members: &str) -> Lowered<Program> {
-        let target = self.given(Slot::Target);
+        let target = self.binding(Binding::Target);
         let members = format!(
             "{members}  struct Output {{ u64 words[{}]; }};
   INLINE void store(u64 at, const Output& out) const {{ sql::array<Output>({target})[at] = out; }}

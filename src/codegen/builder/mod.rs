@@ -13,7 +13,7 @@ use datafusion::common::ScalarValue;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::split_conjunction;
 
-use super::program::{Argument, Program, Slot, argument_word};
+use super::program::{Argument, Binding, Program, argument_word};
 use super::replay::{Evaluation, Trace};
 use super::value::{Value, converted, is_small, kind_of};
 use super::{Expr, Hoisted, Input, Lowered, Step, Unsupported, expression, resolve};
@@ -40,7 +40,7 @@ pub(super) struct Builder {
     /// The flags of the failures that are being put off, if they are.
     deferred: Option<Vec<String>>,
     flags: usize,
-    given: HashMap<Slot, String>,
+    given: HashMap<Binding, String>,
     headers: BTreeSet<&'static str>,
     arguments: Vec<Argument>,
     argument_words: usize,
@@ -89,10 +89,12 @@ impl Builder {
 
     fn over_columns(input: &Input) -> Self {
         Self {
-            layouts: input.layouts.clone(),
+            layouts: input.supply.layouts.clone(),
             hoisted: input.hoisted.clone(),
             schema: Arc::clone(&input.schema),
-            visible: (0..input.layouts.len()).map(Visible::Input).collect(),
+            visible: (0..input.supply.layouts.len())
+                .map(Visible::Input)
+                .collect(),
             loaded: HashMap::new(),
             evaluated: HashMap::new(),
             variables: HashMap::new(),
@@ -202,7 +204,7 @@ impl Builder {
         let layout =
             layout.ok_or_else(|| Unsupported::of_type(self.schema.field(index).data_type()))?;
         let row = self.input_row.clone();
-        let values = self.argument(Argument::Values(input));
+        let values = self.argument(Argument::Values(input, layout.stored()));
         let stored = layout.stored();
         let stored = self.load(
             stored,
@@ -286,7 +288,7 @@ impl Builder {
     fn entry_word_code(&mut self, words: usize, index: usize) -> String {
         format!(
             "sql::array<u64>({})[row * {words} + {index}]",
-            self.given(Slot::Entries)
+            self.binding(Binding::Entries)
         )
     }
 
@@ -374,7 +376,7 @@ impl Builder {
             let flag = self.flag(fails);
             return self.deferred.get_or_insert_default().push(flag);
         }
-        let faults = self.given(Slot::Faults);
+        let faults = self.binding(Binding::Faults);
         self.statement(format!("if ({fails}) return sql::fail({faults}, row)"));
     }
 
@@ -443,11 +445,11 @@ impl Builder {
     }
 
     /// C++ for a `u64` argument that each run of the program sets.
-    pub fn given(&mut self, slot: Slot) -> String {
+    pub fn binding(&mut self, slot: Binding) -> String {
         if let Some(word) = self.given.get(&slot) {
             return word.clone();
         }
-        let word = self.argument(Argument::Given(slot));
+        let word = self.argument(Argument::Bound(slot));
         self.given.insert(slot, word.clone());
         word
     }

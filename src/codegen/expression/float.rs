@@ -36,7 +36,7 @@ pub(super) fn whole(builder: &mut Builder, function: &str, value: &Value) -> Low
     builder.value(&value.data_type, code, value.valid.clone())
 }
 
-/// Applies a function of `kernels/floats.cuh`, whose result has the type `result`.
+/// Applies a function of `kernels/sql/floats.cuh`, whose result has the type `result`.
 pub(super) fn apply(
     builder: &mut Builder,
     function: &str,

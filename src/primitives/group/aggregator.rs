@@ -184,8 +184,8 @@ fn first_table(
     }
     // Two thirds of a power of two make the most of an index.
     let for_rows = (rows / ROWS_PER_FIRST_SLOT).next_power_of_two() * 2 / 3;
-    let wish = (shared_bytes / group.entry_bytes()).max(for_rows);
-    Table::with_about(stream, group, wish.min(rows))
+    let reservation = (shared_bytes / group.entry_bytes()).max(for_rows);
+    Table::with_about(stream, group, reservation.min(rows))
 }
 
 impl Run<'_> {

@@ -11,7 +11,7 @@ use crate::primitives::tuning::tuned;
 /// The bits of a shared table's tag that tell keys apart.
 const TAG_BITS: u32 = 16;
 
-/// The code that says how entries behave. `kernels/entry.cuh` describes its C++ side.
+/// The code that says how entries behave. `kernels/group/entry.cuh` describes its C++ side.
 #[derive(Clone, Debug)]
 pub(crate) struct GroupCode {
     /// CUDA source, includes and all, that defines `Group`.

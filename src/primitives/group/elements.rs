@@ -1,4 +1,4 @@
-//! Plain keys and values as entries, and back. `kernels/element_group.cuh` is the device's side.
+//! Plain keys and values as entries, and back. `kernels/group/element_group.cuh` is the device's side.
 
 use super::code::GroupCode;
 use super::table::Table;

@@ -35,7 +35,7 @@ pub(super) struct Partitioner {
     ways: usize,
 }
 
-/// Entries split by hash. `kernels/parts.cuh` is the device's side.
+/// Entries split by hash. `kernels/group/parts.cuh` is the device's side.
 struct Parts {
     entries: Buffer,
     /// A 32-bit count for each part, and one more for the keys of part 0.

@@ -1,4 +1,4 @@
-//! How far the aggregation of one input has come. `kernels/progress.cuh` is the device's side.
+//! How far the aggregation of one input has come. `kernels/group/progress.cuh` is the device's side.
 
 use bytemuck::{Pod, Zeroable};
 

@@ -1,4 +1,4 @@
-//! Launches `kernels/split.cuh`.
+//! Launches `kernels/group/split.cuh`.
 
 use std::ops::Range;
 

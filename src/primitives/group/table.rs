@@ -1,4 +1,4 @@
-//! The global hash table's memory. `kernels/hash_table.cuh` describes its layout.
+//! The global hash table's memory. `kernels/group/hash_table.cuh` describes its layout.
 
 use std::sync::OnceLock;
 
@@ -28,10 +28,10 @@ pub(super) fn most_bytes_per_entry(group: &GroupCode) -> usize {
     group.entry_bytes() + 3 * 8
 }
 
-/// The greatest capacity up to `wish`, and from `least`, that leaves room for other work.
-fn affordable(stream: &Stream, group: &GroupCode, least: usize, wish: usize) -> usize {
+/// The greatest capacity up to `reservation`, and from `least`, that leaves room for other work.
+fn affordable(stream: &Stream, group: &GroupCode, least: usize, reservation: usize) -> usize {
     let bytes = |capacity| capacity * group.entry_bytes() + slots(capacity) * 8;
-    let mut capacity = wish;
+    let mut capacity = reservation;
     while capacity > least && bytes(capacity) > stream.account().available() / 2 {
         capacity -= capacity.div_ceil(4);
     }
@@ -49,9 +49,9 @@ impl Table {
         })
     }
 
-    /// An empty table, with room for `wish` entries if memory is plentiful.
-    pub fn with_about(stream: &Stream, group: &GroupCode, wish: usize) -> Result<Self> {
-        Self::new(stream, group, affordable(stream, group, 32, wish))
+    /// An empty table, with room for `reservation` entries if memory is plentiful.
+    pub fn with_about(stream: &Stream, group: &GroupCode, reservation: usize) -> Result<Self> {
+        Self::new(stream, group, affordable(stream, group, 32, reservation))
     }
 
     /// The table of a reduction: one entry, with no key.
@@ -75,8 +75,8 @@ impl Table {
     pub fn grow(&mut self, stream: &Stream, group: &GroupCode, more: usize) -> Result<()> {
         self.index.take();
         let least = self.capacity + self.capacity.div_ceil(8);
-        let wish = (self.len + more).max(2 * self.capacity);
-        let mut grown = Self::new(stream, group, affordable(stream, group, least, wish))?;
+        let reservation = (self.len + more).max(2 * self.capacity);
+        let mut grown = Self::new(stream, group, affordable(stream, group, least, reservation))?;
         let bytes = self.len * group.entry_bytes();
         stream.copy((&self.entries, 0), (&mut grown.entries, 0), bytes)?;
         grown.len = self.len;

@@ -26,7 +26,7 @@ macro_rules! comparators {
         comparators!(@one Descending $element);
     )*};
     (@one $name:ident $element:ident) => {
-        // SAFETY: `kernels/comparators.cuh` defines the template for every number.
+        // SAFETY: `kernels/order/comparators.cuh` defines the template for every number.
         unsafe impl Comparator<$element> for $name {
             const NAME: &'static str = concat!(stringify!($name), "<", stringify!($element), ">");
             const DEFINITION: &'static str = "#include \"comparators.cuh\"\n";

@@ -1,4 +1,4 @@
-//! The memory of `kernels/priority_queue.cuh`.
+//! The memory of `kernels/order/priority_queue.cuh`.
 
 use super::sorter::Sorter;
 use crate::device::{Buffer, Result, Stream, Words};

@@ -1,4 +1,4 @@
-//! Sizes the sample of `kernels/select_sample.cuh`, and what its bound will let through.
+//! Sizes the sample of `kernels/order/select_sample.cuh`, and what its bound will let through.
 //!
 //! The numbers here decide only speed. Selection checks what came through, and tries again.
 

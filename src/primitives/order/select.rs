@@ -15,7 +15,7 @@ const SELECT_QUEUE_K: usize = tuned("SELECT_QUEUE_K");
 
 const SELECT_QUEUE: &str = "#include \"select_queue.cuh\"";
 
-/// The words of a `Selection` of `kernels/ranked.cuh`.
+/// The words of a `Selection` of `kernels/order/ranked.cuh`.
 type Progress = [u64; 4];
 
 /// The code of an order of `Ranked` elements.

@@ -14,10 +14,10 @@ const SORT_ITEMS: usize = tuned("SORT_ITEMS");
 const SORT_ITEMS_LONG_COMPARATOR: usize = tuned("SORT_ITEMS_LONG_COMPARATOR");
 
 pub(super) const MERGE_SORT: &str = "#include \"merge_sort.cuh\"";
-/// The runs that a pass of `kernels/merge_sort.cuh` merges into one.
+/// The runs that a pass of `kernels/order/merge_sort.cuh` merges into one.
 const WAYS: usize = 4;
 
-/// What `kernels/block_sort.cuh` needs to know.
+/// What `kernels/order/block_sort.cuh` needs to know.
 #[derive(Debug)]
 pub(super) struct Sorter {
     source: String,

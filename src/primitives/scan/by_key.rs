@@ -1,4 +1,4 @@
-//! Launches `kernels/reduce_by_key.cuh`.
+//! Launches `kernels/scan/reduce_by_key.cuh`.
 
 use super::{ROW_THREADS, Tiles, allocate_items, row_kernel, rows_held};
 use crate::device::{Block, Buffer, Counter, Result, Stream};

@@ -42,7 +42,7 @@ pub(super) fn odd_share(tile_bytes: usize, threads: usize, bytes: usize, most: u
     ((tile_bytes / (threads * bytes)).clamp(1, most) - 1) | 1
 }
 
-/// The cleared states of `kernels/look_back.cuh`, and a word for the kernel's total.
+/// The cleared states of `kernels/scan/look_back.cuh`, and a word for the kernel's total.
 struct Tiles {
     buffer: Buffer,
 }

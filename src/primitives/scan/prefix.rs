@@ -1,4 +1,4 @@
-//! Launches `kernels/scan.cuh`.
+//! Launches `kernels/scan/scan.cuh`.
 
 use super::{Tiles, allocate_items, odd_share};
 use crate::device::{Block, Buffer, Result, Stream};

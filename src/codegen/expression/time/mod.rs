@@ -22,7 +22,7 @@ pub(super) use interval::Interval;
 const SECONDS_IN_DAY: i128 = 86_400;
 const NANOS_IN_SECOND: i128 = 1_000_000_000;
 const NANOS_IN_DAY: i128 = SECONDS_IN_DAY * NANOS_IN_SECOND;
-/// The most months that a date is moved by. `kernels/calendar.cuh` has room for them.
+/// The most months that a date is moved by. `kernels/sql/calendar.cuh` has room for them.
 const MOST_MONTHS: i128 = 120_000;
 
 fn per_second(unit: TimeUnit) -> i128 {

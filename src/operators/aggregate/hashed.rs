@@ -1,0 +1,220 @@
+//! Aggregates rows that come in any order. All streams gather and copy at once, and take turns at one
+//! table, for as long as the device can hold it.
+
+use std::sync::{Arc, OnceLock};
+
+use datafusion::common::Result;
+use parking_lot::Mutex;
+
+use super::BoundAggregate;
+use super::accumulation::Accumulation;
+use super::overflow::Overflow;
+use crate::column::DeviceBatch;
+use crate::device::Stream;
+use crate::pipeline::{
+    Demand, Driver, Morsel, Query, Rows, SLACK, Sink, Worker, if_room, in_parallel,
+};
+
+/// Rows are numbered by partition, then by their place in it, which takes this many bits.
+const PARTITION_ROW_BITS: u32 = 44;
+/// A table that has no room for so many rows is spilled.
+const LEAST_SLICE_ROWS: usize = 1024;
+/// A turn brings the memory for so many rows, so that a table of few groups is never spilled. A
+/// larger table must find the rest free.
+const FEW_GROUPS_ROWS: usize = 4 * LEAST_SLICE_ROWS;
+
+struct Groups {
+    operator: Arc<BoundAggregate>,
+    query: Query,
+    /// The table's own stream, which waits behind no copy.
+    worker: Worker,
+    /// The groups so far, until they overflow.
+    table: Mutex<Option<Accumulation>>,
+    overflow: OnceLock<Arc<Overflow>>,
+}
+
+/// One stream's way into the groups.
+struct Feed {
+    groups: Arc<Groups>,
+    next_row: u64,
+}
+
+pub(super) async fn aggregate(
+    operator: Arc<BoundAggregate>,
+    query: Query,
+    input: Rows,
+) -> Result<Rows> {
+    let (mut table, overflow) = (Some(Accumulation::new(&operator.code)), OnceLock::new());
+    if let Rows::Resident(batch) = &input {
+        if let Some(rows) = at_once(&operator, &query, batch.clone()).await? {
+            return Ok(rows);
+        }
+        table = None;
+        overflow.get_or_init(|| Overflow::new(&operator, &query, batch.heaps.clone()));
+    }
+    let (worker, table) = (query.measuring_worker().await?, Mutex::new(table));
+    let groups = Arc::new(Groups {
+        operator,
+        query,
+        worker,
+        table,
+        overflow,
+    });
+    let feed = |(index, input)| {
+        let query = groups.query.clone();
+        let next_row = ((query.partition.unwrap_or(0) + index) as u64) << PARTITION_ROW_BITS;
+        let sink = Feed {
+            groups: Arc::clone(&groups),
+            next_row,
+        };
+        async move {
+            Driver::new(&query, index, input, sink)
+                .await?
+                .drain()
+                .await
+                .map(drop)
+        }
+    };
+    let inputs = input.into_streams(groups.query.parallelism(), 0);
+    in_parallel(inputs.into_iter().enumerate().map(feed)).await?;
+
+    let table = groups.table.lock().take();
+    if let Some(table) = table {
+        let bytes = SLACK + table.folding_bytes() + table.groups() * groups.operator.row_bytes();
+        let this = Arc::clone(&groups);
+        if let Some(rows) = groups
+            .worker
+            .run(bytes, move |stream| this.finish(stream, table))
+            .await?
+        {
+            return Ok(rows);
+        }
+    }
+    Arc::clone(groups.overflow()).finish().await
+}
+
+/// The groups of all the input in one turn, unless they do not fit.
+async fn at_once(
+    operator: &Arc<BoundAggregate>,
+    query: &Query,
+    all: DeviceBatch,
+) -> Result<Option<Rows>> {
+    let (worker, bytes) = (query.worker(0).await?, operator.reservation());
+    let (operator, query) = (Arc::clone(operator), query.clone());
+    let work = move |stream: &Stream| {
+        let mut accumulation = Accumulation::new(&operator.code);
+        accumulation.add(stream, &all, 0)?;
+        let batch = accumulation
+            .fold(stream)
+            .and_then(|(groups, heaps)| operator.columns_of(stream, &groups, &heaps))?;
+        stream
+            .account()
+            .try_keep()
+            .then(|| query.deliver(stream, batch))
+            .transpose()
+    };
+    Ok(if_room(worker.run(bytes, work).await)?.flatten())
+}
+
+impl Sink for Feed {
+    type Prepared = DeviceBatch;
+
+    fn demand(&self, room: usize) -> Demand {
+        let operator = &self.groups.operator;
+        Demand {
+            columns: Arc::clone(&operator.columns),
+            most_device_rows: Some(Overflow::slice_bytes(room) / operator.row_bytes()),
+            ..Demand::default()
+        }
+    }
+
+    fn reservation(&self, rows: usize, room: usize) -> usize {
+        let row_bytes = self.groups.operator.row_bytes();
+        match self.groups.overflow.get() {
+            Some(_) => rows
+                .saturating_mul(row_bytes)
+                .min(Overflow::slice_bytes(room)),
+            None => FEW_GROUPS_ROWS * row_bytes,
+        }
+    }
+
+    fn prepare(&self, stream: &Stream, morsel: &Morsel) -> Result<DeviceBatch> {
+        self.groups.operator.on_device(stream, morsel)
+    }
+
+    fn commit(&mut self, stream: &Stream, batch: DeviceBatch) -> Result<()> {
+        let first_row = self.next_row;
+        self.next_row += batch.rows() as u64;
+        self.groups.add(stream, batch, first_row)
+    }
+}
+
+impl Groups {
+    fn overflow(&self) -> &Arc<Overflow> {
+        self.overflow
+            .get_or_init(|| Overflow::new(&self.operator, &self.query, Vec::new()))
+    }
+
+    fn add(&self, stream: &Stream, mut batch: DeviceBatch, mut first_row: u64) -> Result<()> {
+        stream.synchronize()?;
+        let mut table = self.table.lock();
+        if let Some(groups) = &mut *table {
+            let own_bytes = stream.account().available();
+            while let Some(rows) = sure_rows(stream, groups, batch.rows()) {
+                let slice = batch.slice(0, rows);
+                self.worker
+                    .run_beside(stream, |stream| groups.add(stream, &slice, first_row))?;
+                (batch, first_row) = (batch.slice(rows, usize::MAX), first_row + rows as u64);
+            }
+            if batch.rows() == 0 {
+                batch = DeviceBatch::default();
+                self.worker
+                    .run_beside(stream, |stream| groups.drop_spare_text(stream))?;
+                if stream.account().try_keep() {
+                    // The next partition needs the room for growth before this turn has ended.
+                    stream.account().release_above(own_bytes);
+                    return Ok(());
+                }
+            }
+        }
+        // The table's stream serves one turn at a time.
+        if let Some(full) = table.take() {
+            self.worker
+                .run_beside(stream, |stream| self.overflow().spill(stream, full))?;
+        }
+        drop(table);
+        self.overflow().add(stream, &batch, first_row)
+    }
+
+    /// The aggregate's rows, unless they had to be spilled.
+    fn finish(&self, stream: &Stream, table: Accumulation) -> Result<Option<Rows>> {
+        if !stream.account().secure(table.folding_bytes() + SLACK) {
+            return self.overflow().spill(stream, table).map(|()| None);
+        }
+        let (entries, heaps) = table.fold(stream)?;
+        let batch = if_room(self.operator.columns_of(stream, &entries, &heaps))?;
+        match batch.filter(|_| stream.account().try_keep()) {
+            Some(batch) => {
+                drop((entries, heaps));
+                self.query.deliver(stream, batch).map(Some)
+            }
+            None => self
+                .overflow()
+                .add_groups(stream, &entries, &heaps)
+                .map(|()| None),
+        }
+    }
+}
+
+/// How many of `rows` rows `groups` is sure to have the memory for. An add cannot be taken back.
+fn sure_rows(stream: &Stream, groups: &Accumulation, mut rows: usize) -> Option<usize> {
+    let secure = |bytes| stream.account().secure(bytes + SLACK);
+    while rows > 0 && !secure(groups.most_bytes(rows)) && !secure(groups.tight_bytes(rows)) {
+        rows = if rows > groups.groups().max(LEAST_SLICE_ROWS) {
+            rows / 2
+        } else {
+            0
+        };
+    }
+    (rows > 0).then_some(rows)
+}

@@ -1,0 +1,227 @@
+//! Aggregates.
+
+mod accumulation;
+mod hashed;
+mod overflow;
+mod sorted;
+mod table;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::Result;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use self::table::Heaps;
+use crate::codegen::{
+    Aggregation, AggregationSpec, Entries, Expr, Input, Lowered, Materialize, Step, Supply,
+    Unsupported,
+};
+use crate::column::DeviceBatch;
+use crate::device::{Device, Stream};
+use crate::pipeline::{BoundOperator, DeviceOperator, Morsel, Query, Rows, SLACK, list};
+
+pub(super) use accumulation::Accumulation;
+
+/// Partitioning takes an input whole if it has about so many times the size of its entries.
+const MEMORY_FOR_SPEED: usize = 12;
+/// Keys of so few bits are never partitioned.
+const FEW_KEY_BITS: u32 = 10;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Aggregate {
+    pub aggregation: AggregationSpec,
+    /// Whether each partition's rows come sorted by all the keys.
+    pub is_sorted: bool,
+    /// The work that is fused in above the aggregate.
+    pub having: Vec<Step>,
+}
+
+#[derive(Debug)]
+struct BoundAggregate {
+    code: Arc<Aggregation>,
+    having: Option<Materialize>,
+    is_sorted: bool,
+    input_schema: SchemaRef,
+    columns: Arc<[usize]>,
+    most_rows: Option<usize>,
+}
+
+impl DeviceOperator for Aggregate {
+    fn names(&self) -> (&'static str, &'static str) {
+        ("CudaAggregateExec", "aggregate")
+    }
+
+    fn describe(&self) -> Vec<(&'static str, String)> {
+        let AggregationSpec {
+            group_by,
+            calls,
+            reads_state,
+            writes_state,
+            ..
+        } = &self.aggregation;
+        let mut parts = vec![
+            ("gby", list(group_by.expr().iter().map(|key| &key.0))),
+            ("aggr", list(calls.iter().map(|call| call.name()))),
+        ];
+        if !group_by.is_single() {
+            parts.push(("grouping_sets", group_by.groups().len().to_string()));
+        }
+        match (reads_state, writes_state) {
+            (false, false) => {}
+            (false, true) => parts.push(("mode", "Partial".into())),
+            (true, true) => parts.push(("mode", "PartialReduce".into())),
+            (true, false) => parts.push(("mode", "Final".into())),
+        }
+        if self.is_sorted {
+            parts.push(("ordering_mode", "Sorted".into()));
+        }
+        if !self.having.is_empty() {
+            parts.push(("having", list(&self.having)));
+        }
+        parts
+    }
+
+    fn expressions(&self) -> Vec<(Expr, Option<Expr>)> {
+        let having = self
+            .having
+            .iter()
+            .flat_map(Step::computations)
+            .map(|expr| (Arc::clone(expr), None));
+        self.aggregation
+            .expressions()
+            .into_iter()
+            .chain(having)
+            .collect()
+    }
+
+    fn is_light(&self) -> Option<&'static str> {
+        let aggregation = &self.aggregation;
+        if self.is_sorted {
+            return Some("its input is sorted");
+        }
+        (aggregation.group_by.is_true_no_grouping() && aggregation.can_stream(false))
+            .then_some("it has no keys")
+    }
+
+    fn bind(&self, input: &Input) -> Lowered<Arc<dyn BoundOperator>> {
+        let code = Arc::new(Aggregation::new(&self.aggregation, input)?);
+        if self.is_sorted && (!code.collectors.is_empty() || code.grouping_ids.len() > 1) {
+            return Err(Unsupported(
+                "DISTINCT, percentiles and grouping sets do not stream on the device".into(),
+            ));
+        }
+        let having = (!self.having.is_empty()).then(|| {
+            let groups =
+                Input::of_layouts(Arc::clone(&self.aggregation.schema), code.finish.layouts());
+            let groups = Input {
+                steps: self.having.clone(),
+                ..groups
+            };
+            Materialize::columns(&groups, 0..groups.output_schema().fields().len())
+        });
+        let sets = code.grouping_ids.len();
+        Ok(Arc::new(BoundAggregate {
+            having: having.transpose()?,
+            is_sorted: self.is_sorted,
+            columns: BTreeSet::from_iter(code.columns()).into_iter().collect(),
+            most_rows: input
+                .supply
+                .most_rows
+                .map(|rows| rows.max(1).saturating_mul(sets)),
+            input_schema: Arc::clone(&input.schema),
+            code,
+        }))
+    }
+}
+
+impl BoundOperator for BoundAggregate {
+    fn compile_seconds(&self) -> f64 {
+        self.code.compile_seconds()
+            + self
+                .having
+                .as_ref()
+                .map_or(0., Materialize::compile_seconds)
+    }
+
+    fn columns(&self) -> &[usize] {
+        &self.columns
+    }
+
+    fn programs(&self, device: Device) -> Vec<String> {
+        let mut programs = Accumulation::programs(&self.code, device);
+        programs.extend(self.having.iter().map(Materialize::source));
+        programs
+    }
+
+    fn supply(&self) -> Option<Supply> {
+        let layouts = self.having.as_ref().unwrap_or(&self.code.finish).layouts();
+        Some(Supply {
+            layouts,
+            most_rows: self.most_rows,
+            is_resident: true,
+        })
+    }
+
+    fn run(self: Arc<Self>, query: Query, input: Rows) -> BoxFuture<'static, Result<Rows>> {
+        match self.is_sorted {
+            true => sorted::aggregate(self, query, input).boxed(),
+            false => hashed::aggregate(self, query, input).boxed(),
+        }
+    }
+}
+
+impl BoundAggregate {
+    fn on_device(&self, stream: &Stream, morsel: &Morsel) -> Result<DeviceBatch> {
+        morsel.on_device(stream, &self.input_schema, &self.columns)
+    }
+
+    /// About the device memory that a row takes if it is a group of its own.
+    fn row_bytes(&self) -> usize {
+        /// A table's index, and the room that it has to spare.
+        const TABLE_BYTES: usize = 48;
+        let tables = self
+            .code
+            .collectors
+            .iter()
+            .map(|collector| &collector.pairs)
+            .chain([&self.code.table]);
+        let bytes = tables.map(|table| 2 * 8 * table.entry_words() + TABLE_BYTES);
+        bytes.sum::<usize>() * self.code.grouping_ids.len()
+    }
+
+    /// The node's rows, for some of its groups.
+    fn columns_of(&self, stream: &Stream, groups: &Entries, heaps: &Heaps) -> Result<DeviceBatch> {
+        let heaps = DeviceBatch::of_heaps(heaps.0.clone());
+        let groups = self.code.finish.run(stream, &heaps, Some(groups))?;
+        match &self.having {
+            Some(having) => having.run(stream, &groups, None),
+            None => Ok(groups),
+        }
+    }
+
+    /// The device memory with which input on the device is aggregated fastest.
+    fn reservation(&self) -> usize {
+        let table = &self.code.table;
+        let has_few_keys = table.group.key_words == 0
+            || table
+                .group
+                .key_bits
+                .is_some_and(|bits| bits <= FEW_KEY_BITS);
+        let tables = self
+            .code
+            .collectors
+            .iter()
+            .map(|collector| &collector.pairs)
+            .chain((!has_few_keys).then_some(table));
+        let row_bytes: usize = tables
+            .map(|table| 8 * table.entry_words() * MEMORY_FOR_SPEED)
+            .sum();
+        self.most_rows
+            .unwrap_or(0)
+            .saturating_mul(row_bytes)
+            .saturating_add(8 * SLACK)
+    }
+}

@@ -1,0 +1,233 @@
+//! An aggregate whose groups the device cannot hold.
+//!
+//! Each slice of rows is aggregated alone, and its groups are spilled. At the end the collectors come
+//! back part by part and add to the groups, and then the groups come back and are merged.
+
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::BoundAggregate;
+use super::accumulation::{Accumulation, fold_collector};
+use super::table::{GroupTable, Heaps};
+use crate::codegen::{Collector, Entries, TableCode};
+use crate::column::DeviceBatch;
+use crate::device::{Buffer, Stream};
+use crate::operators::spill::{Host, Part, Queue, Shape, Store};
+use crate::pipeline::{Attempt, Query, Rows, SLACK, attempt, in_parallel};
+
+/// A slice reserves one part in so many of the device's room, and at most for so many bytes.
+const ROOM_SHARE: usize = 8;
+const MOST_SLICE_BYTES: usize = 256 << 20;
+
+pub(super) struct Overflow {
+    operator: Arc<BoundAggregate>,
+    query: Query,
+    host: Arc<Host>,
+    groups: Arc<Store>,
+    collectors: Vec<Arc<Store>>,
+    /// What the input's dictionaries point into.
+    heaps: Vec<Arc<Buffer>>,
+}
+
+/// A store for the entries of `table`, split by a key of `keys`.
+fn store(
+    host: &Arc<Host>,
+    table: &TableCode,
+    keys: &TableCode,
+    collector: Option<&Collector>,
+) -> Arc<Store> {
+    let shape = Shape {
+        layout: table.layout(),
+        group: keys.group.clone(),
+        shares: collector.map(|collector| collector.shares.clone()),
+    };
+    Arc::new(Store::new(host, Arc::new(shape), 0))
+}
+
+/// Runs `work`, and keeps from it the memory that spilling its result needs.
+fn leaving_slack<T>(stream: &Stream, work: impl FnOnce() -> Result<T>) -> Result<Attempt<T>> {
+    let withheld = stream.allocate(SLACK / 4).map_err(Into::into);
+    attempt(withheld.and_then(|_withheld| work()))
+}
+
+/// One entry for each key of `part`.
+fn merged(stream: &Stream, code: &TableCode, part: &Part) -> Result<(Entries, Heaps)> {
+    let mut table = GroupTable::new(code);
+    for slice in part.load_slices(stream) {
+        let (entries, heaps) = slice?;
+        table.merge(stream, &entries, heaps)?;
+        drop(entries);
+        table.drop_spare_text(stream)?;
+    }
+    table.finish(stream)
+}
+
+impl Overflow {
+    pub fn new(
+        operator: &Arc<BoundAggregate>,
+        query: &Query,
+        heaps: Vec<Arc<Buffer>>,
+    ) -> Arc<Self> {
+        let (host, code) = (Host::new(query), &operator.code);
+        let collectors = code
+            .collectors
+            .iter()
+            .map(|collector| match collector.is_distinct {
+                true => store(&host, &collector.pairs, &collector.pairs, None),
+                false => store(&host, &collector.pairs, &code.table, Some(collector)),
+            });
+        Arc::new(Self {
+            groups: store(&host, &code.table, &code.table, None),
+            collectors: collectors.collect(),
+            operator: Arc::clone(operator),
+            // A parent has more use for the memory than for small parts on the device.
+            query: Query {
+                feeds_device: false,
+                ..query.clone()
+            },
+            host,
+            heaps,
+        })
+    }
+
+    /// The most device memory that one slice should have, out of `room`.
+    pub fn slice_bytes(room: usize) -> usize {
+        (room / ROOM_SHARE).min(MOST_SLICE_BYTES)
+    }
+
+    pub fn add_groups(&self, stream: &Stream, entries: &Entries, heaps: &Heaps) -> Result<()> {
+        self.groups.add(stream, entries, &heaps.0)
+    }
+
+    pub fn spill(&self, stream: &Stream, accumulation: Accumulation) -> Result<()> {
+        accumulation.take_apart(stream, |collector, entries, heaps| {
+            let store = collector.map_or(&self.groups, |collector| &self.collectors[collector]);
+            store.add(stream, entries, &heaps.0)
+        })
+    }
+
+    /// Adds a batch whose first row has the number `first_row`.
+    pub fn add(&self, stream: &Stream, batch: &DeviceBatch, first_row: u64) -> Result<()> {
+        let mut most = stream.account().available() / self.operator.row_bytes();
+        let mut first = 0;
+        while first < batch.rows() {
+            let slice = batch.slice(first, most.max(1));
+            let aggregate = || {
+                let mut accumulation = Accumulation::new(&self.operator.code);
+                accumulation.add(stream, &slice, first_row + first as u64)?;
+                Ok(accumulation)
+            };
+            match leaving_slack(stream, aggregate)? {
+                Attempt::Done(accumulation) => {
+                    self.spill(stream, accumulation)?;
+                    first += slice.rows();
+                }
+                Attempt::Full(full) if slice.rows() == 1 => return Err(full),
+                Attempt::Full(_) => most = slice.rows() / 2,
+            }
+        }
+        Ok(())
+    }
+
+    /// The aggregate's rows, in streams that share the work.
+    pub async fn finish(self: Arc<Self>) -> Result<Rows> {
+        for index in 0..self.collectors.len() {
+            self.finish_collector(index).await?;
+        }
+        let (this, worker) = (Arc::clone(&self), self.query.worker(0).await?);
+        let add_empty_groups = move |stream: &Stream| {
+            let (entries, heaps) = Accumulation::new(&this.operator.code).fold(stream)?;
+            this.add_groups(stream, &entries, &heaps)
+        };
+        worker.run(2 * SLACK, add_empty_groups).await?;
+
+        let (this, queue) = (Arc::clone(&self), Queue::of(&self.groups, &worker).await?);
+        let work = Arc::new(move |stream: &Stream, part: &Part| {
+            let columns = || {
+                let (entries, mut heaps) = merged(stream, &this.operator.code.table, part)?;
+                heaps.0.extend_from_slice(&this.heaps);
+                this.operator.columns_of(stream, &entries, &heaps)
+            };
+            attempt(columns().and_then(|batch| this.query.deliver(stream, batch)))
+        });
+        let mut streams = Vec::new();
+        for partition in 0..self.query.parallelism() {
+            let state = (
+                self.query.worker(partition).await?,
+                Arc::clone(&queue),
+                Arc::clone(&work),
+            );
+            let outputs = stream::try_unfold(state, async |state| {
+                let output = state.1.next(&state.0, &state.2).await;
+                output.map(|output| output.zip(Some(state)))
+            });
+            streams.push(outputs.map_ok(Rows::into_stream).try_flatten().boxed());
+        }
+        Ok(Rows::Streams(streams))
+    }
+
+    async fn finish_collector(self: &Arc<Self>, index: usize) -> Result<()> {
+        let (code, mut pairs) = (&self.operator.code, Arc::clone(&self.collectors[index]));
+        let collector = &code.collectors[index];
+        if collector.is_distinct && collector.sort.is_some() {
+            let by_key = store(&self.host, &collector.pairs, &code.table, Some(collector));
+            let (distinct, table) = (
+                std::mem::replace(&mut pairs, Arc::clone(&by_key)),
+                collector.pairs.clone(),
+            );
+            let work = move |stream: &Stream, part: &Part| match leaving_slack(stream, || {
+                merged(stream, &table, part)
+            })? {
+                Attempt::Done((entries, heaps)) => {
+                    by_key.add(stream, &entries, &heaps.0).map(Attempt::Done)
+                }
+                Attempt::Full(full) => Ok(Attempt::Full(full)),
+            };
+            self.for_each_part(&distinct, work).await?;
+        }
+        let this = Arc::clone(self);
+        let work = move |stream: &Stream, part: &Part| {
+            let (code, collector) = (&this.operator.code, &this.operator.code.collectors[index]);
+            let fold = || {
+                let pairs = match collector.sort {
+                    Some(_) => part
+                        .load(stream)
+                        .map(|(pairs, heaps)| (pairs, Heaps(heaps)))?,
+                    None => merged(stream, &collector.pairs, part)?,
+                };
+                let mut table = GroupTable::new(&code.table);
+                fold_collector(stream, &mut table, collector, pairs, part.group_rows)?;
+                table.finish(stream)
+            };
+            match leaving_slack(stream, fold)? {
+                Attempt::Done((entries, heaps)) => {
+                    this.add_groups(stream, &entries, &heaps).map(Attempt::Done)
+                }
+                Attempt::Full(full) => Ok(Attempt::Full(full)),
+            }
+        };
+        self.for_each_part(&pairs, work).await
+    }
+
+    async fn for_each_part(
+        &self,
+        store: &Arc<Store>,
+        work: impl Fn(&Stream, &Part) -> Result<Attempt<()>> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let queue = Queue::of(store, &self.query.worker(0).await?).await?;
+        let work = Arc::new(work);
+        let share = |partition| {
+            let (query, queue, work) = (self.query.clone(), Arc::clone(&queue), Arc::clone(&work));
+            async move {
+                let worker = query.worker(partition).await?;
+                while queue.next(&worker, &work).await?.is_some() {}
+                Ok(())
+            }
+        };
+        in_parallel((0..self.query.parallelism()).map(share))
+            .await
+            .map(drop)
+    }
+}

@@ -1,0 +1,152 @@
+//! Feeds a sink from one stream: a morsel at a time, each in a turn of its own.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::common::{DataFusionError, Result};
+use futures::{StreamExt, stream};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::morsels::{Morsel, Morsels};
+use super::{BatchStream, HostStream, Query, SLACK, Worker};
+use crate::device::Stream;
+
+/// What a sink asks of its next morsel.
+#[derive(Default)]
+pub(crate) struct Demand {
+    /// The columns that it uploads.
+    pub columns: Arc<[usize]>,
+    /// The device memory that a row from the host takes beside its upload.
+    pub row_bytes: usize,
+    /// The rows from the host that make a turn worth while, and the most rows on the device that it takes.
+    pub least_rows: usize,
+    pub most_device_rows: Option<usize>,
+    /// Whether early results matter, so that morsels start with one batch and grow from there.
+    pub starts_small: bool,
+    /// Whether it takes no more.
+    pub is_met: bool,
+}
+
+/// What one stream's rows go into. Sinks that work together share their state.
+pub(crate) trait Sink: Send + 'static {
+    type Prepared;
+
+    /// Whether [`Self::flush`] has work to do.
+    const FLUSHES: bool = false;
+
+    /// `room` is the device memory that pins leave to queries.
+    fn demand(&self, room: usize) -> Demand;
+
+    /// The device memory that a turn on so many `rows` needs, beside what the demand says.
+    fn reservation(&self, _rows: usize, _room: usize) -> usize {
+        0
+    }
+
+    /// The work that changes nothing, and so is tried again on halves if it fails.
+    fn prepare(&self, stream: &Stream, morsel: &Morsel) -> Result<Self::Prepared>;
+
+    /// The work that cannot be taken back.
+    fn commit(&mut self, stream: &Stream, prepared: Self::Prepared) -> Result<()>;
+
+    /// The work after the last morsel.
+    fn flush(&mut self, _: &Stream) -> Result<()> {
+        Ok(())
+    }
+
+    /// The rows that it has ready, if it gives any before its input ends.
+    fn take_output(&mut self) -> Vec<RecordBatch> {
+        Vec::new()
+    }
+}
+
+/// Gives `sink` the rows of `morsel`, in order, and in as small parts as memory needs. If a row
+/// fails, all batches before its own are committed.
+pub(super) fn push(sink: &mut impl Sink, stream: &Stream, morsel: Morsel) -> Result<()> {
+    let mut left = vec![morsel];
+    while let Some(morsel) = left.pop() {
+        let error = match sink.prepare(stream, &morsel) {
+            Ok(prepared) => {
+                drop(morsel);
+                sink.commit(stream, prepared)?;
+                continue;
+            }
+            Err(error) => error,
+        };
+        let halves = match error {
+            DataFusionError::External(_) => None,
+            DataFusionError::ResourcesExhausted(_) => morsel.halves(),
+            _ => morsel.halves_between_batches(),
+        };
+        left.extend(halves.ok_or(error)?.into_iter().rev());
+    }
+    Ok(())
+}
+
+pub(crate) struct Driver<S> {
+    sink: Arc<Mutex<S>>,
+    worker: Worker,
+    morsels: Morsels,
+}
+
+impl<S: Sink> Driver<S> {
+    /// A driver for `input`, which is number `index` of the query's streams.
+    pub async fn new(query: &Query, index: usize, input: BatchStream, sink: S) -> Result<Self> {
+        let worker = query.worker(index).await?;
+        let morsels = Morsels::new(query, input, worker.account().room());
+        Ok(Self {
+            sink: Arc::new(Mutex::new(sink)),
+            worker,
+            morsels,
+        })
+    }
+
+    pub fn sink(&self) -> MutexGuard<'_, S> {
+        self.sink.lock()
+    }
+
+    /// Takes one turn, and says whether there may be more.
+    async fn step(&mut self) -> Result<bool> {
+        let (room, sink) = (self.worker.account().room(), Arc::clone(&self.sink));
+        let demand = self.sink().demand(room);
+        if demand.is_met {
+            return Ok(false);
+        }
+        let Some(next) = self.morsels.next(&demand).await? else {
+            if S::FLUSHES {
+                self.worker
+                    .run(SLACK, move |stream| sink.lock().flush(stream))
+                    .await?;
+            }
+            return Ok(false);
+        };
+        let bytes = SLACK + next.device_bytes + self.sink().reservation(next.morsel.rows(), room);
+        let work = move |stream: &Stream| {
+            let _held = next.host_memory;
+            push(&mut *sink.lock(), stream, next.morsel)
+        };
+        self.worker.run(bytes, work).await.map(|()| true)
+    }
+
+    /// Feeds the sink until the input ends, or its demand is met.
+    pub async fn drain(mut self) -> Result<Self> {
+        while self.step().await? {}
+        Ok(self)
+    }
+
+    /// The rows that the sink has not had.
+    pub fn into_rest(self) -> BatchStream {
+        self.morsels.into_rest()
+    }
+
+    /// The sink's output, for which it is fed. A limit may be content with what comes before an error.
+    pub fn into_output(self) -> HostStream {
+        let turns = stream::unfold(Some(self), |driver| async {
+            let mut driver = driver?;
+            let outcome = driver.step().await;
+            let ready = driver.sink().take_output().into_iter().map(Ok);
+            let driver = matches!(outcome, Ok(true)).then_some(driver);
+            Some((stream::iter(ready.chain(outcome.err().map(Err))), driver))
+        });
+        turns.flatten().boxed()
+    }
+}

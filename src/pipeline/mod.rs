@@ -1,0 +1,157 @@
+//! What every operator runs on: a source's rows, the steps that are fused in, a sink, and one driver.
+//!
+//! An operator is [bound](Pipeline) to the layouts of its input, which gives it its row programs. It
+//! then takes an [`Opened`] input and gives an [`Opened`] result, so that rows stay on the device
+//! from one operator to the next. [`Driver`] feeds its [`Sink`] a [`Morsel`] at a time.
+
+mod bind;
+mod download;
+mod driver;
+mod gpu;
+mod host_memory;
+mod morsels;
+mod worker;
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::{DataFusionError, Result};
+use datafusion::execution::TaskContext;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+
+use crate::codegen::Supply;
+use crate::column::DeviceBatch;
+use crate::device::Error;
+
+pub(crate) use bind::{BoundOperator, DeviceOperator, Pipeline, list};
+pub(crate) use download::DOWNLOAD_ROWS;
+pub(crate) use driver::{Demand, Driver, Sink};
+pub(crate) use gpu::Gpu;
+pub(crate) use morsels::Morsel;
+pub(crate) use worker::{ALONE, Attempt, SLACK, Worker, attempt, blocking, if_room, in_parallel};
+
+pub(crate) type Plan = Arc<dyn ExecutionPlan>;
+pub(crate) type HostStream = BoxStream<'static, Result<RecordBatch>>;
+pub(crate) type BatchStream = BoxStream<'static, Result<Batch>>;
+
+/// Some rows, wherever they are.
+pub(crate) enum Batch {
+    Host(RecordBatch),
+    Device(DeviceBatch),
+}
+
+/// The rows of a source, or of an operator.
+pub(crate) enum Rows {
+    /// All of them, on the device.
+    Resident(DeviceBatch),
+    /// Streams that can be read at the same time.
+    Streams(Vec<BatchStream>),
+}
+
+/// Rows, and how they lie once they are on the device.
+pub(crate) struct Opened {
+    pub supply: Supply,
+    pub rows: Rows,
+}
+
+/// One run of one node.
+#[derive(Clone)]
+pub(crate) struct Query {
+    pub gpu: Gpu,
+    pub context: Arc<TaskContext>,
+    pub metrics: ExecutionPlanMetricsSet,
+    /// That of the node's rows.
+    pub schema: SchemaRef,
+    /// The one partition of its input that it reads, unless it reads all, and how many there are.
+    pub partition: Option<usize>,
+    pub input_partitions: usize,
+    /// Whether the input may pause for ever, or a limit may need no more of it.
+    pub is_eager: bool,
+    /// Whether the parent takes the rows on the device.
+    pub feeds_device: bool,
+}
+
+pub(crate) fn stream_of<T: Send + 'static>(items: Vec<T>) -> BoxStream<'static, Result<T>> {
+    stream::iter(items.into_iter().map(Ok)).boxed()
+}
+
+impl Rows {
+    pub fn on_host(streams: impl IntoIterator<Item = HostStream>) -> Self {
+        let streams = streams
+            .into_iter()
+            .map(|rows| rows.map_ok(Batch::Host).boxed());
+        Self::Streams(streams.collect())
+    }
+
+    /// Its streams. Resident rows make `count` of them, which follow each other. None has fewer than
+    /// `least_rows`, but for the last.
+    pub fn into_streams(self, count: usize, least_rows: usize) -> Vec<BatchStream> {
+        match self {
+            Self::Streams(streams) => streams,
+            Self::Resident(all) => {
+                let rows = all.rows().div_ceil(count).max(least_rows).max(1);
+                let slice = |first| stream_of(vec![Batch::Device(all.slice(first, rows))]);
+                (0..all.rows()).step_by(rows).map(slice).collect()
+            }
+        }
+    }
+
+    pub fn into_stream(self) -> BatchStream {
+        stream::iter(self.into_streams(1, 0)).flatten().boxed()
+    }
+}
+
+impl Query {
+    /// A run over all partitions, whose rows go to the host.
+    pub fn new(
+        gpu: Gpu,
+        context: Arc<TaskContext>,
+        metrics: ExecutionPlanMetricsSet,
+        schema: SchemaRef,
+    ) -> Self {
+        Self {
+            gpu,
+            context,
+            metrics,
+            schema,
+            partition: None,
+            input_partitions: 1,
+            is_eager: false,
+            feeds_device: false,
+        }
+    }
+
+    /// The worker for the run's stream number `index`.
+    pub async fn worker(&self, index: usize) -> Result<Worker> {
+        Worker::new(self, self.partition.unwrap_or(0) + index).await
+    }
+
+    /// The first worker of work that cannot start again, and so must know what the card has free.
+    pub async fn measuring_worker(&self) -> Result<Worker> {
+        let worker = self.worker(0).await?;
+        worker.account().device.measure_memory()?;
+        Ok(worker)
+    }
+
+    /// How many streams work on the rows that the device could not hold at once.
+    pub fn parallelism(&self) -> usize {
+        self.context.session_config().target_partitions().max(1)
+    }
+
+    pub fn batch_rows(&self) -> usize {
+        self.context.session_config().batch_size()
+    }
+}
+
+impl From<Error> for DataFusionError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::OutOfMemory(_) => Self::ResourcesExhausted(error.to_string()),
+            _ => Self::External(Box::new(error)),
+        }
+    }
+}

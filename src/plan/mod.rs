@@ -1,0 +1,73 @@
+//! The plan nodes that run on the device.
+//!
+//! | Stock plan | Node |
+//! |---|---|
+//! | An aggregate, with all its stages and the `HAVING` above it | `CudaAggregateExec` |
+//! | A sort with a limit, with its merge; a bounded `row_number()` or `rank()` | `CudaTopKExec` |
+//! | The scan of a pinned table | `CudaScanExec` |
+//!
+//! The first two are a [`CudaExec`], which runs a pipeline.
+
+mod arrange;
+mod fallback;
+mod node;
+mod position;
+mod scan;
+mod shared_run;
+
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use datafusion::execution::TaskContext;
+use datafusion::physical_plan::DisplayFormatType;
+use futures::future::BoxFuture;
+
+use crate::codegen::Supply;
+use crate::device::Device;
+use crate::pipeline::{Opened, Plan};
+
+pub(crate) use arrange::{chain, ordered, partitioned, with_bottom};
+pub(crate) use fallback::Fallback;
+pub(crate) use node::CudaExec;
+pub(crate) use position::{Position, Requirements, Scope};
+pub(crate) use scan::CudaScanExec;
+
+/// A node that can hand all its rows to a parent without leaving the device.
+pub(crate) trait DeviceNode {
+    /// How its rows are expected to lie.
+    fn supply(&self) -> Option<Supply>;
+
+    /// The kernels that it, and the nodes that feed it on the device, may launch.
+    fn programs(&self, device: Device) -> Vec<String>;
+
+    fn open(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Opened>>;
+}
+
+fn device_node(plan: &Plan) -> Option<&dyn DeviceNode> {
+    if let Some(scan) = plan.downcast_ref::<CudaScanExec>() {
+        return Some(scan);
+    }
+    let node = plan.downcast_ref::<CudaExec>()?;
+    node.supply().map(|_| node as _)
+}
+
+/// Whether `plan` takes its input on the device, if that input offers it.
+pub(crate) fn takes_device_input(plan: &Plan) -> bool {
+    plan.downcast_ref().is_some_and(CudaExec::is_whole)
+}
+
+fn write_parts(
+    name: &str,
+    parts: &[(&str, String)],
+    format: DisplayFormatType,
+    f: &mut fmt::Formatter,
+) -> fmt::Result {
+    let parts = Vec::from_iter(parts.iter().map(|(key, value)| format!("{key}={value}")));
+    match format {
+        DisplayFormatType::TreeRender => write!(f, "{}", parts.join("\n")),
+        DisplayFormatType::Default | DisplayFormatType::Verbose => {
+            write!(f, "{name}: {}", parts.join(", "))
+        }
+    }
+}

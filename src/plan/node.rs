@@ -1,0 +1,340 @@
+//! The node that runs a pipeline.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{Result, internal_err};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::OrderingRequirements;
+use datafusion::physical_plan::execution_plan::apply_expression_roots;
+use datafusion::physical_plan::metrics::{
+    BaselineMetrics, ExecutionPlanMetricsSet, MetricBuilder, MetricsSet, RecordOutput,
+};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties,
+    InputDistributionRequirements, PlanProperties,
+};
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
+use parking_lot::Mutex;
+
+use super::fallback::{Fallback, Restart};
+use super::shared_run::SharedRun;
+use super::{DeviceNode, Position, Scope, device_node, write_parts};
+use crate::codegen::{Expr, Step, Supply};
+use crate::column::upload_sources;
+use crate::device::Device;
+use crate::pipeline::{Batch, BatchStream, HostStream, Opened, Pipeline, Plan, Query, Rows, list};
+use crate::source::{execute, open_on_host};
+
+pub(crate) struct CudaExec {
+    /// Bound to the layouts that the input is expected to have.
+    pipeline: Pipeline,
+    position: Position,
+    properties: Arc<PlanProperties>,
+    metrics: ExecutionPlanMetricsSet,
+    is_ready: OnceLock<bool>,
+    /// The fallback's plan, once a partition has run it in the device's place.
+    stand_in: Mutex<Option<Plan>>,
+    run: SharedRun,
+}
+
+/// `input`, if a node of `scope` takes its rows on the device.
+fn device_input(input: &Plan, scope: Scope) -> Option<&dyn DeviceNode> {
+    device_node(input).filter(|_| scope == Scope::Whole)
+}
+
+impl CudaExec {
+    pub fn new(pipeline: Pipeline, position: Position) -> Self {
+        Self {
+            properties: position.present_properties(),
+            pipeline,
+            position,
+            metrics: ExecutionPlanMetricsSet::new(),
+            is_ready: OnceLock::new(),
+            stand_in: Mutex::default(),
+            run: SharedRun::default(),
+        }
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.position.scope == Scope::Whole
+    }
+
+    /// A run for `partition`, or for all if the node takes its input whole.
+    fn query(&self, partition: usize, context: Arc<TaskContext>) -> Query {
+        let Position {
+            gpu,
+            input,
+            may_stop,
+            ..
+        } = &self.position;
+        Query {
+            partition: (!self.is_whole()).then_some(partition),
+            input_partitions: input.output_partitioning().partition_count(),
+            is_eager: !self.is_whole() && (*may_stop || input.boundedness().is_unbounded()),
+            ..Query::new(gpu.clone(), context, self.metrics.clone(), self.schema())
+        }
+    }
+
+    /// Gives [`DeviceNode::programs`], without a hold on the node.
+    fn lister(&self) -> impl Fn(Device) -> Vec<String> + Send + use<> {
+        let (bound, input) = (
+            Arc::clone(&self.pipeline.bound),
+            Arc::clone(&self.position.input),
+        );
+        let scope = self.position.scope;
+        move |device| {
+            let below = match device_input(&input, scope) {
+                Some(node) => node.programs(device),
+                None => upload_sources(&input.schema(), bound.columns()),
+            };
+            [below, bound.programs(device)].concat()
+        }
+    }
+
+    fn start(&self, query: Query) -> BoxFuture<'static, Result<Opened>> {
+        let (pipeline, input, scope) = (
+            self.pipeline.clone(),
+            Arc::clone(&self.position.input),
+            self.position.scope,
+        );
+        let preloads = self.position.is_large && self.is_whole() && !query.feeds_device;
+        let lister = preloads.then(|| self.lister());
+        async move {
+            if let Some(lister) = lister {
+                query.gpu.preload(lister).await?;
+            }
+            let opening =
+                device_input(&input, scope).map(|node| node.open(Arc::clone(&query.context)));
+            let input = match opening {
+                Some(opening) => opening.await?,
+                None => open_on_host(&input, &query, &pipeline),
+            };
+            pipeline.run(query, input).await
+        }
+        .boxed()
+    }
+
+    /// The stock plan, if it is to run because the device is not ready.
+    fn stand_in(&self) -> Result<Option<Plan>> {
+        let Some(
+            fallback @ Fallback {
+                stands_in: Some(stands_in),
+                ..
+            },
+        ) = &self.position.fallback
+        else {
+            return Ok(None);
+        };
+        // A node that follows another's choice still prepares the device for its next run.
+        let is_ready = *self
+            .is_ready
+            .get_or_init(|| self.position.gpu.is_ready(self.lister()));
+        let mut plan = self.stand_in.lock();
+        if *stands_in.get_or_init(|| !is_ready) && plan.is_none() {
+            *plan = Some(fallback.plan(&self.position.input, &self.properties)?);
+        }
+        Ok(plan.clone())
+    }
+
+    /// `batches`, or the stock plan's rows if those lack memory from the start.
+    fn or_again(
+        &self,
+        batches: HostStream,
+        restart: Option<Restart>,
+        context: Arc<TaskContext>,
+    ) -> HostStream {
+        let (Some(fallback), Some(restart)) = (self.position.fallback.clone(), restart) else {
+            return batches;
+        };
+        let (input, properties) = (
+            Arc::clone(&self.position.input),
+            Arc::clone(&self.properties),
+        );
+        let metrics = self.metrics.clone();
+        restart.guard(batches, Arc::clone(context.memory_pool()), move || {
+            Ok(fallback.plan_again(&input, &properties)?.map(|plan| {
+                MetricBuilder::new(&metrics)
+                    .counter("strategy_stock", 0)
+                    .add(1);
+                execute(&plan, 0, &context)
+            }))
+        })
+    }
+}
+
+impl DeviceNode for CudaExec {
+    fn supply(&self) -> Option<Supply> {
+        self.pipeline.bound.supply().filter(|_| self.is_whole())
+    }
+
+    fn programs(&self, device: Device) -> Vec<String> {
+        self.lister()(device)
+    }
+
+    fn open(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Opened>> {
+        let rows = BaselineMetrics::new(&self.metrics, 0).output_rows().clone();
+        let count = move |mut opened: Opened| {
+            let counted = |batches: BatchStream| {
+                let rows = rows.clone();
+                let count = move |batch: &Batch| match batch {
+                    Batch::Host(batch) => rows.add(batch.num_rows()),
+                    Batch::Device(batch) => rows.add(batch.rows()),
+                };
+                batches.inspect_ok(count).boxed()
+            };
+            match &mut opened.rows {
+                Rows::Resident(all) => rows.add(all.rows()),
+                Rows::Streams(streams) => *streams = streams.drain(..).map(counted).collect(),
+            }
+            opened
+        };
+        self.start(Query {
+            feeds_device: true,
+            ..self.query(0, context)
+        })
+        .map_ok(count)
+        .boxed()
+    }
+}
+
+impl fmt::Debug for CudaExec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct(self.name())
+            .field("operator", &self.pipeline.operator)
+            .field("input", &self.position.input)
+            .finish()
+    }
+}
+
+impl DisplayAs for CudaExec {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
+        let (mut parts, steps) = (
+            self.pipeline.operator.describe(),
+            &self.pipeline.input.steps,
+        );
+        if !self.is_whole() {
+            parts.push(("per_partition", "true".into()));
+        }
+        if !steps.is_empty() {
+            parts.push(("fused", list(steps)));
+        }
+        write_parts(self.name(), &parts, format, f)
+    }
+}
+
+impl ExecutionPlan for CudaExec {
+    fn name(&self) -> &str {
+        self.pipeline.operator.names().0
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Plan> {
+        vec![&self.position.input]
+    }
+
+    fn input_distribution_requirements(&self) -> InputDistributionRequirements {
+        InputDistributionRequirements::new(vec![self.position.requirements.distribution()])
+    }
+
+    fn required_input_ordering(&self) -> Vec<Option<OrderingRequirements>> {
+        vec![self.position.requirements.order.clone().map(Into::into)]
+    }
+
+    fn benefits_from_input_partitioning(&self) -> Vec<bool> {
+        vec![false]
+    }
+
+    fn apply_expressions(
+        &self,
+        f: &mut dyn FnMut(&Expr) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        let own = self.pipeline.operator.expressions();
+        let fused = self
+            .pipeline
+            .input
+            .steps
+            .iter()
+            .flat_map(Step::computations);
+        apply_expression_roots(fused.chain(own.iter().map(|own| &own.0)), f)
+    }
+
+    fn with_new_children(self: Arc<Self>, children: Vec<Plan>) -> Result<Plan> {
+        let Ok([input]) = <[Plan; 1]>::try_from(children) else {
+            return internal_err!("{} takes one child", self.name());
+        };
+        let supply = device_input(&input, self.position.scope).and_then(DeviceNode::supply);
+        let pipeline = self
+            .pipeline
+            .over(supply.unwrap_or_else(|| Supply::on_host(&input.schema())))?;
+        let mut position = self.position.clone();
+        if !Arc::ptr_eq(&input, &position.input) {
+            (position.input, position.fallback) =
+                (input, position.fallback.map(Fallback::outdated));
+        }
+        Ok(Arc::new(Self::new(pipeline, position)))
+    }
+
+    fn reset_state(self: Arc<Self>) -> Result<Plan> {
+        let (mut pipeline, mut position) = (self.pipeline.clone(), self.position.clone());
+        if let Some(operator) = pipeline.operator.reset() {
+            pipeline = Pipeline::bind(operator, pipeline.input)?;
+        }
+        position.fallback = position.fallback.map(Fallback::outdated);
+        Ok(Arc::new(Self::new(pipeline, position)))
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.metrics.clone_inner())
+    }
+
+    fn execute(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
+        let partitions = self.properties.partitioning.partition_count();
+        if partition >= partitions {
+            return internal_err!(
+                "{} has {partitions} partitions, and was asked for number {partition}",
+                self.name()
+            );
+        }
+        if let Some(stock) = self.stand_in()? {
+            MetricBuilder::new(&self.metrics)
+                .counter("strategy_stock", partition)
+                .add(1);
+            return stock.execute(partition, context);
+        }
+        let query = self.query(partition, Arc::clone(&context));
+        let (rows, restart) = if self.is_whole() {
+            let (rows, restart) = self
+                .run
+                .claim(partition, partitions, || self.start(query.clone()));
+            (rows, Some(restart))
+        } else {
+            let rows = self
+                .start(query.clone())
+                .map_ok(|opened| opened.rows.into_stream());
+            // Of several partitions, a second run might give one other rows.
+            (
+                rows.try_flatten_stream().boxed(),
+                (partitions == 1).then(Restart::default),
+            )
+        };
+        let index = if self.is_whole() { partition } else { 0 };
+        let batches = self.or_again(query.to_host(index, &query.schema, rows), restart, context);
+        let baseline = BaselineMetrics::new(&self.metrics, partition);
+        let batches = batches.map_ok(move |batch| batch.record_output(&baseline));
+        Ok(Box::pin(RecordBatchStreamAdapter::new(
+            self.schema(),
+            batches,
+        )))
+    }
+}

@@ -1,0 +1,180 @@
+//! The leaf that reads a pinned table.
+
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::stats::Precision;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{Result, Statistics};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::{EquivalenceProperties, Partitioning};
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
+use datafusion::physical_plan::metrics::{
+    BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet, RecordOutput,
+};
+use datafusion::physical_plan::statistics::StatisticsArgs;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
+use futures::future::BoxFuture;
+use futures::{FutureExt, TryStreamExt};
+
+use super::{DeviceNode, write_parts};
+use crate::codegen::{Expr, Supply};
+use crate::column::DeviceBatch;
+use crate::device::Device;
+use crate::pipeline::{Gpu, Opened, Plan, Query, Rows, list};
+
+#[derive(Debug)]
+pub(crate) struct CudaScanExec {
+    /// Tells the scans of one query apart.
+    pub id: usize,
+    pub table: String,
+    gpu: Gpu,
+    batch: DeviceBatch,
+    properties: Arc<PlanProperties>,
+    metrics: ExecutionPlanMetricsSet,
+}
+
+impl CudaScanExec {
+    pub fn new(
+        id: usize,
+        table: String,
+        gpu: Gpu,
+        schema: SchemaRef,
+        batch: DeviceBatch,
+        partitions: usize,
+    ) -> Self {
+        let properties = PlanProperties::new(
+            EquivalenceProperties::new(schema),
+            Partitioning::UnknownPartitioning(partitions),
+            EmissionType::Incremental,
+            Boundedness::Bounded,
+        );
+        let properties = Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative));
+        Self {
+            id,
+            table,
+            gpu,
+            batch,
+            properties,
+            metrics: ExecutionPlanMetricsSet::new(),
+        }
+    }
+
+    pub fn resident(&self) -> Supply {
+        Supply {
+            layouts: self.batch.layouts(),
+            most_rows: Some(self.batch.rows()),
+            is_resident: true,
+        }
+    }
+
+    fn part(&self, partition: usize) -> DeviceBatch {
+        let rows = self
+            .batch
+            .rows()
+            .div_ceil(self.properties.partitioning.partition_count());
+        self.batch.slice(partition.saturating_mul(rows), rows)
+    }
+}
+
+impl DeviceNode for CudaScanExec {
+    fn supply(&self) -> Option<Supply> {
+        Some(self.resident())
+    }
+
+    fn programs(&self, _: Device) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn open(&self, _: Arc<TaskContext>) -> BoxFuture<'static, Result<Opened>> {
+        BaselineMetrics::new(&self.metrics, 0).record_output(self.batch.rows());
+        let rows = Rows::Resident(self.batch.clone());
+        futures::future::ok(Opened {
+            supply: self.resident(),
+            rows,
+        })
+        .boxed()
+    }
+}
+
+impl DisplayAs for CudaScanExec {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
+        let columns = list(self.schema().fields().iter().map(|field| field.name()));
+        let parts = [
+            ("table", self.table.clone()),
+            ("columns", columns),
+            ("rows", self.batch.rows().to_string()),
+        ];
+        write_parts(self.name(), &parts, format, f)
+    }
+}
+
+impl ExecutionPlan for CudaScanExec {
+    fn name(&self) -> &str {
+        "CudaScanExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Plan> {
+        Vec::new()
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Expr) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(self: Arc<Self>, _: Vec<Plan>) -> Result<Plan> {
+        Ok(self)
+    }
+
+    fn statistics_from_inputs(
+        &self,
+        _: &[Arc<Statistics>],
+        arguments: &StatisticsArgs,
+    ) -> Result<Arc<Statistics>> {
+        let rows = arguments
+            .partition()
+            .map_or(self.batch.rows(), |partition| self.part(partition).rows());
+        let mut statistics =
+            Statistics::new_unknown(&self.schema()).with_num_rows(Precision::Exact(rows));
+        statistics.calculate_total_byte_size(&self.schema());
+        Ok(Arc::new(statistics))
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.metrics.clone_inner())
+    }
+
+    /// Planning leaves a scan only under a device node, so this serves plans that were changed since.
+    fn execute(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
+        let query = Query::new(
+            self.gpu.clone(),
+            context,
+            self.metrics.clone(),
+            self.schema(),
+        );
+        let baseline = BaselineMetrics::new(&self.metrics, partition);
+        let batches = query.to_host(
+            partition,
+            &query.schema,
+            Rows::Resident(self.part(partition)).into_stream(),
+        );
+        let batches = batches.map_ok(move |batch| batch.record_output(&baseline));
+        Ok(Box::pin(RecordBatchStreamAdapter::new(
+            self.schema(),
+            batches,
+        )))
+    }
+}

@@ -1,0 +1,189 @@
+//! The last pass: builds the plan that runs, with what each parent needs of the nodes that changed.
+
+use std::any::Any;
+use std::sync::{Arc, OnceLock};
+
+use datafusion::common::Result;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
+
+use super::needs::{Needs, restore, whole_properties};
+use super::place::Placed;
+use super::recognise::{Candidate, Tree, fuse, projection_of};
+use crate::codegen::sums_floats;
+use crate::operators::Aggregate;
+use crate::pipeline::{Gpu, Pipeline, Plan};
+use crate::plan::{CudaExec, Fallback, Position, Requirements, Scope, with_bottom};
+use crate::settings::{CudaOptions, Mode};
+use crate::source::MemorySource;
+
+pub(super) struct Emitter<'a> {
+    pub gpu: &'a Gpu,
+    pub options: &'a CudaOptions,
+    /// Whether the query's float sums run on the CPU. All must agree, or equal sums would differ.
+    pub float_sums_are_stock: Arc<OnceLock<bool>>,
+}
+
+/// A device node's work, and the stock plan and properties that go with it.
+struct Work<'a> {
+    pipeline: Pipeline,
+    stock: &'a Plan,
+    properties: Arc<PlanProperties>,
+}
+
+impl Emitter<'_> {
+    /// The plan for `tree`. Unless it `feeds_device`, it is a stock plan wherever nothing was placed.
+    #[recursive::recursive]
+    pub fn emit(&self, tree: &Tree, needs: Needs, feeds_device: bool) -> Result<Plan> {
+        let node = &tree.stock;
+        if let (Some(candidate), Some(placed)) = (&tree.candidate, &tree.placed) {
+            let found = &candidate.found;
+            let work = Work {
+                pipeline: placed.pipeline.clone(),
+                stock: &found.stock,
+                properties: Arc::clone(&found.properties),
+            };
+            let mut plan = self.device_node(tree, candidate, placed, work)?;
+            if !Arc::ptr_eq(node, &found.node) {
+                // The device node does the work of the merge at the top.
+                plan = with_bottom(node.children()[0], &found.node, plan)?;
+            }
+            return restore(plan, node, needs);
+        }
+        if let Some(plan) = self.having(tree)? {
+            return restore(plan, node, needs);
+        }
+        if !feeds_device && let Some(scan) = MemorySource::as_stock(node)? {
+            return Ok(scan);
+        }
+        let children = tree.children.iter().zip(needs.of_children(node));
+        let children = children.map(|(child, needs)| self.emit(child, needs, feeds_device));
+        let plan =
+            replace_children_if_necessary(Arc::clone(node), children.collect::<Result<_>>()?)?;
+        match plan.downcast_ref() {
+            Some(filter) if tree.only_bounds_window && tree.below_steps().placed.is_some() => {
+                without_predicate(filter)
+            }
+            _ => Ok(plan),
+        }
+    }
+
+    /// Fuses a filter, and the projections below it, into the aggregate that they follow.
+    fn having(&self, tree: &Tree) -> Result<Option<Plan>> {
+        let bottom = Some(tree)
+            .filter(|tree| tree.stock.is::<FilterExec>())
+            .map(Tree::below_steps);
+        let Some(
+            bottom @ Tree {
+                candidate: Some(candidate),
+                placed: Some(placed),
+                ..
+            },
+        ) = bottom
+        else {
+            return Ok(None);
+        };
+        let aggregate = (&*placed.pipeline.operator as &dyn Any).downcast_ref::<Aggregate>();
+        let Some(aggregate) = aggregate.filter(|_| candidate.found.scope == Scope::Whole) else {
+            return Ok(None);
+        };
+        let fused = fuse(&tree.stock, Scope::Whole);
+        if !Arc::ptr_eq(&fused.source, &bottom.stock) {
+            return Ok(None);
+        }
+        let operator = Arc::new(Aggregate {
+            having: fused.steps,
+            ..aggregate.clone()
+        });
+        let Ok(pipeline) = Pipeline::bind(operator, placed.pipeline.input.clone()) else {
+            return Ok(None);
+        };
+        let work = Work {
+            pipeline,
+            stock: &tree.stock,
+            properties: whole_properties(&tree.stock, &[]),
+        };
+        self.device_node(bottom, candidate, placed, work).map(Some)
+    }
+
+    fn device_node(
+        &self,
+        tree: &Tree,
+        candidate: &Candidate,
+        placed: &Placed,
+        work: Work,
+    ) -> Result<Plan> {
+        let (source, found) = (&candidate.source, &candidate.found);
+        let needs = if found.scope == Scope::Whole {
+            Needs::default()
+        } else {
+            Needs::ALL
+        };
+        let mut input = with_bottom(
+            &candidate.feed,
+            source,
+            self.emit(tree.at(source), needs, true)?,
+        )?;
+        if let Some(spread) = candidate
+            .spread
+            .clone()
+            .filter(|_| !work.pipeline.input.supply.is_resident)
+        {
+            input = Arc::new(RepartitionExec::try_new(input, spread)?);
+        }
+        let position = Position {
+            gpu: self.gpu.clone(),
+            scope: found.scope,
+            is_large: placed.origin.is_large(),
+            may_stop: placed.may_stop,
+            requirements: Requirements {
+                partitioning: input.output_partitioning().clone(),
+                has_whole_groups: candidate.needs_whole_groups(),
+                order: input.output_ordering().filter(|_| found.is_sorted).cloned(),
+            },
+            properties: work.properties,
+            fallback: self.fallback(work.stock, source, placed)?,
+            input,
+        };
+        Ok(Arc::new(CudaExec::new(work.pipeline, position)))
+    }
+
+    /// What a device node over the rows of `source` keeps of the `stock` subplan that it replaces.
+    fn fallback(&self, stock: &Plan, source: &Plan, placed: &Placed) -> Result<Option<Fallback>> {
+        let has_float_sum = |node: &Plan| {
+            let calls = node.downcast_ref().map(AggregateExec::aggr_expr);
+            Ok(calls.into_iter().flatten().any(|call| sums_floats(call)))
+        };
+        let stands_in = match self.options.mode {
+            Mode::Strict => return Ok(None),
+            // Over a pin, it would download it.
+            Mode::Auto if placed.origin.pin.is_none() => {
+                match self.options.repeatable_sums && stock.exists(has_float_sum)? {
+                    true => Some(Arc::clone(&self.float_sums_are_stock)),
+                    false => Some(Arc::default()),
+                }
+            }
+            _ => None,
+        };
+        Ok(Some(Fallback::new(stock, source, stands_in)))
+    }
+}
+
+/// The input of `filter`, whose rows the device has filtered already, with the filter's columns.
+fn without_predicate(filter: &FilterExec) -> Result<Plan> {
+    let input = Arc::clone(filter.input());
+    let Some(columns) = projection_of(filter) else {
+        return Ok(input);
+    };
+    let schema = datafusion::physical_plan::ExecutionPlan::schema(filter);
+    let names = schema.fields().iter().map(|field| field.name().clone());
+    Ok(Arc::new(ProjectionExec::try_new(
+        columns.into_iter().zip(names),
+        input,
+    )?))
+}

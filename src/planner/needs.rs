@@ -1,0 +1,153 @@
+//! Gives a device node's parent the partitioning and the order that the stock node gave it.
+
+use std::sync::Arc;
+
+use datafusion::common::Result;
+
+use datafusion::datasource::sink::DataSinkExec;
+
+use datafusion::physical_expr::{Distribution, Partitioning, PhysicalSortExpr};
+use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::analyze::AnalyzeExec;
+use datafusion::physical_plan::buffer::BufferExec;
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::coop::CooperativeExec;
+use datafusion::physical_plan::execution_plan::{EmissionType, SchedulingType};
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::joins::{
+    CrossJoinExec, HashJoinExec, NestedLoopJoinExec, SortMergeJoinExec,
+};
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
+use datafusion::physical_plan::union::{InterleaveExec, UnionExec};
+use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
+use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
+
+use crate::pipeline::Plan;
+use crate::plan::{ordered, partitioned, takes_device_input};
+
+/// What the nodes above rely on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Needs {
+    pub partitioning: bool,
+    pub order: bool,
+}
+
+impl Needs {
+    pub const ALL: Self = Self {
+        partitioning: true,
+        order: true,
+    };
+
+    /// Only one partition can be in the order of an `ORDER BY`.
+    pub fn of_root(root: &Plan, may_be_sorted: bool) -> Self {
+        Self {
+            partitioning: false,
+            order: may_be_sorted && root.output_partitioning().partition_count() == 1,
+        }
+    }
+
+    /// What is needed of each child of `node`, of which `self` is needed.
+    pub fn of_children(self, node: &Plan) -> Vec<Self> {
+        if let Some(analyze) = node.downcast_ref::<AnalyzeExec>() {
+            return vec![Self::of_root(analyze.input(), self.order)];
+        }
+        // A limit takes the first rows. Any node may pass an order on without saying so.
+        let relies_on_order = node.fetch().is_some() || !declares_its_needs(node);
+        let passes_order = node.output_ordering().is_some() && !node.is::<SortExec>();
+        let moves_rows = node.is::<RepartitionExec>()
+            || node.is::<CoalescePartitionsExec>()
+            || node.is::<SortPreservingMergeExec>();
+        let inherited = (self.partitioning && !moves_rows) || node.is::<InterleaveExec>();
+        let requirements = node.input_distribution_requirements();
+        let children = requirements
+            .per_child_distributions()
+            .zip(node.required_input_ordering())
+            .zip(node.maintains_input_order());
+        let needs = children.map(|((distribution, ordering), keeps_order)| Self {
+            partitioning: inherited
+                || !matches!(
+                    distribution,
+                    Distribution::UnspecifiedDistribution | Distribution::SinglePartition
+                ),
+            order: relies_on_order
+                || ordering.is_some()
+                || (self.order && (keeps_order || passes_order)),
+        });
+        needs.collect()
+    }
+}
+
+/// Whether `node` is known to use no order of its input but one that it requires or passes on.
+fn declares_its_needs(node: &Plan) -> bool {
+    macro_rules! is_any {
+        ($($kind:ty),*) => { $(node.is::<$kind>())||* };
+    }
+    if let Some(aggregate) = node.downcast_ref::<AggregateExec>() {
+        // A call skips its own sort if it was planned over input in that order.
+        return aggregate
+            .aggr_expr()
+            .iter()
+            .all(|call| call.order_bys().is_empty());
+    }
+    takes_device_input(node)
+        || is_any!(
+            BoundedWindowAggExec,
+            BufferExec,
+            CoalescePartitionsExec,
+            CooperativeExec,
+            CrossJoinExec,
+            DataSinkExec,
+            FilterExec,
+            HashJoinExec,
+            InterleaveExec,
+            NestedLoopJoinExec,
+            ProjectionExec,
+            RepartitionExec,
+            ScalarSubqueryExec,
+            SortExec,
+            SortMergeJoinExec,
+            UnionExec,
+            WindowAggExec
+        )
+}
+
+/// The properties of a node that gives the rows of `stock`, in each of `orders`, spread in no known way.
+pub(super) fn whole_properties(
+    stock: &Plan,
+    orders: &[&[PhysicalSortExpr]],
+) -> Arc<PlanProperties> {
+    let mut equivalences = stock.equivalence_properties().clone();
+    equivalences.clear_orderings();
+    equivalences.clear_per_partition_constants();
+    equivalences.add_orderings(orders.iter().map(|order| order.to_vec()));
+    let partitioning = match stock.output_partitioning().partition_count() {
+        1 => stock.output_partitioning().clone(),
+        count => Partitioning::UnknownPartitioning(count),
+    };
+    let properties = PlanProperties::new(
+        equivalences,
+        partitioning,
+        EmissionType::Final,
+        stock.boundedness(),
+    );
+    Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative))
+}
+
+pub(super) fn restore(mut plan: Plan, stock: &Plan, needs: Needs) -> Result<Plan> {
+    if needs.partitioning
+        && matches!(
+            plan.output_partitioning(),
+            Partitioning::UnknownPartitioning(_)
+        )
+    {
+        plan = partitioned(plan, stock.output_partitioning(), needs.order)?;
+    }
+    match needs.order {
+        true => ordered(plan, stock.properties()),
+        false => Ok(plan),
+    }
+}

@@ -1,0 +1,42 @@
+//! `cuda_explain`: plans a query, and reports the rule's decisions.
+
+use std::sync::Arc;
+
+use datafusion::common::{Result, plan_err};
+use datafusion::execution::SessionState;
+use datafusion::prelude::SQLOptions;
+
+use super::pin::pins_of;
+use super::rebuild::{for_rule_lists, rebuilt};
+use crate::planner::{CudaRule, Placement, Report};
+use crate::settings::{CudaOptions, Mode};
+
+pub(super) async fn explain(state: &SessionState, sql: &str) -> Result<Vec<Placement>> {
+    let pins = pins_of(state)?;
+    let plan = state.create_logical_plan(sql).await?;
+    // Planning a DELETE can already delete.
+    let queries_only = SQLOptions::new()
+        .with_allow_ddl(false)
+        .with_allow_dml(false)
+        .with_allow_statements(false);
+    if let Err(error) = queries_only.verify_plan(&plan) {
+        return plan_err!("cuda_explain takes queries only ({})", error.message());
+    }
+    if CudaOptions::of(state.config_options()).mode != Mode::Off {
+        // Whether the card can be used is then known to the rule, which gives it as a reason.
+        let _ = pins.gpu(state).open().await;
+    }
+    let report = Arc::new(Report::default());
+    let state = rebuilt(state, |mut builder| {
+        for_rule_lists(&mut builder, |rules| {
+            for rule in rules {
+                if let Some(ours) = CudaRule::cast(rule) {
+                    *rule = Arc::new(ours.reporting_to(&report));
+                }
+            }
+        });
+        Ok(builder)
+    })?;
+    state.create_physical_plan(&plan).await?;
+    Ok(report.take_placements())
+}

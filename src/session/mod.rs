@@ -1,0 +1,140 @@
+//! Registration, and the Rust twins of the SQL functions.
+
+mod explain;
+mod functions;
+mod pin;
+mod rebuild;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::common::Result;
+use datafusion::execution::SessionStateBuilder;
+use datafusion::prelude::{SessionConfig, SessionContext};
+
+use self::pin::pins_of;
+use self::rebuild::{for_rule_lists, rebuilt};
+use crate::cache::{PinProgress, PinnedTable, Pins, Watcher};
+use crate::planner::{CudaRule, Extent, PinPlanner, Placement};
+use crate::primitives::Device;
+use crate::settings::CudaOptions;
+
+/// Only this crate implements its traits, so that they can gain methods.
+mod sealed {
+    pub trait Sealed {}
+
+    impl Sealed for super::SessionContext {}
+    impl Sealed for super::SessionStateBuilder {}
+}
+
+/// Adds the plugin to a session.
+pub trait CudaExt: Sized + sealed::Sealed {
+    /// Registers the `cuda.*` settings, the `cuda_*` SQL functions and the planning rule. It does
+    /// not touch the GPU, and a second call changes nothing.
+    ///
+    /// On a builder, call it after `with_config` and `with_query_planner`. On a context, call it
+    /// before `PREPARE`.
+    fn with_cuda(self) -> Result<Self>;
+}
+
+impl CudaExt for SessionStateBuilder {
+    fn with_cuda(mut self) -> Result<Self> {
+        let config = self.config().get_or_insert_with(SessionConfig::new);
+        let has_pins = config.get_extension::<Pins>().is_some();
+        // A config that was copied from another session has that session's pins, and no rule.
+        let (mut has_rule, is_ours) = (false, |rule: &_| CudaRule::cast(rule).is_some());
+        for_rule_lists(&mut self, |rules| has_rule |= rules.iter().any(is_ours));
+        if has_pins && has_rule {
+            return Ok(self);
+        }
+        for_rule_lists(&mut self, |rules| rules.retain(|rule| !is_ours(rule)));
+        let config = self.config().get_or_insert_with(SessionConfig::new);
+        let pins = Arc::new(Pins::default());
+        config.set_extension(Arc::clone(&pins));
+        CudaOptions::register(config.options_mut());
+        self.table_functions()
+            .get_or_insert_default()
+            .extend(functions::all());
+        let planner = PinPlanner::new(self.query_planner().take(), Arc::clone(&pins));
+        let rule = CudaRule::new(Arc::clone(&pins.budget), Extent::Query);
+        Ok(self
+            .with_query_planner(Arc::new(planner))
+            .with_physical_optimizer_rule(Arc::new(rule)))
+    }
+}
+
+impl CudaExt for SessionContext {
+    fn with_cuda(self) -> Result<Self> {
+        let shared = self.state_ref();
+        let mut state = shared.write();
+        if pins_of(&state).is_err() {
+            *state = rebuilt(&state, CudaExt::with_cuda)?;
+        }
+        drop(state);
+        Ok(self)
+    }
+}
+
+/// What a session can do once it has the plugin.
+#[async_trait]
+pub trait CudaSessionExt: sealed::Sealed {
+    /// Copies `columns` of `table` to device memory, or all of them if there are none. It replaces
+    /// an earlier pin of the table.
+    async fn cuda_pin(&self, table: &str, columns: &[&str]) -> Result<PinnedTable>;
+
+    /// Frees the device's copy of `table`, and says whether there was one.
+    async fn cuda_unpin(&self, table: &str) -> Result<bool>;
+
+    /// The tables that are pinned.
+    async fn cuda_tables(&self) -> Result<Vec<PinnedTable>>;
+
+    /// Where each aggregate and top-k of the query `sql` would run, and why. It executes nothing.
+    async fn cuda_explain(&self, sql: &str) -> Result<Vec<Placement>>;
+
+    /// Opens the GPU that `cuda.device` names. The error says what is missing.
+    async fn cuda_device(&self) -> Result<Device>;
+
+    /// The bytes of device memory that the session's pins and running queries hold.
+    fn cuda_memory_used(&self) -> Result<usize>;
+
+    /// Has the session's later pins report to `watcher`, in place of any earlier one. It is called
+    /// from any thread, and must not block.
+    fn cuda_watch_pins(&self, watcher: impl Fn(PinProgress) + Send + Sync + 'static) -> Result<()>;
+}
+
+#[async_trait]
+impl CudaSessionExt for SessionContext {
+    async fn cuda_pin(&self, table: &str, columns: &[&str]) -> Result<PinnedTable> {
+        pin::pin(&self.state(), table, columns).await
+    }
+
+    async fn cuda_unpin(&self, table: &str) -> Result<bool> {
+        let state = self.state();
+        pins_of(&state)?.unpin(&state, table).await
+    }
+
+    async fn cuda_tables(&self) -> Result<Vec<PinnedTable>> {
+        let state = self.state();
+        Ok(pins_of(&state)?.list(&state).await)
+    }
+
+    async fn cuda_explain(&self, sql: &str) -> Result<Vec<Placement>> {
+        explain::explain(&self.state(), sql).await
+    }
+
+    async fn cuda_device(&self) -> Result<Device> {
+        let state = self.state();
+        pins_of(&state)?.gpu(&state).open().await
+    }
+
+    fn cuda_memory_used(&self) -> Result<usize> {
+        let pins = pins_of(&self.state_ref().read())?;
+        pins.forget_dropped();
+        Ok(pins.budget.used())
+    }
+
+    fn cuda_watch_pins(&self, watcher: impl Fn(PinProgress) + Send + Sync + 'static) -> Result<()> {
+        *pins_of(&self.state_ref().read())?.watcher.lock() = Some(Watcher(Arc::new(watcher)));
+        Ok(())
+    }
+}

@@ -1,0 +1,171 @@
+//! The `cuda.*` settings.
+
+use std::any::Any;
+
+use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
+use datafusion::common::{Result, config_datafusion_err, config_err};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Mode {
+    #[default]
+    Auto,
+    Always,
+    Strict,
+    Off,
+}
+
+const MODES: [(&str, Mode); 4] = [
+    ("auto", Mode::Auto),
+    ("always", Mode::Always),
+    ("strict", Mode::Strict),
+    ("off", Mode::Off),
+];
+
+#[derive(Clone, Debug)]
+pub(crate) struct CudaOptions {
+    pub mode: Mode,
+    pub device: usize,
+    /// The limit as it was written, and in bytes.
+    memory_limit: Option<(String, usize)>,
+    pub repeatable_sums: bool,
+}
+
+impl Default for CudaOptions {
+    fn default() -> Self {
+        Self {
+            mode: Mode::default(),
+            device: 0,
+            memory_limit: None,
+            repeatable_sums: true,
+        }
+    }
+}
+
+impl CudaOptions {
+    pub fn of(config: &ConfigOptions) -> Self {
+        config.extensions.get::<Self>().cloned().unwrap_or_default()
+    }
+
+    /// Adds the settings to `config`, unless it has them.
+    pub fn register(config: &mut ConfigOptions) {
+        if config.extensions.get::<Self>().is_none() {
+            config.extensions.insert(Self::default());
+        }
+    }
+
+    pub fn memory_limit(&self) -> Option<usize> {
+        self.memory_limit.as_ref().map(|limit| limit.1)
+    }
+}
+
+/// The bytes of a size. Every unit is binary, as in DataFusion's own settings.
+fn bytes_of(size: &str) -> Option<usize> {
+    // DataFusion's sizes may also start with a sign or a point.
+    let size = match size.strip_prefix('+').unwrap_or(size) {
+        fraction
+            if fraction.starts_with('.') && fraction.contains(|c: char| c.is_ascii_digit()) =>
+        {
+            format!("0{fraction}")
+        }
+        size => size.to_owned(),
+    };
+    let bytes = parse_size::Config::new().with_binary().parse_size(size);
+    bytes.ok()?.try_into().ok()
+}
+
+impl ConfigExtension for CudaOptions {
+    const PREFIX: &'static str = "cuda";
+}
+
+// DataFusion's macro for this would list the settings without their prefix.
+impl ExtensionOptions for CudaOptions {
+    fn as_any(&self) -> &dyn Any {
+        self
+    }
+
+    fn as_any_mut(&mut self) -> &mut dyn Any {
+        self
+    }
+
+    fn cloned(&self) -> Box<dyn ExtensionOptions> {
+        Box::new(self.clone())
+    }
+
+    fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        match key {
+            "mode" => match MODES.iter().find(|mode| mode.0.eq_ignore_ascii_case(value)) {
+                Some(mode) => self.mode = mode.1,
+                None => {
+                    return config_err!(
+                        "cuda.mode is auto, always, strict or off, and not {value:?}"
+                    );
+                }
+            },
+            "device" => {
+                let invalid = |_| {
+                    config_datafusion_err!(
+                        "cuda.device is the number of a GPU, from 0, and not {value:?}"
+                    )
+                };
+                self.device = value.parse().map_err(invalid)?;
+            }
+            "memory_limit" if value.eq_ignore_ascii_case("none") => self.memory_limit = None,
+            "memory_limit" => {
+                let invalid = || {
+                    config_datafusion_err!(
+                        "cuda.memory_limit is a size such as '64M' or '1.5 GB', or 'none', and not {value:?}"
+                    )
+                };
+                self.memory_limit = Some((value.to_owned(), bytes_of(value).ok_or_else(invalid)?));
+            }
+            "repeatable_sums" => {
+                let invalid = |_| {
+                    config_datafusion_err!(
+                        "cuda.repeatable_sums is true or false, and not {value:?}"
+                    )
+                };
+                self.repeatable_sums = value.to_lowercase().parse().map_err(invalid)?;
+            }
+            _ => {
+                return config_err!(
+                    "there is no setting cuda.{key}. There are cuda.mode, cuda.device, cuda.memory_limit and cuda.repeatable_sums"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn entries(&self) -> Vec<ConfigEntry> {
+        let entry = |key: &str, value: &str, description| ConfigEntry {
+            key: key.into(),
+            value: Some(value.into()),
+            description,
+        };
+        let mode = MODES
+            .iter()
+            .find(|mode| mode.1 == self.mode)
+            .map_or("", |mode| mode.0);
+        vec![
+            entry(
+                "cuda.mode",
+                mode,
+                "What runs on the GPU: auto, always, strict or off",
+            ),
+            entry(
+                "cuda.device",
+                &self.device.to_string(),
+                "The number of the GPU to use, from 0",
+            ),
+            entry(
+                "cuda.memory_limit",
+                self.memory_limit.as_ref().map_or("none", |limit| &limit.0),
+                "The most GPU memory that the session's pins and queries hold, such as '64M'",
+            ),
+            entry(
+                "cuda.repeatable_sums",
+                &self.repeatable_sums.to_string(),
+                "Whether sums and averages of floats give the same bits on every run",
+            ),
+        ]
+    }
+}

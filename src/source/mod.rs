@@ -1,0 +1,88 @@
+//! Where rows on the host come from.
+
+mod estimate;
+mod memory;
+mod prefilter;
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, NullArray, RecordBatch, RecordBatchOptions};
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::common::Result;
+use datafusion::execution::TaskContext;
+use datafusion::physical_plan::coop::make_cooperative;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use self::prefilter::Prefilter;
+use crate::codegen::Supply;
+use crate::pipeline::{HostStream, Opened, Pipeline, Plan, Query, Rows};
+
+pub(crate) use estimate::estimated_rows;
+pub(crate) use memory::MemorySource;
+pub(crate) use prefilter::{LEAST_ROWS, ONE_IN};
+
+/// One partition of `plan`, which starts when it is first polled.
+pub(crate) fn execute(plan: &Plan, partition: usize, context: &Arc<TaskContext>) -> HostStream {
+    let (plan, context) = (Arc::clone(plan), Arc::clone(context));
+    let start = async move { plan.execute(partition, context).map(make_cooperative) };
+    stream::once(start).try_flatten().boxed()
+}
+
+/// The partitions of `plan` that `query` reads, less the rows and columns that `pipeline` plainly has no use for.
+pub(crate) fn open_on_host(plan: &Plan, query: &Query, pipeline: &Pipeline) -> Opened {
+    let (schema, columns) = (plan.schema(), pipeline.bound.columns());
+    let prefilter = Prefilter::new(&pipeline.input.steps, &schema, columns);
+    let drops_columns = columns.len() < schema.fields().len() && !pipeline.bound.keeps_host_rows();
+    let narrow = drops_columns.then(|| with_only(&schema, columns));
+    let partitions = query
+        .partition
+        .map_or(0..query.input_partitions, |one| one..one + 1);
+    let streams = partitions.map(|partition| {
+        let (mut prefilter, narrow) = (prefilter.clone(), narrow.clone());
+        let trim = move |batch: Result<RecordBatch>| {
+            let batch = match &mut prefilter {
+                Some(prefilter) => prefilter.apply(batch?)?,
+                None => batch?,
+            };
+            match &narrow {
+                Some(narrow) => blanked(batch, narrow),
+                None => Ok(batch),
+            }
+        };
+        execute(plan, partition, &query.context).map(trim).boxed()
+    });
+    Opened {
+        supply: Supply::on_host(&schema),
+        rows: Rows::on_host(streams),
+    }
+}
+
+/// `schema`, with the type Null for all but `columns`.
+fn with_only(schema: &Schema, columns: &[usize]) -> SchemaRef {
+    let null = Arc::new(Field::new("", DataType::Null, true));
+    let fields = schema.fields().iter().enumerate();
+    let fields = fields.map(|(index, field)| {
+        Arc::clone(if columns.contains(&index) {
+            field
+        } else {
+            &null
+        })
+    });
+    Arc::new(Schema::new(Vec::from_iter(fields)))
+}
+
+fn blanked(batch: RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+    let (_, mut arrays, rows) = batch.into_parts();
+    let nulls: ArrayRef = Arc::new(NullArray::new(rows));
+    for (array, field) in arrays.iter_mut().zip(schema.fields()) {
+        if field.data_type().is_null() {
+            *array = Arc::clone(&nulls);
+        }
+    }
+    let options = RecordBatchOptions::new().with_row_count(Some(rows));
+    Ok(RecordBatch::try_new_with_options(
+        Arc::clone(schema),
+        arrays,
+        &options,
+    )?)
+}
