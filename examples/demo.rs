@@ -25,10 +25,13 @@ use timing::{Run, median_ms, ms_since, set_mode};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const TOP_SUPPLIERS: &str = "\
-SELECT l_suppkey, sum(l_extendedprice * (1 - l_discount)) AS revenue, count(*) AS lines
-FROM t WHERE l_shipdate >= DATE '1995-01-01'
-GROUP BY l_suppkey ORDER BY revenue DESC, l_suppkey LIMIT 10";
+/// TPC-H's query 3, and its tables.
+const SHIPPING_PRIORITY: &str = "\
+SELECT l_orderkey, sum(l_extendedprice * (1 - l_discount)) AS revenue, o_orderdate, o_shippriority
+FROM customer JOIN orders ON c_custkey = o_custkey JOIN lineitem ON l_orderkey = o_orderkey
+WHERE c_mktsegment = 'BUILDING' AND o_orderdate < DATE '1995-03-15' AND l_shipdate > DATE '1995-03-15'
+GROUP BY l_orderkey, o_orderdate, o_shippriority ORDER BY revenue DESC, o_orderdate LIMIT 10";
+const TPCH_TABLES: [&str; 3] = ["customer", "orders", "lineitem"];
 const RUNS: u32 = 3;
 const ROWS_SHOWN: usize = 20;
 
@@ -36,7 +39,7 @@ const ROWS_SHOWN: usize = 20;
 #[derive(Parser)]
 #[command(name = "demo")]
 struct Options {
-    /// A Parquet file or folder, which the query knows as `t`. By default, TPC-H's `lineitem`.
+    /// A Parquet file or folder, which the query knows as `t`. By default, TPC-H's query 3 runs.
     #[arg(requires = "sql")]
     file: Option<PathBuf>,
     /// The query, such as "SELECT zone, sum(fare) FROM t GROUP BY zone".
@@ -79,12 +82,19 @@ async fn demo(options: Options) -> Result<()> {
 
     set_mode(&ctx, "off").await?;
     let folder = tempfile::tempdir()?;
-    let file = match options.file {
-        Some(file) => file,
-        None => write_lineitem(&ctx, options.scale, folder.path()).await?,
+    let tables = if options.file.is_some() {
+        &["t"][..]
+    } else {
+        &TPCH_TABLES
     };
-    register(&ctx, &file).await?;
-    let sql = options.sql.as_deref().unwrap_or(TOP_SUPPLIERS);
+    for table in tables {
+        let file = match &options.file {
+            Some(file) => file.clone(),
+            None => write_tpch(&ctx, table, options.scale, folder.path()).await?,
+        };
+        register(&ctx, table, &file).await?;
+    }
+    let sql = options.sql.as_deref().unwrap_or(SHIPPING_PRIORITY);
     // The text runs several times, so it must change nothing.
     let queries_only = SQLOptions::new()
         .with_allow_ddl(false)
@@ -101,21 +111,29 @@ async fn demo(options: Options) -> Result<()> {
         times += &on_gpu(&ctx, sql, "GPU, from Parquet", &cpu, cpu_ms)
             .await?
             .1;
-        let start = Instant::now();
-        match ctx.cuda_pin("t", &[]).await {
-            Ok(pin) => println!(
-                "Pinned {} rows, {:.1} MB, in {:.0} ms.\n",
-                pin.rows,
-                pin.bytes as f64 / 1e6,
-                ms_since(start)
-            ),
-            Err(error) => println!("The table is not pinned: {error}\n"),
+        for table in tables {
+            let start = Instant::now();
+            match ctx.cuda_pin(table, &[]).await {
+                Ok(pin) => println!(
+                    "Pinned {table}: {} rows, {:.1} MB, in {:.0} ms.",
+                    pin.rows,
+                    pin.bytes as f64 / 1e6,
+                    ms_since(start)
+                ),
+                Err(error) => println!("{error}"),
+            }
         }
+        println!();
         let pinned = !ctx.cuda_tables().await?.is_empty();
         let label = if pinned { "GPU, pinned" } else { "GPU, again" };
         let (run, line) = on_gpu(&ctx, sql, label, &cpu, cpu_ms).await?;
         times += &line;
-        for left in ctx.cuda_explain(sql).await?.iter().filter(|p| !p.on_device) {
+        for left in ctx
+            .cuda_explain_all(sql)
+            .await?
+            .iter()
+            .filter(|p| !p.on_device)
+        {
             println!("One {} stays on the CPU: {}\n", left.operator, left.reason);
         }
         run
@@ -128,23 +146,28 @@ async fn demo(options: Options) -> Result<()> {
     Ok(())
 }
 
-async fn write_lineitem(ctx: &SessionContext, scale: f64, folder: &Path) -> Result<PathBuf> {
-    println!("Writing TPC-H lineitem at scale factor {scale} as Parquet...");
+async fn write_tpch(
+    ctx: &SessionContext,
+    table: &str,
+    scale: f64,
+    folder: &Path,
+) -> Result<PathBuf> {
+    println!("Writing TPC-H {table} at scale factor {scale} as Parquet...");
     let partitions = ctx.state().config().target_partitions();
-    let rows = ctx.read_table(Arc::new(tpch::table("lineitem", scale, partitions)?))?;
-    let file = folder.join("lineitem.parquet");
+    let rows = ctx.read_table(Arc::new(tpch::table(table, scale, partitions)?))?;
+    let file = folder.join(format!("{table}.parquet"));
     rows.write_parquet(&file.to_string_lossy(), Default::default(), None)
         .await?;
     Ok(file)
 }
 
-async fn register(ctx: &SessionContext, file: &Path) -> Result<()> {
+async fn register(ctx: &SessionContext, table: &str, file: &Path) -> Result<()> {
     if !file.exists() {
         return exec_err!("{} does not exist", file.display());
     }
     let extension = if file.is_dir() { ".parquet" } else { "" };
     let options = ParquetReadOptions::new().file_extension(extension);
-    ctx.register_parquet("t", file.to_string_lossy(), options)
+    ctx.register_parquet(table, file.to_string_lossy(), options)
         .await
 }
 

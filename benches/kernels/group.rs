@@ -21,7 +21,7 @@ enum Spread {
 /// A bijection from key numbers to keys, and back, so that the host's answer is an array.
 type Coding<K> = (fn(u64) -> K, fn(K) -> u64);
 
-const SPARSE: Coding<u64> = (
+pub const SPARSE: Coding<u64> = (
     |number| number.wrapping_mul(0xbf58_476d_1ce4_e5b9),
     |key| key.wrapping_mul(0x96de_1b17_3f11_9089),
 );
@@ -32,7 +32,7 @@ const SPARSE_32: Coding<u32> = (
 const HIGH_BITS: Coding<u64> = (u64::reverse_bits, u64::reverse_bits);
 
 /// SplitMix64's output for a position.
-fn random(position: usize) -> u64 {
+pub fn random(position: usize) -> u64 {
     let word = (position as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let word = (word ^ word >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let word = (word ^ word >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -40,12 +40,12 @@ fn random(position: usize) -> u64 {
 }
 
 /// Never zero, so a key is present if its sum is not.
-fn value(row: usize) -> u64 {
+pub fn value(row: usize) -> u64 {
     1 + random(row + (1 << 60)) % 1_000_000
 }
 
 /// Calls `work` on every core, with a piece of `items` and the index of its first.
-fn in_parallel<T: Send>(items: &mut [T], work: impl Fn(usize, &mut [T]) + Sync) {
+pub fn in_parallel<T: Send>(items: &mut [T], work: impl Fn(usize, &mut [T]) + Sync) {
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let length = items.len().div_ceil(cores).max(1);
     thread::scope(|scope| {

@@ -1,6 +1,7 @@
 //! Times the primitives on 64-bit columns in device memory, and prints CSV.
 
 mod group;
+mod join;
 mod order;
 mod scan;
 
@@ -72,5 +73,6 @@ fn main() -> Result<(), Error> {
     println!("case,path,median_ms");
     scan::run(&bench)?;
     group::run(&bench)?;
+    join::run(&bench)?;
     order::run(&bench)
 }

@@ -68,3 +68,18 @@ struct UnzipRows {
     seconds[position] = Coding::decode(record.second);
   }
 };
+
+// Stores the numbers of the rows whose flag is `wanted`.
+struct NumberRows {
+  const bool* flags;
+  u64 wanted;
+  u64* numbers;
+  typedef bool Raw;
+  typedef u64 Output;
+  INLINE Raw load(u64 row) const { return flags[row]; }
+  INLINE bool eval(const Raw& flag, u64 row, Output& output) const {
+    output = row;
+    return flag == wanted;
+  }
+  INLINE void store(u64 at, const Output& output) const { numbers[at] = output; }
+};

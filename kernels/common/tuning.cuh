@@ -77,3 +77,11 @@ constexpr int PARTITION_ITEMS = 8;
 // indexes that the later passes aim for.
 constexpr int PARTS_AT_ONCE = 2;
 constexpr int PART_LOAD_PERCENT = 20;
+
+// A join table's slots for each 100 rows: for few rows, and for more than JOIN_FEW_ROWS.
+constexpr int JOIN_FEW_ROWS = 200000;
+constexpr int JOIN_SLOTS_PERCENT_FEW = 400;
+constexpr int JOIN_SLOTS_PERCENT = 200;
+// Keys get an array if it takes at most so many bytes for each row, or so many in all.
+constexpr int JOIN_DENSE_ROW_BYTES = 64;
+constexpr int JOIN_DENSE_BYTES = 65536;

@@ -13,7 +13,7 @@ use crate::harness::{Result, Route, Session, ensure, ensure_says, trial};
 const KINDS: [&str; 5] = ["alloc", "copy", "launch", "compile", "hostalloc"];
 
 /// Each query, its table's rows, and its room on the device.
-const QUERIES: [(&str, usize, &str); 6] = [
+const QUERIES: [(&str, usize, &str); 8] = [
     (
         "SELECT k, sum(v) AS s FROM t GROUP BY k HAVING s > 0 ORDER BY s, k LIMIT 3",
         300,
@@ -32,6 +32,16 @@ const QUERIES: [(&str, usize, &str); 6] = [
     (
         "SELECT value, count(*) FROM range(100) GROUP BY value",
         1,
+        "none",
+    ),
+    (
+        "SELECT a.v, b.name FROM t a FULL JOIN t b ON a.k = b.k AND a.v < b.v - 900000",
+        40,
+        "none",
+    ),
+    (
+        "SELECT count(*), sum(k) FROM (SELECT a.k FROM t a JOIN t b USING (v) UNION ALL SELECT k FROM t)",
+        300,
         "none",
     ),
     ("SELECT rows FROM cuda_pin('t')", 300, "none"),

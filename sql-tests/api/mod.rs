@@ -7,6 +7,7 @@ mod cost;
 mod explain;
 mod fallback;
 mod faults;
+mod joins;
 mod memory;
 mod modes;
 mod neighbours;
@@ -57,6 +58,7 @@ pub fn trials() -> Vec<Trial> {
         repins::trials,
         cost::trials,
         pins::trials,
+        joins::trials,
         projected::trials,
         modes::trials,
         neighbours::trials,

@@ -119,7 +119,7 @@ async fn keeps_a_declared_order() -> Result {
 }
 
 async fn plans_without_a_runtime() -> Result {
-    let query = session("auto")?.ctx.sql(SUMS).await?;
+    let query = session("always")?.ctx.sql(SUMS).await?;
     let planning = move || futures::executor::block_on(query.create_physical_plan());
     assert_eq!(own_scans(&std::thread::spawn(planning).join().unwrap()?), 1);
     Ok(())

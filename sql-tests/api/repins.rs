@@ -226,8 +226,8 @@ async fn explain_says_what_keeps_a_query_from_its_pin() -> Result {
                 &["is not read", "column \"list\""],
             ),
             (
-                "SELECT sum(w.v) FROM w JOIN t USING (k)",
-                &["is not read", "Join"],
+                "SELECT sum(u) FROM (SELECT unnest([v]) AS u FROM w)",
+                &["is not read", "Unnest"],
             ),
             (
                 "SELECT sum(v) FROM (SELECT v FROM w LIMIT 150000)",

@@ -1,4 +1,4 @@
-//! The 22 TPC-H queries give the answers in DataFusion's files, in mode `strict`.
+//! The 22 TPC-H queries give the answers in DataFusion's files, in mode `strict`, with no stock join or aggregate.
 
 use std::path::PathBuf;
 
@@ -7,7 +7,7 @@ use clap::Args;
 use super::datafusion_files::FOLDER;
 use super::{Share, conclude, in_parallel, report};
 use crate::harness::script::{self, Script};
-use crate::harness::{Result, Route, Session, block_on};
+use crate::harness::{Result, Route, Session, block_on, ensure};
 use crate::tpch;
 
 const SCALE_FACTOR: f64 = 0.1;
@@ -44,7 +44,13 @@ impl Options {
                 let (verdict, outcome) = Script::new(&session, "").run(query.clone()).await;
                 verdict?;
                 let run = outcome.ok_or("the query did not run")?.run?;
-                run.ensure_counted(&["kernel_launches"])
+                let is_stock = |name: &&str| {
+                    !name.starts_with("Cuda")
+                        && (name.ends_with("JoinExec") || *name == "AggregateExec")
+                };
+                let stock = Vec::from_iter(run.node_names().into_iter().filter(is_stock));
+                ensure!(stock.is_empty(), "{stock:?} are stock's in\n{run}");
+                run.ensure_on_device(route)
             });
             failures += report(&format!("TPC-H, {route}"), queries.len(), failed);
         }

@@ -87,6 +87,10 @@ impl Materialize {
         self.layouts.iter().cloned().map(Some).collect()
     }
 
+    pub fn columns_read(&self) -> impl Iterator<Item = usize> {
+        self.program.columns()
+    }
+
     pub fn compile_seconds(&self) -> f64 {
         self.program.compile_seconds
     }
@@ -106,16 +110,34 @@ impl Materialize {
         batch: &DeviceBatch,
         entries: Option<&Entries>,
     ) -> Result<DeviceBatch> {
-        let rows = entries.map_or(batch.rows(), |entries| entries.count);
+        self.run_with(
+            stream,
+            batch,
+            Bindings {
+                entries,
+                ..Bindings::default()
+            },
+        )
+    }
+
+    /// The same, for a program that needs more than entries.
+    pub fn run_with(
+        &self,
+        stream: &Stream,
+        batch: &DeviceBatch,
+        bindings: Bindings,
+    ) -> Result<DeviceBatch> {
+        let rows = bindings
+            .entries
+            .map_or(batch.rows(), |entries| entries.count);
         let outputs = self
             .layouts
             .iter()
             .map(|layout| DeviceColumn::allocate(stream, layout, rows));
         let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
         let bindings = Bindings {
-            entries,
             outputs: &outputs,
-            ..Bindings::default()
+            ..bindings
         };
         let (rows, heaps) =
             self.program.run(stream, batch, bindings, |code, input| {

@@ -7,6 +7,7 @@ mod aggregate;
 mod builder;
 mod encode;
 mod expression;
+mod join;
 mod materialize;
 mod packing;
 mod program;
@@ -24,10 +25,11 @@ use datafusion::physical_expr::PhysicalExpr;
 
 use datafusion::physical_expr_common::physical_expr::is_volatile;
 
-use crate::column::Layout;
+use crate::column::{Encoding, Layout};
 
 pub(crate) use aggregate::{Aggregation, AggregationSpec, Collector, TableCode, sums_floats};
 pub(crate) use encode::encoder;
+pub(crate) use join::{JoinKeys, Keep, fit_in_a_word, join_input};
 pub(crate) use materialize::Materialize;
 pub(crate) use program::{Bindings, Entries, Program};
 pub(crate) use rank::{Ranking, RankingSpec, Window};
@@ -77,6 +79,16 @@ pub(crate) struct Supply {
 }
 
 impl Supply {
+    /// The same rows in streams, where every column is plain.
+    pub fn streamed(mut self) -> Self {
+        for layout in self.layouts.iter_mut().flatten() {
+            layout.encoding = Encoding::Plain;
+        }
+        Self {
+            is_resident: false,
+            ..self
+        }
+    }
     /// Batches of `schema` that are uploaded as they come.
     pub fn on_host(schema: &Schema) -> Self {
         Self {

@@ -7,11 +7,11 @@ use datafusion::arrow::datatypes::Schema;
 use datafusion::common::{Result, ScalarValue, internal_datafusion_err, internal_err};
 use datafusion::logical_expr::ColumnarValue;
 
-use super::Expr;
 use super::replay::Trace;
+use super::{Expr, Keep};
 use crate::column::{DeviceBatch, DeviceColumn, Kind, view_of};
 use crate::device::{self, Buffer, Stream};
-use crate::primitives::{RowCode, Rows};
+use crate::primitives::{JoinIndex, RowCode, Rows};
 
 /// A kernel's arguments take 4 KiB at most, and the algorithms need some of that. After so many
 /// words, `Rows` holds the address of the rest.
@@ -63,6 +63,8 @@ pub(super) enum Binding {
     GroupingId,
     FirstRow,
     GroupRows,
+    JoinView(usize),
+    Keep,
     Faults,
 }
 
@@ -112,6 +114,9 @@ pub(crate) struct Bindings<'a> {
     pub first_row: u64,
     /// If not 0, the entries are the values below and above each percentile of a group of so many.
     pub group_rows: u64,
+    /// The table that a join's input probes, or zeros if it builds, and the rows that it keeps.
+    pub join_view: [u64; JoinIndex::VIEW_WORDS],
+    pub keep: Keep,
 }
 
 #[derive(Debug)]
@@ -243,6 +248,8 @@ impl Binder<'_> {
             Binding::GroupingId => Some(bindings.grouping_id),
             Binding::FirstRow => Some(bindings.first_row),
             Binding::GroupRows => Some(bindings.group_rows),
+            Binding::JoinView(word) => Some(bindings.join_view[word]),
+            Binding::Keep => Some(bindings.keep as u64),
             Binding::Faults => Some(
                 self.faults
                     .insert(self.stream.zeroed(size_of::<u64>())?)

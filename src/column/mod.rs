@@ -6,6 +6,7 @@
 mod batch;
 mod download;
 mod entries;
+mod gather;
 mod layout;
 mod pack;
 mod text;
@@ -15,6 +16,7 @@ mod upload_text;
 pub(crate) use batch::{DeviceBatch, DeviceColumn};
 pub(crate) use download::download;
 pub(crate) use entries::{EntryLayout, HostEntries};
+pub(crate) use gather::{RowNumbers, gather_sources};
 pub(crate) use layout::{Dictionary, Encoding, Kind, Layout, Range};
 pub(crate) use text::{relocate_text, view_of};
 pub(crate) use upload::{range_of, upload, upload_bytes, upload_sources};

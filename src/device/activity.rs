@@ -32,11 +32,17 @@ pub enum Counter {
     PriorityQueue,
     /// Selections finished by sorting.
     Sort,
+    /// Join tables that are arrays.
+    DenseJoin,
+    /// Join tables that are hash tables.
+    HashedJoin,
+    /// Join tables in which a key may repeat.
+    RepeatedKeys,
 }
 
 /// The values of all counters.
 #[derive(Debug, Default)]
-pub(super) struct Activity([AtomicU64; Counter::Sort as usize + 1]);
+pub(super) struct Activity([AtomicU64; Counter::RepeatedKeys as usize + 1]);
 
 impl Activity {
     pub fn add(&self, counter: Counter, amount: u64) {

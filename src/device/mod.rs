@@ -32,5 +32,5 @@ pub(crate) use cache::LONG_PROGRAM;
 pub(crate) use compiler::Urgency;
 pub(crate) use error::{Result, lost};
 pub(crate) use memory::Buffer;
-pub(crate) use module::{Block, Kernel, Module, Words};
+pub(crate) use module::{Block, Kernel, Module, Parameter, Words};
 pub(crate) use staging::{Staging, Uploader};

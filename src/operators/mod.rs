@@ -1,10 +1,14 @@
-//! The work that ends a pipeline: aggregates, top-k, and the loading of a pin.
+//! The work that ends a pipeline: aggregates, top-k, joins, unions, and the loading of a pin.
 
 mod aggregate;
+mod join;
 mod load;
 mod spill;
 mod top_k;
+mod union;
 
 pub(crate) use aggregate::Aggregate;
+pub(crate) use join::{Join, KeyFilter, LEFT, RIGHT};
 pub(crate) use load::load;
 pub(crate) use top_k::TopK;
+pub(crate) use union::Union;

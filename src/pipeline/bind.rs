@@ -30,13 +30,13 @@ pub(crate) trait DeviceOperator: Any + Debug + Send + Sync {
         None
     }
 
-    fn bind(&self, input: &Input) -> Lowered<Arc<dyn BoundOperator>>;
+    fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>>;
 }
 
 /// An operator with its row programs.
 pub(crate) trait BoundOperator: Debug + Send + Sync {
-    /// The input columns that its kernels read.
-    fn columns(&self) -> &[usize];
+    /// The columns that its kernels read of one input.
+    fn columns(&self, input: usize) -> &[usize];
 
     /// Whether it needs the other columns of rows on the host too.
     fn keeps_host_rows(&self) -> bool {
@@ -54,47 +54,71 @@ pub(crate) trait BoundOperator: Debug + Send + Sync {
         None
     }
 
-    fn run(self: Arc<Self>, query: Query, input: Rows) -> BoxFuture<'static, Result<Rows>>;
+    fn run(self: Arc<Self>, query: Query, inputs: Vec<Rows>) -> BoxFuture<'static, Result<Rows>>;
 }
 
-/// An operator, bound to an input and the steps that are fused in below it.
+/// An operator, bound to its inputs and the steps that are fused in below it.
 #[derive(Clone, Debug)]
 pub(crate) struct Pipeline {
     pub operator: Arc<dyn DeviceOperator>,
-    pub input: Input,
+    pub inputs: Vec<Input>,
     pub bound: Arc<dyn BoundOperator>,
 }
 
 impl Pipeline {
-    pub fn bind(operator: Arc<dyn DeviceOperator>, input: Input) -> Lowered<Self> {
+    pub fn bind(operator: Arc<dyn DeviceOperator>, inputs: Vec<Input>) -> Lowered<Self> {
         Ok(Self {
-            bound: operator.bind(&input)?,
+            bound: operator.bind(&inputs)?,
             operator,
-            input,
+            inputs,
         })
     }
 
-    /// The pipeline for rows that lie as `supply`. Code is generated only if that is news.
-    pub fn over(&self, supply: Supply) -> Lowered<Self> {
-        match supply == self.input.supply {
-            true => Ok(self.clone()),
-            false => Self::bind(
-                Arc::clone(&self.operator),
-                Input {
-                    supply,
-                    ..self.input.clone()
-                },
-            ),
+    /// The pipeline for inputs that lie as `supplies`. Code is generated only if that is news.
+    pub fn over(&self, supplies: Vec<Supply>) -> Lowered<Self> {
+        if supplies
+            .iter()
+            .eq(self.inputs.iter().map(|input| &input.supply))
+        {
+            return Ok(self.clone());
         }
+        let inputs = self
+            .inputs
+            .iter()
+            .zip(supplies)
+            .map(|(input, supply)| Input {
+                supply,
+                ..input.clone()
+            });
+        Self::bind(Arc::clone(&self.operator), inputs.collect())
     }
 
-    pub async fn run(self, query: Query, input: Opened) -> Result<Opened> {
-        let bound = self.over(input.supply)?.bound;
-        let mut supply = bound
-            .supply()
-            .unwrap_or_else(|| Supply::on_host(&query.schema));
-        let rows = bound.run(query, input.rows).await?;
-        supply.is_resident = matches!(rows, Rows::Resident(_));
+    pub async fn run(self, query: Query, inputs: Vec<Opened>) -> Result<Opened> {
+        let (supplies, inputs) = inputs
+            .into_iter()
+            .map(|input| (input.supply, input.rows))
+            .unzip();
+        let (bound, schema) = (self.over(supplies)?.bound, Arc::clone(&query.schema));
+        let rows = Arc::clone(&bound).run(query, inputs).await?;
+        let supply = match (&rows, bound.supply()) {
+            (_, None) => Supply::on_host(&schema),
+            (Rows::Streams(_), Some(supply)) => supply.streamed(),
+            (Rows::Resident(all), Some(mut supply)) => {
+                // Rows that were expected to stream were expected to be plain.
+                for (layout, column) in supply
+                    .layouts
+                    .iter_mut()
+                    .flatten()
+                    .zip(all.columns.iter().flatten())
+                {
+                    layout.encoding = column.layout.encoding.clone();
+                }
+                Supply {
+                    is_resident: true,
+                    ..supply
+                }
+            }
+        };
         Ok(Opened { supply, rows })
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::common::Result;
+use datafusion::common::{Result, internal_err};
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
 
 use super::driver::push;
@@ -23,7 +23,7 @@ struct Download {
     batch_rows: usize,
     decode: Option<Materialize>,
     has_text: bool,
-    ready: Vec<RecordBatch>,
+    ready: Vec<Batch>,
 }
 
 impl Download {
@@ -70,20 +70,24 @@ impl Sink for Download {
     }
 
     fn commit(&mut self, _: &Stream, batches: Vec<RecordBatch>) -> Result<()> {
-        self.ready.extend(batches);
+        self.ready.extend(batches.into_iter().map(Batch::Host));
         Ok(())
     }
 
-    fn take_output(&mut self) -> Vec<RecordBatch> {
-        std::mem::take(&mut self.ready)
+    fn output(&mut self) -> Option<&mut Vec<Batch>> {
+        Some(&mut self.ready)
     }
 }
 
 impl Query {
     /// Brings some of the node's rows to the host, in the turn that made them.
-    pub fn download(&self, stream: &Stream, batch: DeviceBatch) -> Result<Vec<RecordBatch>> {
+    pub fn download(&self, stream: &Stream, batch: DeviceBatch) -> Result<Vec<Batch>> {
         let mut sink = Download::new(self, &self.schema, &batch)?;
-        push(&mut sink, stream, Morsel::Device(batch)).map(|()| sink.ready)
+        let mut left = vec![Morsel::Device(batch)];
+        while !left.is_empty() {
+            push(&mut sink, stream, &mut left)?;
+        }
+        Ok(sink.ready)
     }
 
     /// Leaves the node's rows on the device if they are many, or the parent takes them there, and if
@@ -91,8 +95,28 @@ impl Query {
     pub fn deliver(&self, stream: &Stream, batch: DeviceBatch) -> Result<Rows> {
         match (self.feeds_device || batch.rows() > DOWNLOAD_ROWS) && stream.account().try_keep() {
             true => Ok(Rows::Resident(batch)),
-            false => Ok(Rows::on_host([stream_of(self.download(stream, batch)?)])),
+            false => Ok(Rows::Streams(vec![stream_of(
+                self.download(stream, batch)?,
+            )])),
         }
+    }
+
+    /// Adds plain `parts` of a stream of the node's rows to those that are `ready`: on the device if the parent
+    /// takes them there and they may stay, and else on the host.
+    pub fn pass_on(
+        &self,
+        stream: &Stream,
+        parts: Vec<DeviceBatch>,
+        ready: &mut Vec<Batch>,
+    ) -> Result<()> {
+        let stays = self.feeds_device && stream.account().try_keep();
+        for part in parts.into_iter().filter(|part| part.rows() > 0) {
+            match stays {
+                true => ready.push(Batch::Device(part)),
+                false => ready.extend(self.download(stream, part)?),
+            }
+        }
+        Ok(())
     }
 
     /// The rows of `input`, which have `schema`, as the query's stream number `index` on the host.
@@ -100,7 +124,7 @@ impl Query {
         let (query, schema) = (self.clone(), Arc::clone(schema));
         let on_host = move |batch| {
             let batch = match batch {
-                Batch::Host(batch) => return stream_of(vec![batch]),
+                Batch::Host(batch) => return stream_of(vec![Batch::Host(batch)]),
                 Batch::Device(batch) => batch,
             };
             let (query, schema) = (query.clone(), Arc::clone(&schema));
@@ -113,6 +137,13 @@ impl Query {
                 .try_flatten_stream()
                 .boxed()
         };
-        input.map_ok(on_host).try_flatten().boxed()
+        let batches = input
+            .map_ok(on_host)
+            .try_flatten()
+            .map(|batch| match batch? {
+                Batch::Host(batch) => Ok(batch),
+                Batch::Device(_) => internal_err!("a download left rows on the device"),
+            });
+        batches.boxed()
     }
 }

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
 use datafusion::common::{DataFusionError, Result};
 use futures::{StreamExt, stream};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::morsels::{Morsel, Morsels};
-use super::{BatchStream, HostStream, Query, SLACK, Worker};
+use super::morsels::{Gathered, Morsel, Morsels};
+use super::{Batch, BatchStream, Query, SLACK, Worker};
 use crate::device::Stream;
 
 /// What a sink asks of its next morsel.
@@ -16,7 +15,7 @@ use crate::device::Stream;
 pub(crate) struct Demand {
     /// The columns that it uploads.
     pub columns: Arc<[usize]>,
-    /// The device memory that a row from the host takes beside its upload.
+    /// The device memory that a row takes beside its upload.
     pub row_bytes: usize,
     /// The rows from the host that make a turn worth while, and the most rows on the device that it takes.
     pub least_rows: usize,
@@ -53,27 +52,37 @@ pub(crate) trait Sink: Send + 'static {
         Ok(())
     }
 
+    /// Whether the last commit left some of its morsel undone, so that it wants that one again.
+    fn is_amid_morsel(&self) -> bool {
+        false
+    }
+
     /// The rows that it has ready, if it gives any before its input ends.
-    fn take_output(&mut self) -> Vec<RecordBatch> {
-        Vec::new()
+    fn output(&mut self) -> Option<&mut Vec<Batch>> {
+        None
     }
 }
 
-/// Gives `sink` the rows of `morsel`, in order, and in as small parts as memory needs. If a row
-/// fails, all batches before its own are committed.
-pub(super) fn push(sink: &mut impl Sink, stream: &Stream, morsel: Morsel) -> Result<()> {
-    let mut left = vec![morsel];
+/// Gives `sink` the morsels that are `left`, last first, in as small parts as memory needs, until it has
+/// output. If a row fails, all batches before its own are committed.
+pub(super) fn push(sink: &mut impl Sink, stream: &Stream, left: &mut Vec<Morsel>) -> Result<()> {
     while let Some(morsel) = left.pop() {
         let error = match sink.prepare(stream, &morsel) {
             Ok(prepared) => {
-                drop(morsel);
+                // Only a sink with output can want a morsel again.
+                let morsel = sink.output().is_some().then_some(morsel);
                 sink.commit(stream, prepared)?;
+                left.extend(morsel.filter(|_| sink.is_amid_morsel()));
+                if sink.output().is_some() {
+                    break;
+                }
                 continue;
             }
             Err(error) => error,
         };
         let halves = match error {
             DataFusionError::External(_) => None,
+            _ if sink.is_amid_morsel() => None,
             DataFusionError::ResourcesExhausted(_) => morsel.halves(),
             _ => morsel.halves_between_batches(),
         };
@@ -86,6 +95,8 @@ pub(crate) struct Driver<S> {
     sink: Arc<Mutex<S>>,
     worker: Worker,
     morsels: Morsels,
+    /// What is left of the last morsel.
+    begun: Option<Gathered>,
 }
 
 impl<S: Sink> Driver<S> {
@@ -97,6 +108,7 @@ impl<S: Sink> Driver<S> {
             sink: Arc::new(Mutex::new(sink)),
             worker,
             morsels,
+            begun: None,
         })
     }
 
@@ -111,7 +123,11 @@ impl<S: Sink> Driver<S> {
         if demand.is_met {
             return Ok(false);
         }
-        let Some(next) = self.morsels.next(&demand).await? else {
+        let next = match self.begun.take() {
+            None => self.morsels.next(&demand).await?,
+            begun => begun,
+        };
+        let Some(mut next) = next else {
             if S::FLUSHES {
                 self.worker
                     .run(SLACK, move |stream| sink.lock().flush(stream))
@@ -119,12 +135,14 @@ impl<S: Sink> Driver<S> {
             }
             return Ok(false);
         };
-        let bytes = SLACK + next.device_bytes + self.sink().reservation(next.morsel.rows(), room);
+        let rows = next.morsels.last().map_or(0, Morsel::rows);
+        let bytes = SLACK + next.device_bytes + self.sink().reservation(rows, room);
         let work = move |stream: &Stream| {
-            let _held = next.host_memory;
-            push(&mut *sink.lock(), stream, next.morsel)
+            push(&mut *sink.lock(), stream, &mut next.morsels)?;
+            Ok((!next.morsels.is_empty()).then_some(next))
         };
-        self.worker.run(bytes, work).await.map(|()| true)
+        self.begun = self.worker.run(bytes, work).await?;
+        Ok(true)
     }
 
     /// Feeds the sink until the input ends, or its demand is met.
@@ -139,11 +157,17 @@ impl<S: Sink> Driver<S> {
     }
 
     /// The sink's output, for which it is fed. A limit may be content with what comes before an error.
-    pub fn into_output(self) -> HostStream {
+    pub fn into_output(self) -> BatchStream {
         let turns = stream::unfold(Some(self), |driver| async {
             let mut driver = driver?;
             let outcome = driver.step().await;
-            let ready = driver.sink().take_output().into_iter().map(Ok);
+            let ready = driver
+                .sink()
+                .output()
+                .map(std::mem::take)
+                .into_iter()
+                .flatten()
+                .map(Ok);
             let driver = matches!(outcome, Ok(true)).then_some(driver);
             Some((stream::iter(ready.chain(outcome.err().map(Err))), driver))
         });

@@ -19,7 +19,7 @@ use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
-use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
+use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricBuilder, MetricType};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
@@ -66,7 +66,7 @@ pub(crate) struct Query {
     pub metrics: ExecutionPlanMetricsSet,
     /// That of the node's rows.
     pub schema: SchemaRef,
-    /// The one partition of its input that it reads, unless it reads all, and how many there are.
+    /// The one partition of its input that it reads, unless it reads all, and the most that an input has.
     pub partition: Option<usize>,
     pub input_partitions: usize,
     /// Whether the input may pause for ever, or a limit may need no more of it.
@@ -140,6 +140,14 @@ impl Query {
     /// How many streams work on the rows that the device could not hold at once.
     pub fn parallelism(&self) -> usize {
         self.context.session_config().target_partitions().max(1)
+    }
+
+    /// Adds `amount` to the node's metric `name`.
+    pub fn count(&self, name: &'static str, amount: usize) {
+        MetricBuilder::new(&self.metrics)
+            .with_type(MetricType::Summary)
+            .counter(name, 0)
+            .add(amount);
     }
 
     pub fn batch_rows(&self) -> usize {

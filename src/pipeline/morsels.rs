@@ -76,11 +76,11 @@ impl Morsel {
     }
 }
 
-/// A morsel, and the memory that it takes.
+/// A morsel or, last first, the parts that are left of it, and the memory that it takes.
 pub(super) struct Gathered {
-    pub morsel: Morsel,
+    pub morsels: Vec<Morsel>,
     pub device_bytes: usize,
-    pub host_memory: MemoryReservation,
+    _host_memory: MemoryReservation,
 }
 
 pub(super) struct Morsels {
@@ -140,11 +140,14 @@ impl Morsels {
                     self.unread.extend(
                         (all.rows() > most).then(|| Ok(Batch::Device(all.slice(most, usize::MAX)))),
                     );
-                    let morsel = Morsel::Device(all.slice(0, most));
+                    let (morsels, device_bytes) = (
+                        vec![Morsel::Device(all.slice(0, most))],
+                        all.rows().min(most) * demand.row_bytes,
+                    );
                     return Ok(Some(Gathered {
-                        morsel,
+                        morsels,
                         device_bytes,
-                        host_memory,
+                        _host_memory: host_memory,
                     }));
                 }
                 later => {
@@ -187,11 +190,11 @@ impl Morsels {
             }
         }
         self.rows = self.rows.max(rows.saturating_mul(GROWTH)).min(MAX_ROWS);
-        let morsel = Morsel::Host(batches);
+        let morsels = vec![Morsel::Host(batches)];
         Ok((rows > 0).then_some(Gathered {
-            morsel,
+            morsels,
             device_bytes,
-            host_memory,
+            _host_memory: host_memory,
         }))
     }
 }

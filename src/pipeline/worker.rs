@@ -14,7 +14,7 @@ use super::Query;
 use super::host_memory::StagingShare;
 use crate::device::{Account, Counter, Stream};
 
-const COUNTS: [(Counter, &str); 11] = [
+const COUNTS: [(Counter, &str); 14] = [
     (Counter::KernelLaunches, "kernel_launches"),
     (Counter::BytesToDevice, "bytes_to_device"),
     (Counter::BytesToHost, "bytes_to_host"),
@@ -25,6 +25,9 @@ const COUNTS: [(Counter, &str); 11] = [
     (Counter::Partitioned, "strategy_partitioned"),
     (Counter::PriorityQueue, "strategy_priority_queue"),
     (Counter::Sort, "strategy_sort"),
+    (Counter::DenseJoin, "strategy_dense_join"),
+    (Counter::HashedJoin, "strategy_hashed_join"),
+    (Counter::RepeatedKeys, "strategy_repeated_keys"),
     (Counter::TableGrowths, "table_growths"),
 ];
 const TIMES: [(Counter, &str); 3] = [

@@ -23,7 +23,7 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use futures::{StreamExt, TryStreamExt, future, stream};
 
 use super::CudaScanExec;
-use super::arrange::{arranged, chain, partitioned};
+use super::arrange::{arranged, partitioned};
 use crate::codegen::Expr;
 use crate::pipeline::{HostStream, Plan, blocking};
 use crate::source::MemorySource;
@@ -33,8 +33,8 @@ const LONGEST_WINDING_DOWN: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug)]
 pub(crate) struct Fallback {
     plan: Plan,
-    /// The node of `plan` whose rows the device node's input gives. Those above it have one child.
-    source: Plan,
+    /// The nodes of `plan` whose rows the device node's inputs give.
+    sources: Vec<Plan>,
     /// Whether the device node still has the input that it was planned with.
     is_current: bool,
     /// Whether it runs in the device's place, unless it never does. Nodes that must run in one place
@@ -43,10 +43,10 @@ pub(crate) struct Fallback {
 }
 
 impl Fallback {
-    pub fn new(plan: &Plan, source: &Plan, stands_in: Option<Arc<OnceLock<bool>>>) -> Self {
+    pub fn new(plan: &Plan, sources: Vec<Plan>, stands_in: Option<Arc<OnceLock<bool>>>) -> Self {
         Self {
             plan: Arc::clone(plan),
-            source: Arc::clone(source),
+            sources,
             is_current: true,
             stands_in,
         }
@@ -60,45 +60,32 @@ impl Fallback {
         }
     }
 
-    fn above_source(&self) -> impl Iterator<Item = &Plan> {
-        chain(&self.plan).take_while(|node| !Arc::ptr_eq(node, &self.source))
+    /// A plan that gives the rows of a device node that has these `inputs` and `properties`.
+    pub(super) fn plan(&self, inputs: &[Plan], properties: &PlanProperties) -> Result<Plan> {
+        match self.is_current {
+            true => Ok(Arc::clone(&self.plan)),
+            false => arranged(rebuilt(&self.plan, &self.sources, inputs)?, properties),
+        }
     }
 
-    /// A plan that gives the rows of a device node that has this `input` and these `properties`.
-    pub(super) fn plan(&self, input: &Plan, properties: &PlanProperties) -> Result<Plan> {
-        if self.is_current {
-            return Ok(Arc::clone(&self.plan));
-        }
-        let (mut plan, schema) = (Arc::clone(input), self.source.schema());
-        if plan.schema().fields().len() > schema.fields().len() {
-            let columns = schema.fields().iter().enumerate().map(|(index, field)| {
-                (
-                    Arc::new(Column::new(field.name(), index)) as Expr,
-                    field.name().clone(),
-                )
-            });
-            plan = Arc::new(ProjectionExec::try_new(columns, plan)?);
-        }
-        plan = arranged(plan, self.source.properties())?;
-        for node in Vec::from_iter(self.above_source()).into_iter().rev() {
-            plan = replace_children_if_necessary(Arc::clone(node), vec![plan])?.reset_state()?;
-        }
-        arranged(plan, properties)
-    }
-
-    /// As [`Self::plan`], but in one partition, for an `input` that has been read in part. There is
-    /// none unless all its rows can be read again.
+    /// As [`Self::plan`], but in one partition, for `inputs` that have been read in part. There is
+    /// none unless all their rows can be read again.
     pub(super) fn plan_again(
         &self,
-        input: &Plan,
+        inputs: &[Plan],
         properties: &PlanProperties,
     ) -> Result<Option<Plan>> {
-        let source = if self.is_current { &self.source } else { input };
-        if source.exists(|node| Ok(!can_run_again(node)))? {
-            return Ok(None);
+        for source in if self.is_current {
+            &self.sources
+        } else {
+            inputs
+        } {
+            if source.exists(|node| Ok(!can_run_again(node)))? {
+                return Ok(None);
+            }
         }
         // Scans still hold the bounds that the first run gave them.
-        for plan in [&self.plan, input] {
+        for plan in inputs.iter().chain([&self.plan]) {
             plan.apply(|node| {
                 for filter in node.dynamic_expressions_produced() {
                     let filter = filter as Arc<dyn Any + Send + Sync>;
@@ -109,10 +96,36 @@ impl Fallback {
                 Ok(TreeNodeRecursion::Continue)
             })?;
         }
-        let plan = reset_plan_states(self.plan(input, properties)?)?;
+        let plan = reset_plan_states(self.plan(inputs, properties)?)?;
         let in_order = properties.output_ordering().is_some();
         partitioned(plan, &Partitioning::UnknownPartitioning(1), in_order).map(Some)
     }
+}
+
+/// The stock `node` in a fresh state, with `inputs` in the place of its `sources`. It has one child, or one for each source.
+fn rebuilt(node: &Plan, sources: &[Plan], inputs: &[Plan]) -> Result<Plan> {
+    if let ([source], [input]) = (sources, inputs)
+        && Arc::ptr_eq(node, source)
+    {
+        let (mut plan, schema) = (Arc::clone(input), source.schema());
+        if plan.schema().fields().len() > schema.fields().len() {
+            let columns = schema.fields().iter().enumerate().map(|(index, field)| {
+                (
+                    Arc::new(Column::new(field.name(), index)) as Expr,
+                    field.name().clone(),
+                )
+            });
+            plan = Arc::new(ProjectionExec::try_new(columns, plan)?);
+        }
+        return arranged(plan, source.properties());
+    }
+    let children = node.children();
+    let each = sources.len() / children.len().max(1);
+    let below = children
+        .into_iter()
+        .zip(sources.chunks(each).zip(inputs.chunks(each)));
+    let children = below.map(|(child, (sources, inputs))| rebuilt(child, sources, inputs));
+    replace_children_if_necessary(Arc::clone(node), children.collect::<Result<_>>()?)?.reset_state()
 }
 
 fn can_run_again(node: &Plan) -> bool {

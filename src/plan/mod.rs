@@ -4,9 +4,11 @@
 //! |---|---|
 //! | An aggregate, with all its stages and the `HAVING` above it | `CudaAggregateExec` |
 //! | A sort with a limit, with its merge; a bounded `row_number()` or `rank()` | `CudaTopKExec` |
+//! | A hash, nested-loop or cross join | `CudaJoinExec` |
+//! | A `UNION ALL` between device nodes | `CudaUnionExec` |
 //! | The scan of a pinned table | `CudaScanExec` |
 //!
-//! The first two are a [`CudaExec`], which runs a pipeline.
+//! All but the last are a [`CudaExec`], which runs a pipeline.
 
 mod arrange;
 mod fallback;
@@ -50,6 +52,10 @@ fn device_node(plan: &Plan) -> Option<&dyn DeviceNode> {
     }
     let node = plan.downcast_ref::<CudaExec>()?;
     node.supply().map(|_| node as _)
+}
+
+pub(crate) fn offers_device_rows(plan: &Plan) -> bool {
+    device_node(plan).is_some()
 }
 
 /// Whether `plan` takes its input on the device, if that input offers it.

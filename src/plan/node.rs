@@ -16,7 +16,7 @@ use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties,
     InputDistributionRequirements, PlanProperties,
 };
-use futures::future::BoxFuture;
+use futures::future::{self, BoxFuture};
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 use parking_lot::Mutex;
 
@@ -67,38 +67,46 @@ impl CudaExec {
     fn query(&self, partition: usize, context: Arc<TaskContext>) -> Query {
         let Position {
             gpu,
-            input,
+            inputs,
             may_stop,
             ..
         } = &self.position;
+        let partitions = inputs
+            .iter()
+            .map(|input| input.output_partitioning().partition_count());
         Query {
             partition: (!self.is_whole()).then_some(partition),
-            input_partitions: input.output_partitioning().partition_count(),
-            is_eager: !self.is_whole() && (*may_stop || input.boundedness().is_unbounded()),
+            input_partitions: partitions.max().unwrap_or(1),
+            is_eager: *may_stop
+                || inputs
+                    .iter()
+                    .any(|input| input.boundedness().is_unbounded()),
             ..Query::new(gpu.clone(), context, self.metrics.clone(), self.schema())
         }
     }
 
     /// Gives [`DeviceNode::programs`], without a hold on the node.
     fn lister(&self) -> impl Fn(Device) -> Vec<String> + Send + use<> {
-        let (bound, input) = (
+        let (bound, inputs) = (
             Arc::clone(&self.pipeline.bound),
-            Arc::clone(&self.position.input),
+            self.position.inputs.clone(),
         );
         let scope = self.position.scope;
         move |device| {
-            let below = match device_input(&input, scope) {
-                Some(node) => node.programs(device),
-                None => upload_sources(&input.schema(), bound.columns()),
-            };
-            [below, bound.programs(device)].concat()
+            let below = inputs.iter().enumerate().flat_map(|(index, input)| {
+                match device_input(input, scope) {
+                    Some(node) => node.programs(device),
+                    None => upload_sources(&input.schema(), bound.columns(index)),
+                }
+            });
+            below.chain(bound.programs(device)).collect()
         }
     }
 
     fn start(&self, query: Query) -> BoxFuture<'static, Result<Opened>> {
-        let (pipeline, input, scope) = (
+        let (pipeline, inputs, scope) = (
             self.pipeline.clone(),
-            Arc::clone(&self.position.input),
+            self.position.inputs.clone(),
             self.position.scope,
         );
         let preloads = self.position.is_large && self.is_whole() && !query.feeds_device;
@@ -107,13 +115,14 @@ impl CudaExec {
             if let Some(lister) = lister {
                 query.gpu.preload(lister).await?;
             }
-            let opening =
-                device_input(&input, scope).map(|node| node.open(Arc::clone(&query.context)));
-            let input = match opening {
-                Some(opening) => opening.await?,
-                None => open_on_host(&input, &query, &pipeline),
+            let open = |(index, input)| match device_input(input, scope) {
+                Some(node) => node.open(Arc::clone(&query.context)),
+                None => future::ok(open_on_host(input, &query, &pipeline, index)).boxed(),
             };
-            pipeline.run(query, input).await
+            let openings = Vec::from_iter(inputs.iter().enumerate().map(open));
+            pipeline
+                .run(query, future::try_join_all(openings).await?)
+                .await
         }
         .boxed()
     }
@@ -135,7 +144,7 @@ impl CudaExec {
             .get_or_init(|| self.position.gpu.is_ready(self.lister()));
         let mut plan = self.stand_in.lock();
         if *stands_in.get_or_init(|| !is_ready) && plan.is_none() {
-            *plan = Some(fallback.plan(&self.position.input, &self.properties)?);
+            *plan = Some(fallback.plan(&self.position.inputs, &self.properties)?);
         }
         Ok(plan.clone())
     }
@@ -150,13 +159,10 @@ impl CudaExec {
         let (Some(fallback), Some(restart)) = (self.position.fallback.clone(), restart) else {
             return batches;
         };
-        let (input, properties) = (
-            Arc::clone(&self.position.input),
-            Arc::clone(&self.properties),
-        );
+        let (inputs, properties) = (self.position.inputs.clone(), Arc::clone(&self.properties));
         let metrics = self.metrics.clone();
         restart.guard(batches, Arc::clone(context.memory_pool()), move || {
-            Ok(fallback.plan_again(&input, &properties)?.map(|plan| {
+            Ok(fallback.plan_again(&inputs, &properties)?.map(|plan| {
                 MetricBuilder::new(&metrics)
                     .counter("strategy_stock", 0)
                     .add(1);
@@ -205,22 +211,21 @@ impl fmt::Debug for CudaExec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct(self.name())
             .field("operator", &self.pipeline.operator)
-            .field("input", &self.position.input)
+            .field("inputs", &self.position.inputs)
             .finish()
     }
 }
 
 impl DisplayAs for CudaExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
-        let (mut parts, steps) = (
-            self.pipeline.operator.describe(),
-            &self.pipeline.input.steps,
-        );
+        let (mut parts, inputs) = (self.pipeline.operator.describe(), &self.pipeline.inputs);
         if !self.is_whole() {
             parts.push(("per_partition", "true".into()));
         }
-        if !steps.is_empty() {
-            parts.push(("fused", list(steps)));
+        let steps = inputs.iter().map(|input| list(&input.steps));
+        if inputs.iter().any(|input| !input.steps.is_empty()) {
+            // There is a list for each input.
+            parts.push(("fused", Vec::from_iter(steps).join(" ")));
         }
         write_parts(self.name(), &parts, format, f)
     }
@@ -236,19 +241,22 @@ impl ExecutionPlan for CudaExec {
     }
 
     fn children(&self) -> Vec<&Plan> {
-        vec![&self.position.input]
+        self.position.inputs.iter().collect()
     }
 
     fn input_distribution_requirements(&self) -> InputDistributionRequirements {
-        InputDistributionRequirements::new(vec![self.position.requirements.distribution()])
+        InputDistributionRequirements::new(vec![
+            self.position.requirements.distribution();
+            self.position.inputs.len()
+        ])
     }
 
     fn required_input_ordering(&self) -> Vec<Option<OrderingRequirements>> {
-        vec![self.position.requirements.order.clone().map(Into::into)]
+        vec![self.position.requirements.order.clone().map(Into::into); self.position.inputs.len()]
     }
 
     fn benefits_from_input_partitioning(&self) -> Vec<bool> {
-        vec![false]
+        vec![false; self.position.inputs.len()]
     }
 
     fn apply_expressions(
@@ -258,25 +266,30 @@ impl ExecutionPlan for CudaExec {
         let own = self.pipeline.operator.expressions();
         let fused = self
             .pipeline
-            .input
-            .steps
+            .inputs
             .iter()
+            .flat_map(|input| &input.steps)
             .flat_map(Step::computations);
         apply_expression_roots(fused.chain(own.iter().map(|own| &own.0)), f)
     }
 
     fn with_new_children(self: Arc<Self>, children: Vec<Plan>) -> Result<Plan> {
-        let Ok([input]) = <[Plan; 1]>::try_from(children) else {
-            return internal_err!("{} takes one child", self.name());
-        };
-        let supply = device_input(&input, self.position.scope).and_then(DeviceNode::supply);
-        let pipeline = self
-            .pipeline
-            .over(supply.unwrap_or_else(|| Supply::on_host(&input.schema())))?;
         let mut position = self.position.clone();
-        if !Arc::ptr_eq(&input, &position.input) {
-            (position.input, position.fallback) =
-                (input, position.fallback.map(Fallback::outdated));
+        if children.len() != position.inputs.len() {
+            return internal_err!("{} takes {} children", self.name(), position.inputs.len());
+        }
+        let supply = |input: &Plan| {
+            let supply = device_input(input, position.scope).and_then(DeviceNode::supply);
+            supply.unwrap_or_else(|| Supply::on_host(&input.schema()))
+        };
+        let pipeline = self.pipeline.over(children.iter().map(supply).collect())?;
+        if !children
+            .iter()
+            .zip(&position.inputs)
+            .all(|(new, old)| Arc::ptr_eq(new, old))
+        {
+            (position.inputs, position.fallback) =
+                (children, position.fallback.map(Fallback::outdated));
         }
         Ok(Arc::new(Self::new(pipeline, position)))
     }
@@ -284,7 +297,7 @@ impl ExecutionPlan for CudaExec {
     fn reset_state(self: Arc<Self>) -> Result<Plan> {
         let (mut pipeline, mut position) = (self.pipeline.clone(), self.position.clone());
         if let Some(operator) = pipeline.operator.reset() {
-            pipeline = Pipeline::bind(operator, pipeline.input)?;
+            pipeline = Pipeline::bind(operator, pipeline.inputs)?;
         }
         position.fallback = position.fallback.map(Fallback::outdated);
         Ok(Arc::new(Self::new(pipeline, position)))

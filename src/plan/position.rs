@@ -23,7 +23,7 @@ pub(crate) enum Scope {
 pub(crate) struct Position {
     pub gpu: Gpu,
     pub scope: Scope,
-    pub input: Plan,
+    pub inputs: Vec<Plan>,
     /// Whether the input is so large that all the kernels that the node may need are compiled at once.
     pub is_large: bool,
     /// Whether a limit above may have its rows before the input ends.
@@ -66,7 +66,7 @@ impl Requirements {
 impl Position {
     /// The node's properties over its present input, which an optimizer may have spread anew.
     pub(super) fn present_properties(&self) -> Arc<PlanProperties> {
-        let given = self.input.output_partitioning();
+        let given = self.inputs[0].output_partitioning();
         if self.scope == Scope::Whole || serves(given, &self.requirements.partitioning) {
             return Arc::clone(&self.properties);
         }

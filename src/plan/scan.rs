@@ -62,6 +62,10 @@ impl CudaScanExec {
         }
     }
 
+    pub fn rows(&self) -> usize {
+        self.batch.rows()
+    }
+
     pub fn resident(&self) -> Supply {
         Supply {
             layouts: self.batch.layouts(),

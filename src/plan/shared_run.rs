@@ -50,10 +50,7 @@ impl SharedRun {
         });
         let own = move |streams: Streams| {
             let own = streams.iter().skip(partition).step_by(partitions);
-            stream::iter(Vec::from_iter(
-                own.filter_map(|stream| stream.lock().take()),
-            ))
-            .flatten()
+            stream::select_all(own.filter_map(|stream| stream.lock().take()))
         };
         let unshare = |error| Arc::try_unwrap(error).unwrap_or_else(DataFusionError::Shared);
         (

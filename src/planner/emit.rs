@@ -8,6 +8,7 @@ use datafusion::common::tree_node::TreeNode;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::limit::LocalLimitExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
@@ -18,7 +19,9 @@ use super::recognise::{Candidate, Tree, fuse, projection_of};
 use crate::codegen::sums_floats;
 use crate::operators::Aggregate;
 use crate::pipeline::{Gpu, Pipeline, Plan};
-use crate::plan::{CudaExec, Fallback, Position, Requirements, Scope, with_bottom};
+use crate::plan::{
+    CudaExec, Fallback, Position, Requirements, Scope, offers_device_rows, with_bottom,
+};
 use crate::settings::{CudaOptions, Mode};
 use crate::source::MemorySource;
 
@@ -52,6 +55,9 @@ impl Emitter<'_> {
             if !Arc::ptr_eq(node, &found.node) {
                 // The device node does the work of the merge at the top.
                 plan = with_bottom(node.children()[0], &found.node, plan)?;
+            }
+            if let Some(rows) = node.fetch().filter(|_| candidate.has_several_inputs()) {
+                plan = Arc::new(LocalLimitExec::new(plan, rows));
             }
             return restore(plan, node, needs);
         }
@@ -100,7 +106,7 @@ impl Emitter<'_> {
             having: fused.steps,
             ..aggregate.clone()
         });
-        let Ok(pipeline) = Pipeline::bind(operator, placed.pipeline.input.clone()) else {
+        let Ok(pipeline) = Pipeline::bind(operator, placed.pipeline.inputs.clone()) else {
             return Ok(None);
         };
         let work = Work {
@@ -118,43 +124,49 @@ impl Emitter<'_> {
         placed: &Placed,
         work: Work,
     ) -> Result<Plan> {
-        let (source, found) = (&candidate.source, &candidate.found);
+        let found = &candidate.found;
         let needs = if found.scope == Scope::Whole {
             Needs::default()
         } else {
             Needs::ALL
         };
-        let mut input = with_bottom(
-            &candidate.feed,
-            source,
-            self.emit(tree.at(source), needs, true)?,
-        )?;
-        if let Some(spread) = candidate
-            .spread
-            .clone()
-            .filter(|_| !work.pipeline.input.supply.is_resident)
-        {
-            input = Arc::new(RepartitionExec::try_new(input, spread)?);
+        let mut inputs = Vec::new();
+        for (feed, source) in tree.feeds() {
+            let mut input = with_bottom(&feed.plan, &feed.source, self.emit(source, needs, true)?)?;
+            let is_on_device = candidate.can_take_on_device(feed) && offers_device_rows(&input);
+            if let Some(spread) = feed.spread.clone().filter(|_| !is_on_device) {
+                input = Arc::new(RepartitionExec::try_new(input, spread)?);
+            }
+            inputs.push(input);
         }
+        let (input, sources) = (
+            &inputs[0],
+            candidate.feeds.iter().map(|feed| Arc::clone(&feed.source)),
+        );
         let position = Position {
             gpu: self.gpu.clone(),
             scope: found.scope,
             is_large: placed.origin.is_large(),
-            may_stop: placed.may_stop,
+            may_stop: tree.reading.may_stop && (found.is_sorted || candidate.has_several_inputs()),
             requirements: Requirements {
                 partitioning: input.output_partitioning().clone(),
                 has_whole_groups: candidate.needs_whole_groups(),
                 order: input.output_ordering().filter(|_| found.is_sorted).cloned(),
             },
             properties: work.properties,
-            fallback: self.fallback(work.stock, source, placed)?,
-            input,
+            fallback: self.fallback(work.stock, sources.collect(), placed)?,
+            inputs,
         };
         Ok(Arc::new(CudaExec::new(work.pipeline, position)))
     }
 
-    /// What a device node over the rows of `source` keeps of the `stock` subplan that it replaces.
-    fn fallback(&self, stock: &Plan, source: &Plan, placed: &Placed) -> Result<Option<Fallback>> {
+    /// What a device node over the rows of `sources` keeps of the `stock` subplan that it replaces.
+    fn fallback(
+        &self,
+        stock: &Plan,
+        sources: Vec<Plan>,
+        placed: &Placed,
+    ) -> Result<Option<Fallback>> {
         let has_float_sum = |node: &Plan| {
             let calls = node.downcast_ref().map(AggregateExec::aggr_expr);
             Ok(calls.into_iter().flatten().any(|call| sums_floats(call)))
@@ -162,7 +174,7 @@ impl Emitter<'_> {
         let stands_in = match self.options.mode {
             Mode::Strict => return Ok(None),
             // Over a pin, it would download it.
-            Mode::Auto if placed.origin.pin.is_none() => {
+            Mode::Auto if placed.origin.pins.is_empty() => {
                 match self.options.repeatable_sums && stock.exists(has_float_sum)? {
                     true => Some(Arc::clone(&self.float_sums_are_stock)),
                     false => Some(Arc::default()),
@@ -170,7 +182,7 @@ impl Emitter<'_> {
             }
             _ => None,
         };
-        Ok(Some(Fallback::new(stock, source, stands_in)))
+        Ok(Some(Fallback::new(stock, sources, stands_in)))
     }
 }
 

@@ -26,6 +26,7 @@ use self::emit::Emitter;
 use self::needs::Needs;
 use self::place::Placer;
 use self::recognise::Recogniser;
+use self::streaming::Reading;
 use crate::device::Budget;
 use crate::pipeline::{Gpu, Plan};
 use crate::settings::{CudaOptions, Mode};
@@ -101,16 +102,21 @@ impl PhysicalOptimizerRule for CudaRule {
             extent: self.extent,
             repeatable_sums: options.repeatable_sums,
         };
-        let mut tree = recogniser.recognise(&stock)?;
+        let mut tree = recogniser.recognise(
+            &stock,
+            Reading {
+                needs,
+                may_stop: false,
+            },
+        )?;
         let placer = Placer {
             gpu,
             mode: options.mode,
             batch_rows: config.execution.batch_size.get(),
-            root: &stock,
-            needs,
+
             report: self.report.as_deref(),
         };
-        let mut placements = placer.place(&mut tree)?;
+        let mut placements = placer.place(&mut tree, false)?;
         let emitter = Emitter {
             gpu,
             options,

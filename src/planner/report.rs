@@ -1,6 +1,6 @@
 //! What planning tells `cuda_explain`: the placements, and which pins the query reads.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use parking_lot::Mutex;
 
@@ -32,19 +32,15 @@ impl Report {
         self.refusals.lock().remove(&scan)
     }
 
-    /// Has `placement` say which pins are read. `read` is the table whose pin reaches it, and `scan` the number of
-    /// the pin's scan that was offered to it.
+    /// Has `placement` say which pins are read. `read` are the tables whose pins reach it, and `scans` the numbers
+    /// of the pins' scans that were offered to it.
     pub(super) fn note_pins(
         &self,
         placement: &mut Placement,
-        scan: Option<usize>,
-        read: Option<&str>,
+        scans: impl Iterator<Item = usize>,
+        read: &[String],
     ) {
-        if let Some(table) = read {
-            placement.reason += &format!(", and it reads the pin of {table:?}");
-            return;
-        }
-        if let Some(scan) = scan {
+        for scan in scans {
             let cause = match &placement.cpu_expressions[..] {
                 [] => format!(
                     "the {} stays on the CPU, as {}",
@@ -54,12 +50,22 @@ impl Report {
             };
             self.refusals.lock().insert(scan, cause);
         }
-        for (table, cause) in self.unread.lock().iter().rev() {
+        let read = BTreeSet::from_iter(read);
+        if !read.is_empty() {
+            let tables = Vec::from_iter(read.iter().map(|table| format!("{table:?}")));
+            placement.reason += &format!(", and it reads the pin of {}", tables.join(", "));
+        }
+        let unread = self.unread.lock();
+        for (table, cause) in unread
+            .iter()
+            .rev()
+            .filter(|(table, _)| !read.contains(table))
+        {
             if cause.ends_with(&placement.reason) {
                 placement.reason += &format!(". So the pin of {table:?} is not read");
             } else {
                 placement.reason = format!(
-                    "the pin of {table:?} is not read: {cause}. Without it, {}",
+                    "the pin of {table:?} is not read: {cause}. Otherwise, {}",
                     placement.reason
                 );
             }

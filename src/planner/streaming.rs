@@ -13,7 +13,7 @@ use crate::pipeline::Plan;
 /// How the rows of a stock node are read.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Reading {
-    pub in_order: bool,
+    pub needs: Needs,
     /// Whether a limit may have its rows before the node has given all.
     pub may_stop: bool,
 }
@@ -36,23 +36,12 @@ fn reads_all(node: &Plan) -> bool {
 }
 
 impl Reading {
-    /// How `node` is read within the stock plan `root`, which must meet `needs`.
-    pub fn of(node: &Plan, root: &Plan, needs: Needs) -> Self {
-        let (mut reading, mut unvisited) = (Self::default(), vec![(root, needs, false)]);
-        while let Some((parent, needs, may_stop)) = unvisited.pop() {
-            if std::sync::Arc::ptr_eq(parent, node) {
-                reading.in_order |= needs.order;
-                reading.may_stop |= may_stop;
-                continue;
-            }
-            let is_limit = parent.fetch().is_some()
-                || parent
-                    .downcast_ref::<AggregateExec>()
-                    .is_some_and(|distinct| distinct.limit_options().is_some());
-            let may_stop = (may_stop || is_limit) && !reads_all(parent);
-            let children = parent.children().into_iter().zip(needs.of_children(parent));
-            unvisited.extend(children.map(|(child, needs)| (child, needs, may_stop)));
-        }
-        reading
+    /// How each child of `node` is read.
+    pub fn of_children(self, node: &Plan) -> impl Iterator<Item = Self> {
+        let limit = node.downcast_ref().and_then(AggregateExec::limit_options);
+        let may_stop =
+            (self.may_stop || node.fetch().is_some() || limit.is_some()) && !reads_all(node);
+        let needs = self.needs.of_children(node).into_iter();
+        needs.map(move |needs| Self { needs, may_stop })
     }
 }

@@ -4,6 +4,7 @@
 //! to the host. From asynchronous code, call them on a blocking thread.
 
 mod group;
+mod join;
 mod operator;
 mod order;
 mod rows;
@@ -13,11 +14,13 @@ mod vec;
 
 pub use crate::device::{Counter, Device, Error, Stream};
 pub use group::{HashMap, reduce};
+pub use join::JoinTable;
 pub use operator::{Max, Min, Operator, Sum};
 pub use order::{Ascending, Comparator, Descending, PriorityQueue};
 pub use vec::{DeviceVec, Element};
 
 pub(crate) use group::{Aggregator, GroupCode, SPLIT_PARTS, split};
+pub(crate) use join::{BuildRows, JoinIndex, Matches};
 pub(crate) use order::{OrderCode, order_sources, select, sort};
 pub(crate) use rows::{RowCode, Rows};
 pub(crate) use scan::{

@@ -11,7 +11,8 @@ use super::rebuild::{for_rule_lists, rebuilt};
 use crate::planner::{CudaRule, Placement, Report};
 use crate::settings::{CudaOptions, Mode};
 
-pub(super) async fn explain(state: &SessionState, sql: &str) -> Result<Vec<Placement>> {
+/// The placements of `sql`: of `all` its operators, or of its aggregates and top-k.
+pub(super) async fn explain(state: &SessionState, sql: &str, all: bool) -> Result<Vec<Placement>> {
     let pins = pins_of(state)?;
     let plan = state.create_logical_plan(sql).await?;
     // Planning a DELETE can already delete.
@@ -38,5 +39,7 @@ pub(super) async fn explain(state: &SessionState, sql: &str) -> Result<Vec<Place
         Ok(builder)
     })?;
     state.create_physical_plan(&plan).await?;
-    Ok(report.take_placements())
+    let mut placements = report.take_placements();
+    placements.retain(|placement| all || ["aggregate", "top-k"].contains(&&*placement.operator));
+    Ok(placements)
 }

@@ -59,7 +59,11 @@ impl TableFunctionImpl for Function {
             ),
             Self::Unpin => (1..2, "cuda_unpin('table')", unpinned("", false)),
             Self::Tables => (0..1, "cuda_tables()", pinned_tables(&[])),
-            Self::Explain => (1..2, "cuda_explain('SELECT ...')", placements(&[])),
+            Self::Explain => (
+                1..3,
+                "cuda_explain('SELECT ...' [, 'all'])",
+                placements(&[]),
+            ),
             Self::Device => (0..1, "cuda_device()", card("", [0; 4])),
         };
         let text = |expr: &Expr| Some(expr.as_literal()?.try_as_str()??.to_owned());
@@ -96,7 +100,12 @@ impl Call {
             Function::Pin => pinned_tables(&[pin(&state, arguments[0], &arguments[1..]).await?]),
             Function::Unpin => unpinned(arguments[0], pins.unpin(&state, arguments[0]).await?),
             Function::Tables => pinned_tables(&pins.list(&state).await),
-            Function::Explain => placements(&explain(&state, arguments[0]).await?),
+            Function::Explain => match arguments.get(1) {
+                Some(other) if !other.eq_ignore_ascii_case("all") => {
+                    plan_err!("the second argument of cuda_explain is 'all', and not {other:?}")
+                }
+                all => placements(&explain(&state, arguments[0], all.is_some()).await?),
+            },
             Function::Device => {
                 pins.forget_dropped();
                 let gpu = pins.gpu(&state);

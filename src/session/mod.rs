@@ -91,6 +91,9 @@ pub trait CudaSessionExt: sealed::Sealed {
     /// Where each aggregate and top-k of the query `sql` would run, and why. It executes nothing.
     async fn cuda_explain(&self, sql: &str) -> Result<Vec<Placement>>;
 
+    /// The same for its joins and unions too.
+    async fn cuda_explain_all(&self, sql: &str) -> Result<Vec<Placement>>;
+
     /// Opens the GPU that `cuda.device` names. The error says what is missing.
     async fn cuda_device(&self) -> Result<Device>;
 
@@ -119,7 +122,11 @@ impl CudaSessionExt for SessionContext {
     }
 
     async fn cuda_explain(&self, sql: &str) -> Result<Vec<Placement>> {
-        explain::explain(&self.state(), sql).await
+        explain::explain(&self.state(), sql, false).await
+    }
+
+    async fn cuda_explain_all(&self, sql: &str) -> Result<Vec<Placement>> {
+        explain::explain(&self.state(), sql, true).await
     }
 
     async fn cuda_device(&self) -> Result<Device> {

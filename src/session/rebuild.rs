@@ -37,6 +37,12 @@ pub(super) fn rebuilt(
         .with_aggregate_functions(Vec::new())
         .with_window_functions(Vec::new());
     let mut new = change(builder)?.build();
+    // The builder turned this off, to keep the catalog. A session that copies the config needs it.
+    let makes_catalog = state.config().create_default_catalog_and_schema();
+    new.config_mut()
+        .options_mut()
+        .catalog
+        .create_default_catalog_and_schema = makes_catalog;
     macro_rules! restore {
         ($functions:ident, $register:ident, $deregister:ident) => {
             for (function, removed) in history(state.$functions(), |f| (f.name(), f.aliases())) {

@@ -3,6 +3,7 @@
 mod estimate;
 mod memory;
 mod prefilter;
+mod streams;
 
 use std::sync::Arc;
 
@@ -10,16 +11,17 @@ use datafusion::arrow::array::{ArrayRef, NullArray, RecordBatch, RecordBatchOpti
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::Result;
 use datafusion::execution::TaskContext;
+use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::coop::make_cooperative;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use self::prefilter::Prefilter;
 use crate::codegen::Supply;
 use crate::pipeline::{HostStream, Opened, Pipeline, Plan, Query, Rows};
 
 pub(crate) use estimate::estimated_rows;
 pub(crate) use memory::MemorySource;
-pub(crate) use prefilter::{LEAST_ROWS, ONE_IN};
+pub(crate) use prefilter::{LEAST_ROWS, ONE_IN, Prefilter};
+pub(crate) use streams::{plan_of_streams, run_steps};
 
 /// One partition of `plan`, which starts when it is first polled.
 pub(crate) fn execute(plan: &Plan, partition: usize, context: &Arc<TaskContext>) -> HostStream {
@@ -28,15 +30,23 @@ pub(crate) fn execute(plan: &Plan, partition: usize, context: &Arc<TaskContext>)
     stream::once(start).try_flatten().boxed()
 }
 
-/// The partitions of `plan` that `query` reads, less the rows and columns that `pipeline` plainly has no use for.
-pub(crate) fn open_on_host(plan: &Plan, query: &Query, pipeline: &Pipeline) -> Opened {
-    let (schema, columns) = (plan.schema(), pipeline.bound.columns());
-    let prefilter = Prefilter::new(&pipeline.input.steps, &schema, columns);
+/// The partitions of `plan` that `query` reads, less the rows and columns that `pipeline` plainly has
+/// no use for in its `input` of that number.
+pub(crate) fn open_on_host(
+    plan: &Plan,
+    query: &Query,
+    pipeline: &Pipeline,
+    input: usize,
+) -> Opened {
+    let (schema, columns) = (plan.schema(), pipeline.bound.columns(input));
+    let prefilter = Prefilter::new(&pipeline.inputs[input].steps, &schema, columns);
     let drops_columns = columns.len() < schema.fields().len() && !pipeline.bound.keeps_host_rows();
     let narrow = drops_columns.then(|| with_only(&schema, columns));
     let partitions = query
         .partition
-        .map_or(0..query.input_partitions, |one| one..one + 1);
+        .map_or(0..plan.output_partitioning().partition_count(), |one| {
+            one..one + 1
+        });
     let streams = partitions.map(|partition| {
         let (mut prefilter, narrow) = (prefilter.clone(), narrow.clone());
         let trim = move |batch: Result<RecordBatch>| {

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::array::{BooleanArray, RecordBatch};
+use datafusion::arrow::compute::filter_record_batch;
 use datafusion::arrow::datatypes::Schema;
 use datafusion::common::Result;
+use datafusion::common::cast::as_boolean_array;
 use datafusion::logical_expr::Operator::{Eq, Gt, GtEq, Lt, LtEq};
 use datafusion::physical_expr::expressions::{BinaryExpr, Column, Literal};
 use datafusion::physical_expr::{conjunction_opt, split_conjunction};
-use datafusion::physical_plan::filter::batch_filter;
 
 use crate::codegen::{Expr, Step};
 use crate::column::Kind;
@@ -21,10 +22,12 @@ const RESTING_BATCHES: usize = 63;
 /// On fewer rows, its fixed costs outweigh what it saves.
 pub(crate) const LEAST_ROWS: usize = 1024;
 
-/// The cheap terms of a fused filter. The kernel still applies the whole filter.
+type Mask = Arc<dyn Fn(&RecordBatch) -> Result<BooleanArray> + Send + Sync>;
+
+/// A cheap test that rows must pass, such as some terms of a fused filter. The kernel still applies the whole.
 #[derive(Clone)]
-pub(super) struct Prefilter {
-    predicate: Expr,
+pub(crate) struct Prefilter {
+    mask: Mask,
     resting: usize,
 }
 
@@ -52,11 +55,16 @@ impl Prefilter {
                 read.contains(&column) || (bytes <= most_bytes && read.insert(column))
             })
         });
-        Some(Self {
-            predicate: conjunction_opt(terms.map(Arc::clone))?,
-            // An input of one batch has nothing to gain.
-            resting: 1,
-        })
+        let predicate = conjunction_opt(terms.map(Arc::clone))?;
+        Some(Self::by_mask(Arc::new(move |batch| {
+            let passes = predicate.evaluate(batch)?.into_array(batch.num_rows())?;
+            Ok(as_boolean_array(&passes)?.clone())
+        })))
+    }
+
+    pub fn by_mask(mask: Mask) -> Self {
+        // An input of one batch has nothing to gain.
+        Self { mask, resting: 1 }
     }
 
     pub fn apply(&mut self, batch: RecordBatch) -> Result<RecordBatch> {
@@ -64,10 +72,11 @@ impl Prefilter {
             self.resting = self.resting.saturating_sub(1);
             return Ok(batch);
         }
-        let passed = batch_filter(&batch, &self.predicate)?;
-        if passed.num_rows() > batch.num_rows() / ONE_IN {
+        let passes = (self.mask)(&batch)?;
+        if passes.true_count() > batch.num_rows() / ONE_IN {
             self.resting = RESTING_BATCHES;
+            return Ok(batch);
         }
-        Ok(passed)
+        Ok(filter_record_batch(&batch, &passes)?)
     }
 }

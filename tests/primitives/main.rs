@@ -1,6 +1,7 @@
 //! The primitives against host references, on the GPU or on the emulator.
 
 mod group;
+mod join;
 mod order;
 mod scan;
 

@@ -22,7 +22,7 @@ use super::{conclude, cores, in_parallel};
 use crate::harness::{Result, Route, Session, compare, ensure, trial};
 
 const SEEDS_A_SHAPE: u64 = 5;
-const QUICK_SHAPES: u64 = 30;
+const QUICK_SHAPES: u64 = 42;
 const SHAPES_A_REPORT: usize = 50;
 /// A run of this many queries must have met every strategy.
 const THOROUGH: u64 = 5000;
@@ -35,9 +35,12 @@ const SEEDS_A_PLAIN_SUM: u64 = 23;
 const SEEDS_AN_ALWAYS: u64 = 7;
 const SEEDS_A_CHANGE: u64 = 19;
 const SEEDS_A_SECOND_PASS: u64 = 11;
+/// One shape in so many is a join. Its first two tables make at most so many pairs, unless their keys are unique.
+const SHAPES_A_JOIN: u64 = 3;
+const MOST_PAIRS: usize = 100_000;
 /// A limit on device memory leaves this much for each row, which is too little for many groups.
 const ROOM_BYTES_A_ROW: usize = 100;
-const STRATEGIES: [&str; 10] = [
+const STRATEGIES: [&str; 14] = [
     "strategy_reduce",
     "strategy_global_table",
     "strategy_shared_table",
@@ -48,6 +51,10 @@ const STRATEGIES: [&str; 10] = [
     "strategy_sort",
     "strategy_host_sort",
     "spilled_to_host_bytes",
+    "strategy_dense_join",
+    "strategy_hashed_join",
+    "strategy_repeated_keys",
+    "strategy_host_join",
 ];
 const BOTH_FAIL: &str = "the same kind of error as stock";
 
@@ -62,6 +69,18 @@ pub struct Options {
     /// The queries that run at once.
     #[arg(long, default_value_t = cores())]
     jobs: NonZero<usize>,
+    #[command(flatten)]
+    focus: Focus,
+}
+
+#[derive(Args, Clone, Copy, Default)]
+struct Focus {
+    /// Makes only joins.
+    #[arg(long)]
+    joins: bool,
+    /// Gives every query a tight limit on device memory.
+    #[arg(long)]
+    tight: bool,
 }
 
 /// How many queries showed each trait.
@@ -81,7 +100,7 @@ impl Options {
         let (shapes, tally): (Vec<_>, _) = (shapes.collect(), Tally::default());
         let done = AtomicUsize::new(0);
         let failures = in_parallel(self.jobs, &shapes, async |seeds| {
-            let outcome = check(seeds.clone(), &tally).await;
+            let outcome = check(seeds.clone(), self.focus, &tally).await;
             let done = done.fetch_add(1, Ordering::Relaxed) + 1;
             if done.is_multiple_of(SHAPES_A_REPORT) {
                 eprintln!("{done} of {} shapes run", shapes.len());
@@ -99,7 +118,7 @@ impl Options {
         if queries >= THOROUGH {
             let unmet: Vec<_> = STRATEGIES
                 .iter()
-                .filter(|s| !tally.contains_key(*s))
+                .filter(|s| !tally.contains_key(*s) && (!self.focus.joins || s.contains("join")))
                 .collect();
             ensure!(unmet.is_empty(), "no query counted {unmet:?}");
             let errors = tally.get(BOTH_FAIL).unwrap_or(&0);
@@ -116,7 +135,7 @@ pub fn quick_trials() -> Vec<Trial> {
     let test = |shape| {
         let name = format!("generator::shape_{shape:02}");
         trial(name, async move || {
-            check(seeds(shape), &Tally::default()).await
+            check(seeds(shape), Focus::default(), &Tally::default()).await
         })
     };
     (0..QUICK_SHAPES).map(test).collect()
@@ -127,26 +146,38 @@ fn seeds(shape: u64) -> Range<u64> {
 }
 
 /// Stops at the first seed that fails.
-async fn check(seeds: Range<u64>, tally: &Tally) -> Result {
+async fn check(seeds: Range<u64>, focus: Focus, tally: &Tally) -> Result {
     for seed in seeds {
         let mut shape = StdRng::seed_from_u64(seed / SEEDS_A_SHAPE);
         let mut values = StdRng::seed_from_u64(!seed);
         let columns = data::columns(&mut shape);
-        let is_huge = seed >= FIRST_HUGE && seed.is_multiple_of(SEEDS_A_HUGE);
-        let query = query::Query::new(&columns, is_huge, &mut shape, &mut values);
-        let (table, rows, description) = data::table(&columns, &query, is_huge, &mut values)?;
+        let is_join = focus.joins || seed / SEEDS_A_SHAPE % SHAPES_A_JOIN == 2;
+        let is_huge = !is_join && seed >= FIRST_HUGE && seed.is_multiple_of(SEEDS_A_HUGE);
+        let rule = if is_join {
+            "join"
+        } else if is_huge {
+            "huge"
+        } else {
+            "query"
+        };
+        let query = query::Query::new(&columns, rule, &mut shape, &mut values);
+        let (table, rows, mut description) = data::table(&columns, &query, is_huge, &mut values)?;
 
         let mode = if seed % SEEDS_AN_ALWAYS == 1 {
             "always"
         } else {
             "strict"
         };
-        let session = Session::new(mode)?;
+        let session = Session::new("off")?;
         session.register("t", table)?;
+        if is_join {
+            description += &add_samples(&session, &query.sql, rows, &mut values).await?;
+        }
         let (partitions, batch_size) = (
             pick(&mut values, &[1, 2, 4, 16]),
             pick(&mut values, &[100, 8192]),
         );
+        session.set("cuda.mode", mode)?;
         session.set_partitions(partitions)?;
         session.set("datafusion.execution.batch_size", batch_size)?;
         session.set(
@@ -159,7 +190,7 @@ async fn check(seeds: Range<u64>, tally: &Tally) -> Result {
             session.run("DELETE FROM t WHERE id % 3 = 1").await?;
         }
         let mut limit = "none".to_owned();
-        if values.random_ratio(1, 3) && !is_huge {
+        if (values.random_ratio(1, 3) || focus.tight) && !is_huge {
             let room = if route == Route::Pinned { 1100 } else { 300 };
             // In the least room, a large table would take tens of thousands of turns.
             let room = (rows * ROOM_BYTES_A_ROW / 1024).max(room);
@@ -187,6 +218,35 @@ async fn check(seeds: Range<u64>, tally: &Tally) -> Result {
         }
     }
     Ok(())
+}
+
+/// Makes the other tables of a join from the `rows` of `t`, and describes them.
+async fn add_samples(
+    session: &Session,
+    sql: &str,
+    rows: usize,
+    random: &mut StdRng,
+) -> Result<String> {
+    let is_unique = sql.starts_with("SELECT a.id, b.id, b.k2");
+    let most = if is_unique {
+        rows
+    } else {
+        MOST_PAIRS / rows.max(1)
+    };
+    let mut description = String::new();
+    for (name, most) in [("u", most), ("w", 4), ("z", 3)] {
+        let (every, rows) = (
+            pick(random, &[1, 2, 7]),
+            pick(random, &[0, 1, most / 3, most, most, most]),
+        );
+        let sample = format!("SELECT * FROM t WHERE id % {every} = 0 ORDER BY id LIMIT {rows}");
+
+        session
+            .run(&format!("CREATE TABLE {name} AS {sample}"))
+            .await?;
+        description += &format!("; {name} is {sample}");
+    }
+    Ok(description)
 }
 
 /// Compares one query with stock DataFusion, and returns its traits.
@@ -241,6 +301,12 @@ async fn compare(
         .collect();
     traits.extend((run.metric("strategy_stock") > 0).then_some("started again on the CPU"));
     traits.extend(run.used_device().then_some("used the device"));
+    traits.extend(
+        run.node_names()
+            .iter()
+            .any(|name| name.ends_with("JoinExec") && !name.starts_with("Cuda"))
+            .then_some("left a join on the CPU"),
+    );
     traits.extend(run.reads_pin().then_some("read a pin"));
     Ok(traits)
 }

@@ -11,7 +11,7 @@ use super::pick;
 const DEEPEST: usize = 5;
 
 /// The choices for `{rule}`. `{rule*}` is one to three, with commas. `{#}`, `{limit}`, `{text}` and
-/// `{pattern}` are literals, and `{as}` is a new alias.
+/// `{pattern}` are literals, `{as}` is a new alias, and `{same}` repeats the last `{shared}`.
 fn choices(rule: &str) -> &'static [&'static str] {
     match rule {
         "query" => &[
@@ -34,6 +34,49 @@ fn choices(rule: &str) -> &'static [&'static str] {
             "{ordered}",
             "{ordered}",
             "{doubtful}",
+        ],
+        // Two to four of the tables `t`, `u`, `w` and `z`, which have the same columns.
+        "join" => &[
+            "SELECT a.id, b.id, a.k2, b.words FROM {a} {outer} JOIN {b} ON {on}",
+            "SELECT a.id, b.id, b.k2 FROM {a} {outer} JOIN {b} ON a.id = b.id{residual}",
+            "SELECT a.id, a.k2 FROM {a} LEFT {single} JOIN {b} ON {on}",
+            "SELECT b.id, b.words FROM {a} RIGHT {single} JOIN {b} ON {on}",
+            "SELECT id FROM {a} WHERE flag OR {negation}EXISTS (SELECT 1 FROM u b WHERE a.{shared} = b.{same}{residual})",
+            "SELECT id FROM {b} WHERE flag OR {negation}EXISTS (SELECT 1 FROM t a WHERE a.{shared} = b.{same})",
+            "SELECT id FROM {a} WHERE {shared} {negation}IN (SELECT {same} FROM u{where})",
+            "SELECT k1, flag FROM t{where} {set} SELECT k1, flag FROM u",
+            "SELECT k2, count(*), sum(small) FROM (SELECT a.k2, b.small FROM {a} {outer} JOIN {b} ON {on} \
+             UNION ALL SELECT k2, small FROM u{where}) GROUP BY 1",
+            "SELECT a.k2, count(*), sum(b.small), max(c.words), count(c.id) FROM {a} {outer} JOIN {b} ON {on} \
+             {outer} JOIN {c} ON b.{shared} = c.{same} GROUP BY 1",
+            "SELECT count(*), sum(a.small), min(d.moment), count(c.k2) FROM {a} {outer} JOIN {b} ON {on} \
+             {outer} JOIN {c} ON a.{shared} = c.{same} {outer} JOIN z d ON c.{shared} = d.{same}",
+            "SELECT a.id, g.n, g.top FROM {a} {outer} JOIN (SELECT k1, count(*) AS n, max({string}) AS top \
+             FROM u{where} GROUP BY 1) g ON a.k1 = g.k1",
+            "SELECT a.id, b.id, b.words FROM {a} JOIN {b} ON {on} ORDER BY a.k2{direction}, a.id, b.id LIMIT {limit}",
+            "SELECT count(*), sum(a.small), max(c.words) FROM {a} {outer} JOIN {c} ON a.small {comparison} c.small + 1",
+        ],
+        "a" => &["t a", "(SELECT * FROM t{where}) a"],
+        "b" => &["u b", "(SELECT * FROM u{where}) b"],
+        "c" => &["w c", "(SELECT * FROM w{where}) c"],
+        "outer" => &["INNER", "INNER", "LEFT", "RIGHT", "FULL"],
+        "single" => &["SEMI", "ANTI"],
+        "negation" => &["", "NOT "],
+        "set" => &["INTERSECT", "EXCEPT"],
+        "shared" => &[
+            "k0", "k1", "k1", "whole", "words", "money", "moment", "eighths", "wild", "id",
+        ],
+        "on" => &[
+            "a.{shared} = b.{same}{residual}",
+            "a.{shared} = b.{same} AND a.{shared} = b.{same}{residual}",
+            "(a.{shared} IS NOT DISTINCT FROM b.{same}){residual}",
+            "a.small % {#} = b.whole % 7 AND (a.k1 IS NOT DISTINCT FROM b.k1)",
+        ],
+        "residual" => &[
+            "",
+            "",
+            " AND a.small {comparison} b.small",
+            " AND (a.flag OR a.words < b.words)",
         ],
         // The order of sorted input, which no sort restores, has to reach the top.
         "ordered" => &[
@@ -225,14 +268,15 @@ impl Query {
         self.sql
             .replace("1000 / small >", "1000 / nullif(small, 0) >")
     }
-    /// `shape` picks the rules, and `values` the literals.
-    pub fn new(columns: &[Field], is_huge: bool, shape: &mut StdRng, values: &mut StdRng) -> Self {
+    /// An expansion of `rule`. `shape` picks the rules, and `values` the literals.
+    pub fn new(columns: &[Field], rule: &str, shape: &mut StdRng, values: &mut StdRng) -> Self {
         let mut writer = Writer {
             shape,
             values,
             aliases: 0,
+            shared: String::new(),
         };
-        let sql = writer.expand(if is_huge { "{huge}" } else { "{query}" }, 0);
+        let sql = writer.rule(rule, 0);
         // Sorting sets the two zeros apart, and grouping does not.
         let sortable = !columns[0].data_type().is_floating();
         let groups_by_k0 = sql.starts_with("SELECT k0") && sql.contains("GROUP BY");
@@ -251,6 +295,7 @@ struct Writer<'a> {
     shape: &'a mut StdRng,
     values: &'a mut StdRng,
     aliases: usize,
+    shared: String,
 }
 
 impl Writer<'_> {
@@ -287,6 +332,11 @@ impl Writer<'_> {
                 self.aliases += 1;
                 format!(" AS a{}", self.aliases)
             }
+            "shared" => {
+                self.shared = pick(self.shape, choices(rule)).into();
+                self.shared.clone()
+            }
+            "same" => self.shared.clone(),
             _ if depth >= DEEPEST => self.expand(choices(rule)[0], depth + 1),
             _ => {
                 let choice = pick(self.shape, choices(rule));

@@ -55,9 +55,20 @@ pub(super) struct Builder {
 impl Builder {
     /// A program whose rows are those of `input` that pass its steps.
     pub fn new(input: &Input) -> Lowered<Self> {
-        let mut builder = Self::over_columns(input);
-        builder.steps(&input.steps)?;
+        let (mut builder, fails) = Self::before_failing(input)?;
+        fails.iter().for_each(|fails| builder.fail_if(fails));
         Ok(builder)
+    }
+
+    /// The same, with a flag for the rows that are yet to fail in those steps. Only a row that passes all the filters can.
+    pub fn before_failing(input: &Input) -> Lowered<(Self, Option<String>)> {
+        let (mut builder, mut faults) = (Self::over_columns(input), Vec::new());
+        input
+            .steps
+            .iter()
+            .try_for_each(|step| builder.step(step, &mut faults))?;
+        let fails = builder.any(faults);
+        Ok((builder, fails))
     }
 
     /// A program with a row for each of its entries, of `words` words. The last word of an entry
@@ -65,11 +76,11 @@ impl Builder {
     pub fn gathering(input: &Input, words: usize) -> Lowered<Self> {
         let mut builder = Self::over_columns(input);
         builder.input_row = builder.entry_word_code(words, words - 1);
-        let projections = input
+        let mut projections = input
             .steps
             .iter()
             .filter(|step| matches!(step, Step::Project(..)));
-        builder.steps(projections)?;
+        projections.try_for_each(|step| builder.step(step, &mut Vec::new()))?;
         Ok(builder)
     }
 
@@ -111,18 +122,6 @@ impl Builder {
             drops_rows: false,
             trace: Trace::new(&input.schema),
         }
-    }
-
-    /// Only a row that passes all the filters can fail.
-    fn steps<'a>(&mut self, steps: impl IntoIterator<Item = &'a Step>) -> Lowered<()> {
-        let mut faults = Vec::new();
-        steps
-            .into_iter()
-            .try_for_each(|step| self.step(step, &mut faults))?;
-        if let Some(fails) = self.any(faults) {
-            self.fail_if(&fails);
-        }
-        Ok(())
     }
 
     fn step(&mut self, step: &Step, faults: &mut Vec<String>) -> Lowered<()> {

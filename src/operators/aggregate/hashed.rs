@@ -99,7 +99,7 @@ async fn at_once(
     query: &Query,
     all: DeviceBatch,
 ) -> Result<Option<Rows>> {
-    let (worker, bytes) = (query.worker(0).await?, operator.reservation());
+    let (worker, bytes) = (query.worker(0).await?, operator.reservation(all.rows()));
     let (operator, query) = (Arc::clone(operator), query.clone());
     let work = move |stream: &Stream| {
         let mut accumulation = Accumulation::new(&operator.code);

@@ -106,7 +106,8 @@ impl DeviceOperator for Aggregate {
             .then_some("it has no keys")
     }
 
-    fn bind(&self, input: &Input) -> Lowered<Arc<dyn BoundOperator>> {
+    fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
+        let input = &inputs[0];
         let code = Arc::new(Aggregation::new(&self.aggregation, input)?);
         if self.is_sorted && (!code.collectors.is_empty() || code.grouping_ids.len() > 1) {
             return Err(Unsupported(
@@ -146,7 +147,7 @@ impl BoundOperator for BoundAggregate {
                 .map_or(0., Materialize::compile_seconds)
     }
 
-    fn columns(&self) -> &[usize] {
+    fn columns(&self, _: usize) -> &[usize] {
         &self.columns
     }
 
@@ -165,7 +166,12 @@ impl BoundOperator for BoundAggregate {
         })
     }
 
-    fn run(self: Arc<Self>, query: Query, input: Rows) -> BoxFuture<'static, Result<Rows>> {
+    fn run(
+        self: Arc<Self>,
+        query: Query,
+        mut inputs: Vec<Rows>,
+    ) -> BoxFuture<'static, Result<Rows>> {
+        let input = inputs.remove(0);
         match self.is_sorted {
             true => sorted::aggregate(self, query, input).boxed(),
             false => hashed::aggregate(self, query, input).boxed(),
@@ -203,7 +209,7 @@ impl BoundAggregate {
     }
 
     /// The device memory with which input on the device is aggregated fastest.
-    fn reservation(&self) -> usize {
+    fn reservation(&self, rows: usize) -> usize {
         let table = &self.code.table;
         let has_few_keys = table.group.key_words == 0
             || table
@@ -219,8 +225,7 @@ impl BoundAggregate {
         let row_bytes: usize = tables
             .map(|table| 8 * table.entry_words() * MEMORY_FOR_SPEED)
             .sum();
-        self.most_rows
-            .unwrap_or(0)
+        (rows * self.code.grouping_ids.len())
             .saturating_mul(row_bytes)
             .saturating_add(8 * SLACK)
     }

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
 use datafusion::common::Result;
 
 use super::BoundAggregate;
@@ -10,14 +9,14 @@ use super::table::{Heaps, concatenate};
 use crate::codegen::{Aggregation, Bindings, Entries, Program};
 use crate::column::DeviceBatch;
 use crate::device::Stream;
-use crate::pipeline::{Demand, Driver, Morsel, Query, Rows, Sink};
+use crate::pipeline::{Batch, Demand, Driver, Morsel, Query, Rows, Sink};
 use crate::primitives::{RowCode, reduce_by_key};
 
 struct Sorted {
     operator: Arc<BoundAggregate>,
     query: Query,
     runs: Runs,
-    ready: Vec<RecordBatch>,
+    ready: Vec<Batch>,
 }
 
 /// The groups of the query's one partition.
@@ -34,11 +33,11 @@ pub(super) async fn aggregate(
         ready: Vec::new(),
     };
     let driver = Driver::new(&query, 0, input.into_stream(), sink).await?;
-    Ok(Rows::on_host([driver.into_output()]))
+    Ok(Rows::Streams(vec![driver.into_output()]))
 }
 
 impl Sink for Sorted {
-    type Prepared = (Vec<RecordBatch>, Runs);
+    type Prepared = (Vec<Batch>, Runs);
     const FLUSHES: bool = true;
 
     fn demand(&self, _: usize) -> Demand {
@@ -72,8 +71,8 @@ impl Sink for Sorted {
         Ok(())
     }
 
-    fn take_output(&mut self) -> Vec<RecordBatch> {
-        std::mem::take(&mut self.ready)
+    fn output(&mut self) -> Option<&mut Vec<Batch>> {
+        Some(&mut self.ready)
     }
 }
 

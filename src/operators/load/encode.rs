@@ -73,7 +73,7 @@ pub(super) fn store(
         .iter()
         .filter_map(|piece| piece.range)
         .reduce(Range::union);
-    let plain = concatenate(stream, field, pieces, rows)?;
+    let plain = concatenate(stream, field, pieces)?;
     let narrowed = match range {
         Some(range) if range.bits() <= 64 => {
             encode(stream, &plain, rows, Encoding::Narrow(range), Vec::new()).map(Some)
@@ -84,36 +84,19 @@ pub(super) fn store(
     Ok(if_room(narrowed)?.flatten().unwrap_or(plain))
 }
 
-fn concatenate(
-    stream: &Stream,
-    field: &Field,
-    pieces: Vec<Piece>,
-    rows: usize,
-) -> Result<PinnedColumn> {
+fn concatenate(stream: &Stream, field: &Field, pieces: Vec<Piece>) -> Result<PinnedColumn> {
     let layout =
         Layout::plain(field).ok_or_else(|| internal_datafusion_err!("{field} cannot be pinned"))?;
-    let nullable = pieces
-        .iter()
-        .any(|piece| piece.pinned.column.validity.is_some());
-    let mut column = DeviceColumn::allocate(stream, &Layout { nullable, ..layout }, rows)?;
-    let (width, mut first, mut heaps) = (column.layout.kind.bytes(), 0, Vec::new());
-    for Piece { pinned, rows, .. } in pieces {
-        stream.copy(
-            (&pinned.column.values, 0),
-            (&mut column.values, first * width),
-            rows * width,
-        )?;
-        match (&mut column.validity, &pinned.column.validity) {
-            (Some(all), Some(validity)) => stream.copy((validity, 0), (all, first), rows)?,
-            (Some(all), None) => stream.fill(all, first, rows, 1)?,
-            (None, _) => {}
-        }
-        heaps.extend(pinned.heaps);
-        first += rows;
-    }
+    let ranges = Vec::from_iter(
+        pieces
+            .iter()
+            .map(|piece| (&*piece.pinned.column, 0..piece.rows)),
+    );
+    let column = DeviceColumn::concatenate(stream, &layout, &ranges)?;
+    let heaps = pieces.into_iter().flat_map(|piece| piece.pinned.heaps);
     Ok(PinnedColumn {
-        column: Arc::new(column),
-        heaps,
+        column,
+        heaps: heaps.collect(),
     })
 }
 

@@ -1,6 +1,5 @@
 //! Finishes a top-k with DataFusion's own sort, when the device cannot hold the rows that it keeps.
 
-use std::fmt;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, BooleanArray, RecordBatch, UInt64Array};
@@ -8,40 +7,19 @@ use datafusion::arrow::compute::filter_record_batch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::arrow::row::{OwnedRow, RowConverter, Rows, SortField};
 use datafusion::common::{Result, internal_datafusion_err};
-use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+
 use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
 use datafusion::physical_plan::ExecutionPlan;
-use datafusion::physical_plan::metrics::{MetricBuilder, MetricType};
+
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
-use futures::{StreamExt, stream};
-use parking_lot::Mutex;
+
+use futures::StreamExt;
 
 use super::BoundTopK;
 use crate::codegen::{RankingSpec, Window, resolve};
 use crate::pipeline::{HostStream, Query};
-
-/// A stream, as a partition that is executed once.
-struct Once(SchemaRef, Mutex<Option<HostStream>>);
-
-impl fmt::Debug for Once {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Once")
-    }
-}
-
-impl PartitionStream for Once {
-    fn schema(&self) -> &SchemaRef {
-        &self.0
-    }
-
-    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
-        let batches = stream::iter(self.1.lock().take()).flatten();
-        Box::pin(RecordBatchStreamAdapter::new(Arc::clone(&self.0), batches))
-    }
-}
+use crate::source::{plan_of_streams, run_steps};
 
 impl BoundTopK {
     /// The node's rows, from `inputs` that hold all the input rows that may be among them.
@@ -50,28 +28,14 @@ impl BoundTopK {
         query: &Query,
         inputs: Vec<HostStream>,
     ) -> Result<HostStream> {
-        let metric = MetricBuilder::new(&query.metrics).with_type(MetricType::Summary);
-        metric.counter("strategy_host_sort", 0).add(1);
+        query.count("strategy_host_sort", 1);
         let (RankingSpec { order, k, window }, schema) =
             (&self.spec.ranking, self.input.output_schema());
         let (k, window) = (*k, *window);
-        let partitions = inputs.into_iter().map(|input| {
-            let steps = self.input.steps.clone();
-            let rows = input.map(move |rows| {
-                steps
-                    .iter()
-                    .try_fold(rows?, |rows, step| step.run_on_host(&rows))
-            });
-            Arc::new(Once(Arc::clone(&schema), Mutex::new(Some(rows.boxed())))) as _
-        });
-        let rows = StreamingTableExec::try_new(
-            Arc::clone(&schema),
-            partitions.collect(),
-            None,
-            [],
-            false,
-            None,
-        )?;
+        let inputs = inputs
+            .into_iter()
+            .map(|input| run_steps(input, &self.input.steps));
+        let rows = plan_of_streams(&schema, inputs.collect())?;
         let keys = order.iter().map(|key| {
             PhysicalSortExpr::new(resolve(&self.input.hoisted, &key.expr, None), key.options)
         });
@@ -79,7 +43,7 @@ impl BoundTopK {
         let order = LexOrdering::new(keys.clone())
             .ok_or_else(|| internal_datafusion_err!("a top-k has no order"))?;
         let fetch = window.is_none().then_some(k);
-        let sort = SortExec::new(order.clone(), Arc::new(rows)).with_preserve_partitioning(true);
+        let sort = SortExec::new(order.clone(), rows).with_preserve_partitioning(true);
         let merge = SortPreservingMergeExec::new(order, Arc::new(sort.with_fetch(fetch)));
         let sorted = merge
             .with_fetch(fetch)

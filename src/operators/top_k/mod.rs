@@ -126,7 +126,8 @@ impl DeviceOperator for TopK {
         })
     }
 
-    fn bind(&self, input: &Input) -> Lowered<Arc<dyn BoundOperator>> {
+    fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
+        let input = &inputs[0];
         Ok(BoundTopK::new(self, input.clone())?)
     }
 }
@@ -137,7 +138,7 @@ impl BoundOperator for BoundTopK {
         2. * self.code.keys.compile_seconds + self.code.gather.compile_seconds()
     }
 
-    fn columns(&self) -> &[usize] {
+    fn columns(&self, _: usize) -> &[usize] {
         &self.columns
     }
 
@@ -159,7 +160,12 @@ impl BoundOperator for BoundTopK {
         programs
     }
 
-    fn run(self: Arc<Self>, query: Query, input: Rows) -> BoxFuture<'static, Result<Rows>> {
+    fn run(
+        self: Arc<Self>,
+        query: Query,
+        mut inputs: Vec<Rows>,
+    ) -> BoxFuture<'static, Result<Rows>> {
+        let input = inputs.remove(0);
         async move {
             let reads_all = query.partition.is_none() || query.input_partitions == 1;
             let filter = self.spec.filter.clone().filter(|_| reads_all);

@@ -6,7 +6,10 @@ use datafusion::logical_expr::{LogicalPlan, TableScan};
 
 fn is_operator(node: &LogicalPlan) -> bool {
     match node {
-        LogicalPlan::Aggregate(_) | LogicalPlan::Window(_) => true,
+        LogicalPlan::Aggregate(_)
+        | LogicalPlan::Window(_)
+        | LogicalPlan::Join(_)
+        | LogicalPlan::Union(_) => true,
         LogicalPlan::Sort(sort) => sort.fetch.is_some(),
         _ => false,
     }
@@ -20,7 +23,7 @@ fn is_step(node: &LogicalPlan) -> bool {
 }
 
 /// `plan`, with what `replace` gives for each scan that only filters and projections keep from an
-/// aggregate, a window or a top-k.
+/// aggregate, a window, a join, a union or a top-k.
 pub(super) fn replace_scans(
     plan: &LogicalPlan,
     mut replace: impl FnMut(&TableScan) -> Result<Option<LogicalPlan>>,

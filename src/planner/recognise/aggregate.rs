@@ -129,7 +129,7 @@ impl Recogniser {
             operator: spec(last, last, streams(last)),
             node: Arc::clone(node),
             stock: Arc::clone(node),
-            input: Arc::clone(last.input()),
+            inputs: vec![Arc::clone(last.input())],
             scope: Scope::Partition,
             properties: Arc::clone(node.properties()),
             is_sorted: streams(last),
@@ -160,7 +160,7 @@ impl Recogniser {
                 if let Some(input) = keys_together(first, last)? {
                     return Ok(Some(Found {
                         operator: spec(first, last, true),
-                        input,
+                        inputs: vec![input],
                         ..found
                     }));
                 }
@@ -172,11 +172,11 @@ impl Recogniser {
                 .any(|call| !call.order_bys().is_empty());
             found = Found {
                 operator: spec(first, last, false),
-                input: Arc::clone(if is_sorted_for_calls {
+                inputs: vec![Arc::clone(if is_sorted_for_calls {
                     without_arranging(first.input())
                 } else {
                     first.input()
-                }),
+                })],
                 scope: Scope::Whole,
                 properties: whole_properties(node, &[]),
                 is_sorted: false,

@@ -41,6 +41,14 @@ pub(in crate::planner) fn only_passes_rows(plan: &Plan) -> bool {
     plan.is::<FilterExec>() || plan.is::<ProjectionExec>() || below_exchange(plan).is_some()
 }
 
+/// The first node from `plan` down that does more than pass rows on.
+pub(super) fn below_steps(mut plan: &Plan) -> &Plan {
+    while only_passes_rows(plan) {
+        plan = plan.children()[0];
+    }
+    plan
+}
+
 /// `plan` without the exchanges and full sorts at its top, for a parent that needs neither.
 pub(super) fn without_arranging(mut plan: &Plan) -> &Plan {
     let mut below = plan;

@@ -41,7 +41,7 @@ fn first_rows(node: &Plan, sort: &SortExec, k: usize, stock: Plan) -> Result<Fou
         }),
         node: Arc::clone(node),
         stock,
-        input: Arc::clone(input),
+        inputs: vec![Arc::clone(input)],
         scope: Scope::Whole,
         is_sorted: false,
         stops_early: has_sorted_prefix

@@ -147,7 +147,7 @@ impl Recogniser {
             }),
             node: Arc::clone(node),
             stock: Arc::new(FilterExec::try_new(within_k, Arc::clone(node))?),
-            input: Arc::clone(without_arranging(window.input())),
+            inputs: vec![Arc::clone(without_arranging(window.input()))],
             scope: Scope::Whole,
             is_sorted: false,
             stops_early: None,
@@ -156,7 +156,7 @@ impl Recogniser {
             let properties = PlanProperties::clone(&found.properties);
             let partitioning = node.output_partitioning().clone();
             found.properties = Arc::new(properties.with_partitioning(partitioning));
-            found.input = Arc::clone(without_sorts(window.input()));
+            found.inputs[0] = Arc::clone(without_sorts(window.input()));
             found.scope = Scope::Partition;
         }
         Ok(Some(found))

@@ -24,4 +24,5 @@ pub use reduce::reduce;
 
 pub(crate) use aggregator::Aggregator;
 pub(crate) use code::GroupCode;
+pub(super) use reduce::reduce_program;
 pub(crate) use split::{SPLIT_PARTS, split};

@@ -30,19 +30,23 @@ pub fn reduce<T: Element, O: Operator<T>>(
     values: &DeviceVec<T>,
     _operator: O,
 ) -> Result<DeviceVec<T>> {
-    let group = reduction_group::<T, O>();
     let code = RowCode {
         source: "typedef ValueRows<Group, Value> Rows;".into(),
         row_bytes: size_of::<T>(),
     };
+    reduce_program::<T, O>(stream, &code, &values.rows(stream)?)
+}
+
+/// As [`reduce`], for a row program that gives entries of the `Group` of `T` under `O`.
+pub(in crate::primitives) fn reduce_program<T: Element, O: Operator<T>>(
+    stream: &Stream,
+    code: &RowCode,
+    rows: &Rows,
+) -> Result<DeviceVec<T>> {
+    let group = reduction_group::<T, O>();
     let mut total = Table::of_identity(stream, &group)?;
-    if !values.is_empty() {
-        reduce_rows(
-            stream,
-            &group,
-            (&code, &values.rows(stream)?),
-            &mut total.entries,
-        )?;
+    if rows.count() > 0 {
+        reduce_rows(stream, &group, (code, rows), &mut total.entries)?;
     }
     Ok(retrieve::<u8, T>(stream, &group, &total)?.1)
 }

@@ -6,7 +6,7 @@ mod prefix;
 mod store;
 
 pub(crate) use by_key::reduce_by_key;
-pub(crate) use prefix::exclusive_sum;
+pub(crate) use prefix::{exclusive_sum, exclusive_sum_source};
 pub(crate) use store::{compact, compact_source, for_each, for_each_source};
 
 pub(super) use arrays::{definitions, unzip};

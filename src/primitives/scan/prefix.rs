@@ -21,6 +21,26 @@ pub(super) struct Scan<'a> {
 }
 
 impl Scan<'_> {
+    fn items(&self) -> usize {
+        odd_share(SCAN_TILE_BYTES, SCAN_THREADS, self.value_bytes, SCAN_ITEMS)
+    }
+
+    fn program(&self) -> String {
+        let (
+            Self {
+                source,
+                value,
+                operator,
+                ..
+            },
+            items,
+        ) = (self, self.items());
+        format!(
+            "{source}\nnamespace scanning {{\ntypedef {value} Value;\ntypedef {operator} Op;\n\
+             constexpr int ITEMS = {items}, IN_FLIGHT = {};\n}}\n#include \"scan.cuh\"\n",
+            self.in_flight.min(items)
+        )
+    }
     /// A prefix for each row. If they are exclusive and there are any, the total follows them.
     pub fn run(&self, stream: &Stream, rows: &Rows, inclusive: bool) -> Result<Buffer> {
         let (count, bytes) = (rows.count(), self.value_bytes);
@@ -28,20 +48,12 @@ impl Scan<'_> {
         if count == 0 {
             return Ok(output);
         }
-        let items = odd_share(SCAN_TILE_BYTES, SCAN_THREADS, bytes, SCAN_ITEMS);
-        let source = format!(
-            "{}\nnamespace scanning {{\ntypedef {} Value;\ntypedef {} Op;\n\
-             constexpr int ITEMS = {items}, IN_FLIGHT = {};\n}}\n#include \"scan.cuh\"\n",
-            self.source,
-            self.value,
-            self.operator,
-            self.in_flight.min(items)
-        );
+        let items = self.items();
         let block = Block {
             threads: SCAN_THREADS,
             shared_bytes: SCAN_THREADS * items * bytes,
         };
-        let kernel = stream.module(&source)?.kernel(c"scan", block)?;
+        let kernel = stream.module(&self.program())?.kernel(c"scan", block)?;
         let blocks = count.div_ceil(SCAN_THREADS * items);
         let tiles = Tiles::new(stream, Tiles::bytes(blocks, bytes))?;
         // SAFETY: there is a state for each block, and room for each prefix and the total.
@@ -68,14 +80,21 @@ pub(crate) fn exclusive_sum(stream: &Stream, code: &RowCode, rows: &Rows) -> Res
     if rows.count() == 0 {
         return Ok((stream.zeroed(BYTES)?, 0));
     }
-    let scan = Scan {
-        source: &format!("{}\n#include \"operators.cuh\"", code.source),
-        value: "u64",
-        value_bytes: BYTES,
-        operator: "Sum<u64>",
-        in_flight: code.rows_in_flight(),
-    };
-    let offsets = scan.run(stream, rows, false)?;
+    let offsets = with_sum(code, |scan| scan.run(stream, rows, false))?;
     let total = stream.download(&offsets, rows.count() * BYTES, 1)?[0];
     Ok((offsets, total))
+}
+
+pub(crate) fn exclusive_sum_source(code: &RowCode) -> String {
+    with_sum(code, |scan| scan.program())
+}
+
+fn with_sum<T>(code: &RowCode, work: impl FnOnce(Scan) -> T) -> T {
+    work(Scan {
+        source: &format!("{}\n#include \"operators.cuh\"", code.source),
+        value: "u64",
+        value_bytes: size_of::<u64>(),
+        operator: "Sum<u64>",
+        in_flight: code.rows_in_flight(),
+    })
 }

@@ -1,0 +1,264 @@
+//! Moves rows on the device. Columns keep their encodings, so no kernel depends on the query.
+
+use std::ffi::CStr;
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::DataType;
+
+use super::{DeviceBatch, DeviceColumn, Encoding, Kind, Layout};
+use crate::device::{Block, Buffer, Parameter, Result, Stream};
+use crate::primitives::{ROW_THREADS, RowCode, Rows, compact, compact_source};
+
+const GATHER: &str = "#include \"gather.cuh\"\n";
+
+fn number_rows() -> RowCode {
+    RowCode {
+        source: "#include \"array_rows.cuh\"\ntypedef NumberRows Rows;".into(),
+        row_bytes: size_of::<u64>(),
+    }
+}
+
+/// The kernels that this module may launch.
+pub(crate) fn gather_sources() -> [String; 2] {
+    [GATHER.into(), compact_source(&number_rows())]
+}
+
+/// # Safety
+/// As for [`Stream::launch`].
+unsafe fn launch(
+    stream: &Stream,
+    name: &'static CStr,
+    count: usize,
+    arguments: &[&dyn Parameter],
+) -> Result<()> {
+    if count == 0 {
+        return Ok(());
+    }
+    let kernel = stream
+        .module(GATHER)?
+        .kernel(name, Block::of(ROW_THREADS))?;
+    // SAFETY: the caller vouches for the arguments.
+    unsafe { stream.launch(&kernel, kernel.blocks_for(count, 1), arguments) }
+}
+
+/// The numbers of some rows of a batch.
+#[derive(Clone)]
+pub(crate) struct RowNumbers {
+    column: Arc<DeviceColumn>,
+    pub count: usize,
+}
+
+fn plain_column(data_type: DataType, kind: Kind, values: Buffer) -> Arc<DeviceColumn> {
+    let layout = Layout {
+        data_type,
+        kind,
+        nullable: false,
+        encoding: Encoding::Plain,
+    };
+    Arc::new(DeviceColumn {
+        layout,
+        values,
+        validity: None,
+    })
+}
+
+impl RowNumbers {
+    /// # Safety
+    /// `numbers` must hold `count` words, each below the rows of every batch and flags that they are used with.
+    pub unsafe fn new(numbers: Buffer, count: usize) -> Self {
+        // SAFETY: the caller vouches for them.
+        unsafe { Self::of_column(plain_column(DataType::UInt64, Kind::U64, numbers), count) }
+    }
+
+    /// # Safety
+    /// As for [`Self::new`].
+    pub unsafe fn of_column(column: Arc<DeviceColumn>, count: usize) -> Self {
+        Self { column, count }
+    }
+
+    pub fn column(&self) -> Arc<DeviceColumn> {
+        Arc::clone(&self.column)
+    }
+
+    /// Those of the `rows` rows whose byte at the address `flags` is `wanted`. It waits for their number.
+    ///
+    /// # Safety
+    /// `flags` must be the address of so many booleans, for `stream`.
+    pub unsafe fn flagged(stream: &Stream, flags: u64, rows: usize, wanted: bool) -> Result<Self> {
+        let numbers = stream.allocate(rows * size_of::<u64>())?;
+        // SAFETY: these are the fields of `NumberRows`, which writes numbers below `rows`.
+        unsafe {
+            let arguments = Rows::new(vec![flags, wanted.into(), numbers.address()], rows);
+            let count = compact(stream, &number_rows(), &arguments)?;
+            Ok(Self::new(numbers, count))
+        }
+    }
+
+    /// Sets these rows of `flags` to true, counted from its row `first`. Any number of streams may do so
+    /// at once, as long as each is waited for before another reads them.
+    pub fn flag(&self, stream: &Stream, flags: &DeviceColumn, first: usize) -> Result<()> {
+        let (rows, flags) = (
+            self.column.values.read_on(stream)?,
+            flags.values.read_on(stream)? + first as u64,
+        );
+        // SAFETY: the maker of the numbers vouches for them.
+        unsafe {
+            launch(
+                stream,
+                c"flag_rows",
+                self.count,
+                &[&rows, &self.count, &flags],
+            )
+        }
+    }
+
+    /// These rows of the column at `index` of `batch`.
+    pub fn take(
+        &self,
+        stream: &Stream,
+        batch: &DeviceBatch,
+        index: usize,
+    ) -> Result<Arc<DeviceColumn>> {
+        let (values, valid) = (batch.values(stream, index)?, batch.validity(stream, index)?);
+        let layout = Layout {
+            nullable: valid != 0,
+            ..batch.column(index)?.layout.clone()
+        };
+        let taken = DeviceColumn::allocate(stream, &layout, self.count)?;
+        let (rows, out_valid) = (
+            self.column.values.read_on(stream)?,
+            taken.validity.as_ref().map_or(0, Buffer::address),
+        );
+        // SAFETY: the maker of the numbers vouches for them, and the new column has a row for each.
+        unsafe {
+            launch(
+                stream,
+                c"take",
+                self.count,
+                &[
+                    &rows,
+                    &self.count,
+                    &layout.stored().bytes(),
+                    &values,
+                    &valid,
+                    &taken.values.address(),
+                    &out_valid,
+                ],
+            )?;
+        }
+        Ok(Arc::new(taken))
+    }
+}
+
+impl DeviceColumn {
+    /// So many flags, all false.
+    pub fn flags(stream: &Stream, rows: usize) -> Result<Arc<Self>> {
+        stream.zeroed(rows).map(Self::of_flags)
+    }
+
+    pub fn of_flags(flags: Buffer) -> Arc<Self> {
+        plain_column(DataType::Boolean, Kind::Bool, flags)
+    }
+
+    /// Whether each word of the column at `index` of `batch` is not 0.
+    pub fn nonzero(stream: &Stream, batch: &DeviceBatch, index: usize) -> Result<Arc<Self>> {
+        assert_eq!(batch.column(index)?.layout.stored(), Kind::U64);
+        let (words, rows, flags) = (
+            batch.values(stream, index)?,
+            batch.rows(),
+            stream.allocate(batch.rows())?,
+        );
+        // SAFETY: both arrays have so many rows.
+        unsafe {
+            launch(
+                stream,
+                c"flag_nonzero",
+                rows,
+                &[&words, &rows, &flags.address()],
+            )?
+        };
+        Ok(Self::of_flags(flags))
+    }
+
+    pub fn nulls(stream: &Stream, layout: &Layout, rows: usize) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            values: stream.zeroed(rows * layout.stored().bytes())?,
+            validity: Some(stream.zeroed(rows)?),
+            layout: Layout {
+                nullable: true,
+                ..layout.clone()
+            },
+        }))
+    }
+
+    /// One column of `layout` with all the `pieces`, each a column and a range of its rows.
+    pub fn concatenate(
+        stream: &Stream,
+        layout: &Layout,
+        pieces: &[(&Self, std::ops::Range<usize>)],
+    ) -> Result<Arc<Self>> {
+        let nullable = pieces.iter().any(|piece| piece.0.validity.is_some());
+        let rows = pieces.iter().map(|piece| piece.1.len()).sum();
+        let mut all = Self::allocate(
+            stream,
+            &Layout {
+                nullable,
+                ..layout.clone()
+            },
+            rows,
+        )?;
+        let (width, mut first) = (layout.stored().bytes(), 0);
+        for (piece, range) in pieces {
+            stream.copy(
+                (&piece.values, range.start * width),
+                (&mut all.values, first * width),
+                range.len() * width,
+            )?;
+            match (&mut all.validity, &piece.validity) {
+                (Some(all), Some(valid)) => {
+                    stream.copy((valid, range.start), (all, first), range.len())?
+                }
+                (Some(all), None) => stream.fill(all, first, range.len(), 1)?,
+                (None, _) => {}
+            }
+            first += range.len();
+        }
+        Ok(Arc::new(all))
+    }
+}
+
+impl DeviceBatch {
+    /// All the rows of `batches`, which have all their columns in `layouts`, with no memory to spare.
+    pub fn concatenate(stream: &Stream, layouts: &[Layout], batches: &[Self]) -> Result<Self> {
+        let rows: usize = batches.iter().map(Self::rows).sum();
+        let column = |(index, layout): (usize, &Layout)| {
+            if let [only] = batches
+                && only.range.start == 0
+                && only.column(index)?.values.len() <= rows * layout.stored().bytes() * 5 / 4
+            {
+                return Ok(only.columns[index].clone());
+            }
+            let pieces = batches
+                .iter()
+                .map(|batch| Ok((batch.column(index)?, batch.range.clone())));
+            DeviceColumn::concatenate(stream, layout, &pieces.collect::<Result<Vec<_>>>()?)
+                .map(Some)
+        };
+        let mut heaps = Vec::new();
+        if layouts.iter().any(|layout| layout.kind == Kind::Text) {
+            heaps.extend(batches.iter().flat_map(|batch| batch.heaps.iter().cloned()));
+            heaps.sort_by_key(Arc::as_ptr);
+            heaps.dedup_by_key(|heap| Arc::as_ptr(heap));
+        }
+        let columns = layouts
+            .iter()
+            .enumerate()
+            .map(column)
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            columns,
+            range: 0..rows,
+            heaps,
+        })
+    }
+}

@@ -1,0 +1,351 @@
+//! Joins. One input builds a table, and the other probes it. `docs/joins.md` explains them.
+
+mod bitmap;
+mod bounds;
+mod build;
+mod host_join;
+mod pairs;
+mod probe;
+mod split;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::common::{JoinType, Result};
+use datafusion::logical_expr::Operator;
+use datafusion::physical_expr::conjunction_opt;
+use datafusion::physical_expr::expressions::{BinaryExpr, Column};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use self::bounds::Bounds;
+use crate::codegen::{
+    Expr, Input, JoinKeys, Lowered, Materialize, Step, Supply, Unsupported, fit_in_a_word,
+    join_input,
+};
+use crate::column::{Encoding, Kind, Layout, gather_sources};
+use crate::device::Device;
+use crate::pipeline::{BoundOperator, DeviceOperator, Query, Rows};
+use crate::primitives::JoinIndex;
+
+pub(crate) use bounds::KeyFilter;
+
+/// Sides are numbered as the children of a plan are.
+pub(crate) const LEFT: usize = 0;
+pub(crate) const RIGHT: usize = 1;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Join {
+    pub join_type: JoinType,
+    /// For each side, the projection that gives the columns that the join needs, and its keys among them.
+    pub projections: [Step; 2],
+    pub keys: [Vec<usize>; 2],
+    /// Over the left side's columns, then the right side's.
+    pub filter: Option<Expr>,
+    /// The side and the column of each output column, or nothing for the mark.
+    pub output: Vec<Option<(usize, usize)>>,
+    pub schema: SchemaRef,
+    pub nulls_are_equal: bool,
+    /// Whether it is a `NOT IN`: a null on the right leaves no row, and one on the left stays only if the right is empty.
+    pub is_null_aware: bool,
+    pub key_filter: Option<KeyFilter>,
+    /// Whether only steps keep each side from a scan, and an estimate of the left one's rows if so.
+    pub is_scan: [bool; 2],
+    pub left_rows: Option<usize>,
+    pub description: Vec<(&'static str, String)>,
+}
+
+/// What a join gives for the rows of one side, beside any pairs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Singles {
+    None,
+    Matched,
+    Unmatched,
+    /// All of them, each with whether it matched.
+    Marked,
+}
+
+impl Join {
+    fn gives_pairs(&self) -> bool {
+        use JoinType::*;
+        matches!(self.join_type, Inner | Left | Right | Full)
+    }
+
+    fn singles(&self, side: usize) -> Singles {
+        use JoinType::*;
+        match (self.join_type, side) {
+            (Full, _) | (Left | LeftAnti, LEFT) | (Right | RightAnti, RIGHT) => Singles::Unmatched,
+            (LeftSemi, LEFT) | (RightSemi, RIGHT) => Singles::Matched,
+            (LeftMark, LEFT) | (RightMark, RIGHT) => Singles::Marked,
+            _ => Singles::None,
+        }
+    }
+
+    /// Whether the rows of `side` that match nothing count.
+    fn needs_unmatched(&self, side: usize) -> bool {
+        matches!(self.singles(side), Singles::Unmatched | Singles::Marked)
+    }
+}
+
+#[derive(Debug)]
+struct BoundJoin {
+    spec: Join,
+    sides: [BoundSide; 2],
+    /// Reads the columns of pairs, then their two rows' numbers, and keeps those numbers where the pair matches.
+    condition: Option<Materialize>,
+    layouts: Vec<Layout>,
+    /// Makes the output plain, as that of a stream must be, unless it is already.
+    decode: Option<Materialize>,
+    bounds: Option<Bounds>,
+}
+
+#[derive(Debug)]
+struct BoundSide {
+    /// With the join's projection as its last step.
+    input: Input,
+    columns: Arc<[usize]>,
+    program: Materialize,
+    /// Those of what the program writes. The last is the word.
+    layouts: Vec<Layout>,
+}
+
+impl BoundSide {
+    fn new(join: &Join, side: usize, input: &Input) -> Lowered<Self> {
+        let mut input = input.clone();
+        input.steps.push(join.projections[side].clone());
+        let keys = JoinKeys {
+            columns: &join.keys[side],
+            nulls_are_equal: join.nulls_are_equal,
+        };
+        let program = join_input(&input, &keys)?;
+        Ok(Self {
+            columns: BTreeSet::from_iter(program.columns_read())
+                .into_iter()
+                .collect(),
+            layouts: program.layouts().into_iter().flatten().collect(),
+            program,
+            input,
+        })
+    }
+
+    /// The place of the word, which is the number of the other columns.
+    fn word(&self) -> usize {
+        self.layouts.len() - 1
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.layouts
+            .iter()
+            .map(|layout| layout.stored().bytes() + 1)
+            .sum()
+    }
+}
+
+/// The test that pairs must pass beside having the same word, if there is any.
+fn condition(join: &Join, sides: &[BoundSide; 2]) -> Lowered<Option<Materialize>> {
+    let kinds = |side: usize| {
+        Vec::from_iter(
+            join.keys[side]
+                .iter()
+                .map(|key| sides[side].layouts[*key].kind),
+        )
+    };
+    if kinds(LEFT) != kinds(RIGHT) {
+        return Err(Unsupported(
+            "its sides hold their keys in different ways".into(),
+        ));
+    }
+    let is_exact = fit_in_a_word(&kinds(LEFT), join.nulls_are_equal);
+    if join.is_null_aware && join.filter.is_some() {
+        return Err(Unsupported(
+            "it is a NOT IN with a further condition".into(),
+        ));
+    }
+    let equals = if join.nulls_are_equal {
+        Operator::IsNotDistinctFrom
+    } else {
+        Operator::Eq
+    };
+    let keys = join.keys[LEFT]
+        .iter()
+        .zip(&join.keys[RIGHT])
+        .filter(|_| !is_exact)
+        .map(|(left, right)| {
+            let [left, right] = [*left, sides[LEFT].word() + right]
+                .map(|index| Arc::new(Column::new("key", index)));
+            Arc::new(BinaryExpr::new(left, equals, right)) as Expr
+        });
+    let Some(test) = conjunction_opt(keys.chain(join.filter.clone())) else {
+        return Ok(None);
+    };
+    let number = Field::new("row", DataType::UInt64, false);
+    let (mut fields, mut layouts) = (Vec::new(), Vec::new());
+    for side in sides {
+        fields.extend(
+            side.input
+                .output_schema()
+                .fields()
+                .iter()
+                .map(|field| Field::clone(field)),
+        );
+        layouts.extend(side.layouts[..side.word()].iter().cloned().map(Some));
+    }
+    let numbers = fields.len()..fields.len() + 2;
+    layouts.extend([Layout::plain(&number), Layout::plain(&number)]);
+    fields.extend([number.clone(), number]);
+    let pairs = Input {
+        steps: vec![Step::Filter(test)],
+        ..Input::of_layouts(Arc::new(Schema::new(fields)), layouts)
+    };
+    Materialize::columns(&pairs, numbers).map(Some)
+}
+
+impl DeviceOperator for Join {
+    fn names(&self) -> (&'static str, &'static str) {
+        ("CudaJoinExec", "join")
+    }
+
+    fn describe(&self) -> Vec<(&'static str, String)> {
+        self.description.clone()
+    }
+
+    fn expressions(&self) -> Vec<(Expr, Option<Expr>)> {
+        let keys = self.projections.iter().flat_map(Step::computations);
+        keys.chain(&self.filter)
+            .map(|expr| (Arc::clone(expr), None))
+            .collect()
+    }
+
+    fn is_light(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// The filter's bounds would hold for the last run's rows only.
+    fn reset(&self) -> Option<Arc<dyn DeviceOperator>> {
+        self.key_filter.as_ref().map(|_| {
+            Arc::new(Self {
+                key_filter: None,
+                ..self.clone()
+            }) as _
+        })
+    }
+
+    fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
+        Ok(BoundJoin::new(self, inputs)?)
+    }
+}
+
+impl BoundJoin {
+    fn new(spec: &Join, inputs: &[Input]) -> Lowered<Arc<Self>> {
+        let sides = [
+            BoundSide::new(spec, LEFT, &inputs[LEFT])?,
+            BoundSide::new(spec, RIGHT, &inputs[RIGHT])?,
+        ];
+        let layout = |column: &Option<(usize, usize)>| match *column {
+            Some((side, index)) => {
+                let layout = sides[side].layouts[index].clone();
+                Layout {
+                    nullable: layout.nullable || spec.needs_unmatched(1 - side),
+                    ..layout
+                }
+            }
+            None => Layout {
+                data_type: DataType::Boolean,
+                kind: Kind::Bool,
+                nullable: false,
+                encoding: Encoding::Plain,
+            },
+        };
+        let layouts = Vec::from_iter(spec.output.iter().map(layout));
+        let decode = layouts
+            .iter()
+            .any(|layout| layout.encoding != Encoding::Plain)
+            .then(|| {
+                let output = Input::of_layouts(
+                    Arc::clone(&spec.schema),
+                    layouts.iter().cloned().map(Some).collect(),
+                );
+                Materialize::columns(&output, 0..layouts.len())
+            });
+        let scans_on_host = !inputs[RIGHT].supply.is_resident;
+        let key_filter = spec.key_filter.as_ref().filter(|_| scans_on_host);
+        Ok(Arc::new(Self {
+            condition: condition(spec, &sides)?,
+            decode: decode.transpose()?,
+            bounds: key_filter.and_then(|filter| Bounds::new(spec, filter, &sides[LEFT])),
+            spec: spec.clone(),
+            layouts,
+            sides,
+        }))
+    }
+
+    fn is_resident(&self, side: usize) -> bool {
+        self.sides[side].input.supply.is_resident
+    }
+
+    /// Whether the right side builds, given the rows that each side is known to have. DataFusion chose by estimates.
+    fn swaps(&self, rows: [Option<usize>; 2]) -> bool {
+        let left = rows[LEFT].or(self.spec.left_rows);
+        !self.spec.is_null_aware
+            && rows[RIGHT].is_some_and(|right| left.is_some_and(|left| right < left))
+    }
+
+    /// Whether the side that probes is expected to be resident, so that the result is too.
+    fn may_be_resident(&self) -> bool {
+        let swaps = self.swaps([None, self.sides[RIGHT].input.supply.most_rows]);
+        self.is_resident(RIGHT) && (self.is_resident(LEFT) || !swaps)
+    }
+}
+
+impl BoundOperator for BoundJoin {
+    fn compile_seconds(&self) -> f64 {
+        let programs = self
+            .sides
+            .iter()
+            .map(|side| &side.program)
+            .chain(&self.condition);
+        programs.map(Materialize::compile_seconds).sum()
+    }
+
+    fn columns(&self, input: usize) -> &[usize] {
+        &self.sides[input].columns
+    }
+
+    fn programs(&self, device: Device) -> Vec<String> {
+        let decode = self.decode.iter().filter(|_| !self.may_be_resident());
+        let own = self
+            .sides
+            .iter()
+            .map(|side| &side.program)
+            .chain(&self.condition)
+            .chain(decode);
+        let bounds = self
+            .bounds
+            .iter()
+            .flat_map(|bounds| bounds.programs(device));
+        own.map(Materialize::source)
+            .chain(bounds)
+            .chain(JoinIndex::sources())
+            .chain(gather_sources())
+            .collect()
+    }
+
+    fn supply(&self) -> Option<Supply> {
+        let layouts = self.layouts.iter().cloned().map(Some).collect();
+        let supply = Supply {
+            layouts,
+            most_rows: None,
+            is_resident: true,
+        };
+        Some(if self.may_be_resident() {
+            supply
+        } else {
+            supply.streamed()
+        })
+    }
+
+    fn run(self: Arc<Self>, query: Query, inputs: Vec<Rows>) -> BoxFuture<'static, Result<Rows>> {
+        build::join(self, query, inputs).boxed()
+    }
+}

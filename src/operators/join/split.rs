@@ -1,0 +1,239 @@
+//! A join whose table the device cannot hold at once.
+//!
+//! The side that builds waits on the host, split by the hash of its keys. The other side is read in
+//! rounds, and split the same way. In each round, each part becomes a table in turn, and is probed.
+//! So the host holds a few times the side that builds, however long the other is.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::common::Result;
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_plan::repartition::BatchPartitioner;
+use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+
+use super::build::Built;
+use super::{BoundJoin, Join, LEFT, RIGHT};
+use crate::codegen::{Expr, Input, Step};
+use crate::column::upload_bytes;
+use crate::device::Stream;
+use crate::pipeline::{Batch, BatchStream, HostStream, Morsel, Query, Rows, SLACK, stream_of};
+use crate::primitives::JoinIndex;
+
+/// A part's table takes one part in so many of the device's room, and none over twice that.
+const ROOM_SHARE: usize = 16;
+/// With more parts, each would be too small to be worth its turns.
+const MOST_PARTS: usize = 256;
+/// A round has so many times the bytes of the side that builds, which pays for building again, and at least so many.
+const ROUND_GROWTH: usize = 4;
+const LEAST_ROUND_BYTES: usize = 1 << 20;
+
+struct Split {
+    /// The same join, over rows that the host has projected.
+    join: Arc<BoundJoin>,
+    side: usize,
+    query: Query,
+    parts: Vec<Part>,
+    memory: MemoryReservation,
+}
+
+struct Part {
+    rows: Vec<RecordBatch>,
+    /// Whether each row of its table has matched in the rounds so far, once there has been one.
+    flags: Mutex<Option<Vec<u8>>>,
+}
+
+fn bytes_of(batch: &RecordBatch) -> usize {
+    batch
+        .columns()
+        .iter()
+        .map(|column| upload_bytes(column))
+        .sum()
+}
+
+impl BoundJoin {
+    fn table_bytes(&self, side: usize, batches: &[RecordBatch]) -> usize {
+        let row_bytes = 2 * self.sides[side].row_bytes() + JoinIndex::ROW_BYTES;
+        batches
+            .iter()
+            .map(|batch| 2 * bytes_of(batch) + batch.num_rows() * row_bytes)
+            .sum()
+    }
+
+    /// Projected `batches` of `side`, in `count` parts.
+    fn by_hash(
+        &self,
+        side: usize,
+        batches: Vec<RecordBatch>,
+        count: usize,
+    ) -> Result<Vec<Vec<RecordBatch>>> {
+        let keys = self.spec.keys[side]
+            .iter()
+            .map(|key| Arc::new(Column::new("key", *key)) as Expr);
+        let mut partitioner =
+            BatchPartitioner::new_hash_partitioner(keys.collect(), count, Default::default())?;
+        let mut parts = vec![Vec::new(); count];
+        for batch in batches {
+            partitioner.partition(batch, |part, rows| {
+                parts[part].push(rows);
+                Ok(())
+            })?;
+        }
+        Ok(parts)
+    }
+
+    fn over_projected_rows(&self) -> Result<Arc<Self>> {
+        let schemas = self.sides.each_ref().map(|side| side.input.output_schema());
+        let unchanged = |side: usize| {
+            let columns = (0..schemas[side].fields().len())
+                .map(|index| Arc::new(Column::new("", index)) as Expr);
+            Step::Project(columns.collect(), Arc::clone(&schemas[side]))
+        };
+        let spec = Join {
+            projections: [LEFT, RIGHT].map(unchanged),
+            key_filter: None,
+            ..self.spec.clone()
+        };
+        Ok(Self::new(
+            &spec,
+            &schemas
+                .clone()
+                .map(|schema| Input::on_host(schema, Vec::new())),
+        )?)
+    }
+
+    /// The join's rows, from the projected rows of the `side` that builds and of the other.
+    pub(super) async fn split(
+        &self,
+        query: Query,
+        side: usize,
+        build: Vec<HostStream>,
+        probe: Vec<HostStream>,
+    ) -> Result<Rows> {
+        let memory = MemoryConsumer::new("CudaJoinExec").register(query.context.memory_pool());
+        let (mut build, mut rows) = (stream::select_all(build), Vec::new());
+        let part_bytes = (query.worker(0).await?.account().room() / ROOM_SHARE).max(1);
+        let (mut bytes, mut splits) = (
+            0,
+            !self.spec.keys[side].is_empty() && !self.spec.is_null_aware,
+        );
+        while splits && let Some(batch) = build.try_next().await? {
+            bytes += self.table_bytes(side, std::slice::from_ref(&batch));
+            splits = memory.try_grow(bytes_of(&batch)).is_ok() && bytes / part_bytes < MOST_PARTS;
+            rows.push(batch);
+        }
+        if splits {
+            let (join, parts) = (
+                self.over_projected_rows()?,
+                self.by_hash(side, rows, bytes / part_bytes + 1)?,
+            );
+            if parts
+                .iter()
+                .all(|part| join.table_bytes(side, part) <= 2 * part_bytes)
+            {
+                query.count("spilled_to_host_bytes", memory.size());
+                let parts = parts
+                    .into_iter()
+                    .map(|rows| Part {
+                        rows,
+                        flags: Mutex::default(),
+                    })
+                    .collect();
+                let split = Arc::new(Split {
+                    join,
+                    side,
+                    query,
+                    parts,
+                    memory,
+                });
+                return Ok(Rows::Streams(vec![
+                    split.rounds(stream::select_all(probe).boxed()),
+                ]));
+            }
+            rows = parts.concat();
+        }
+        // No hash splits a hot key, or a join with no keys.
+        let mut streams = [vec![stream_of(rows).chain(build).boxed()], probe];
+        streams.rotate_left(side);
+        self.join_on_host(&query, streams)
+    }
+}
+
+impl Split {
+    fn rounds(self: Arc<Self>, probe: HostStream) -> BatchStream {
+        let rounds = stream::try_unfold(Some(probe), move |probe| {
+            let this = Arc::clone(&self);
+            async move {
+                let Some(mut probe) = probe else {
+                    return Result::<_>::Ok(None);
+                };
+                let (held, mut rows) = (this.memory.new_empty(), Vec::new());
+                let most_bytes = (ROUND_GROWTH * this.memory.size()).max(LEAST_ROUND_BYTES);
+                let is_last = loop {
+                    let Some(batch) = probe.try_next().await? else {
+                        break true;
+                    };
+                    let is_full =
+                        held.try_grow(bytes_of(&batch)).is_err() || held.size() >= most_bytes;
+                    rows.push(batch);
+                    if is_full {
+                        break false;
+                    }
+                };
+                let parts = this.join.by_hash(1 - this.side, rows, this.parts.len())?;
+                let parts =
+                    stream::iter(parts.into_iter().enumerate()).flat_map(move |(part, rows)| {
+                        let _held = &held;
+                        Arc::clone(&this)
+                            .join_part(part, rows, is_last)
+                            .try_flatten_stream()
+                    });
+                Ok(Some((parts, (!is_last).then_some(probe))))
+            }
+        });
+        rounds.try_flatten().boxed()
+    }
+
+    /// The join's rows for one `part` of one round's rows. The last round gives the part's tail too.
+    async fn join_part(
+        self: Arc<Self>,
+        part: usize,
+        probe: Vec<RecordBatch>,
+        is_last: bool,
+    ) -> Result<BatchStream> {
+        let (worker, this) = (self.query.worker(0).await?, Arc::clone(&self));
+        let build = move |stream: &Stream| {
+            let (Part { rows, flags }, join) = (&this.parts[part], Arc::clone(&this.join));
+            let rows = (!rows.is_empty())
+                .then(|| join.read_to_build(stream, this.side, &Morsel::Host(rows.clone())));
+            Built::new(
+                stream,
+                join,
+                this.side,
+                rows.transpose()?.as_slice(),
+                flags.lock().as_deref(),
+            )
+        };
+        let bytes = SLACK + self.join.table_bytes(self.side, &self.parts[part].rows);
+        let built = Arc::new(worker.run(bytes, build).await?);
+        let rows = stream_of(probe.into_iter().map(Batch::Host).collect());
+        let pairs = Arc::clone(&built).drive(self.query.clone(), 0, rows, false);
+        let end = async move {
+            match built.flags.clone() {
+                Some(_) if is_last => return Ok(built.drive_tail(self.query.clone(), 0)),
+                Some(flags) => {
+                    let download = move |stream: &Stream| {
+                        Ok(stream.download(&flags.values, 0, flags.values.len())?)
+                    };
+                    let flags = worker.run(SLACK, download).await?;
+                    *self.parts[part].flags.lock() = Some(flags);
+                }
+                None => {}
+            }
+            Ok(stream::empty().boxed())
+        };
+        Ok(pairs.chain(end.try_flatten_stream()).boxed())
+    }
+}

@@ -1,0 +1,162 @@
+//! `UNION ALL` between device operators.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::Result;
+use futures::future::{self, BoxFuture};
+use futures::{FutureExt, StreamExt, TryFutureExt};
+
+use crate::codegen::{Expr, Input, Lowered, Materialize, Supply};
+use crate::column::DeviceBatch;
+use crate::device::{Device, Stream};
+use crate::pipeline::{
+    Batch, BoundOperator, Demand, DeviceOperator, Driver, Morsel, Query, Rows, Sink,
+};
+
+/// A morsel of rows on the device takes one part in so many of the device's room.
+const ROOM_SHARE: usize = 16;
+
+#[derive(Debug)]
+pub(crate) struct Union {
+    pub schema: SchemaRef,
+}
+
+#[derive(Debug)]
+struct BoundUnion {
+    branches: Vec<Arc<Branch>>,
+    supply: Supply,
+}
+
+#[derive(Debug)]
+struct Branch {
+    schema: SchemaRef,
+    columns: Arc<[usize]>,
+    /// Runs the input's steps, and writes plain columns.
+    program: Materialize,
+}
+
+impl DeviceOperator for Union {
+    fn names(&self) -> (&'static str, &'static str) {
+        ("CudaUnionExec", "union")
+    }
+
+    fn describe(&self) -> Vec<(&'static str, String)> {
+        vec![("columns", self.schema.fields().len().to_string())]
+    }
+
+    fn expressions(&self) -> Vec<(Expr, Option<Expr>)> {
+        Vec::new()
+    }
+
+    fn is_light(&self) -> Option<&'static str> {
+        None
+    }
+
+    fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
+        let branch = |input: &Input| {
+            let program = Materialize::columns(input, 0..self.schema.fields().len())?;
+            let columns = BTreeSet::from_iter(program.columns_read())
+                .into_iter()
+                .collect();
+            Ok(Arc::new(Branch {
+                schema: Arc::clone(&input.schema),
+                columns,
+                program,
+            }))
+        };
+        let branches = inputs.iter().map(branch).collect::<Lowered<_>>()?;
+        Ok(Arc::new(BoundUnion {
+            branches,
+            supply: Supply::on_host(&self.schema),
+        }))
+    }
+}
+
+impl BoundOperator for BoundUnion {
+    fn columns(&self, input: usize) -> &[usize] {
+        &self.branches[input].columns
+    }
+
+    fn programs(&self, _: Device) -> Vec<String> {
+        self.branches
+            .iter()
+            .map(|branch| branch.program.source())
+            .collect()
+    }
+
+    fn compile_seconds(&self) -> f64 {
+        self.branches
+            .iter()
+            .map(|branch| branch.program.compile_seconds())
+            .sum()
+    }
+
+    fn supply(&self) -> Option<Supply> {
+        Some(self.supply.clone())
+    }
+
+    fn run(self: Arc<Self>, query: Query, inputs: Vec<Rows>) -> BoxFuture<'static, Result<Rows>> {
+        let inputs = self.branches.iter().zip(inputs).flat_map(|(branch, rows)| {
+            rows.into_streams(1, 0)
+                .into_iter()
+                .map(move |input| (branch, input))
+        });
+        let streams = inputs.enumerate().map(|(index, (branch, input))| {
+            let sink = Pass {
+                branch: Arc::clone(branch),
+                query: query.clone(),
+                ready: Vec::new(),
+            };
+            let driver = async move { Driver::new(&sink.query.clone(), index, input, sink).await };
+            driver
+                .map_ok(Driver::into_output)
+                .try_flatten_stream()
+                .boxed()
+        });
+        future::ok(Rows::Streams(streams.collect())).boxed()
+    }
+}
+
+/// Passes on one stream of one branch.
+struct Pass {
+    branch: Arc<Branch>,
+    query: Query,
+    ready: Vec<Batch>,
+}
+
+impl Sink for Pass {
+    type Prepared = DeviceBatch;
+
+    fn demand(&self, room: usize) -> Demand {
+        let layouts = self.branch.program.layouts().into_iter().flatten();
+        let row_bytes = layouts
+            .map(|layout| layout.kind.bytes() + 1)
+            .sum::<usize>()
+            .max(1);
+        Demand {
+            columns: Arc::clone(&self.branch.columns),
+            most_device_rows: Some(room / ROOM_SHARE / row_bytes),
+            row_bytes,
+            ..Demand::default()
+        }
+    }
+
+    fn prepare(&self, stream: &Stream, morsel: &Morsel) -> Result<DeviceBatch> {
+        let Branch {
+            schema,
+            columns,
+            program,
+        } = &*self.branch;
+        program.run(stream, &morsel.on_device(stream, schema, columns)?, None)
+    }
+
+    fn commit(&mut self, stream: &Stream, rows: DeviceBatch) -> Result<()> {
+        self.query.pass_on(stream, vec![rows], &mut self.ready)
+    }
+
+    fn output(&mut self) -> Option<&mut Vec<Batch>> {
+        Some(&mut self.ready)
+    }
+}

@@ -1,0 +1,372 @@
+//! A map from 64-bit keys to the values of their rows. `kernels/join/join_table.cuh` describes it.
+
+use std::ffi::CStr;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::device::{Block, Buffer, Counter, Error, Parameter, Result, Stream};
+use crate::primitives::scan::{allocate_items, definitions, exclusive_sum_source};
+use crate::primitives::tuning::tuned;
+use crate::primitives::{Element, ROW_THREADS, RowCode, Rows, exclusive_sum};
+
+const FEW_ROWS: usize = tuned("JOIN_FEW_ROWS");
+const SLOTS_PERCENT_FEW: usize = tuned("JOIN_SLOTS_PERCENT_FEW");
+const SLOTS_PERCENT: usize = tuned("JOIN_SLOTS_PERCENT");
+const DENSE_ROW_BYTES: usize = tuned("JOIN_DENSE_ROW_BYTES");
+const DENSE_BYTES: usize = tuned("JOIN_DENSE_BYTES");
+
+const WIDE: u64 = 1;
+const HASHED: u64 = 2;
+const REPEATS: u64 = 4;
+const SLOT_BYTES: usize = 16;
+
+/// The `JoinView` of the kernels.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+struct View {
+    kind: u64,
+    slots: u64,
+    least: u64,
+    span: u64,
+    capacity: u64,
+    values: u64,
+    base: u64,
+}
+
+/// The addresses of a build's arrays. With no `values`, a row's value is its number. With no
+/// `valid`, every row has a key.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct BuildRows {
+    pub keys: u64,
+    pub values: u64,
+    pub valid: u64,
+    pub count: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct JoinIndex {
+    program: String,
+    value_bytes: usize,
+    view: View,
+    slots: Buffer,
+    values: Option<Buffer>,
+}
+
+/// The matches of some probe rows, which are numbered in the order of those rows.
+pub(crate) struct Matches {
+    /// The address of each row's word.
+    words: u64,
+    rows: usize,
+    /// The number of each row's first match, unless each has exactly one.
+    offsets: Option<Buffer>,
+    pub count: usize,
+}
+
+fn count_rows() -> RowCode {
+    RowCode {
+        source: "#include \"join_table.cuh\"\ntypedef CountRows Rows;".into(),
+        row_bytes: size_of::<u64>(),
+    }
+}
+
+impl JoinIndex {
+    pub const VIEW_WORDS: usize = size_of::<View>() / size_of::<u64>();
+    /// About the most device memory that building takes for each row.
+    pub const ROW_BYTES: usize = DENSE_ROW_BYTES + 12;
+
+    fn program<K: Element, V: Element>() -> Result<String> {
+        const {
+            assert!(
+                size_of::<K>() <= 8 && size_of::<V>() <= 8,
+                "keys and values have at most 8 bytes"
+            )
+        };
+        let (types, key, value) = (definitions::<K>(&[V::DEFINITION])?, K::NAME, V::NAME);
+        Ok(format!(
+            "{types}typedef {key} Key;\ntypedef {value} Value;\n#include \"join_build.cuh\"\n"
+        ))
+    }
+
+    /// The kernels of an index of words.
+    pub fn sources() -> Vec<String> {
+        let counts = exclusive_sum_source(&count_rows());
+        Self::program::<u64, u64>()
+            .into_iter()
+            .chain([counts])
+            .collect()
+    }
+
+    /// Builds the index, and waits to learn the keys' range and whether any repeats.
+    ///
+    /// # Safety
+    /// Each array of `rows` must hold `count` elements of its type, for `stream`.
+    pub unsafe fn new<K: Element, V: Element>(stream: &Stream, rows: BuildRows) -> Result<Self> {
+        if u32::try_from(rows.count).is_err() {
+            return Err(Error::OutOfMemory(format!(
+                "a join table holds {} rows at most",
+                u32::MAX
+            )));
+        }
+        let report = stream.zeroed(6 * size_of::<u64>())?;
+        let (repeats, total) = (report.address() + 32, report.address() + 40);
+        let mut index = Self {
+            program: Self::program::<K, V>()?,
+            value_bytes: size_of::<V>(),
+            view: View::default(),
+            slots: stream.allocate(0)?,
+            values: None,
+        };
+        // SAFETY: the caller vouches for the rows. `lay_out` makes room for every key between the
+        // bounds, or a slot for each row, and `ranks` and `values` have an element for each row.
+        unsafe {
+            index.launch(
+                stream,
+                c"join_bounds",
+                rows.count,
+                &[&rows, &report.address()],
+            )?;
+            let bounds = stream.read::<[u64; 4]>(&report)?;
+            let [(least, span), (base, value_span)] = [0, 2].map(|at| {
+                let least = (!bounds[at]).min(bounds[at + 1]);
+                (least ^ 1 << 63, bounds[at + 1] - least)
+            });
+            index.view = View {
+                least,
+                span,
+                base,
+                ..View::default()
+            };
+            if value_span < u64::MAX {
+                let is_wide = value_span >= u32::MAX.into();
+                index.lay_out(stream, rows.count, if is_wide { WIDE } else { 0 })?;
+                index.launch(
+                    stream,
+                    c"join_insert",
+                    rows.count,
+                    &[&rows, &index.view, &repeats],
+                )?;
+                if stream.read::<[u64; 5]>(&report)?[4] == 0 {
+                    return Ok(index.noted(stream));
+                }
+            }
+            index.lay_out(stream, rows.count, WIDE | REPEATS)?;
+            let (ranks, values) = (
+                stream.allocate(4 * rows.count)?,
+                stream.allocate(8 * rows.count)?,
+            );
+            index.view.values = index.values.insert(values).address();
+            let (view, step) = (index.view, 1 + usize::from(index.view.kind & HASHED != 0));
+            let (first, words) = (
+                view.slots + 8 * (step as u64 - 1),
+                index.slots.len() / 8 / step,
+            );
+            index.launch(
+                stream,
+                c"join_count",
+                rows.count,
+                &[&rows, &view, &ranks.address()],
+            )?;
+            index.launch(
+                stream,
+                c"join_allot",
+                words,
+                &[&first, &words, &step, &total],
+            )?;
+            index.launch(
+                stream,
+                c"join_scatter",
+                rows.count,
+                &[&rows, &view, &ranks.address()],
+            )?;
+        }
+        Ok(index.noted(stream))
+    }
+
+    /// Makes empty slots for `rows` rows, whose words are of `kind`.
+    fn lay_out(&mut self, stream: &Stream, rows: usize, kind: u64) -> Result<()> {
+        let word_bytes = if kind & WIDE == 0 { 4 } else { 8 };
+        let dense_bytes = (self.view.span as usize)
+            .saturating_add(1)
+            .saturating_mul(word_bytes);
+        let capacity = 1 + rows
+            * if rows <= FEW_ROWS {
+                SLOTS_PERCENT_FEW
+            } else {
+                SLOTS_PERCENT
+            }
+            / 100;
+        let (kind, bytes) = match dense_bytes <= DENSE_BYTES.max(rows * DENSE_ROW_BYTES) {
+            true => (kind, dense_bytes),
+            false => (kind | WIDE | HASHED, (capacity + 1) * SLOT_BYTES),
+        };
+        // The earlier slots go first.
+        self.slots = stream.allocate(0)?;
+        self.slots = stream.zeroed(bytes)?;
+        self.view = View {
+            kind,
+            slots: self.slots.address(),
+            capacity: capacity as u64,
+            ..self.view
+        };
+        Ok(())
+    }
+
+    fn noted(self, stream: &Stream) -> Self {
+        stream.note(if self.view.kind & HASHED == 0 {
+            Counter::DenseJoin
+        } else {
+            Counter::HashedJoin
+        });
+        if self.has_repeats() {
+            stream.note(Counter::RepeatedKeys);
+        }
+        self
+    }
+
+    /// # Safety
+    /// As for [`Stream::launch`].
+    unsafe fn launch(
+        &self,
+        stream: &Stream,
+        name: &'static CStr,
+        items: usize,
+        arguments: &[&dyn Parameter],
+    ) -> Result<()> {
+        let kernel = stream
+            .module(&self.program)?
+            .kernel(name, Block::of(ROW_THREADS))?;
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { stream.launch(&kernel, kernel.blocks_for(items, 1), arguments) }
+    }
+
+    /// Whether a key may have several values.
+    pub fn has_repeats(&self) -> bool {
+        self.view.kind & REPEATS != 0
+    }
+
+    /// The `JoinView` for work on `stream`. Its first word is its kind.
+    pub fn view(&self, stream: &Stream) -> Result<[u64; Self::VIEW_WORDS]> {
+        for buffer in self.values.iter().chain([&self.slots]) {
+            buffer.read_on(stream)?;
+        }
+        Ok(bytemuck::cast(self.view))
+    }
+
+    /// The least key, and a bit for each from there on that says whether the table has it, unless that takes over `most_bits`.
+    pub fn bitmap(&self, stream: &Stream, most_bits: usize) -> Result<Option<(u64, Vec<u32>)>> {
+        if self.view.span >= most_bits as u64 {
+            return Ok(None);
+        }
+        let words = self.view.span as usize / 32 + 1;
+        let (bits, view, count) = (
+            stream.allocate(words * size_of::<u32>())?,
+            self.view(stream)?,
+            words * 32,
+        );
+        // SAFETY: there is a bit for each key.
+        unsafe {
+            self.launch(
+                stream,
+                c"join_bitmap",
+                count,
+                &[&view, &count, &bits.address()],
+            )?
+        };
+        Ok(Some((self.view.least, stream.download(&bits, 0, words)?)))
+    }
+
+    /// The word of each of `count` keys.
+    ///
+    /// # Safety
+    /// `keys` must be the address of so many keys of the index's type, for `stream`.
+    pub(super) unsafe fn find(&self, stream: &Stream, keys: u64, count: usize) -> Result<Buffer> {
+        let (words, view) = (
+            allocate_items(stream, count, size_of::<u64>())?,
+            self.view(stream)?,
+        );
+        // SAFETY: there is a word for each key.
+        unsafe {
+            self.launch(
+                stream,
+                c"join_find",
+                count,
+                &[&view, &keys, &count, &words.address()],
+            )?
+        };
+        Ok(words)
+    }
+
+    /// Numbers the matches of `rows` rows. If `all_match`, no word is 0.
+    ///
+    /// # Safety
+    /// `words` must be the address of this index's word for each row, for `stream`, while the result is used.
+    pub unsafe fn matches(
+        &self,
+        stream: &Stream,
+        words: u64,
+        rows: usize,
+        all_match: bool,
+    ) -> Result<Matches> {
+        if all_match && !self.has_repeats() {
+            return Ok(Matches {
+                words,
+                rows,
+                offsets: None,
+                count: rows,
+            });
+        }
+        let arguments = [&self.view(stream)?[..], &[words]].concat();
+        // SAFETY: these are the fields of `CountRows`.
+        let (offsets, count) = exclusive_sum(stream, &count_rows(), &unsafe {
+            Rows::new(arguments, rows)
+        })?;
+        Ok(Matches {
+            words,
+            rows,
+            offsets: Some(offsets),
+            count: count as usize,
+        })
+    }
+
+    /// For a `range` of the matches: each one's probe row as a `u64`, and its value.
+    pub fn pairs(
+        &self,
+        stream: &Stream,
+        matches: &Matches,
+        range: Range<usize>,
+    ) -> Result<[Buffer; 2]> {
+        assert!(range.end <= matches.count);
+        let (count, view) = (range.len(), self.view(stream)?);
+        let rows = allocate_items(stream, count, size_of::<u64>())?;
+        let values = allocate_items(stream, count, self.value_bytes)?;
+        let offsets = matches.offsets.as_ref().map_or(0, Buffer::address);
+        // SAFETY: the maker of the matches vouches for their words, and both arrays hold the range.
+        unsafe {
+            self.launch(
+                stream,
+                c"join_pairs",
+                count,
+                &[
+                    &view,
+                    &matches.words,
+                    &offsets,
+                    &matches.rows,
+                    &range.start,
+                    &count,
+                    &rows.address(),
+                    &values.address(),
+                ],
+            )?;
+        }
+        Ok([rows, values])
+    }
+}
+
+impl Matches {
+    /// Whether match number n is that of row n.
+    pub fn is_one_each(&self) -> bool {
+        self.offsets.is_none()
+    }
+}
