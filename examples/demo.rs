@@ -20,7 +20,7 @@ use datafusion::physical_plan::displayable;
 use datafusion::prelude::{ParquetReadOptions, SQLOptions, SessionContext};
 use datafusion_cuda::{CudaExt, CudaSessionExt};
 
-use timing::{Run, median_ms, ms_since, set_mode};
+use timing::{Run, median, ms_since, set_mode};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -202,4 +202,15 @@ fn print_answer(run: &Run) -> Result<()> {
         println!("The first {ROWS_SHOWN} of {rows} rows.");
     }
     Ok(())
+}
+
+/// The median time of `runs` runs, at least one, and the last of them.
+async fn median_ms(ctx: &SessionContext, sql: &str, runs: u32) -> Result<(f64, Run)> {
+    let mut times = Vec::new();
+    for _ in 1..runs {
+        times.push(Run::new(ctx, sql).await?.ms);
+    }
+    let last = Run::new(ctx, sql).await?;
+    times.push(last.ms);
+    Ok((median(times), last))
 }

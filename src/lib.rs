@@ -1,4 +1,4 @@
-//! Runs Apache DataFusion's aggregates and top-k on NVIDIA GPUs.
+//! Runs Apache DataFusion's aggregates, joins and top-k on NVIDIA GPUs.
 //!
 //! ```
 //! use datafusion::prelude::SessionContext;

@@ -44,17 +44,6 @@ pub fn ms_since(start: Instant) -> f64 {
     start.elapsed().as_secs_f64() * 1e3
 }
 
-/// The median time of `runs` runs, at least one, and the last of them.
-pub async fn median_ms(ctx: &SessionContext, sql: &str, runs: u32) -> Result<(f64, Run)> {
-    let mut times = Vec::new();
-    for _ in 1..runs {
-        times.push(Run::new(ctx, sql).await?.ms);
-    }
-    let last = Run::new(ctx, sql).await?;
-    times.push(last.ms);
-    Ok((median(times), last))
-}
-
 pub fn median(mut times: Vec<f64>) -> f64 {
     times.sort_by(f64::total_cmp);
     times[times.len() / 2]

@@ -78,10 +78,17 @@ constexpr int PARTITION_ITEMS = 8;
 constexpr int PARTS_AT_ONCE = 2;
 constexpr int PART_LOAD_PERCENT = 20;
 
-// A join table's slots for each 100 rows: for few rows, and for more than JOIN_FEW_ROWS.
-constexpr int JOIN_FEW_ROWS = 200000;
-constexpr int JOIN_SLOTS_PERCENT_FEW = 400;
-constexpr int JOIN_SLOTS_PERCENT = 200;
+// A join table's slots for each row: the most, while they take no more than so many bytes, and the
+// least.
+constexpr int JOIN_MOST_SLOTS = 4;
+constexpr int JOIN_SPARSE_BYTES = 12582912;
+constexpr int JOIN_LEAST_SLOTS = 2;
+// A tiny table has twice the most, up to so many slots.
+constexpr int JOIN_TINY_SLOTS = 8192;
+// Rows are put in the order of their slots, if those take more bytes than this, and a thread holds
+// so many rows meanwhile.
+constexpr int JOIN_CLUSTER_FROM_BYTES = 67108864;
+constexpr int JOIN_CLUSTER_ITEMS = 8;
 // Keys get an array if it takes at most so many bytes for each row, or so many in all.
 constexpr int JOIN_DENSE_ROW_BYTES = 64;
 constexpr int JOIN_DENSE_BYTES = 65536;

@@ -36,6 +36,70 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) join_bounds(BuildRows 
   }
 }
 
+// A table too large for the cache fills faster region by region. Each thread of a block keeps count
+// of one region.
+INLINE u32 region(const JoinView& table, u64 key) {
+  return __umul64hi(mix(key - table.least + 1), ROW_THREADS);
+}
+
+// Counts the rows of each region.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+    join_census(BuildRows rows, JoinView table, u32* sizes) {
+  __shared__ u32 own[ROW_THREADS];
+  own[threadIdx.x] = 0;
+  __syncthreads();
+#pragma unroll 4
+  for (u64 row = grid_thread(); row < rows.count; row += grid_threads()) {
+    if (rows.has(row)) atomicAdd(own + region(table, rows.key(row)), 1u);
+  }
+  __syncthreads();
+  atomicAdd(sizes + threadIdx.x, own[threadIdx.x]);
+}
+
+// Copies the rows that have a key, region by region. `next` has where each region starts.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+    join_cluster(BuildRows rows, JoinView table, u32* next, Key* keys, Value* values) {
+  constexpr int TILE = ROW_THREADS * JOIN_CLUSTER_ITEMS;
+  __shared__ u64 tile_keys[TILE], tile_values[TILE];
+  __shared__ u32 places[ROW_THREADS], shifts[ROW_THREADS], used;
+  for (u64 first = (u64)blockIdx.x * TILE; first < rows.count; first += (u64)gridDim.x * TILE) {
+    places[threadIdx.x] = 0;
+    if (threadIdx.x == 0) used = 0;
+    __syncthreads();
+    u64 key[JOIN_CLUSTER_ITEMS], value[JOIN_CLUSTER_ITEMS];
+    u32 rank[JOIN_CLUSTER_ITEMS];
+#pragma unroll
+    for (int i = 0; i < JOIN_CLUSTER_ITEMS; i++) {
+      const u64 row = lesser(first + i * ROW_THREADS + threadIdx.x, rows.count - 1);
+      key[i] = rows.key(row), value[i] = rows.value(row);
+    }
+#pragma unroll
+    for (int i = 0; i < JOIN_CLUSTER_ITEMS; i++) {
+      const u64 row = first + i * ROW_THREADS + threadIdx.x;
+      const bool has = row < rows.count && rows.has(row);
+      rank[i] = has ? atomicAdd(places + region(table, key[i]), 1u) : ~0u;
+    }
+    __syncthreads();
+    const u32 size = places[threadIdx.x], place = atomicAdd(&used, size);
+    places[threadIdx.x] = place;
+    shifts[threadIdx.x] = atomicAdd(next + threadIdx.x, size) - place;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < JOIN_CLUSTER_ITEMS; i++) {
+      if (rank[i] == ~0u) continue;
+      const u32 at = places[region(table, key[i])] + rank[i];
+      tile_keys[at] = key[i], tile_values[at] = value[i];
+    }
+    __syncthreads();
+    for (u32 at = threadIdx.x; at < used; at += ROW_THREADS) {
+      const u32 to = shifts[region(table, tile_keys[at])] + at;
+      keys[to] = join_element<Key>(tile_keys[at]);
+      values[to] = join_element<Value>(tile_values[at]);
+    }
+    __syncthreads();
+  }
+}
+
 // The 8-byte word of `key`, for which it takes a slot if need be. It says whether it took one.
 INLINE u64* claim(const JoinView& table, u64 key, bool& is_new) {
   const u64 tag = key - table.least + 1;

@@ -74,7 +74,13 @@ struct MatchRows {
   JoinView view;
   const Key* keys;
   typedef Key Raw;
-  INLINE Raw load(u64 row) const { return keys[row]; }
+  // Keys are read once, so they should not push the table out of the cache.
+  INLINE Raw load(u64 row) const {
+    if constexpr (sizeof(Key) == 8 && alignof(Key) == 8) {
+      return join_element<Key>(__ldcs((const u64*)keys + row));
+    }
+    return keys[row];
+  }
 
   template <class Entry>
   INLINE bool eval(const Raw& key, u64, Entry& entry) const {

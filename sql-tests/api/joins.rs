@@ -17,6 +17,7 @@ trials![
     cross_and_nested_loop_joins,
     rows_stay_on_the_device_between_operators,
     the_smaller_side_builds,
+    a_large_table_is_built_by_regions,
     pairs_come_in_bounded_batches,
     a_limit_ends_a_join_of_billions,
     a_table_past_the_memory_limit_splits,
@@ -285,6 +286,15 @@ async fn the_smaller_side_builds() -> Result {
         assert_eq!(run.metric("strategy_repeated_keys"), 0, "{run}");
     }
     Ok(())
+}
+
+async fn a_large_table_is_built_by_regions() -> Result {
+    let key = "nullif(value / 2 % 1000000, 77) * 79190000171";
+    let session = tables(&rows_with(key, 2_200_000), &rows_with(key, 5000)).await?;
+    session.set("datafusion.optimizer.join_reordering", false)?;
+    let sql = "SELECT count(*), sum(l.v * r.v) FROM l JOIN r ON l.k = r.k";
+    let run = session.same_by(Route::Streamed, sql).await?;
+    run.ensure_counted(&["strategy_partitioned"])
 }
 
 async fn pairs_come_in_bounded_batches() -> Result {

@@ -15,10 +15,11 @@ enum Claim {
     Cpu,
 }
 
-const SECTIONS: [(&str, Claim); 6] = [
+const SECTIONS: [(&str, Claim); 7] = [
     ("Types", Claim::Device),
     ("Aggregates", Claim::Device),
     ("Top-k", Claim::Device),
+    ("Joins", Claim::Device),
     ("Fused expressions", Claim::Device),
     ("Expressions that the CPU computes", Claim::ComputedBelow),
     ("What stays on the CPU", Claim::Cpu),
@@ -77,7 +78,7 @@ async fn check(title: &str, claim: Claim) -> Result {
 }
 
 async fn holds(session: &Session, sql: &str, claim: Claim) -> Result {
-    let placements = session.ctx.cuda_explain(sql).await?;
+    let placements = session.ctx.cuda_explain_all(sql).await?;
     match claim {
         Claim::Device => {
             session.same_by(Route::Streamed, sql).await?;

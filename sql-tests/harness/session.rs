@@ -298,11 +298,14 @@ impl Session {
         Err(format!("{:?} bytes stay in use on the device and the host", held()?).into())
     }
 
-    /// Checks that the query has an aggregate or a top-k, and that no expression under one is left
+    /// Checks that the query has an operator for the device, and that no expression under one is left
     /// to the CPU.
     pub async fn ensure_fused(&self, sql: &str) -> Result {
-        let placements = self.ctx.cuda_explain(sql).await?;
-        ensure!(!placements.is_empty(), "no aggregate or top-k in {sql}");
+        let placements = self.ctx.cuda_explain_all(sql).await?;
+        ensure!(
+            !placements.is_empty(),
+            "no operator for the device in {sql}"
+        );
         for placement in placements {
             ensure!(placement.on_device, "on the CPU: {}", placement.reason);
             let left = placement.cpu_expressions;

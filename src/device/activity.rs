@@ -26,7 +26,7 @@ pub enum Counter {
     GlobalTable,
     /// Times that a hash table grew.
     TableGrowths,
-    /// Inputs split by hash, and aggregated part by part.
+    /// Inputs split by hash, and aggregated or put in a join table part by part.
     Partitioned,
     /// Selections finished by the priority queue.
     PriorityQueue,

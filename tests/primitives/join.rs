@@ -2,7 +2,7 @@ use std::collections::HashMap;
 use std::fmt::Debug;
 use std::hash::Hash;
 
-use datafusion_cuda::primitives::Counter::{DenseJoin, HashedJoin, RepeatedKeys};
+use datafusion_cuda::primitives::Counter::{DenseJoin, HashedJoin, Partitioned, RepeatedKeys};
 use datafusion_cuda::primitives::{Counter, DeviceVec, Element, Error, JoinTable, Max, Sum};
 use rand::Rng;
 
@@ -54,7 +54,7 @@ fn check<K: Element + Eq + Hash + Debug>(pairs: &[(K, u64)], probes: &[K]) -> Ve
             .unwrap(),
         [sum]
     );
-    let counters = [DenseJoin, HashedJoin, RepeatedKeys].into_iter();
+    let counters = [DenseJoin, HashedJoin, Partitioned, RepeatedKeys].into_iter();
     counters
         .filter(|counter| building.count(*counter) > 0)
         .collect()
@@ -77,6 +77,14 @@ fn dense_and_scattered_keys_with_and_without_repeats() {
             );
         }
     }
+}
+
+#[test]
+fn a_table_past_the_cache_is_built_by_regions() {
+    let key = |number: u32| number.wrapping_mul(0x9e37_79b9);
+    let pairs = Vec::from_iter((0..2_100_001).map(|row| (key(row), u64::from(row))));
+    let probes = Vec::from_iter((0..2_200_000).step_by(7).map(key));
+    assert_eq!(check(&pairs, &probes), [HashedJoin, Partitioned]);
 }
 
 #[test]

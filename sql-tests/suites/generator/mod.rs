@@ -211,7 +211,7 @@ async fn check(seeds: Range<u64>, focus: Focus, tally: &Tally) -> Result {
                 );
                 let sql = query.sql;
                 return Err(format!(
-                    "`generator --seed {seed}`\n{sql}\n{description}; {settings}\n{error}"
+                    "`generator --seed {seed}`, with the same other flags\n{sql}\n{description}; {settings}\n{error}"
                 )
                 .into());
             }

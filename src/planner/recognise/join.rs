@@ -6,6 +6,8 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{JoinSide, JoinType, NullEquality, Result};
+use datafusion::datasource::memory::MemorySourceConfig;
+use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_plan::joins::utils::{ColumnIndex, JoinFilter, build_join_schema};
 use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec};
@@ -16,9 +18,9 @@ use super::fuse::below_steps;
 use crate::codegen::{Expr, Step};
 use crate::operators::{Join, KeyFilter, LEFT, RIGHT};
 use crate::pipeline::{Plan, list};
-use crate::plan::Scope;
+use crate::plan::{CudaScanExec, Scope};
 use crate::planner::needs::whole_properties;
-use crate::source::estimated_rows;
+use crate::source::{MemorySource, estimated_rows};
 
 /// What the three kinds of stock join have in common.
 #[derive(Clone, Copy)]
@@ -92,6 +94,13 @@ fn place(needed: &mut [Needed; 2], column: &ColumnIndex) -> Result<Option<(usize
     Ok(Some((side, needed[side].place(&expr)?)))
 }
 
+fn is_in_memory(leaf: &Plan) -> bool {
+    let source = leaf.downcast_ref().map(DataSourceExec::data_source);
+    leaf.is::<CudaScanExec>()
+        || source
+            .is_some_and(|source| source.is::<MemorySourceConfig>() || source.is::<MemorySource>())
+}
+
 pub(super) fn join(node: &Plan) -> Result<Option<Found>> {
     let (Some(stock), [left, right]) = (StockJoin::of(node), &node.children()[..]) else {
         return Ok(None);
@@ -144,7 +153,11 @@ pub(super) fn join(node: &Plan) -> Result<Option<Found>> {
     let nulls_are_equal =
         hash.is_some_and(|join| join.null_equality == NullEquality::NullEqualsNull);
     let is_null_aware = hash.is_some_and(|join| join.null_aware);
-    let key_filter = node.dynamic_expressions_produced().pop();
+    let may_prune = right.exists(|node| Ok(node.children().is_empty() && !is_in_memory(node)))?;
+    let key_filter = node
+        .dynamic_expressions_produced()
+        .pop()
+        .filter(|_| may_prune);
     let key_filter =
         key_filter.and_then(|filter| (filter as Arc<dyn Any + Send + Sync>).downcast().ok());
     let mut description = vec![

@@ -10,9 +10,11 @@ use crate::primitives::scan::{allocate_items, definitions, exclusive_sum_source}
 use crate::primitives::tuning::tuned;
 use crate::primitives::{Element, ROW_THREADS, RowCode, Rows, exclusive_sum};
 
-const FEW_ROWS: usize = tuned("JOIN_FEW_ROWS");
-const SLOTS_PERCENT_FEW: usize = tuned("JOIN_SLOTS_PERCENT_FEW");
-const SLOTS_PERCENT: usize = tuned("JOIN_SLOTS_PERCENT");
+const MOST_SLOTS: usize = tuned("JOIN_MOST_SLOTS");
+const SPARSE_BYTES: usize = tuned("JOIN_SPARSE_BYTES");
+const TINY_SLOTS: usize = tuned("JOIN_TINY_SLOTS");
+const LEAST_SLOTS: usize = tuned("JOIN_LEAST_SLOTS");
+const CLUSTER_FROM_BYTES: usize = tuned("JOIN_CLUSTER_FROM_BYTES");
 const DENSE_ROW_BYTES: usize = tuned("JOIN_DENSE_ROW_BYTES");
 const DENSE_BYTES: usize = tuned("JOIN_DENSE_BYTES");
 
@@ -102,7 +104,10 @@ impl JoinIndex {
     ///
     /// # Safety
     /// Each array of `rows` must hold `count` elements of its type, for `stream`.
-    pub unsafe fn new<K: Element, V: Element>(stream: &Stream, rows: BuildRows) -> Result<Self> {
+    pub unsafe fn new<K: Element, V: Element>(
+        stream: &Stream,
+        mut rows: BuildRows,
+    ) -> Result<Self> {
         if u32::try_from(rows.count).is_err() {
             return Err(Error::OutOfMemory(format!(
                 "a join table holds {} rows at most",
@@ -138,9 +143,13 @@ impl JoinIndex {
                 base,
                 ..View::default()
             };
+            let is_wide = value_span >= u32::MAX.into();
+            index.lay_out(stream, rows.count, if is_wide { WIDE } else { 0 })?;
+            let is_large = index.view.kind & HASHED != 0 && index.slots.len() > CLUSTER_FROM_BYTES;
+            let _copies = is_large
+                .then(|| index.cluster::<K>(stream, &mut rows))
+                .transpose()?;
             if value_span < u64::MAX {
-                let is_wide = value_span >= u32::MAX.into();
-                index.lay_out(stream, rows.count, if is_wide { WIDE } else { 0 })?;
                 index.launch(
                     stream,
                     c"join_insert",
@@ -184,19 +193,58 @@ impl JoinIndex {
         Ok(index.noted(stream))
     }
 
+    /// Points `rows` at copies, which it gives, in about the order of their slots.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    unsafe fn cluster<K>(&self, stream: &Stream, rows: &mut BuildRows) -> Result<[Buffer; 2]> {
+        let sizes = stream.zeroed(ROW_THREADS * size_of::<u32>())?;
+        // SAFETY: there is a size for each region.
+        unsafe {
+            self.launch(
+                stream,
+                c"join_census",
+                rows.count,
+                &[rows, &self.view, &sizes.address()],
+            )?
+        };
+        let (mut starts, mut count) = (stream.download::<u32>(&sizes, 0, ROW_THREADS)?, 0);
+        for start in &mut starts {
+            count += std::mem::replace(start, count);
+        }
+        let (next, count) = (stream.upload(&starts)?, count as usize);
+        let copies = [
+            stream.allocate(count * size_of::<K>())?,
+            stream.allocate(count * self.value_bytes)?,
+        ];
+        let [keys, values] = copies.each_ref().map(Buffer::address);
+        // SAFETY: the copies have room for each row that has a key.
+        unsafe {
+            self.launch(
+                stream,
+                c"join_cluster",
+                rows.count,
+                &[rows, &self.view, &next.address(), &keys, &values],
+            )?
+        };
+        *rows = BuildRows {
+            keys,
+            values,
+            valid: 0,
+            count,
+        };
+        stream.note(Counter::Partitioned);
+        Ok(copies)
+    }
+
     /// Makes empty slots for `rows` rows, whose words are of `kind`.
     fn lay_out(&mut self, stream: &Stream, rows: usize, kind: u64) -> Result<()> {
         let word_bytes = if kind & WIDE == 0 { 4 } else { 8 };
         let dense_bytes = (self.view.span as usize)
             .saturating_add(1)
             .saturating_mul(word_bytes);
-        let capacity = 1 + rows
-            * if rows <= FEW_ROWS {
-                SLOTS_PERCENT_FEW
-            } else {
-                SLOTS_PERCENT
-            }
-            / 100;
+        let sparse = (SPARSE_BYTES / SLOT_BYTES).clamp(rows * LEAST_SLOTS, rows * MOST_SLOTS);
+        let capacity = 1 + sparse.max(TINY_SLOTS.min(2 * rows * MOST_SLOTS));
         let (kind, bytes) = match dense_bytes <= DENSE_BYTES.max(rows * DENSE_ROW_BYTES) {
             true => (kind, dense_bytes),
             false => (kind | WIDE | HASHED, (capacity + 1) * SLOT_BYTES),
