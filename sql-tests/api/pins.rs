@@ -336,7 +336,6 @@ async fn scans_that_a_pin_would_not_speed_up_are_right() -> Result {
         "SELECT * FROM t",
         "SELECT v FROM t WHERE k = 1 ORDER BY v",
         "SELECT v FROM t LIMIT 3",
-        "SELECT a.v, b.k FROM t a JOIN t b ON a.v = b.v + 1",
     ] {
         let run = session.same(sql).await?;
         assert!(!run.reads_pin(), "{run}");

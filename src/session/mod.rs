@@ -23,8 +23,8 @@ use crate::settings::CudaOptions;
 mod sealed {
     pub trait Sealed {}
 
-    impl Sealed for super::SessionContext {}
-    impl Sealed for super::SessionStateBuilder {}
+    impl Sealed for datafusion::prelude::SessionContext {}
+    impl Sealed for datafusion::execution::SessionStateBuilder {}
 }
 
 /// Adds the plugin to a session.
