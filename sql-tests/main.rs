@@ -49,6 +49,9 @@ enum Command {
     /// The child process of the tests that make the emulator's calls fail.
     #[command(hide = true)]
     Faults { kind: String },
+    /// The child process of a test of the cache.
+    #[command(hide = true)]
+    Cache { test: String },
 }
 
 fn main() -> ExitCode {
@@ -76,6 +79,9 @@ fn run(options: Options) -> Result<ExitCode> {
         }
         Some(Command::Suite(suite)) => return suite.run().map(|()| ExitCode::SUCCESS),
         Some(Command::Probe) => return block_on(api::probe()).map(|()| ExitCode::SUCCESS),
+        Some(Command::Cache { test }) => {
+            return block_on(api::test_cache(&test)).map(|()| ExitCode::SUCCESS);
+        }
         Some(Command::Faults { kind }) => {
             return block_on(api::inject_faults(&kind)).map(|()| ExitCode::SUCCESS);
         }

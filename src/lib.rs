@@ -35,7 +35,7 @@ mod session;
 mod settings;
 mod source;
 
-pub use cache::{PinProgress, PinnedTable};
+pub use cache::{CachedColumn, PinProgress, PinnedTable};
 pub use device::{SetupCheck, check_setup};
 pub use planner::Placement;
 pub use session::{CudaExt, CudaSessionExt};

@@ -21,12 +21,43 @@ const MODES: [(&str, Mode); 4] = [
     ("off", Mode::Off),
 ];
 
+/// The most device memory that the cache takes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum CacheLimit {
+    Bytes(usize),
+    /// A part of what the session may use, from 0 to 1.
+    Share(f64),
+}
+
+impl CacheLimit {
+    fn parse(text: &str) -> Option<Self> {
+        let Some(percent) = text.strip_suffix('%') else {
+            return bytes_of(text).map(Self::Bytes);
+        };
+        let share = percent.trim().parse::<f64>().ok()? / 100.;
+        (0. ..=1.).contains(&share).then_some(Self::Share(share))
+    }
+
+    pub fn is_zero(self) -> bool {
+        self.of(usize::MAX) == 0
+    }
+
+    /// The limit where so many bytes are `usable`.
+    pub fn of(self, usable: usize) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.min(usable),
+            Self::Share(share) => (usable as f64 * share) as usize,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct CudaOptions {
     pub mode: Mode,
     pub device: usize,
     /// The limit as it was written, and in bytes.
     memory_limit: Option<(String, usize)>,
+    cache_limit: (String, CacheLimit),
     pub repeatable_sums: bool,
 }
 
@@ -36,6 +67,7 @@ impl Default for CudaOptions {
             mode: Mode::default(),
             device: 0,
             memory_limit: None,
+            cache_limit: ("50%".into(), CacheLimit::Share(0.5)),
             repeatable_sums: true,
         }
     }
@@ -51,6 +83,10 @@ impl CudaOptions {
         if config.extensions.get::<Self>().is_none() {
             config.extensions.insert(Self::default());
         }
+    }
+
+    pub fn cache_limit(&self) -> CacheLimit {
+        self.cache_limit.1
     }
 
     pub fn memory_limit(&self) -> Option<usize> {
@@ -118,6 +154,17 @@ impl ExtensionOptions for CudaOptions {
                 };
                 self.memory_limit = Some((value.to_owned(), bytes_of(value).ok_or_else(invalid)?));
             }
+            "cache_limit" => {
+                let invalid = || {
+                    config_datafusion_err!(
+                        "cuda.cache_limit is a size such as '8G', a percentage such as '50%', or '0', and not {value:?}"
+                    )
+                };
+                self.cache_limit = (
+                    value.to_owned(),
+                    CacheLimit::parse(value).ok_or_else(invalid)?,
+                );
+            }
             "repeatable_sums" => {
                 let invalid = |_| {
                     config_datafusion_err!(
@@ -128,7 +175,7 @@ impl ExtensionOptions for CudaOptions {
             }
             _ => {
                 return config_err!(
-                    "there is no setting cuda.{key}. There are cuda.mode, cuda.device, cuda.memory_limit and cuda.repeatable_sums"
+                    "there is no setting cuda.{key}. There are cuda.mode, cuda.device, cuda.memory_limit, cuda.cache_limit and cuda.repeatable_sums"
                 );
             }
         }
@@ -159,7 +206,12 @@ impl ExtensionOptions for CudaOptions {
             entry(
                 "cuda.memory_limit",
                 self.memory_limit.as_ref().map_or("none", |limit| &limit.0),
-                "The most GPU memory that the session's pins and queries hold, such as '64M'",
+                "The most GPU memory that the session's pins, cache and queries hold, such as '64M'",
+            ),
+            entry(
+                "cuda.cache_limit",
+                &self.cache_limit.0,
+                "The most GPU memory that keeps columns for later queries, such as '8G' or '50%'",
             ),
             entry(
                 "cuda.repeatable_sums",

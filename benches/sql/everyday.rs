@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use clap::ValueEnum;
 use datafusion::common::Result;
+use datafusion::prelude::SessionContext;
 
 use crate::workload::{TPCH_SCALE_FACTOR, Workload, own_files};
 use crate::{Options, Route, Tally, first_use, tpch_queries};
@@ -12,6 +13,7 @@ const SMALL_ROWS: f64 = 1e3;
 const MICRO_ROWS: f64 = 1e8;
 /// Queries that take a millisecond can afford more runs, and need them.
 const SMALL_RUNS: u32 = 21;
+const SMALL_FILES: f64 = 1e4;
 const SORTED_ROWS: f64 = 5e7;
 const SORTED_FILES: u64 = 25;
 
@@ -31,12 +33,21 @@ pub enum Situation {
     Tpch,
     /// The same, from Parquet files.
     TpchParquet,
+    /// A fresh process whose only query is TPC-H's first, from start to exit. It takes `--tpch-files`.
+    OnlyQuery,
+    /// A Parquet file of 1,000 rows, and 10,000 such files.
+    SmallFiles,
 }
 
 pub async fn measure(options: &Options, mut situations: &[Situation], tally: &mut Tally) {
     if situations.is_empty() {
         situations = Situation::value_variants();
     }
+    let situations = situations.iter().filter(|situation| {
+        options.tpch_files.is_some()
+            || situations.len() == 1
+            || !matches!(situation, Situation::OnlyQuery)
+    });
     let mut options = options.clone();
     options.paths.retain(|&route| route != Route::Streamed);
     for situation in situations {
@@ -45,6 +56,8 @@ pub async fn measure(options: &Options, mut situations: &[Situation], tally: &mu
             Situation::Small => small(options, tally).await,
             Situation::Pruned => pruned(options, tally).await,
             Situation::FirstUse => first_use::measure(&options),
+            Situation::OnlyQuery => first_use::measure_only_query(&options),
+            Situation::SmallFiles => small_files(options, tally).await,
             Situation::Billion => billion(options, tally).await,
             Situation::Spill => spill(options, tally).await,
             Situation::Tpch => tpch(options, tally).await,
@@ -77,6 +90,39 @@ async fn small(mut options: Options, tally: &mut Tally) -> Result<()> {
     options.measure(workload, tally).await
 }
 
+async fn small_files(mut options: Options, tally: &mut Tally) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (location, first) = (
+        folder.path().display().to_string().replace('\'', "''"),
+        folder.path().join("0.parquet"),
+    );
+    let rows = SessionContext::new()
+        .sql("SELECT value * 7919 % 100 AS k, value * 48271 % 1000003 AS v FROM range(1000)")
+        .await?;
+    rows.write_parquet(&first.to_string_lossy(), Default::default(), None)
+        .await?;
+    for file in 1..(SMALL_FILES * options.scale) as usize {
+        std::fs::copy(&first, folder.path().join(format!("{file}.parquet")))?;
+    }
+    (options.parquet, options.stock_runs) = (false, None);
+    options.paths.retain(|&route| route != Route::Pinned);
+    for (name, files, runs) in [
+        ("one_small_file", "0.parquet", SMALL_RUNS),
+        ("many_small_files", "", 0),
+    ] {
+        let text = format!(
+            "CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '{location}/{files}';
+             /*{name}*/ SELECT k, sum(v) FROM t GROUP BY k;"
+        );
+        let options = Options {
+            runs: options.runs.max(runs),
+            ..options.clone()
+        };
+        options.measure(Workload::parse(&text), tally).await?;
+    }
+    Ok(())
+}
+
 async fn pruned(mut options: Options, tally: &mut Tally) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let location = folder.path().display().to_string().replace('\'', "''");
@@ -95,6 +141,7 @@ async fn pruned(mut options: Options, tally: &mut Tally) -> Result<()> {
          CREATE TABLE kinds AS SELECT value AS k, value % 10 AS family FROM range(0, 1000);
          /*pruned_first_10*/ SELECT ts, v FROM events ORDER BY ts LIMIT 10;
          /*pruned_last_10*/ SELECT ts, v FROM events ORDER BY ts DESC LIMIT 10;
+         /*pruned_lookup*/ SELECT k, sum(v) FROM events WHERE ts = {recent} GROUP BY k;
          /*pruned_filter*/ SELECT k, sum(v) FROM events WHERE ts >= {recent} GROUP BY k;
          /*pruned_join*/ SELECT family, sum(v) FROM events JOIN kinds USING (k)
            WHERE ts >= {recent} GROUP BY family;
@@ -105,7 +152,9 @@ async fn pruned(mut options: Options, tally: &mut Tally) -> Result<()> {
 }
 
 async fn billion(mut options: Options, tally: &mut Tally) -> Result<()> {
-    options.paths.retain(|&route| route != Route::Auto);
+    options
+        .paths
+        .retain(|route| [Route::Stock, Route::Pinned].contains(route));
     options.stock_runs = Some(0);
     for (size, rows) in [("rows_100m", 100_000_000), ("rows_1b", 1_000_000_000)] {
         let text = format!(
@@ -121,7 +170,9 @@ async fn billion(mut options: Options, tally: &mut Tally) -> Result<()> {
 }
 
 async fn spill(mut options: Options, tally: &mut Tally) -> Result<()> {
-    options.paths.retain(|&route| route != Route::Pinned);
+    options
+        .paths
+        .retain(|route| ![Route::Cached, Route::Pinned].contains(route));
     // A group takes 16 bytes.
     for (millions, limit_mb) in [(10, 40), (50, 200), (50, 64)] {
         let groups = ((millions * 1_000_000) as f64 * options.scale) as u64;

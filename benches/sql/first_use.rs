@@ -2,14 +2,15 @@
 
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Instant;
 
 use datafusion::common::{Result, exec_err};
 use datafusion::prelude::SessionContext;
-use datafusion_cuda::CudaSessionExt;
+use datafusion_cuda::{CudaExt, CudaSessionExt};
 
-use crate::timing::{Run, median, set_mode};
+use crate::timing::{Run, median, ms_since, set_mode};
 use crate::workload::Workload;
-use crate::{Options, Route, plan};
+use crate::{Options, Route, plan, tpch_queries};
 
 const TABLE_AND_QUERIES: &str = "
     CREATE TABLE t AS SELECT value * 7919 % 100003 * 79190000171 AS k,
@@ -42,6 +43,51 @@ pub fn measure(options: &Options) -> Result<()> {
     Ok(())
 }
 
+pub fn measure_only_query(options: &Options) -> Result<()> {
+    let Some(folder) = &options.tpch_files else {
+        return exec_err!("it takes --tpch-files");
+    };
+    let run = |route: Route| {
+        let (start, mut child) = (Instant::now(), Command::new(std::env::current_exe()?));
+        let output = child
+            .args(["--first-use", &route.name(), "--tpch-files"])
+            .arg(folder)
+            .stderr(Stdio::inherit())
+            .output()?;
+        match output.status.success() {
+            true => Ok((ms_since(start), output.stdout)),
+            false => exec_err!("the fresh process failed: {}", output.status),
+        }
+    };
+    // This leaves the kernels on disk.
+    run(Route::Auto)?;
+    let mut times = [Vec::new(), Vec::new()];
+    for _ in 0..options.runs.min(MOST_ROUNDS) {
+        let (stock, auto) = (run(Route::Stock)?, run(Route::Auto)?);
+        if stock.1 != auto.1 {
+            return exec_err!("the answer is not stock DataFusion's");
+        }
+        times[0].push(stock.0);
+        times[1].push(auto.0);
+    }
+    for (path, times) in ["stock", "auto"].into_iter().zip(times) {
+        println!("only_query,{path},{:.3}", median(times));
+    }
+    Ok(())
+}
+
+async fn only_query(options: &Options, route: Route) -> Result<()> {
+    let mut ctx = SessionContext::new();
+    if route != Route::Stock {
+        ctx = ctx.with_cuda()?;
+    }
+    options.register_tpch_files(&ctx).await?;
+    ctx.sql(&tpch_queries::workload(1.).cases[0].sql)
+        .await?
+        .show()
+        .await
+}
+
 /// The times of a fresh process's first and second runs of the query.
 fn child(options: &Options, route: Route, cache: &Path) -> Result<[f64; 2]> {
     let output = Command::new(std::env::current_exe()?)
@@ -68,6 +114,9 @@ fn child(options: &Options, route: Route, cache: &Path) -> Result<[f64; 2]> {
 }
 
 pub async fn in_fresh_process(options: &Options, route: Route) -> Result<()> {
+    if options.tpch_files.is_some() {
+        return only_query(options, route).await;
+    }
     let workload = Workload::parse(TABLE_AND_QUERIES);
     let (earlier, timed) = (&workload.cases[0].sql, &workload.cases[1].sql);
     let stock = SessionContext::new_with_config(options.config());

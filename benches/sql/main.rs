@@ -16,11 +16,10 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
-use datafusion::arrow::array::{Array, AsArray, RecordBatch};
+use datafusion::catalog::MemTable;
 
 use datafusion::common::config::TableParquetOptions;
 use datafusion::common::{Result, exec_err};
-
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_cuda::{CudaExt, CudaSessionExt};
 
@@ -40,7 +39,7 @@ struct Options {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "stock,off,streamed,auto,pinned"
+        default_value = "stock,off,streamed,uncached,cached,pinned"
     )]
     paths: Vec<Route>,
     /// The timed runs of each case, after one that is checked.
@@ -59,6 +58,10 @@ struct Options {
     /// Writes the tables to Snappy Parquet files in a temporary folder, and reads them from there.
     #[arg(long)]
     parquet: bool,
+    /// Reads TPC-H's tables from the Parquet files of this folder, as `tpcgen-cli` writes them. `--scale` must
+    /// be a tenth of their scale factor.
+    #[arg(long, value_name = "FOLDER")]
+    tpch_files: Option<PathBuf>,
     /// A setting for the device's session, such as `cuda.memory_limit=8G`.
     #[arg(long = "set", value_name = "KEY=VALUE")]
     settings: Vec<String>,
@@ -160,9 +163,26 @@ impl Options {
         SessionConfig::new().with_target_partitions(self.partitions.unwrap_or(0))
     }
 
+    async fn register_tpch_files(&self, ctx: &SessionContext) -> Result<()> {
+        for file in self
+            .tpch_files
+            .iter()
+            .map(std::fs::read_dir)
+            .collect::<Result<Vec<_>, _>>()?
+            .into_iter()
+            .flatten()
+        {
+            let path = file?.path();
+            let table = path.file_stem().unwrap_or_default().to_string_lossy();
+            ctx.register_parquet(&*table, path.to_string_lossy(), Default::default())
+                .await?;
+        }
+        Ok(())
+    }
+
     /// A second session over the catalog of `stock`.
     async fn with_plugin(&self, stock: &SessionContext) -> Result<SessionContext> {
-        let ctx = SessionContext::new_with_config(self.config());
+        let ctx = SessionContext::new_with_config_rt(self.config(), stock.runtime_env());
         ctx.register_catalog_list(stock.state().catalog_list().clone());
         let ctx = ctx.with_cuda()?;
         for setting in &self.settings {
@@ -181,13 +201,11 @@ impl Options {
             return Ok(());
         }
         let stock = SessionContext::new_with_config(self.config());
+        self.register_tpch_files(&stock).await?;
         let tables = workload.load(&stock, self.scale).await?;
         let folder = tempfile::tempdir()?;
-        let mut sizes = Vec::new();
-        for table in &tables {
-            let batches = stock.table(table).await?.collect().await?;
-            sizes.push(batches.iter().map(arrow_bytes).sum::<Result<usize>>()?);
-            if self.parquet {
+        for table in tables.iter().filter(|_| self.parquet) {
+            if stock.table_provider(table).await?.is::<MemTable>() {
                 move_to_parquet(&stock, table, folder.path()).await?;
             }
         }
@@ -201,39 +219,30 @@ impl Options {
             match route {
                 Route::Off => set_mode(&ctx, "off").await?,
                 Route::Streamed => set_mode(&ctx, "always").await?,
-                Route::Pinned => pin(&ctx, &tables, &sizes).await?,
-                Route::Stock | Route::Auto => {}
+                Route::Pinned => pin(&ctx, &tables).await?,
+                _ => {}
+            }
+            if matches!(route, Route::Streamed | Route::Uncached | Route::Pinned) {
+                ctx.sql("SET cuda.cache_limit = '0'").await?;
             }
             sessions.push((route, ctx));
         }
         for case in &workload.cases {
             paths::measure(self, case, &stock, &sessions, tally).await?;
         }
+        self.with_plugin(&stock).await?.cuda_clear_cache().await?;
         Ok(())
     }
 }
 
-async fn pin(ctx: &SessionContext, tables: &[String], arrow_bytes: &[usize]) -> Result<()> {
-    for (table, arrow_bytes) in tables.iter().zip(arrow_bytes) {
+async fn pin(ctx: &SessionContext, tables: &[String]) -> Result<()> {
+    for table in tables {
         let start = Instant::now();
         let pin = ctx.cuda_pin(table, &[]).await?;
         println!("pin_{table},pinned,{:.3}", ms_since(start));
-        let (rows, bytes) = (pin.rows, pin.bytes);
-        eprintln!("pinned {table}: {rows} rows, {bytes} bytes against {arrow_bytes} in Arrow");
+        eprintln!("pinned {table}: {} rows, {} bytes", pin.rows, pin.bytes);
     }
     Ok(())
-}
-
-/// The bytes that the rows need, without spare capacity or the rest of shared buffers.
-fn arrow_bytes(batch: &RecordBatch) -> Result<usize> {
-    let mut bytes = 0;
-    for column in batch.columns() {
-        bytes += match column.as_string_view_opt() {
-            Some(text) => size_of::<u128>() * text.len() + text.total_buffer_bytes_used(),
-            None => column.to_data().get_slice_memory_size()?,
-        };
-    }
-    Ok(bytes)
 }
 
 async fn move_to_parquet(ctx: &SessionContext, table: &str, folder: &Path) -> Result<()> {

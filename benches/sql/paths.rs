@@ -9,11 +9,12 @@ use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::prelude::SessionContext;
 
 use crate::checksum::Checksum;
-use crate::timing::{Run, median};
+use crate::timing::{Run, median, set_mode};
 use crate::workload::Case;
 use crate::{Options, plan};
 
 const MOST_WARM_UP: Duration = Duration::from_secs(30);
+const WARM_UP_PAUSE: Duration = Duration::from_millis(50);
 /// Mode `off` does stock's work, so a greater difference between them is the host's.
 const MOST_NOISE: f64 = 0.1;
 
@@ -23,10 +24,14 @@ pub enum Route {
     Stock,
     /// Mode `off`, as a control.
     Off,
-    /// Mode `always`, on host data.
+    /// Mode `always` with no cache: every query uploads.
     Streamed,
-    /// Mode `auto`, on host data.
+    /// The default settings, as a query finds them after one run.
     Auto,
+    /// Mode `auto` with no cache.
+    Uncached,
+    /// Mode `auto`, once the query's columns are cached.
+    Cached,
     /// Mode `auto`, on pinned tables.
     Pinned,
 }
@@ -75,7 +80,6 @@ struct Lane<'a> {
     sql: &'a str,
     answer: &'a (SchemaRef, Checksum),
     runs: u32,
-    first_ms: f64,
     times: Vec<f64>,
     /// What there is to say of the last run.
     notes: String,
@@ -89,11 +93,15 @@ impl Lane<'_> {
     /// Runs the query until the device is ready for it, and checks the first and the last answer.
     async fn warm_up(&mut self) -> Result<()> {
         let start = Instant::now();
+        // `auto` would get there by itself, after as many runs as it takes to lose the time of a load.
+        if matches!(self.route, Route::Cached | Route::Uncached) {
+            set_mode(self.ctx, "always").await?;
+            Run::new(self.ctx, self.sql).await?;
+            set_mode(self.ctx, "auto").await?;
+        }
         for is_first in std::iter::successors(Some(true), |_| Some(false)) {
             let run = Run::new(self.ctx, self.sql).await?;
-            if is_first {
-                self.first_ms = run.ms;
-            }
+
             // In `auto`, stock runs while the device warms up. `--everyday first-use` times that.
             let is_last =
                 plan::metric(&run.plan, "strategy_stock") == 0 || start.elapsed() > MOST_WARM_UP;
@@ -106,6 +114,7 @@ impl Lane<'_> {
             if is_last {
                 break;
             }
+            tokio::time::sleep(WARM_UP_PAUSE).await;
         }
         Ok(())
     }
@@ -118,9 +127,11 @@ impl Lane<'_> {
         }
         self.times.push(run.ms);
         let place = if uses_device(&run) { "device" } else { "CPU" };
+        let [loaded, cached] =
+            ["columns_loaded", "columns_cached"].map(|name| plan::metric(&run.plan, name));
         self.notes = format!(
-            "on the {place}; the first run took {:.1} ms; planning takes {:.2} ms",
-            self.first_ms, run.planning_ms
+            "on the {place}; {loaded} columns loaded and {cached} cached; planning takes {:.2} ms",
+            run.planning_ms
         );
         if shows_plan {
             let plan = DisplayableExecutionPlan::with_metrics(run.plan.as_ref());
@@ -151,7 +162,6 @@ pub async fn measure(
             sql: &case.sql,
             answer: &answer,
             runs,
-            first_ms,
             times: Vec::new(),
             notes: String::new(),
         };
@@ -188,7 +198,7 @@ pub async fn measure(
             continue;
         }
         let ms = if lane.times.is_empty() {
-            lane.first_ms
+            first_ms
         } else {
             median(lane.times)
         };

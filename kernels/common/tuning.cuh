@@ -92,3 +92,16 @@ constexpr int JOIN_CLUSTER_ITEMS = 8;
 // Keys get an array if it takes at most so many bytes for each row, or so many in all.
 constexpr int JOIN_DENSE_ROW_BYTES = 64;
 constexpr int JOIN_DENSE_BYTES = 65536;
+
+// The threads of a block that inflates or decodes a page of Parquet.
+constexpr int PAGE_THREADS = 256;
+// Inflating: the stored bytes that a thread parses, an odd number of words so that threads keep to
+// different banks, and the inflated bytes that it resolves at once.
+constexpr int INFLATE_SEGMENT = 36;
+constexpr int INFLATE_ITEMS = 16;
+// Decoding: the runs, or the strings and their bytes, that one thread finds for the whole block.
+constexpr int PAGE_RUNS = 256;
+constexpr int PAGE_STRINGS = 1024;
+constexpr int PAGE_STRING_BYTES = 8192;
+// The rows that a block stores in another encoding.
+constexpr int RECODE_ROWS = 32768;

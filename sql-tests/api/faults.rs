@@ -2,12 +2,16 @@
 //! process, so each test runs in a child.
 
 use std::ffi::{CString, c_char, c_int};
+use std::time::Duration;
 
 use datafusion_cuda::CudaSessionExt;
+use datafusion_cuda::primitives::DeviceVec;
 use sqllogictest::harness::Trial;
 
 use super::child::run_child;
+use super::scans::in_groups_of;
 use super::{SUMS, table};
+use crate::harness::parquet::settle;
 use crate::harness::{Result, Route, Session, ensure, ensure_says, trial};
 
 const KINDS: [&str; 5] = ["alloc", "copy", "launch", "compile", "hostalloc"];
@@ -91,6 +95,7 @@ pub fn trials() -> Vec<Trial> {
         trial("faults::a_lost_context".into(), a_lost_context),
         trial("faults::a_small_card".into(), a_small_card),
         trial("faults::a_busy_card".into(), a_busy_card),
+        trial("faults::a_crowded_card".into(), a_crowded_card),
     ];
     let all = each_call.into_iter().chain(others);
     all.filter(|_| emulator().is_some()).collect()
@@ -121,9 +126,18 @@ async fn a_small_card() -> Result {
     .map(drop)
 }
 
+async fn a_crowded_card() -> Result {
+    run_child(
+        &["faults", "crowded"],
+        &[("CUDA_EMULATOR_MEMORY", "64000000".as_ref())],
+    )
+    .map(drop)
+}
+
 pub async fn in_child(kind: &str) -> Result {
     match kind {
         "small" => on_a_small_card().await,
+        "crowded" => crowd_the_cache_out().await,
         _ if kind.starts_with("context") => find_the_card_busy(kind).await,
         _ if kind.contains(':') => lose_the_context(kind).await,
         _ => fail_each_call(kind).await,
@@ -145,7 +159,23 @@ async fn fail_each_call(kind: &str) -> Result {
             false => session.run_stock(sql).await?.sorted_rows(),
         };
         let pins = limit == "none" && !is_pin && rows > 1;
-        for route in Route::BOTH.into_iter().take(1 + usize::from(pins)) {
+        // The last route reads Parquet, for the queries of text.
+        let (folder, routes) = (
+            tempfile::tempdir()?,
+            [Route::Streamed, Route::Pinned, Route::Cached],
+        );
+        for route in routes
+            .into_iter()
+            .take(1 + usize::from(pins) + usize::from(pins && sql.contains("name")))
+        {
+            if route == Route::Cached {
+                let path = folder.path().join("t.parquet");
+                session
+                    .write_parquet("SELECT * FROM t", &path, in_groups_of(200))
+                    .await?;
+                session.register_parquet("t", &path).await?;
+                settle().await;
+            }
             session.take(route).await?;
             let held = session.ctx.cuda_memory_used()?;
             for call in 1.. {
@@ -168,6 +198,9 @@ async fn fail_each_call(kind: &str) -> Result {
                 }
                 if is_pin {
                     session.take(Route::Streamed).await?;
+                }
+                if route == Route::Cached {
+                    session.ctx.cuda_clear_cache().await?;
                 }
                 session.ensure_memory_returns_to(held).await?;
                 if !has_failed {
@@ -224,4 +257,23 @@ async fn on_a_small_card() -> Result {
         .same(SUMS)
         .await?
         .ensure_counted(&["strategy_stock"])
+}
+
+async fn crowd_the_cache_out() -> Result {
+    let session = Session::with(&[&table(10_000, 7)]).await?;
+    session.same_by(Route::Cached, SUMS).await?;
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    assert_eq!(session.ctx.cuda_cache().await?.len(), 2);
+    // This stands for another program: the cache is not asked for the memory, and has to notice.
+    let _taken = DeviceVec::from_slice(
+        &session.ctx.cuda_device().await?.stream()?,
+        &vec![0_u8; 61_000_000],
+    )?;
+    for _ in 0..100 {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        if session.ctx.cuda_cache().await?.is_empty() {
+            return Ok(());
+        }
+    }
+    Err("the cache stays on a card that is nearly full".into())
 }

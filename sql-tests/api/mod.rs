@@ -1,6 +1,7 @@
 //! The tests that need more than SQL text: plans, metrics, the Rust API and child processes.
 
 mod bad_input;
+mod cache;
 mod cases;
 mod child;
 mod cost;
@@ -12,10 +13,12 @@ mod memory;
 mod modes;
 mod neighbours;
 mod oracle;
+mod parquet;
 mod pins;
 mod projected;
 mod repeatable;
 mod repins;
+mod scans;
 mod shapes;
 mod sharing;
 mod size;
@@ -29,6 +32,7 @@ mod volatile;
 use sqllogictest::harness::Trial;
 
 pub use bad_input::probe;
+pub use cache::in_child as test_cache;
 pub use faults::in_child as inject_faults;
 
 /// A small table, whose answers can be worked out by hand.
@@ -59,6 +63,9 @@ pub fn trials() -> Vec<Trial> {
         cost::trials,
         pins::trials,
         joins::trials,
+        parquet::trials,
+        scans::trials,
+        cache::trials,
         projected::trials,
         modes::trials,
         neighbours::trials,

@@ -25,6 +25,8 @@ use crate::plan;
 pub enum Route {
     Streamed,
     Pinned,
+    /// Through the cache, which is off on the other routes.
+    Cached,
 }
 
 impl Route {
@@ -102,7 +104,9 @@ impl Run {
     /// Checks that kernels ran, on data that came by `route`.
     pub fn ensure_on_device(&self, route: Route) -> Result {
         ensure!(self.used_device(), "no kernel ran in\n{self}");
-        let as_asked = self.reads_pin() == (route == Route::Pinned);
+        let is_cached = self.metric("columns_loaded") + self.metric("columns_cached") > 0;
+        let as_asked =
+            self.reads_pin() == (route == Route::Pinned) && (is_cached || route != Route::Cached);
         ensure!(as_asked, "the data was not {route} in\n{self}");
         Ok(())
     }
@@ -124,7 +128,7 @@ pub struct Session {
 }
 
 impl Session {
-    /// A session with four target partitions, whatever the machine.
+    /// A session with four target partitions, whatever the machine, and no cache.
     pub fn new(mode: &str) -> Result<Self> {
         Self::on(Arc::default(), mode)
     }
@@ -134,6 +138,7 @@ impl Session {
         let ctx = SessionContext::new_with_config_rt(config, runtime).with_cuda()?;
         let session = Self { ctx };
         session.set("cuda.mode", mode)?;
+        session.set("cuda.cache_limit", "0")?;
         Ok(session)
     }
 
@@ -249,7 +254,11 @@ impl Session {
     /// Unpins all tables, or pins those that are not pinned yet.
     pub async fn take(&self, route: Route) -> Result {
         let pinned = self.pinned().await?;
-        if route == Route::Streamed {
+        self.set(
+            "cuda.cache_limit",
+            if route == Route::Cached { "50%" } else { "0" },
+        )?;
+        if route != Route::Pinned {
             for name in &pinned {
                 self.ctx.cuda_unpin(name).await?;
             }
@@ -301,7 +310,8 @@ impl Session {
     /// Checks that the query has an operator for the device, and that no expression under one is left
     /// to the CPU.
     pub async fn ensure_fused(&self, sql: &str) -> Result {
-        let placements = self.ctx.cuda_explain_all(sql).await?;
+        let mut placements = self.ctx.cuda_explain_all(sql).await?;
+        placements.retain(|placement| placement.operator != "scan");
         ensure!(
             !placements.is_empty(),
             "no operator for the device in {sql}"

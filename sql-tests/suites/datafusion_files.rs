@@ -120,6 +120,7 @@ struct Side {
 impl Side {
     fn new(mode: &str) -> Result<Self> {
         let session = Session::new(mode)?;
+        session.set("cuda.cache_limit", "50%")?;
         Ok(Self {
             script: Script::new(&session, "DataFusion"),
             session,

@@ -1,8 +1,10 @@
 //! The proof suites. Each compares many queries with stock DataFusion, on all cores.
 
 mod clickbench;
+mod damage;
 mod datafusion_files;
 mod generator;
+mod parquet_files;
 mod stress;
 mod tpch_answers;
 mod workloads;
@@ -31,7 +33,13 @@ pub enum Suite {
     Workloads(workloads::Options),
     /// Seeded random schemas, data and queries.
     Generator(generator::Options),
-    /// Many clients with queries, pins, inserts and cancellations, under a memory limit.
+    /// The Parquet files of a folder.
+    Parquet(parquet_files::Options),
+    /// Parquet files on an S3 server.
+    S3(parquet_files::S3),
+    /// Seeded random damage to Parquet files.
+    Damage(damage::Damage),
+    /// Many clients with queries, pins, writes and cancellations, under a memory limit.
     Stress(stress::Stress),
 }
 
@@ -45,6 +53,9 @@ impl Suite {
             Self::Clickbench(options) => options.run(),
             Self::Workloads(options) => options.run(),
             Self::Generator(options) => options.run(),
+            Self::Parquet(options) => options.run(),
+            Self::S3(options) => options.run(),
+            Self::Damage(options) => options.run(),
             Self::Stress(options) => block_on(options.run()),
         }
     }
@@ -58,6 +69,13 @@ pub fn quick_trials() -> Vec<Trial> {
         rows: 30_000,
     };
     let mut trials = generator::quick_trials();
+    trials.push(Trial::test("damage::quick", || {
+        Ok(damage::Damage {
+            seed: 0,
+            files: 400,
+        }
+        .run()?)
+    }));
     trials.push(trial("stress::quick".into(), async move || {
         stress.run().await
     }));

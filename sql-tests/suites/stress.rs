@@ -1,15 +1,18 @@
-//! Many clients of one session run queries, pins and inserts at once, and drop some midway.
+//! Many clients of one session run queries, pins and inserts at once, and drop some midway. Each also rewrites a file of
+//! its own, and the cache is too small for all that they read.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use clap::Args;
+use datafusion::parquet::file::properties::WriterProperties;
 use datafusion_cuda::CudaSessionExt;
 use futures::future::try_join_all;
 use rand::prelude::*;
 use tokio::time::timeout;
 
+use crate::harness::parquet::settle;
 use crate::harness::{Result, Route, Session, ensure, ensure_says};
 
 #[derive(Args, Clone, Copy)]
@@ -41,6 +44,8 @@ struct Counts {
     answers: AtomicUsize,
     pinned_answers: AtomicUsize,
     spilled_answers: AtomicUsize,
+    cached_answers: AtomicUsize,
+    rewrites: AtomicUsize,
     cancellations: AtomicUsize,
     pins: AtomicUsize,
     refused_pins: AtomicUsize,
@@ -53,6 +58,7 @@ struct Shared {
     session: Session,
     expected: Vec<Vec<String>>,
     counts: Counts,
+    folder: tempfile::TempDir,
 }
 
 impl Stress {
@@ -66,6 +72,7 @@ impl Stress {
         let log = "CREATE TABLE log (k BIGINT, v BIGINT) AS VALUES (0, 1), (0, -1)";
         let session = Session::with(&[&table, log]).await?;
         session.set("cuda.memory_limit", format!("{limit_kib}K"))?;
+        session.set("cuda.cache_limit", "25%")?;
         let mut expected = Vec::new();
         for sql in QUERIES {
             expected.push(session.run_stock(sql).await?.sorted_rows());
@@ -74,6 +81,7 @@ impl Stress {
             session: session.clone(),
             expected,
             counts: Counts::default(),
+            folder: tempfile::tempdir()?,
         });
         let end = Instant::now() + Duration::from_secs(self.seconds);
         let clients = (0..self.clients).map(|client| {
@@ -81,7 +89,7 @@ impl Stress {
             let task = tokio::spawn(async move {
                 let (mut random, mut steps) = (StdRng::seed_from_u64(client), 0);
                 while steps < QUERIES.len() || Instant::now() < end {
-                    shared.step(&mut random).await?;
+                    shared.step(client, &mut random).await?;
                     steps += 1;
                 }
                 Result::Ok(())
@@ -103,7 +111,41 @@ impl Stress {
 }
 
 impl Shared {
-    async fn step(&self, random: &mut StdRng) -> Result {
+    /// Rewrites the client's file in place, and reads it at once, when it can be cached, and when it is.
+    async fn rewrite(&self, client: u64, random: &mut StdRng) -> Result {
+        let (path, factor) = (
+            self.folder.path().join(format!("{client}.parquet")),
+            random.random_range(1..1000),
+        );
+        let properties = WriterProperties::builder().set_dictionary_enabled(false);
+        self.session
+            .write_parquet(
+                &format!("SELECT value * {factor}.0 AS v FROM range(1000)"),
+                &path,
+                properties,
+            )
+            .await?;
+        for _ in 0..3 {
+            self.session
+                .register_parquet(&format!("file{client}"), &path)
+                .await?;
+            let run = self
+                .session
+                .run(&format!(
+                    "SELECT CAST(max(v + 0.5) AS BIGINT) FROM file{client}"
+                ))
+                .await?;
+            ensure!(
+                run.rows() == [(999 * factor).to_string()],
+                "a stale answer from\n{run}"
+            );
+            settle().await;
+        }
+        self.counts.rewrites.fetch_add(1, SeqCst);
+        Ok(())
+    }
+
+    async fn step(&self, client: u64, random: &mut StdRng) -> Result {
         let (session, counts) = (&self.session, &self.counts);
         let count =
             |counter: &AtomicUsize, happened: bool| counter.fetch_add(happened.into(), SeqCst);
@@ -145,6 +187,8 @@ impl Shared {
                     "the log gave {row} after {done} inserts"
                 );
             }
+            24..34 => self.rewrite(client, random).await?,
+            34 => drop(session.ctx.cuda_clear_cache().await?),
             _ => {
                 let index = random.random_range(0..QUERIES.len());
                 let outcome = timeout(patience, session.run(QUERIES[index])).await;
@@ -158,6 +202,7 @@ impl Shared {
                     ensure!(run.used_device(), "no kernel ran in\n{run}");
                     count(&counts.answers, true);
                     count(&counts.pinned_answers, run.reads_pin());
+                    count(&counts.cached_answers, run.metric("columns_cached") > 0);
                     count(
                         &counts.spilled_answers,
                         run.metric("spilled_to_host_bytes") > 0,

@@ -1,8 +1,11 @@
 //! The 22 TPC-H queries give the answers in DataFusion's files, in mode `strict`, with no stock join or aggregate.
+//! They run streamed and pinned from memory, and through the cache from Parquet, with no stock scan.
 
 use std::path::PathBuf;
 
 use clap::Args;
+use datafusion::parquet::basic::Compression;
+use datafusion::parquet::file::properties::WriterProperties;
 
 use super::datafusion_files::FOLDER;
 use super::{Share, conclude, in_parallel, report};
@@ -37,8 +40,20 @@ impl Options {
         for name in TABLES.split(' ') {
             session.register(name, tpch::table(name, SCALE_FACTOR, 4)?)?;
         }
-        let mut failures = 0;
-        for route in Route::BOTH {
+        let (mut failures, folder) = (0, tempfile::tempdir()?);
+        for route in [Route::Streamed, Route::Pinned, Route::Cached] {
+            for name in TABLES.split(' ').filter(|_| route == Route::Cached) {
+                let (path, properties) = (
+                    folder.path().join(format!("{name}.parquet")),
+                    WriterProperties::builder().set_compression(Compression::SNAPPY),
+                );
+                block_on(session.write_parquet(
+                    &format!("SELECT * FROM {name}"),
+                    &path,
+                    properties.set_max_row_group_row_count(Some(100_000)),
+                ))?;
+                block_on(session.register_parquet(name, &path))?;
+            }
             block_on(session.take(route))?;
             let failed = in_parallel(self.share.jobs, &queries, async |query| {
                 let (verdict, outcome) = Script::new(&session, "").run(query.clone()).await;
@@ -46,7 +61,9 @@ impl Options {
                 let run = outcome.ok_or("the query did not run")?.run?;
                 let is_stock = |name: &&str| {
                     !name.starts_with("Cuda")
-                        && (name.ends_with("JoinExec") || *name == "AggregateExec")
+                        && (name.ends_with("JoinExec")
+                            || *name == "AggregateExec"
+                            || (route == Route::Cached && *name == "DataSourceExec"))
                 };
                 let stock = Vec::from_iter(run.node_names().into_iter().filter(is_stock));
                 ensure!(stock.is_empty(), "{stock:?} are stock's in\n{run}");

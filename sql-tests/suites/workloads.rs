@@ -43,7 +43,7 @@ impl Options {
                 run.ensure_on_device(route)?;
                 match route {
                     Route::Streamed => Ok(()),
-                    Route::Pinned => ensure_wholly_on_device(&run),
+                    Route::Pinned | Route::Cached => ensure_wholly_on_device(&run),
                 }
             });
             failures += report(&format!("Workloads, {route}"), cases.len(), failed);

@@ -5,7 +5,7 @@
 
 mod aggregate;
 mod builder;
-mod encode;
+
 mod expression;
 mod join;
 mod materialize;
@@ -28,7 +28,7 @@ use datafusion::physical_expr_common::physical_expr::is_volatile;
 use crate::column::{Encoding, Layout};
 
 pub(crate) use aggregate::{Aggregation, AggregationSpec, Collector, TableCode, sums_floats};
-pub(crate) use encode::encoder;
+
 pub(crate) use join::{JoinKeys, Keep, fit_in_a_word, join_input};
 pub(crate) use materialize::Materialize;
 pub(crate) use program::{Bindings, Entries, Program};

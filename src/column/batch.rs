@@ -22,14 +22,32 @@ impl DeviceColumn {
             layout: layout.clone(),
         })
     }
+}
 
-    /// The device memory that the column takes, but for the heaps of its text.
-    pub fn bytes(&self) -> usize {
-        let dictionary = match &self.layout.encoding {
-            Encoding::Dictionary(dictionary) => dictionary.views.len(),
-            _ => 0,
+/// A whole column, with the memory that its text points into.
+#[derive(Clone, Debug)]
+pub(crate) struct StoredColumn {
+    pub column: Arc<DeviceColumn>,
+    pub heaps: Vec<Arc<Buffer>>,
+}
+
+impl StoredColumn {
+    pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+        let DeviceColumn {
+            layout,
+            values,
+            validity,
+        } = &*self.column;
+        let dictionary = match &layout.encoding {
+            Encoding::Dictionary(dictionary) => Some(&dictionary.views),
+            _ => None,
         };
-        self.values.len() + self.validity.as_ref().map_or(0, Buffer::len) + dictionary
+        let shared = self.heaps.iter().chain(dictionary).map(Arc::as_ref);
+        [values].into_iter().chain(validity).chain(shared)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.buffers().map(Buffer::len).sum()
     }
 }
 
@@ -44,6 +62,30 @@ pub(crate) struct DeviceBatch {
 }
 
 impl DeviceBatch {
+    pub fn of_columns(
+        columns: impl IntoIterator<Item = Option<StoredColumn>>,
+        rows: usize,
+    ) -> Self {
+        let mut batch = Self {
+            range: 0..rows,
+            ..Self::default()
+        };
+        for stored in columns {
+            let (column, heaps) = stored.map(|stored| (stored.column, stored.heaps)).unzip();
+            batch.columns.push(column);
+            batch.heaps.extend(heaps.into_iter().flatten());
+        }
+        batch
+    }
+
+    /// Its first column, with all its heaps.
+    pub fn into_column(self) -> Result<StoredColumn> {
+        let column = self.columns.into_iter().flatten().next();
+        Ok(StoredColumn {
+            column: column.ok_or_else(|| Error::InvalidInput("a batch has no column".into()))?,
+            heaps: self.heaps,
+        })
+    }
     /// No columns, for a program that reads entries whose text points into `heaps`.
     pub fn of_heaps(heaps: Vec<Arc<Buffer>>) -> Self {
         Self {

@@ -105,7 +105,7 @@ impl Kind {
     }
 
     /// The narrowest unsigned integer of at least `bits` bits, or of 64.
-    fn unsigned(bits: u32) -> Self {
+    pub fn unsigned(bits: u32) -> Self {
         match bits {
             0..=8 => Self::U8,
             9..=16 => Self::U16,

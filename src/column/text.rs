@@ -5,7 +5,9 @@ use std::sync::Arc;
 use datafusion::arrow::array::{MAX_INLINE_VIEW_LEN, make_view};
 
 use crate::device::{Buffer, Error, Result, Stream};
-use crate::primitives::{RowCode, Rows, exclusive_sum, for_each};
+use crate::primitives::{
+    RowCode, Rows, exclusive_sum, exclusive_sum_source, for_each, for_each_source,
+};
 
 /// The two words of the view of `bytes`. If they are long, `address` says where the device has them.
 pub(crate) fn view_of<E: From<Error>>(
@@ -90,6 +92,14 @@ impl<'a> Views<'a> {
         }
         Ok(heap)
     }
+}
+
+/// The kernels of [`relocate_text`].
+pub(crate) fn relocate_sources() -> [String; 2] {
+    [
+        exclusive_sum_source(&heap_code("HeapBytes")),
+        for_each_source(&heap_code("HeapCopy")),
+    ]
 }
 
 /// Gives the text of `count` entries heaps of its own, so that the `old` ones can be freed. An entry

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayData, ArrayRef, AsArray, RecordBatch};
 use datafusion::arrow::buffer::{BooleanBuffer, NullBuffer};
 use datafusion::arrow::compute::take;
-use datafusion::arrow::datatypes::{ArrowNativeType, DataType, Field, Schema};
+use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::{Result, exec_datafusion_err};
 
 use super::batch::{DeviceBatch, DeviceColumn};
-use super::layout::{Kind, Layout, Range};
+use super::layout::{Kind, Layout};
 use super::pack::{Packer, UNPACK};
 use super::upload_text::{upload_text, views_source};
 use crate::device::{Buffer, Stream, Uploader};
@@ -109,41 +109,6 @@ pub(crate) fn upload_bytes(array: &ArrayRef) -> usize {
         _ => 0,
     };
     text + rows * Kind::of(array.data_type()).map_or(0, Kind::bytes)
-}
-
-/// The least and greatest of an array's integers, if it holds any.
-pub(crate) fn range_of(array: &ArrayRef) -> Result<Option<Range>> {
-    fn range<T: ArrowNativeType + Ord + Into<i128>>(data: &ArrayData) -> Option<Range> {
-        let values = &data.buffer::<T>(0)[..data.len()];
-        let widen = |(least, greatest): (T, T), value: T| (least.min(value), greatest.max(value));
-        let (least, greatest) = match data.nulls() {
-            Some(nulls) => {
-                let first = values[nulls.valid_indices().next()?];
-                nulls
-                    .valid_indices()
-                    .map(|row| values[row])
-                    .fold((first, first), widen)
-            }
-            None => values
-                .iter()
-                .copied()
-                .fold((*values.first()?, values[0]), widen),
-        };
-        Some(Range::new(least.into(), greatest.into()))
-    }
-    let of_kind = match Kind::of(array.data_type()) {
-        Some(Kind::I8) => range::<i8>,
-        Some(Kind::I16) => range::<i16>,
-        Some(Kind::I32) => range::<i32>,
-        Some(Kind::I64) => range::<i64>,
-        Some(Kind::I128) => range::<i128>,
-        Some(Kind::U8) => range::<u8>,
-        Some(Kind::U16) => range::<u16>,
-        Some(Kind::U32) => range::<u32>,
-        Some(Kind::U64) => range::<u64>,
-        _ => return Ok(None),
-    };
-    Ok(of_kind(&without_dictionary(array)?.to_data()))
 }
 
 fn mismatch(field: &Field, what: &str) -> datafusion::common::DataFusionError {

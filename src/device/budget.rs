@@ -2,7 +2,8 @@
 //!
 //! Work runs in [`Turn`]s. A turn is promised its memory before it starts, and waits for nothing
 //! after that, so it always ends. What outlasts a turn is either a pin, or was allowed by
-//! [`Account::try_keep`], and both leave room for the next turn.
+//! [`Account::try_keep`], and both leave room for the next turn. The cache's memory is given up
+//! wherever that lets work go ahead.
 
 use std::sync::Arc;
 use std::{fmt, ptr};
@@ -29,15 +30,16 @@ pub(crate) struct Budget {
 }
 
 /// Bytes. They are signed because one turn can free what another, still running, has allocated.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Ledger {
     limit: Option<i64>,
     allocated: i64,
     /// The most that was allocated since the pool last gave memory back to the card.
     peak: i64,
-    /// Held outside turns, and the part of that which is pinned.
+    /// Held outside turns, and the parts of that which are pinned, and cached.
     settled: i64,
     pinned: i64,
+    cached: i64,
     promised: i64,
     turns: usize,
 }
@@ -59,6 +61,25 @@ impl Ledger {
         (self.limit() - self.pinned).max(0)
     }
 
+    /// Whether a turn has no need of the cache's memory. One that is alone takes more as it goes.
+    fn suits(&self, reservation: i64) -> bool {
+        self.free() >= reservation || (self.turns == 0 && self.free() >= self.room() / 2)
+    }
+
+    fn without_cache(&self) -> Self {
+        Self {
+            settled: self.settled - self.cached,
+            cached: 0,
+            ..self.clone()
+        }
+    }
+
+    fn hold(&mut self, bytes: i64, cached: i64) {
+        self.allocated += bytes;
+        self.settled += bytes;
+        self.cached += cached;
+    }
+
     /// What a turn can have now. Only the end of another turn is sure to free more.
     fn offer(&self, reservation: i64) -> Option<i64> {
         (self.free() >= reservation || self.turns == 0).then(|| self.free().min(reservation))
@@ -66,8 +87,14 @@ impl Ledger {
 }
 
 impl Budget {
+    /// The bytes that it holds, but for the cache.
     pub fn used(&self) -> usize {
-        self.ledger.lock().allocated.max(0) as usize
+        let ledger = self.ledger.lock();
+        (ledger.allocated - ledger.cached).max(0) as usize
+    }
+
+    pub(super) fn has_turns(&self) -> bool {
+        self.ledger.lock().turns > 0
     }
 
     pub fn limit(&self) -> Option<usize> {
@@ -129,6 +156,23 @@ impl Account {
         self.ledgers(|[session, card]| measure(session).min(measure(card))) as usize
     }
 
+    /// Has the cache give up columns until both ledgers are `enough`, if that would make them so.
+    fn make_room(&self, is_enough: impl Fn(&Ledger) -> bool) {
+        let lacks = |ledger: &mut Ledger| {
+            ledger.cached > 0 && !is_enough(ledger) && is_enough(&ledger.without_cache())
+        };
+        loop {
+            let payer = match self.ledgers(|ledgers| ledgers.map(lacks)) {
+                [true, _] => Some(&self.session),
+                [false, true] => None,
+                [false, false] => return,
+            };
+            if !self.device.evict(payer) {
+                return;
+            }
+        }
+    }
+
     fn in_turn<T>(&self, work: impl FnOnce(Option<&mut Turn>) -> T) -> T {
         work(
             self.turn
@@ -174,9 +218,16 @@ impl Account {
         self.least(Ledger::room)
     }
 
-    /// The memory that nothing holds, within the session's limit and the card's.
+    /// The memory that nothing but the cache holds, within the session's limit and the card's.
     pub fn free(&self) -> usize {
-        self.least(|ledger| (ledger.limit() - ledger.allocated).max(0))
+        self.least(|ledger| (ledger.limit() - ledger.allocated + ledger.cached).max(0))
+    }
+
+    /// The memory that the session may use, and that all on the card may.
+    pub fn limits(&self) -> [usize; 2] {
+        self.ledgers(|[session, card]| {
+            [session.limit().min(card.limit()), card.limit()].map(|bytes| bytes as usize)
+        })
     }
 
     /// What the pool may hold after a turn, if it may hold too much. With no limit, unused memory
@@ -197,6 +248,7 @@ impl Account {
     }
 
     fn promise(&self, reservation: usize) -> Option<Turn> {
+        self.make_room(|ledger| ledger.suits(signed(reservation)));
         self.ledgers(|[session, card]| {
             let bytes = card.offer(session.offer(signed(reservation))?)?;
             for ledger in [session, card] {
@@ -222,7 +274,11 @@ impl Account {
     /// Others queue behind this future, so it must be polled to its end, or dropped.
     pub async fn turn(&self, reservation: usize) -> Turn {
         let _first_of_session = self.session.queue.lock().await;
-        once_freed(|| self.session.ledger.lock().offer(signed(reservation))).await;
+        once_freed(|| {
+            self.make_room(|ledger| ledger.suits(signed(reservation)));
+            self.session.ledger.lock().offer(signed(reservation))
+        })
+        .await;
         let _first_on_card = self.device.0.budget.queue.lock().await;
         once_freed(|| self.promise(reservation)).await
     }
@@ -251,9 +307,13 @@ impl Account {
         });
     }
 
-    /// Whether what the stream's turn now holds may outlast it. Queries keep half the room at most.
+    /// Whether what the stream's turn now holds may outlast it. Queries keep at most half of what pins and the
+    /// cache leave.
     pub fn try_keep(&self) -> bool {
-        self.settle_if(|ledger, more| ledger.settled + more - ledger.pinned <= ledger.room() / 2)
+        self.settle_if(|ledger, more| {
+            ledger.settled + more - ledger.pinned - ledger.cached
+                <= (ledger.room() - ledger.cached) / 2
+        })
     }
 
     /// Lets what the stream's turn now holds outlast it as part of a pin.
@@ -275,6 +335,7 @@ impl Account {
         self.in_turn(|turn| {
             let Some(turn) = turn else { return true };
             let more = turn.promised - turn.left;
+            self.make_room(|ledger| more <= 0 || is_allowed(ledger, more));
             self.ledgers(|ledgers| {
                 if more > 0 && !ledgers.iter().all(|ledger| is_allowed(ledger, more)) {
                     return false;
@@ -322,7 +383,10 @@ impl Account {
                     .secure(bytes)
                     .then(|| turn.left -= bytes)
                     .map(|()| true),
-                None => Some(false),
+                None => {
+                    self.make_room(|ledger| ledger.free() >= bytes);
+                    Some(false)
+                }
             };
             self.ledgers(|ledgers| {
                 let settled = if is_promised? { 0 } else { bytes };
@@ -336,6 +400,28 @@ impl Account {
             })
         });
         is_taken.ok_or_else(|| self.refusal(format_args!("{size} more bytes are needed")))
+    }
+
+    /// Moves `size` bytes that outlasted their turn to the cache of `payer`, from that of `earlier` or else from
+    /// this account's session. With no payer they are freed.
+    pub(super) fn charge(&self, size: usize, earlier: Option<&Budget>, payer: Option<&Budget>) {
+        let bytes = signed(size);
+        let (was_cached, is_cached) = (earlier.map_or(0, |_| bytes), payer.map_or(0, |_| bytes));
+        earlier
+            .unwrap_or(&self.session)
+            .ledger
+            .lock()
+            .hold(-bytes, -was_cached);
+        if let Some(payer) = payer {
+            payer.ledger.lock().hold(bytes, bytes);
+        }
+        self.device
+            .0
+            .budget
+            .ledger
+            .lock()
+            .hold(is_cached - bytes, is_cached - was_cached);
+        FREED.notify_waiters();
     }
 
     pub(super) fn give_back(&self, size: usize) {
@@ -379,6 +465,9 @@ pub(crate) struct Turn {
 impl Turn {
     fn secure(&mut self, bytes: i64) -> bool {
         let more = bytes - self.left;
+        if more > 0 {
+            self.account.make_room(|ledger| ledger.free() >= more);
+        }
         more <= 0
             || self.account.ledgers(|ledgers| {
                 let is_free = ledgers.iter().all(|ledger| ledger.free() >= more);

@@ -41,7 +41,9 @@ pub(crate) enum Urgency {
 
 /// A card's programs, by source, each with its last use and the greatest urgency that it has had.
 #[derive(Default)]
-pub(super) struct Programs(Mutex<HashMap<Arc<str>, (Arc<Program>, Instant, Urgency)>>);
+pub(super) struct Programs(Mutex<HashMap<Arc<str>, Requested>>);
+
+type Requested = (Arc<Program>, Instant, Urgency);
 
 struct Program {
     device: Device,

@@ -18,8 +18,6 @@ use super::staging::{Staging, StagingPools};
 use super::stream::{Queue, Stream};
 
 const OLDEST_CAPABILITY: (i32, i32) = (7, 5);
-/// One part in so many of the card's memory is left for kernels' code and for gaps in the pool.
-const SPARE_SHARE: usize = 32;
 
 /// The outcome of opening each card so far. An open card stays open for the life of the process.
 static OPENED: Mutex<BTreeMap<usize, Result<Device>>> = Mutex::new(BTreeMap::new());
@@ -38,6 +36,8 @@ pub(super) struct Context {
     pub staging: StagingPools,
     pub budget: Budget,
     pub launches: AtomicU64,
+    /// The greatest rate of an upload so far, in bytes a second.
+    pub link_rate: AtomicU64,
     pub idle_queues: Mutex<Vec<&'static Queue>>,
     name: String,
     capability: (i32, i32),
@@ -99,6 +99,19 @@ impl Device {
         Stream::new(account, Staging::LARGEST, false)
     }
 
+    /// The bytes a second that uploads have reached, if there has been a large one.
+    pub(crate) fn link_rate(&self) -> Option<f64> {
+        Some(self.0.link_rate.load(Ordering::Relaxed) as f64).filter(|rate| *rate > 0.)
+    }
+
+    pub(crate) fn note_upload(&self, bytes: u64, nanoseconds: u64) {
+        const LEAST_BYTES: u64 = 4 << 20;
+        if bytes >= LEAST_BYTES && nanoseconds > 0 {
+            let rate = bytes as f64 / nanoseconds as f64 * 1e9;
+            self.0.link_rate.fetch_max(rate as u64, Ordering::Relaxed);
+        }
+    }
+
     pub(crate) fn capability(&self) -> (i32, i32) {
         self.0.capability
     }
@@ -116,36 +129,6 @@ impl Device {
         self.0.shared_bytes
     }
 
-    /// Gives the memory that the pool holds unused back to the card, until it holds `bytes` in all.
-    pub(crate) fn trim_to(&self, bytes: usize) -> Result<()> {
-        self.bind()?;
-        // SAFETY: the pool is valid, and trimming leaves live allocations alone.
-        let status = unsafe { driver::cuMemPoolTrimTo(self.0.pool, bytes) };
-        check(status, "trim its pool")
-    }
-
-    /// Limits the card's budget to what other programs leave of it now.
-    pub(crate) fn measure_memory(&self) -> Result<()> {
-        self.bind()?;
-        let (mut free, mut total, mut pooled) = (0, 0, 0);
-        // SAFETY: the pool is valid, and each call writes only the values passed to it.
-        unsafe {
-            check(
-                driver::cuMemGetInfo_v2(&mut free, &mut total),
-                "measure its memory",
-            )?;
-            let status = driver::cuMemPoolGetAttribute(
-                self.0.pool,
-                driver::POOL_RESERVED_BYTES,
-                &mut pooled,
-            );
-            check(status, "measure its pool")?;
-        }
-        let usable = (free + pooled as usize).min(total);
-        self.0.budget.set_limit(Some(usable - usable / SPARE_SHARE));
-        Ok(())
-    }
-
     /// Makes this the calling thread's device, as nearly every driver call requires.
     pub(super) fn bind(&self) -> Result<()> {
         // SAFETY: the context is never released.
@@ -153,6 +136,12 @@ impl Device {
             unsafe { driver::cuCtxSetCurrent(self.0.raw) },
             "select the GPU",
         )
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0)
     }
 }
 
@@ -210,6 +199,7 @@ impl Context {
             staging: StagingPools::default(),
             budget: Budget::default(),
             launches: AtomicU64::new(0),
+            link_rate: AtomicU64::new(0),
             idle_queues: Mutex::default(),
             name,
             capability,

@@ -2,9 +2,11 @@
 
 use std::fmt;
 use std::ptr;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::budget::Budget;
 use super::driver;
 use super::error::{Error, Result, check};
 use super::stream::{Queue, Stream};
@@ -20,6 +22,8 @@ pub(crate) struct Buffer {
     home: Stream,
     /// The other queues that have read it since.
     readers: Mutex<Vec<&'static Queue>>,
+    /// The session whose cache it counts in, if any.
+    payer: Mutex<Option<Arc<Budget>>>,
 }
 
 fn padded(bytes: usize) -> usize {
@@ -45,6 +49,11 @@ impl Stream {
             return Err(match error {
                 Error::OutOfMemory(_) => {
                     self.device().measure_memory()?;
+                    // Another program has taken memory since it was last measured.
+                    if self.device().evict(None) {
+                        self.device().release(0)?;
+                        return self.allocate(bytes);
+                    }
                     let needed = format_args!("the driver refused {size} more bytes");
                     self.account().refusal(needed)
                 }
@@ -56,6 +65,7 @@ impl Stream {
             bytes,
             home: self.clone(),
             readers: Mutex::default(),
+            payer: Mutex::default(),
         })
     }
 
@@ -146,6 +156,15 @@ impl Buffer {
         Ok(self.address)
     }
 
+    /// Counts the buffer, whose turn has ended, in the cache of the session `payer` from now on.
+    pub fn charge_to(&self, payer: &Arc<Budget>) {
+        let mut own = self.payer.lock();
+        let earlier = own.replace(Arc::clone(payer));
+        self.home
+            .account()
+            .charge(padded(self.bytes), earlier.as_deref(), Some(payer));
+    }
+
     pub(super) fn check_range(&self, offset: usize, bytes: usize) -> Result<()> {
         if offset
             .checked_add(bytes)
@@ -190,7 +209,11 @@ impl Drop for Buffer {
         if let Err(error) = self.free() {
             log::debug!("{error}");
         }
-        self.home.account().give_back(padded(self.bytes));
+        let (account, bytes) = (self.home.account(), padded(self.bytes));
+        match self.payer.get_mut() {
+            Some(payer) => account.charge(bytes, Some(payer), None),
+            None => account.give_back(bytes),
+        }
     }
 }
 

@@ -22,9 +22,12 @@ const DEFAULT_SHARED_BYTES: usize = 48 << 10;
 pub(crate) struct Module {
     device: Device,
     raw: Handle,
-    /// For each name and shape of block: the function, and its resident blocks.
-    kernels: Mutex<HashMap<(&'static CStr, Block), (Handle, usize)>>,
+    /// For each name and shape of block.
+    kernels: Mutex<HashMap<(&'static CStr, Block), Function>>,
 }
+
+/// A function, and its resident blocks.
+type Function = (Handle, usize);
 
 /// An entry point of a [`Module`], with the shape of its blocks.
 #[derive(Clone)]
@@ -78,10 +81,8 @@ impl Module {
         device.bind()?;
         let mut raw = Handle::default();
         // SAFETY: the image is whole, and the call writes one handle.
-        check(
-            unsafe { driver::cuModuleLoadData(&mut raw, cubin.as_ptr()) },
-            "load a kernel",
-        )?;
+        let status = unsafe { driver::cuModuleLoadData(&mut raw, cubin.as_ptr()) };
+        check(status, "load a kernel")?;
         Ok(Self {
             device,
             raw,
@@ -145,12 +146,10 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        // SAFETY: no kernel of the module is held, and no stream may still be running one.
         let unload = |()| {
-            check(
-                unsafe { driver::cuModuleUnload(self.raw) },
-                "unload a kernel",
-            )
+            // SAFETY: no kernel of the module is held, and no stream may still be running one.
+            let status = unsafe { driver::cuModuleUnload(self.raw) };
+            check(status, "unload a kernel")
         };
         if let Err(error) = self.device.bind().and_then(unload) {
             log::debug!("{error}");

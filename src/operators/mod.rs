@@ -1,4 +1,4 @@
-//! The work that ends a pipeline: aggregates, top-k, joins, unions, and the loading of a pin.
+//! The work that ends a pipeline: aggregates, top-k, joins, unions, and the loading of resident rows.
 
 mod aggregate;
 mod join;
@@ -9,6 +9,6 @@ mod union;
 
 pub(crate) use aggregate::Aggregate;
 pub(crate) use join::{Join, KeyFilter, LEFT, RIGHT};
-pub(crate) use load::load;
+pub(crate) use load::{load_pin, load_scan, storing_sources};
 pub(crate) use top_k::TopK;
 pub(crate) use union::Union;

@@ -6,7 +6,7 @@ use datafusion::common::Result;
 
 use super::worker::blocking;
 use crate::device::{Account, Budget, Device, Error, Urgency, lost};
-use crate::settings::CudaOptions;
+use crate::settings::{CacheLimit, CudaOptions};
 
 /// With less device memory than this, the CPU is faster on host data.
 const LEAST_USEFUL_ROOM: usize = 16 << 20;
@@ -16,6 +16,7 @@ const LEAST_USEFUL_ROOM: usize = 16 << 20;
 pub(crate) struct Gpu {
     pub ordinal: usize,
     pub budget: Arc<Budget>,
+    pub cache_limit: CacheLimit,
 }
 
 impl Gpu {
@@ -25,7 +26,13 @@ impl Gpu {
         Self {
             ordinal: options.device,
             budget: Arc::clone(budget),
+            cache_limit: options.cache_limit(),
         }
+    }
+
+    /// The card, if it is open already.
+    pub fn device(&self) -> Option<Device> {
+        Device::opened(self.ordinal)?.ok()
     }
     pub async fn open(&self) -> Result<Device> {
         let ordinal = self.ordinal;
@@ -42,44 +49,20 @@ impl Gpu {
     /// Gives the memory that nothing uses back to the card, for other processes.
     pub async fn trim(&self) -> Result<()> {
         let device = self.open().await?;
-        blocking(move || Ok(device.trim_to(0)?)).await
+        blocking(move || Ok(device.release(0)?)).await
     }
 
-    /// Starts to load all of `programs` at once, for a query that will wait for them.
-    pub async fn preload(&self, programs: impl FnOnce(Device) -> Vec<String>) -> Result<()> {
-        let device = self.open().await?;
-        for source in programs(device) {
-            device.preload(&source, Urgency::Soon);
-        }
-        Ok(())
+    /// Has `programs` compiled ahead of their use, and says whether they are all there.
+    pub fn preload(device: Device, programs: &[String], urgency: Urgency) -> bool {
+        let lacking = programs
+            .iter()
+            .filter(|source| !device.preload(source, urgency));
+        lacking.count() == 0
     }
 
-    /// Whether the card is open, and has room and all of `programs`. It gets what it lacks in the background.
-    pub fn is_ready(&self, programs: impl Fn(Device) -> Vec<String> + Send + 'static) -> bool {
-        let ordinal = self.ordinal;
-        let has_all = move |device: Device| {
-            let programs = programs(device).into_iter();
-            programs
-                .filter(|source| !device.preload(source, Urgency::Later))
-                .count()
-                == 0
-        };
-        match Device::opened(ordinal) {
-            Some(Err(error)) => {
-                Self::warn(&error);
-                return false;
-            }
-            Some(Ok(device)) => {
-                return has_all(device)
-                    && device.measure_memory().is_ok()
-                    && self.account(device).room() >= LEAST_USEFUL_ROOM;
-            }
-            None => {}
-        }
-        tokio::task::spawn_blocking(move || {
-            Device::open(ordinal).inspect_err(Self::warn).map(has_all)
-        });
-        false
+    /// Whether the card has enough room to be of use.
+    pub fn has_room(&self, device: Device) -> bool {
+        device.measure_memory().is_ok() && self.account(device).room() >= LEAST_USEFUL_ROOM
     }
 
     /// Says, once for the process, why queries stay on the CPU.

@@ -144,10 +144,12 @@ impl Query {
 
     /// Adds `amount` to the node's metric `name`.
     pub fn count(&self, name: &'static str, amount: usize) {
-        MetricBuilder::new(&self.metrics)
-            .with_type(MetricType::Summary)
-            .counter(name, 0)
-            .add(amount);
+        if amount > 0 {
+            MetricBuilder::new(&self.metrics)
+                .with_type(MetricType::Summary)
+                .counter(name, 0)
+                .add(amount);
+        }
     }
 
     pub fn batch_rows(&self) -> usize {

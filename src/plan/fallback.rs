@@ -22,8 +22,8 @@ use datafusion::physical_plan::placeholder_row::PlaceholderRowExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use futures::{StreamExt, TryStreamExt, future, stream};
 
-use super::CudaScanExec;
 use super::arrange::{arranged, partitioned};
+use super::{CudaReadExec, CudaScanExec};
 use crate::codegen::Expr;
 use crate::pipeline::{HostStream, Plan, blocking};
 use crate::source::MemorySource;
@@ -33,23 +33,46 @@ const LONGEST_WINDING_DOWN: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug)]
 pub(crate) struct Fallback {
     plan: Plan,
-    /// The nodes of `plan` whose rows the device node's inputs give.
-    sources: Vec<Plan>,
+    /// The nodes of `plan` whose rows the device node's inputs give, each with whether the plugin reads it by itself.
+    sources: Vec<(Plan, bool)>,
     /// Whether the device node still has the input that it was planned with.
     is_current: bool,
-    /// Whether it runs in the device's place, unless it never does. Nodes that must run in one place
-    /// share this, and the first to start sets it.
-    pub stands_in: Option<Arc<OnceLock<bool>>>,
+    pub stands_in: Option<StandIn>,
+}
+
+/// Lets the stock plan run in the device's place.
+#[derive(Clone, Debug)]
+pub(crate) struct StandIn {
+    /// Whether it does. Nodes that must run in one place share this, and the first to start sets it.
+    pub runs: Arc<OnceLock<bool>>,
+    /// The seconds by which a device that is ready should be faster. If it is not, it only loads the cache.
+    pub gain: f64,
 }
 
 impl Fallback {
-    pub fn new(plan: &Plan, sources: Vec<Plan>, stands_in: Option<Arc<OnceLock<bool>>>) -> Self {
+    pub fn new(plan: &Plan, sources: Vec<(Plan, bool)>, stands_in: Option<StandIn>) -> Self {
         Self {
             plan: Arc::clone(plan),
             sources,
             is_current: true,
             stands_in,
         }
+    }
+
+    /// The plans that give the rows of its sources, for a device node that has these `inputs`.
+    fn inputs(&self, inputs: &[Plan]) -> Result<Vec<Plan>> {
+        let inputs = self
+            .sources
+            .iter()
+            .zip(inputs)
+            .map(
+                |((source, is_read), input)| match (self.is_current, is_read) {
+                    (true, _) => Ok(Arc::clone(source)),
+                    (false, true) => Arc::clone(source).reset_state(),
+                    (false, false) => Ok(Arc::clone(input)),
+                },
+            );
+        inputs.collect()
     }
 
     /// The same, for a node whose input has been replaced or reset.
@@ -64,7 +87,14 @@ impl Fallback {
     pub(super) fn plan(&self, inputs: &[Plan], properties: &PlanProperties) -> Result<Plan> {
         match self.is_current {
             true => Ok(Arc::clone(&self.plan)),
-            false => arranged(rebuilt(&self.plan, &self.sources, inputs)?, properties),
+            false => {
+                let sources =
+                    Vec::from_iter(self.sources.iter().map(|source| Arc::clone(&source.0)));
+                arranged(
+                    rebuilt(&self.plan, &sources, &self.inputs(inputs)?)?,
+                    properties,
+                )
+            }
         }
     }
 
@@ -75,11 +105,7 @@ impl Fallback {
         inputs: &[Plan],
         properties: &PlanProperties,
     ) -> Result<Option<Plan>> {
-        for source in if self.is_current {
-            &self.sources
-        } else {
-            inputs
-        } {
+        for source in self.inputs(inputs)? {
             if source.exists(|node| Ok(!can_run_again(node)))? {
                 return Ok(None);
             }
@@ -137,6 +163,7 @@ fn can_run_again(node: &Plan) -> bool {
     }
     if node.children().is_empty() {
         return node.is::<CudaScanExec>()
+            || node.is::<CudaReadExec>()
             || node.is::<LazyMemoryExec>()
             || node.is::<EmptyExec>()
             || node.is::<PlaceholderRowExec>();

@@ -7,13 +7,16 @@
 //! | A hash, nested-loop or cross join | `CudaJoinExec` |
 //! | A `UNION ALL` between device nodes | `CudaUnionExec` |
 //! | The scan of a pinned table | `CudaScanExec` |
+//! | A scan of Parquet files, or of a table in memory | `CudaParquetExec`, `CudaMemoryExec` |
 //!
-//! All but the last are a [`CudaExec`], which runs a pipeline.
+//! All but the last two are a [`CudaExec`], which runs a pipeline.
 
 mod arrange;
 mod fallback;
 mod node;
 mod position;
+mod read;
+mod readiness;
 mod scan;
 mod shared_run;
 
@@ -23,16 +26,20 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::DisplayFormatType;
-use futures::future::BoxFuture;
+use datafusion::physical_plan::metrics::Count;
+use futures::future::{self, BoxFuture};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 
+use self::readiness::Loaded;
 use crate::codegen::Supply;
-use crate::device::Device;
-use crate::pipeline::{Opened, Plan};
+use crate::device::{Device, Urgency};
+use crate::pipeline::{Batch, BatchStream, Opened, Plan, Rows};
 
 pub(crate) use arrange::{chain, ordered, partitioned, with_bottom};
-pub(crate) use fallback::Fallback;
+pub(crate) use fallback::{Fallback, StandIn};
 pub(crate) use node::CudaExec;
 pub(crate) use position::{Position, Requirements, Scope};
+pub(crate) use read::{CudaReadExec, Reading};
 pub(crate) use scan::CudaScanExec;
 
 /// A node that can hand all its rows to a parent without leaving the device.
@@ -43,6 +50,25 @@ pub(crate) trait DeviceNode {
     /// The kernels that it, and the nodes that feed it on the device, may launch.
     fn programs(&self, device: Device) -> Vec<String>;
 
+    /// Whether no scan has to be loaded for its layouts, and so its kernels, to be known.
+    fn is_settled(&self) -> bool {
+        true
+    }
+
+    /// Loads such scans, for a query that is starting or, if that is for `Later`, as a rehearsal.
+    fn load(
+        &self,
+        _: &Arc<TaskContext>,
+        device: Device,
+        _: Urgency,
+    ) -> BoxFuture<'static, Result<Loaded>> {
+        future::ok(Loaded {
+            programs: self.programs(device),
+            ..Loaded::default()
+        })
+        .boxed()
+    }
+
     fn open(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Opened>>;
 }
 
@@ -50,8 +76,33 @@ fn device_node(plan: &Plan) -> Option<&dyn DeviceNode> {
     if let Some(scan) = plan.downcast_ref::<CudaScanExec>() {
         return Some(scan);
     }
+    if let Some(scan) = plan.downcast_ref::<CudaReadExec>() {
+        return Some(scan);
+    }
     let node = plan.downcast_ref::<CudaExec>()?;
     node.supply().map(|_| node as _)
+}
+
+/// `input`, if a node of `scope` takes its rows on the device.
+fn device_input(input: &Plan, scope: Scope) -> Option<&dyn DeviceNode> {
+    device_node(input).filter(|_| scope == Scope::Whole)
+}
+
+/// `opened`, whose rows are added to `rows` as they come.
+fn counted(mut opened: Opened, rows: Count) -> Opened {
+    let counted = |batches: BatchStream| {
+        let rows = rows.clone();
+        let count = move |batch: &Batch| match batch {
+            Batch::Host(batch) => rows.add(batch.num_rows()),
+            Batch::Device(batch) => rows.add(batch.rows()),
+        };
+        batches.inspect_ok(count).boxed()
+    };
+    match &mut opened.rows {
+        Rows::Resident(all) => rows.add(all.rows()),
+        Rows::Streams(streams) => *streams = streams.drain(..).map(counted).collect(),
+    }
+    opened
 }
 
 pub(crate) fn offers_device_rows(plan: &Plan) -> bool {

@@ -20,13 +20,14 @@ use futures::future::{self, BoxFuture};
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 use parking_lot::Mutex;
 
-use super::fallback::{Fallback, Restart};
+use super::fallback::{Fallback, Restart, StandIn};
+use super::readiness::{Loaded, Subtree};
 use super::shared_run::SharedRun;
-use super::{DeviceNode, Position, Scope, device_node, write_parts};
+use super::{DeviceNode, Position, Scope, counted, device_input, write_parts};
 use crate::codegen::{Expr, Step, Supply};
-use crate::column::upload_sources;
-use crate::device::Device;
-use crate::pipeline::{Batch, BatchStream, HostStream, Opened, Pipeline, Plan, Query, Rows, list};
+
+use crate::device::{Device, Urgency};
+use crate::pipeline::{HostStream, Opened, Pipeline, Plan, Query, list};
 use crate::source::{execute, open_on_host};
 
 pub(crate) struct CudaExec {
@@ -39,11 +40,6 @@ pub(crate) struct CudaExec {
     /// The fallback's plan, once a partition has run it in the device's place.
     stand_in: Mutex<Option<Plan>>,
     run: SharedRun,
-}
-
-/// `input`, if a node of `scope` takes its rows on the device.
-fn device_input(input: &Plan, scope: Scope) -> Option<&dyn DeviceNode> {
-    device_node(input).filter(|_| scope == Scope::Whole)
 }
 
 impl CudaExec {
@@ -85,36 +81,29 @@ impl CudaExec {
         }
     }
 
-    /// Gives [`DeviceNode::programs`], without a hold on the node.
-    fn lister(&self) -> impl Fn(Device) -> Vec<String> + Send + use<> {
-        let (bound, inputs) = (
-            Arc::clone(&self.pipeline.bound),
-            self.position.inputs.clone(),
-        );
-        let scope = self.position.scope;
-        move |device| {
-            let below = inputs.iter().enumerate().flat_map(|(index, input)| {
-                match device_input(input, scope) {
-                    Some(node) => node.programs(device),
-                    None => upload_sources(&input.schema(), bound.columns(index)),
-                }
-            });
-            below.chain(bound.programs(device)).collect()
+    fn subtree(&self) -> Subtree {
+        Subtree {
+            pipeline: self.pipeline.clone(),
+            inputs: self.position.inputs.clone(),
+            scope: self.position.scope,
         }
     }
 
     fn start(&self, query: Query) -> BoxFuture<'static, Result<Opened>> {
-        let (pipeline, inputs, scope) = (
-            self.pipeline.clone(),
-            self.position.inputs.clone(),
-            self.position.scope,
+        let (subtree, preloads) = (
+            self.subtree(),
+            self.position.is_large && self.is_whole() && !query.feeds_device,
         );
-        let preloads = self.position.is_large && self.is_whole() && !query.feeds_device;
-        let lister = preloads.then(|| self.lister());
         async move {
-            if let Some(lister) = lister {
-                query.gpu.preload(lister).await?;
-            }
+            let _loaded = match preloads {
+                true => Some(subtree.preload(&query.gpu, &query.context).await?),
+                false => None,
+            };
+            let Subtree {
+                pipeline,
+                inputs,
+                scope,
+            } = subtree;
             let open = |(index, input)| match device_input(input, scope) {
                 Some(node) => node.open(Arc::clone(&query.context)),
                 None => future::ok(open_on_host(input, &query, &pipeline, index)).boxed(),
@@ -128,10 +117,10 @@ impl CudaExec {
     }
 
     /// The stock plan, if it is to run because the device is not ready.
-    fn stand_in(&self) -> Result<Option<Plan>> {
+    fn stand_in(&self, context: &Arc<TaskContext>) -> Result<Option<Plan>> {
         let Some(
             fallback @ Fallback {
-                stands_in: Some(stands_in),
+                stands_in: Some(StandIn { runs, gain }),
                 ..
             },
         ) = &self.position.fallback
@@ -139,11 +128,12 @@ impl CudaExec {
             return Ok(None);
         };
         // A node that follows another's choice still prepares the device for its next run.
-        let is_ready = *self
-            .is_ready
-            .get_or_init(|| self.position.gpu.is_ready(self.lister()));
+        let is_ready = *self.is_ready.get_or_init(|| {
+            self.subtree()
+                .is_worth_running(&self.position.gpu, context, *gain)
+        });
         let mut plan = self.stand_in.lock();
-        if *stands_in.get_or_init(|| !is_ready) && plan.is_none() {
+        if *runs.get_or_init(|| !is_ready) && plan.is_none() {
             *plan = Some(fallback.plan(&self.position.inputs, &self.properties)?);
         }
         Ok(plan.clone())
@@ -178,31 +168,29 @@ impl DeviceNode for CudaExec {
     }
 
     fn programs(&self, device: Device) -> Vec<String> {
-        self.lister()(device)
+        self.subtree().programs(device)
+    }
+
+    fn is_settled(&self) -> bool {
+        self.subtree().is_settled()
+    }
+
+    fn load(
+        &self,
+        context: &Arc<TaskContext>,
+        device: Device,
+        urgency: Urgency,
+    ) -> BoxFuture<'static, Result<Loaded>> {
+        self.subtree().load(context, device, urgency)
     }
 
     fn open(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Opened>> {
         let rows = BaselineMetrics::new(&self.metrics, 0).output_rows().clone();
-        let count = move |mut opened: Opened| {
-            let counted = |batches: BatchStream| {
-                let rows = rows.clone();
-                let count = move |batch: &Batch| match batch {
-                    Batch::Host(batch) => rows.add(batch.num_rows()),
-                    Batch::Device(batch) => rows.add(batch.rows()),
-                };
-                batches.inspect_ok(count).boxed()
-            };
-            match &mut opened.rows {
-                Rows::Resident(all) => rows.add(all.rows()),
-                Rows::Streams(streams) => *streams = streams.drain(..).map(counted).collect(),
-            }
-            opened
-        };
         self.start(Query {
             feeds_device: true,
             ..self.query(0, context)
         })
-        .map_ok(count)
+        .map_ok(move |opened| counted(opened, rows))
         .boxed()
     }
 }
@@ -319,7 +307,7 @@ impl ExecutionPlan for CudaExec {
                 self.name()
             );
         }
-        if let Some(stock) = self.stand_in()? {
+        if let Some(stock) = self.stand_in(&context)? {
             MetricBuilder::new(&self.metrics)
                 .counter("strategy_stock", partition)
                 .add(1);

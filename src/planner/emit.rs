@@ -20,7 +20,8 @@ use crate::codegen::sums_floats;
 use crate::operators::Aggregate;
 use crate::pipeline::{Gpu, Pipeline, Plan};
 use crate::plan::{
-    CudaExec, Fallback, Position, Requirements, Scope, offers_device_rows, with_bottom,
+    CudaExec, CudaReadExec, Fallback, Position, Requirements, Scope, StandIn, offers_device_rows,
+    with_bottom,
 };
 use crate::settings::{CudaOptions, Mode};
 use crate::source::MemorySource;
@@ -132,6 +133,15 @@ impl Emitter<'_> {
         };
         let mut inputs = Vec::new();
         for (feed, source) in tree.feeds() {
+            if let Some(offer) = source.offer() {
+                let partitions = source.stock.output_partitioning().partition_count();
+                inputs.push(Arc::new(CudaReadExec::new(
+                    offer.reading.clone(),
+                    self.gpu.clone(),
+                    partitions,
+                )) as Plan);
+                continue;
+            }
             let mut input = with_bottom(&feed.plan, &feed.source, self.emit(source, needs, true)?)?;
             let is_on_device = candidate.can_take_on_device(feed) && offers_device_rows(&input);
             if let Some(spread) = feed.spread.clone().filter(|_| !is_on_device) {
@@ -141,7 +151,8 @@ impl Emitter<'_> {
         }
         let (input, sources) = (
             &inputs[0],
-            candidate.feeds.iter().map(|feed| Arc::clone(&feed.source)),
+            tree.feeds()
+                .map(|(feed, source)| (Arc::clone(&feed.source), source.offer().is_some())),
         );
         let position = Position {
             gpu: self.gpu.clone(),
@@ -164,7 +175,7 @@ impl Emitter<'_> {
     fn fallback(
         &self,
         stock: &Plan,
-        sources: Vec<Plan>,
+        sources: Vec<(Plan, bool)>,
         placed: &Placed,
     ) -> Result<Option<Fallback>> {
         let has_float_sum = |node: &Plan| {
@@ -175,10 +186,19 @@ impl Emitter<'_> {
             Mode::Strict => return Ok(None),
             // Over a pin, it would download it.
             Mode::Auto if placed.origin.pins.is_empty() => {
-                match self.options.repeatable_sums && stock.exists(has_float_sum)? {
-                    true => Some(Arc::clone(&self.float_sums_are_stock)),
-                    false => Some(Arc::default()),
-                }
+                let runs = match self.options.repeatable_sums && stock.exists(has_float_sum)? {
+                    true => Arc::clone(&self.float_sums_are_stock),
+                    false => Arc::default(),
+                };
+                let gain = placed.price.on_cpu - placed.price.on_device;
+                Some(StandIn {
+                    runs,
+                    gain: if placed.origin.is_due() {
+                        gain
+                    } else {
+                        gain.max(0.)
+                    },
+                })
             }
             _ => None,
         };

@@ -6,11 +6,14 @@
 
 mod emit;
 mod needs;
+mod origin;
 mod pins;
 mod place;
+mod price;
 mod query_session;
 mod recognise;
 mod report;
+mod scans;
 mod streaming;
 
 use std::any::Any;
@@ -19,15 +22,19 @@ use std::sync::Arc;
 use datafusion::catalog::Session;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::{Result, plan_err};
+use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
 
 use self::emit::Emitter;
 use self::needs::Needs;
-use self::place::Placer;
+use self::place::{Placer, Verdict};
+use self::price::Machine;
 use self::recognise::Recogniser;
+use self::scans::{GOES_TO_CPU, Surveyor};
 use self::streaming::Reading;
-use crate::device::Budget;
+use crate::cache::Cache;
+use crate::device::{Budget, Device};
 use crate::pipeline::{Gpu, Plan};
 use crate::settings::{CudaOptions, Mode};
 
@@ -53,6 +60,8 @@ pub(crate) struct CudaRule {
     /// False for a query with no `ORDER BY`. A physical plan does not show whether its order was asked
     /// for or is an accident.
     may_be_sorted: bool,
+    /// That of the query, which has the footers of its files.
+    runtime: Option<Arc<RuntimeEnv>>,
     /// Where `cuda_explain` has planning leave its decisions.
     report: Option<Arc<Report>>,
 }
@@ -63,6 +72,7 @@ impl CudaRule {
             budget,
             extent,
             may_be_sorted: true,
+            runtime: None,
             report: None,
         }
     }
@@ -109,14 +119,43 @@ impl PhysicalOptimizerRule for CudaRule {
                 may_stop: false,
             },
         )?;
+        let device = gpu.device();
+        let machine = Machine {
+            cores: config.execution.target_partitions,
+            link_rate: device.as_ref().and_then(Device::link_rate),
+        };
+        if self.extent == Extent::Query {
+            let cache = device
+                .map(|device| Cache::new(gpu, device))
+                .inspect(Cache::tidy);
+            Surveyor {
+                gpu,
+                machine,
+                runtime: self.runtime.as_deref(),
+                cache,
+            }
+            .survey(&mut tree, Some(GOES_TO_CPU), None);
+        }
         let placer = Placer {
             gpu,
             mode: options.mode,
             batch_rows: config.execution.batch_size.get(),
-
+            machine,
             report: self.report.as_deref(),
+            losses: Default::default(),
         };
         let mut placements = placer.place(&mut tree, false)?;
+        match self.report {
+            Some(_) => {
+                let mut scans = Vec::new();
+                scans::placements(&tree, false, &mut scans);
+                placements.extend(scans.into_iter().map(|placement| Verdict {
+                    placement,
+                    is_excused: true,
+                }));
+            }
+            None => price::regret(placer.losses.into_inner()),
+        }
         let emitter = Emitter {
             gpu,
             options,

@@ -1,5 +1,7 @@
 //! The second pass: decides, from the bottom up, which candidates run on the device, and binds them.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::common::Result;
@@ -8,27 +10,21 @@ use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::windows::BoundedWindowAggExec;
 
 use super::Report;
-
+use super::origin::Origin;
+use super::price::{Machine, Price, lacking};
 use super::recognise::{Candidate, Tree, is_union, only_passes_rows};
 use super::streaming::{Reading, streams};
 use crate::codegen::{Input, Lowered, Supply, Unsupported};
 use crate::device::Device;
-use crate::pipeline::{Gpu, Pipeline, Plan};
+use crate::pipeline::{DeviceOperator, Gpu, Pipeline, Plan};
 use crate::plan::{CudaScanExec, Scope};
 use crate::settings::Mode;
-use crate::source::estimated_rows;
 
-/// From so many rows on, all the kernels that a node may need are compiled at once.
-const PRELOAD_FROM_ROWS: usize = 1 << 20;
-/// Below these, 16 cores beside an H100 finish before the device's fixed costs are paid.
-const LEAST_HOST_ROWS: usize = 2_000_000;
-const LEAST_PINNED_ROWS: usize = 100_000;
-
-/// Where one aggregate, top-k, join or union of a query runs.
+/// Where one aggregate, top-k, join, union or scan of a query runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Placement {
-    /// `"aggregate"`, `"top-k"`, `"join"` or `"union"`.
+    /// `"aggregate"`, `"top-k"`, `"join"`, `"union"` or `"scan"`.
     pub operator: String,
     /// Its keys and its functions, or its order and its limit.
     pub detail: String,
@@ -50,60 +46,16 @@ pub(super) struct Verdict {
 pub(super) struct Placed {
     pub pipeline: Pipeline,
     pub origin: Origin,
-}
-
-/// The rows at the bottom of a chain of nodes that hand over on the device.
-#[derive(Clone, Default)]
-pub(super) struct Origin {
-    /// The tables whose pins are among them, and their rows.
-    pub pins: Vec<String>,
-    pinned_rows: usize,
-    /// An estimate of those on the host, and whether there are more, of which there is none.
-    host_rows: usize,
-    has_unknown_rows: bool,
-}
-
-impl Origin {
-    /// That of the candidate of `tree`. A candidate below it counts as on the device if it `is_placed`.
-    #[recursive::recursive]
-    fn add(&mut self, tree: &Tree, is_placed: fn(&Tree) -> bool) {
-        for (feed, source) in tree.feeds() {
-            let takes = tree
-                .candidate
-                .as_ref()
-                .is_some_and(|candidate| candidate.can_take_on_device(feed));
-            if let Some(scan) = source
-                .stock
-                .downcast_ref::<CudaScanExec>()
-                .filter(|_| takes)
-            {
-                self.pins.push(scan.table.clone());
-                self.pinned_rows += scan.rows();
-            } else if takes && is_placed(source) {
-                self.add(source, is_placed);
-            } else {
-                let rows = *source.rows.get_or_init(|| estimated_rows(&source.stock));
-                self.host_rows = self.host_rows.saturating_add(rows.unwrap_or(0));
-                self.has_unknown_rows |= rows.is_none();
-            }
-        }
-    }
-
-    fn of(tree: &Tree, is_placed: fn(&Tree) -> bool) -> Self {
-        let mut origin = Self::default();
-        origin.add(tree, is_placed);
-        origin
-    }
-
-    pub fn is_large(&self) -> bool {
-        self.pinned_rows.saturating_add(self.host_rows) >= PRELOAD_FROM_ROWS
-    }
+    pub price: Price,
 }
 
 /// How the rows of `tree` lie on the device, if it offers them there.
 fn offer(tree: &Tree) -> Option<Supply> {
     if let Some(scan) = tree.stock.downcast_ref::<CudaScanExec>() {
         return Some(scan.resident());
+    }
+    if let Some(offer) = tree.offer() {
+        return Some(offer.reading.supply());
     }
     let (candidate, placed) = (tree.candidate.as_ref()?, tree.placed.as_ref()?);
     placed
@@ -117,8 +69,10 @@ pub(super) struct Placer<'a> {
     pub gpu: &'a Gpu,
     pub mode: Mode,
     pub batch_rows: usize,
-
+    pub machine: Machine,
     pub report: Option<&'a Report>,
+    /// What the query loses for lack of each column in the cache, or nothing if it loads that.
+    pub losses: RefCell<HashMap<u64, Option<f64>>>,
 }
 
 impl Placer<'_> {
@@ -133,11 +87,16 @@ impl Placer<'_> {
         let is_join = is_optional && !is_union(&tree.stock);
         let is_candidate = |tree: &Tree| tree.candidate.is_some();
         let wants = match &tree.candidate {
-            Some(_) => {
+            Some(candidate) => {
                 is_wanted
                     || (is_join
                         && self.mode == Mode::Auto
-                        && pays(&Origin::of(tree, is_candidate), None, false).is_ok())
+                        && self
+                            .pays(
+                                &Origin::of(tree, self.machine, is_candidate),
+                                &*candidate.found.operator,
+                            )
+                            .is_ok())
             }
             None => {
                 is_wanted && (only_passes_rows(&tree.stock) || tree.stock.is::<AggregateExec>())
@@ -221,9 +180,14 @@ impl Placer<'_> {
             let supply = offer(source).filter(|_| candidate.can_take_on_device(feed));
             has_device_input |= supply.is_some();
             has_device_child |= supply.is_some() && source.placed.is_some();
+            let mut input = feed.input.clone();
+            if let Some(scan) = source.offer().map(|offer| &offer.reading.scan) {
+                input.schema = Arc::clone(&scan.schema);
+                input.steps.splice(..0, scan.steps.iter().cloned());
+            }
             inputs.push(Input {
-                supply: supply.unwrap_or_else(|| feed.input.supply.clone()),
-                ..feed.input.clone()
+                supply: supply.unwrap_or(input.supply),
+                ..input
             });
         }
         if is_union(&found.node) && !has_device_input {
@@ -233,7 +197,8 @@ impl Placer<'_> {
         if let Some(reason) = found.stops_early.filter(|_| !is_resident) {
             return refuse(reason);
         }
-        let origin = Origin::of(tree, |source| offer(source).is_some());
+        let origin = Origin::of(tree, self.machine, |source| offer(source).is_some());
+        let price = self.machine.price(&origin.cost, &*found.operator);
         if candidate.has_several_inputs() {
             if tree.reading.needs.order && found.node.output_ordering().is_some() {
                 return refuse("the order of its input is needed above it");
@@ -250,24 +215,98 @@ impl Placer<'_> {
             Mode::Off => return refuse("cuda.mode is off"),
             Mode::Always => "cuda.mode is always".into(),
             Mode::Strict => "cuda.mode is strict".into(),
-            Mode::Auto if has_device_child => "its input is on the device".into(),
             Mode::Auto => {
-                let may_pin = !self.report.is_some_and(Report::has_unread_pins);
-                match pays(&origin, found.operator.is_light(), may_pin) {
-                    Err(_)
-                        if is_wanted
-                            && !origin.has_unknown_rows
-                            && (candidate.has_several_inputs() || !origin.pins.is_empty()) =>
-                    {
-                        "its rows go to a large join".into()
-                    }
-                    reason => reason?,
+                self.note_losses(&origin, price);
+                let is_helped = is_wanted
+                    && !origin.has_unknown_rows
+                    && (candidate.has_several_inputs() || has_device_input);
+                match self.pays(&origin, &*found.operator) {
+                    Ok(reason) => reason,
+                    Err(_) if has_device_child => "its input is on the device".into(),
+                    Err(_) if is_helped => "its rows go to a large join".into(),
+                    Err(refusal) => return Err(refusal),
                 }
             }
         };
         let pipeline = Pipeline::bind(Arc::clone(&found.operator), inputs)?;
         compiles_soon(self.mode, pipeline.bound.compile_seconds())?;
-        Ok((Placed { pipeline, origin }, reason))
+        let due = origin.lacking.iter().filter(|(_, is_due)| *is_due);
+        self.losses.borrow_mut().extend(
+            due.flat_map(|(reading, _)| lacking(reading))
+                .map(|key| (key, None)),
+        );
+        Ok((
+            Placed {
+                pipeline,
+                origin,
+                price,
+            },
+            reason,
+        ))
+    }
+
+    fn note_losses(&self, origin: &Origin, price: Price) {
+        let (loss, mut losses) = (
+            price.on_cpu.min(price.on_device) - price.once_cached,
+            self.losses.borrow_mut(),
+        );
+        for key in origin
+            .lacking
+            .iter()
+            .flat_map(|(reading, _)| lacking(reading))
+        {
+            if let Some(most) = losses.entry(key).or_insert(Some(0.)) {
+                *most = most.max(loss);
+            }
+        }
+    }
+
+    /// Why the device is faster at `operator` over the rows of `origin`, or why not.
+    fn pays(&self, origin: &Origin, operator: &dyn DeviceOperator) -> Lowered<String> {
+        let Price {
+            on_cpu,
+            on_device,
+            once_cached,
+        } = self.machine.price(&origin.cost, operator);
+        let (rows, ms) = (origin.cost.rows, |seconds: f64| {
+            format!(
+                "{:.*} ms",
+                if seconds < 0.01 { 2 } else { 0 },
+                seconds * 1e3
+            )
+        });
+        let estimates = format!(
+            "about {rows} rows should take {} on the GPU and {} on the CPU",
+            ms(on_device),
+            ms(on_cpu)
+        );
+        let may_pin = origin.pins.is_empty() && !self.report.is_some_and(Report::has_unread_pins);
+        let advice = match once_cached < on_cpu {
+            true => ". They are cached if such work keeps coming",
+            false if may_pin && origin.host_rows > 0 => ". Pin the table",
+            false => "",
+        };
+        Err(Unsupported(match operator.is_light() {
+            _ if on_device < on_cpu => return Ok(estimates),
+            _ if once_cached < on_cpu && origin.is_due() => {
+                return Ok(format!(
+                    "{estimates}, but such work keeps coming, so they are being cached"
+                ));
+            }
+            Some(why) if !origin.is_small(on_cpu) => {
+                format!("{why}, so the CPU is done before the rows are copied: {estimates}{advice}")
+            }
+            _ if origin.has_unknown_rows => {
+                let advice = if may_pin {
+                    "Pin the table, or run"
+                } else {
+                    "Run"
+                };
+                format!("the size of its input is not known. {advice} SET cuda.mode = 'always'")
+            }
+            _ if origin.is_small(on_cpu) => format!("its input is small: {estimates}"),
+            _ => format!("reading its input is most of the work: {estimates}{advice}"),
+        }))
     }
 
     /// Whether `node`, which streams from sorted input, stays on the CPU, as the device would gather all its rows.
@@ -282,37 +321,6 @@ impl Placer<'_> {
             }
             Mode::Auto | Mode::Off => self.mode == Mode::Auto,
         }
-    }
-}
-
-/// Why the device is faster on the rows of `origin`, or why not. `is_light` says why the CPU does the
-/// work about as fast as it copies them, if it does. A pin is advised only if `may_pin`.
-fn pays(origin: &Origin, is_light: Option<&str>, may_pin: bool) -> Lowered<String> {
-    let refuse = |reason: String| Err(Unsupported(reason));
-    let is_pinned = origin.pinned_rows >= LEAST_PINNED_ROWS
-        || (!origin.pins.is_empty() && origin.host_rows == 0);
-    let (rows, least, place) = match is_pinned {
-        true => (origin.pinned_rows, LEAST_PINNED_ROWS, "pinned"),
-        false => (origin.host_rows, LEAST_HOST_ROWS, "on the host"),
-    };
-    let rows = Some(rows).filter(|rows| *rows >= least || !origin.has_unknown_rows);
-    match (rows, is_light.filter(|_| !is_pinned)) {
-        (Some(rows), _) if rows < least => refuse(format!(
-            "its input is small: about {rows} rows {place}, and the device pays from {least}"
-        )),
-        (_, Some(why)) => refuse(format!(
-            "{why}, so the CPU is done before the rows are copied{}",
-            if may_pin { ". Pin the table" } else { "" }
-        )),
-        (Some(rows), None) => Ok(format!("its input is about {rows} rows {place}")),
-        (None, None) => refuse(format!(
-            "the size of its input is not known. {} SET cuda.mode = 'always'",
-            if may_pin {
-                "Pin the table, or run"
-            } else {
-                "Run"
-            }
-        )),
     }
 }
 

@@ -1,7 +1,7 @@
 //! Reads `kernels/common/tuning.cuh` at build time, so that host and device share each number.
 
 /// The value of `constexpr int NAME`. Use it in a `const`, where a wrong name fails the build.
-pub(super) const fn tuned(name: &str) -> usize {
+pub(crate) const fn tuned(name: &str) -> usize {
     let text = include_bytes!("../../kernels/common/tuning.cuh");
     let name = name.as_bytes();
     let mut start = 1;

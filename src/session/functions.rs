@@ -16,9 +16,10 @@ use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 
+use super::cache;
 use super::explain::explain;
 use super::pin::{pin, pins_of};
-use crate::cache::PinnedTable;
+use crate::cache::{CachedColumn, PinnedTable};
 use crate::pipeline::Plan;
 use crate::planner::Placement;
 
@@ -29,6 +30,8 @@ enum Function {
     Tables,
     Explain,
     Device,
+    Cache,
+    ClearCache,
 }
 
 pub(crate) fn all() -> impl Iterator<Item = (String, Arc<TableFunction>)> {
@@ -39,6 +42,8 @@ pub(crate) fn all() -> impl Iterator<Item = (String, Arc<TableFunction>)> {
         ("cuda_tables", Tables),
         ("cuda_explain", Explain),
         ("cuda_device", Device),
+        ("cuda_cache", Cache),
+        ("cuda_clear_cache", ClearCache),
     ]
     .into_iter()
     .map(|(name, function)| {
@@ -64,6 +69,8 @@ impl TableFunctionImpl for Function {
                 "cuda_explain('SELECT ...' [, 'all'])",
                 placements(&[]),
             ),
+            Self::Cache => (0..1, "cuda_cache()", cached_columns(&[])),
+            Self::ClearCache => (0..1, "cuda_clear_cache()", cleared(0)),
             Self::Device => (0..1, "cuda_device()", card("", [0; 4])),
         };
         let text = |expr: &Expr| Some(expr.as_literal()?.try_as_str()??.to_owned());
@@ -106,6 +113,8 @@ impl Call {
                 }
                 all => placements(&explain(&state, arguments[0], all.is_some()).await?),
             },
+            Function::Cache => cached_columns(&cache::list(&state)?),
+            Function::ClearCache => cleared(cache::clear(&state).await?),
             Function::Device => {
                 pins.forget_dropped();
                 let gpu = pins.gpu(&state);
@@ -180,16 +189,36 @@ fn texts<T, S: AsRef<str>>(rows: &[T], text: impl Fn(&T) -> S) -> ArrayRef {
     Arc::new(StringArray::from_iter_values(rows.iter().map(text)))
 }
 
+fn numbers<T>(rows: &[T], number: impl Fn(&T) -> usize) -> ArrayRef {
+    Arc::new(UInt64Array::from_iter_values(
+        rows.iter().map(|row| number(row) as u64),
+    ))
+}
+
+fn cached_columns(columns: &[CachedColumn]) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_from_iter([
+        ("source", texts(columns, |column| column.source.clone())),
+        (
+            "column_name",
+            texts(columns, |column| column.column.clone()),
+        ),
+        ("rows", numbers(columns, |column| column.rows)),
+        ("bytes", numbers(columns, |column| column.bytes)),
+    ])?)
+}
+
+fn cleared(bytes: usize) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_from_iter([(
+        "bytes",
+        numbers(&[bytes], |bytes| *bytes),
+    )])?)
+}
+
 fn pinned_tables(tables: &[PinnedTable]) -> Result<RecordBatch> {
-    let numbers = |number: fn(&PinnedTable) -> usize| -> ArrayRef {
-        Arc::new(UInt64Array::from_iter_values(
-            tables.iter().map(|table| number(table) as u64),
-        ))
-    };
     Ok(RecordBatch::try_from_iter([
         ("table_name", texts(tables, |table| table.name.clone())),
-        ("rows", numbers(|table| table.rows)),
-        ("bytes", numbers(|table| table.bytes)),
+        ("rows", numbers(tables, |table| table.rows)),
+        ("bytes", numbers(tables, |table| table.bytes)),
         ("columns", texts(tables, |table| table.columns.join(", "))),
         (
             "skipped_columns",

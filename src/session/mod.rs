@@ -1,5 +1,6 @@
 //! Registration, and the Rust twins of the SQL functions.
 
+mod cache;
 mod explain;
 mod functions;
 mod pin;
@@ -14,7 +15,7 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 
 use self::pin::pins_of;
 use self::rebuild::{for_rule_lists, rebuilt};
-use crate::cache::{PinProgress, PinnedTable, Pins, Watcher};
+use crate::cache::{CachedColumn, PinProgress, PinnedTable, Pins, Watcher};
 use crate::planner::{CudaRule, Extent, PinPlanner, Placement};
 use crate::primitives::Device;
 use crate::settings::CudaOptions;
@@ -88,10 +89,16 @@ pub trait CudaSessionExt: sealed::Sealed {
     /// The tables that are pinned.
     async fn cuda_tables(&self) -> Result<Vec<PinnedTable>>;
 
+    /// The columns that earlier queries of any session have left on the card.
+    async fn cuda_cache(&self) -> Result<Vec<CachedColumn>>;
+
+    /// Empties that cache, returns its memory to the driver, and gives the bytes that it held.
+    async fn cuda_clear_cache(&self) -> Result<usize>;
+
     /// Where each aggregate and top-k of the query `sql` would run, and why. It executes nothing.
     async fn cuda_explain(&self, sql: &str) -> Result<Vec<Placement>>;
 
-    /// The same for its joins and unions too.
+    /// The same for its joins, unions and scans too.
     async fn cuda_explain_all(&self, sql: &str) -> Result<Vec<Placement>>;
 
     /// Opens the GPU that `cuda.device` names. The error says what is missing.
@@ -119,6 +126,14 @@ impl CudaSessionExt for SessionContext {
     async fn cuda_tables(&self) -> Result<Vec<PinnedTable>> {
         let state = self.state();
         Ok(pins_of(&state)?.list(&state).await)
+    }
+
+    async fn cuda_cache(&self) -> Result<Vec<CachedColumn>> {
+        cache::list(&self.state())
+    }
+
+    async fn cuda_clear_cache(&self) -> Result<usize> {
+        cache::clear(&self.state()).await
     }
 
     async fn cuda_explain(&self, sql: &str) -> Result<Vec<Placement>> {

@@ -15,10 +15,10 @@ use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::physical_plan::{ExecutionPlanProperties, execute_stream};
 use futures::TryStreamExt;
 
-use crate::cache::{Pin, PinnedColumn, PinnedTable, Pins, Reporter, Version, find, look_up};
-use crate::column::{Layout, upload_bytes};
+use crate::cache::{Pin, PinnedTable, Pins, Reporter, Version, find, look_up};
+use crate::column::{Layout, StoredColumn, upload_bytes};
 use crate::device::LEAST_ROOM;
-use crate::operators::load;
+use crate::operators::load_pin;
 use crate::pipeline::{Plan, Query, Rows};
 use crate::planner::CudaRule;
 use crate::source::{estimated_rows, execute};
@@ -184,7 +184,7 @@ async fn add(pins: &Pins, state: &SessionState, request: &Request<'_>) -> Result
     let input = Rows::on_host(
         (0..query.input_partitions).map(|partition| execute(&plan, partition, &query.context)),
     );
-    let (rows, copied) = load(query, input, reporter).await?;
+    let (rows, copied) = load_pin(query, input, reporter).await?;
 
     let names = |indices: &[usize]| {
         indices
@@ -192,7 +192,7 @@ async fn add(pins: &Pins, state: &SessionState, request: &Request<'_>) -> Result
             .map(|index| schema.field(*index).name().clone())
             .collect()
     };
-    let bytes = copied.iter().map(PinnedColumn::bytes).sum();
+    let bytes = copied.iter().map(StoredColumn::bytes).sum();
     let table = PinnedTable {
         name: (*name).to_owned(),
         rows,
@@ -233,7 +233,7 @@ async fn scan(
     Ok(spread.unwrap_or(plan))
 }
 
-/// About the device memory that [`load`] takes: all the columns in their plain form, and the largest
+/// About the device memory that [`load_pin`] takes at most: all the columns in their plain form, and the largest
 /// once more. A table that knows its rows is judged by its first batch.
 async fn needed_bytes(
     state: &SessionState,

@@ -5,14 +5,37 @@ use std::sync::Arc;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::stats::Precision;
 use datafusion::common::{Result, Statistics};
+use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::memory::MemorySourceConfig;
+use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_plan::statistics::{ChildStats, StatisticsArgs, StatisticsContext};
 
 use crate::pipeline::Plan;
 
+/// A field of CSV or JSON takes about so many bytes, and a compressed file so many times fewer.
+const FIELD_BYTES: u64 = 8;
+const COMPRESSION: u64 = 4;
+
 pub(crate) fn estimated_rows(plan: &Plan) -> Option<usize> {
     statistics(plan).ok()?.num_rows.get_value().copied()
+}
+
+/// The rows of a scan of files, by their size.
+fn rows_in_files(scan: &Plan) -> Option<usize> {
+    let config = scan
+        .downcast_ref::<DataSourceExec>()?
+        .data_source()
+        .downcast_ref::<FileScanConfig>()?;
+    let files = config.file_groups.iter().flat_map(FileGroup::iter);
+    let growth = if config.file_compression_type.is_compressed() {
+        COMPRESSION
+    } else {
+        1
+    };
+    let bytes = growth * files.map(PartitionedFile::effective_size).sum::<u64>();
+    let rows = bytes / FIELD_BYTES / config.file_schema().fields().len().max(1) as u64;
+    Some(scan.fetch().unwrap_or(usize::MAX).min(rows as usize))
 }
 
 /// DataFusion's statistics, but only the row count of a table in memory. The rest of those visit
@@ -33,9 +56,18 @@ fn statistics(plan: &Plan) -> Result<Arc<Statistics>> {
         ),
     };
     let children = plan.children().into_iter().zip(requests).map(of_child);
-    plan.statistics_from_inputs(
+    let own = plan.statistics_from_inputs(
         &children.collect::<Result<Vec<_>>>()?,
         &StatisticsArgs::new(),
+    )?;
+    Ok(
+        match (own.num_rows == Precision::Absent)
+            .then(|| rows_in_files(plan))
+            .flatten()
+        {
+            Some(rows) => unknown(plan).with_num_rows(Precision::Inexact(rows)).into(),
+            None => own,
+        },
     )
 }
 

@@ -75,6 +75,10 @@ impl MemorySource {
             .map(|stock| DataSourceExec::from_data_source(stock) as Plan))
     }
 
+    pub(super) fn partitions(&self) -> &[Vec<RecordBatch>] {
+        &self.partitions
+    }
+
     /// DataFusion's source of the same rows, for what few queries ask.
     fn stock(&self) -> Result<MemorySourceConfig> {
         let stock = MemorySourceConfig::try_new(&self.partitions, Arc::clone(&self.schema), None)?;

@@ -1,8 +1,12 @@
-//! Where rows on the host come from.
+//! Where rows come from: stock plans on the host, and the scans that the plugin reads by itself.
 
+mod batches;
 mod estimate;
 mod memory;
+#[cfg(feature = "parquet")]
+mod parquet;
 mod prefilter;
+mod scan;
 mod streams;
 
 use std::sync::Arc;
@@ -21,6 +25,7 @@ use crate::pipeline::{HostStream, Opened, Pipeline, Plan, Query, Rows};
 pub(crate) use estimate::estimated_rows;
 pub(crate) use memory::MemorySource;
 pub(crate) use prefilter::{LEAST_ROWS, ONE_IN, Prefilter};
+pub(crate) use scan::{Read, Reader, Request, Scan, Surroundings, Work};
 pub(crate) use streams::{plan_of_streams, run_steps};
 
 /// One partition of `plan`, which starts when it is first polled.

@@ -9,9 +9,11 @@ mod query;
 use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use clap::Args;
+use datafusion::parquet::file::properties::EnabledStatistics;
 use datafusion_cuda::CudaSessionExt;
 use parking_lot::Mutex;
 use rand::rngs::StdRng;
@@ -19,6 +21,7 @@ use rand::{Rng, SeedableRng};
 use sqllogictest::harness::Trial;
 
 use super::{conclude, cores, in_parallel};
+use crate::harness::parquet::{any_way, settle, write};
 use crate::harness::{Result, Route, Session, compare, ensure, trial};
 
 const SEEDS_A_SHAPE: u64 = 5;
@@ -40,7 +43,7 @@ const SHAPES_A_JOIN: u64 = 3;
 const MOST_PAIRS: usize = 100_000;
 /// A limit on device memory leaves this much for each row, which is too little for many groups.
 const ROOM_BYTES_A_ROW: usize = 100;
-const STRATEGIES: [&str; 14] = [
+const STRATEGIES: [&str; 16] = [
     "strategy_reduce",
     "strategy_global_table",
     "strategy_shared_table",
@@ -55,6 +58,8 @@ const STRATEGIES: [&str; 14] = [
     "strategy_hashed_join",
     "strategy_repeated_keys",
     "strategy_host_join",
+    "row_groups_decoded",
+    "columns_cached",
 ];
 const BOTH_FAIL: &str = "the same kind of error as stock";
 
@@ -184,9 +189,23 @@ async fn check(seeds: Range<u64>, focus: Focus, tally: &Tally) -> Result {
             "datafusion.optimizer.enable_window_topn",
             values.random_bool(0.5),
         )?;
-        let route = pick(&mut values, &Route::BOTH);
+        let route = pick(
+            &mut values,
+            &[Route::Streamed, Route::Pinned, Route::Cached],
+        );
+        let (folder, changes) = (
+            tempfile::tempdir()?,
+            seed % SEEDS_A_CHANGE == 1 && !query.sorted_input,
+        );
+        if route != Route::Pinned && !changes && !query.sorted_input && values.random_bool(0.4) {
+            description += &move_to_parquet(&session, folder.path(), &mut values).await?;
+        }
         session.take(route).await?;
-        if seed % SEEDS_A_CHANGE == 1 && !query.sorted_input {
+        if route == Route::Cached && (changes || values.random()) {
+            // It fills the cache. Whether it fails is for the comparison to judge.
+            let _ = session.run(&query.sql).await;
+        }
+        if changes {
             session.run("DELETE FROM t WHERE id % 3 = 1").await?;
         }
         let mut limit = "none".to_owned();
@@ -247,6 +266,37 @@ async fn add_samples(
         description += &format!("; {name} is {sample}");
     }
     Ok(description)
+}
+
+/// Writes `t` to a file in any way, and reads it from there, unless Parquet lacks one of its types.
+async fn move_to_parquet(session: &Session, folder: &Path, random: &mut StdRng) -> Result<String> {
+    let (rows, path) = (
+        session.run_stock("SELECT * FROM t").await?,
+        folder.join("t.parquet"),
+    );
+    let (schema, count) = (
+        rows.plan.schema(),
+        rows.batches.iter().map(|batch| batch.num_rows()).sum(),
+    );
+    // DataFusion prunes NaNs and zeros by statistics, at times, and so differs from itself.
+    let floats = schema
+        .fields()
+        .iter()
+        .filter(|field| field.data_type().is_floating());
+    let properties = any_way(&schema, count, random).map(|properties| {
+        floats.fold(properties, |all, field| {
+            all.set_column_statistics_enabled(field.name().as_str().into(), EnabledStatistics::None)
+        })
+    });
+    if properties
+        .and_then(|properties| write(&path, &schema, &rows.batches, properties))
+        .is_err()
+    {
+        return Ok(String::new());
+    }
+    settle().await;
+    session.register_parquet("t", &path).await?;
+    Ok("; t is in Parquet".into())
 }
 
 /// Compares one query with stock DataFusion, and returns its traits.

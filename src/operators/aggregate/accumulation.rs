@@ -41,7 +41,7 @@ impl Accumulation {
     }
 
     /// The programs that an accumulation of `code` may need.
-    pub(super) fn programs(code: &Aggregation, device: Device) -> Vec<String> {
+    pub fn programs(code: &Aggregation, device: Device) -> Vec<String> {
         let adding = |table: &TableCode, program: &Program| {
             Aggregator::new(&table.group).sources(device, program.code())
         };
@@ -88,7 +88,7 @@ impl Accumulation {
         self.table.drop_spare_text(stream)
     }
 
-    pub(super) fn groups(&self) -> usize {
+    pub fn groups(&self) -> usize {
         self.table.groups()
     }
 

@@ -46,11 +46,7 @@ struct Part {
 }
 
 fn bytes_of(batch: &RecordBatch) -> usize {
-    batch
-        .columns()
-        .iter()
-        .map(|column| upload_bytes(column))
-        .sum()
+    batch.columns().iter().map(upload_bytes).sum()
 }
 
 impl BoundJoin {

@@ -60,6 +60,7 @@ impl PinPlanner {
         })?;
         let session = &QuerySession::new(session, |rule| CudaRule {
             may_be_sorted,
+            runtime: Some(Arc::clone(session.runtime_env())),
             ..rule.clone()
         });
         match &self.inner {

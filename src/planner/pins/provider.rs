@@ -91,18 +91,10 @@ impl TableProvider for PinProvider {
         let indices = projection
             .cloned()
             .unwrap_or_else(|| (0..columns.len()).collect());
-        let columns = indices.iter().map(|index| columns[*index].as_ref());
-        let batch = DeviceBatch {
-            columns: columns
-                .clone()
-                .map(|pinned| Some(Arc::clone(&pinned?.column)))
-                .collect(),
-            range: 0..table.rows,
-            heaps: columns
-                .flatten()
-                .flat_map(|pinned| pinned.heaps.clone())
-                .collect(),
-        };
+        let batch = DeviceBatch::of_columns(
+            indices.iter().map(|index| columns[*index].clone()),
+            table.rows,
+        );
         let config = session.config();
         let partitions = table
             .rows

@@ -18,10 +18,12 @@ use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 use self::fuse::{below_exchange, compute_on_host, hoisted};
 use super::Extent;
 use super::place::Placed;
+use super::scans::Offer;
 use super::streaming::Reading;
-use crate::codegen::Input;
+use crate::codegen::{Input, Lowered};
 use crate::pipeline::{DeviceOperator, Plan};
 use crate::plan::{Scope, chain};
+use crate::source::estimated_rows;
 
 pub(super) use fuse::{fuse, only_passes_rows, projection_of};
 pub(super) use union::is_union;
@@ -35,7 +37,9 @@ pub(super) struct Tree {
     pub placed: Option<Placed>,
     pub reading: Reading,
     /// The estimate of its rows, once that has been asked for.
-    pub rows: OnceCell<Option<usize>>,
+    rows: OnceCell<Option<usize>>,
+    /// If it is a scan: how the device would read it, or why not.
+    pub scan: Option<Lowered<Offer>>,
     /// Whether it is a filter that does nothing but bound the window below it.
     pub only_bounds_window: bool,
 }
@@ -147,6 +151,14 @@ impl Tree {
         })
     }
 
+    pub fn rows(&self) -> Option<usize> {
+        *self.rows.get_or_init(|| estimated_rows(&self.stock))
+    }
+
+    pub fn offer(&self) -> Option<&Offer> {
+        self.scan.as_ref()?.as_ref().ok()
+    }
+
     /// The first node below that does more than pass rows on.
     pub fn below_steps(&self) -> &Self {
         let mut tree = self;
@@ -218,6 +230,7 @@ impl Recogniser {
             candidate,
             placed: None,
             rows: OnceCell::new(),
+            scan: None,
             reading,
         })
     }

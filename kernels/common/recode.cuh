@@ -1,0 +1,85 @@
+// Stores rows in another encoding. No kernel depends on a column's type.
+#pragma once
+#include "text.cuh"
+
+// A value of 1, 2, 4 or 8 bytes, or word `index` of a wider one.
+INLINE u64 load_word(const u8* values, u64 row, u32 bytes, u32 index = 0) {
+  const u8* value = values + row * bytes;
+  if (bytes == 1) return *value;
+  if (bytes == 2) return *(const u16*)value;
+  return bytes == 4 ? *(const u32*)value : ((const u64*)value)[index];
+}
+
+INLINE void store_word(u8* values, u64 row, u32 bytes, u64 word, u32 index = 0) {
+  u8* value = values + row * bytes;
+  if (bytes == 1) *value = word;
+  if (bytes == 2) *(u16*)value = word;
+  if (bytes == 4) *(u32*)value = word;
+  if (bytes >= 8) ((u64*)value)[index] = word;
+}
+
+// One block's rows. Each value is a place in `table`, if there is one, and else has `offset` added.
+struct Stretch {
+  const u8* values;
+  const bool* valid;
+  const u8* table;
+  u64 offset_low, offset_high, first;
+  u32 rows, bytes;
+};
+
+extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+    recode(const Stretch* stretches, u8* __restrict__ values, bool* __restrict__ valid, u32 bytes) {
+  const Stretch own = stretches[blockIdx.x];
+#pragma unroll 4
+  for (u32 row = threadIdx.x; row < own.rows; row += ROW_THREADS) {
+    const bool is_valid = !own.valid || own.valid[row];
+    const u8* source = own.table ? own.table : own.values;
+    const u32 width = own.table ? bytes : own.bytes;
+    const u64 at = own.table ? load_word(own.values, row, own.bytes) : row;
+    const u64 low = load_word(source, at, width) + own.offset_low;
+    store_word(values, own.first + row, bytes, is_valid ? low : 0);
+    for (u32 index = 1; index < bytes / 8; index++) {
+      const u64 high = width > 8 ? load_word(source, at, width, index)
+                                 : own.offset_high + (low < own.offset_low);
+      store_word(values, own.first + row, bytes, is_valid ? high : 0, index);
+    }
+    if (valid) valid[own.first + row] = is_valid;
+  }
+}
+
+// Gives each block's least and greatest integer.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+    measure(const u8* values, const bool* valid, u64 rows, u32 bytes, u32 is_signed, i128* bounds) {
+  constexpr i128 MOST = ~(u128)0 >> 1;
+  __shared__ i128 of_warps[ROW_THREADS / WARP][2];
+  i128 least = MOST, greatest = ~MOST;
+  const u32 unused = 64 - 8 * lesser(bytes, 8u);
+#pragma unroll 4
+  for (u64 row = grid_thread(); row < rows; row += grid_threads()) {
+    const u64 low = load_word(values, row, bytes);
+    const i128 value = bytes > 8   ? (u128)load_word(values, row, bytes, 1) << 64 | low
+                       : is_signed ? (u128)((i64)(low << unused) >> unused)
+                                   : low;
+    if (!valid || valid[row]) least = lesser(least, value), greatest = greater(greatest, value);
+  }
+  for (int distance = WARP / 2; distance > 0; distance /= 2) {
+    least = lesser(least, shuffle_xor(least, distance));
+    greatest = greater(greatest, shuffle_xor(greatest, distance));
+  }
+  if (lane() == 0) of_warps[warp()][0] = least, of_warps[warp()][1] = greatest;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+  for (const auto& other : of_warps) {
+    least = lesser(least, other[0]), greatest = greater(greatest, other[1]);
+  }
+  bounds[2 * blockIdx.x] = least, bounds[2 * blockIdx.x + 1] = greatest;
+}
+
+// The place of each text in a dictionary that has it.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+    find_codes(const sql::Text* texts, u64 rows, const sql::Text* dictionary, u64 entries,
+               u8* codes, u32 bytes) {
+  for (u64 row = grid_thread(); row < rows; row += grid_threads()) {
+    store_word(codes, row, bytes, sql::place_of(texts[row], dictionary, entries));
+  }
+}

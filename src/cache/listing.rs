@@ -1,0 +1,57 @@
+//! What `cuda_cache()` shows.
+
+use std::collections::BTreeMap;
+
+use super::columns::{Cache, Owner, Pieces, STATE};
+
+/// What the cache holds of one column of one file, or of one table in memory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CachedColumn {
+    /// The file's URL, or `"memory"`.
+    pub source: String,
+    /// The column's name.
+    pub column: String,
+    /// The rows that are held.
+    pub rows: usize,
+    /// The device memory that they take. Files that were read together share it by their rows.
+    pub bytes: usize,
+}
+
+impl Cache {
+    /// All that the card's cache holds, by source and column.
+    pub fn list(&self) -> Vec<CachedColumn> {
+        let (mut state, mut sizes) = (STATE.lock(), BTreeMap::<_, (usize, f64)>::new());
+        state.sweep();
+        for (index, entry) in state
+            .entries
+            .iter()
+            .enumerate()
+            .filter(|(_, entry)| entry.device == self.device())
+        {
+            let Pieces { rows, owners, .. } = &entry.pieces;
+            let row_bytes = entry.stored.bytes() as f64 / rows.iter().sum::<usize>() as f64;
+            for (rows, owner) in rows
+                .iter()
+                .zip(owners)
+                .filter(|(_, owner)| owner.is_alive())
+            {
+                let key = match owner {
+                    Owner::File(file) => (file.url.as_str(), &entry.name, 0),
+                    Owner::Array(_) => ("memory", &entry.name, index),
+                };
+                let size = sizes.entry(key).or_default();
+                *size = (size.0 + rows, size.1 + *rows as f64 * row_bytes);
+            }
+        }
+        let columns = sizes
+            .into_iter()
+            .map(|((source, column, _), (rows, bytes))| CachedColumn {
+                source: source.to_owned(),
+                column: column.clone(),
+                rows,
+                bytes: bytes.round() as usize,
+            });
+        columns.collect()
+    }
+}

@@ -1,0 +1,88 @@
+//! What the memory pool takes of the card, and gives back to other programs.
+
+use std::sync::{Arc, OnceLock};
+
+use super::budget::Budget;
+use super::context::Device;
+use super::driver;
+use super::error::{Result, check};
+
+/// One part in so many of the card's memory is left for kernels' code and for gaps in the pool.
+const SPARE_SHARE: usize = 32;
+/// The card is short of memory with less than one part in so many free.
+const SHORT_SHARE: usize = 16;
+
+/// Frees the cached column on a card that has been unused longest, of one session or of any. It says
+/// whether there was one that no query holds.
+pub(crate) type Evictor = fn(Device, Option<&Arc<Budget>>) -> bool;
+
+pub(crate) static EVICTOR: OnceLock<Evictor> = OnceLock::new();
+
+impl Device {
+    pub(super) fn evict(&self, payer: Option<&Arc<Budget>>) -> bool {
+        EVICTOR.get().is_some_and(|evict| evict(*self, payer))
+    }
+
+    /// Gives the memory that the pool holds unused back to the card, until it holds `bytes` in all.
+    pub(super) fn trim_to(&self, bytes: usize) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the pool is valid, and trimming leaves live allocations alone.
+        let status = unsafe { driver::cuMemPoolTrimTo(self.0.pool, bytes) };
+        check(status, "trim its pool")
+    }
+
+    /// The same, after a wait for the frees of streams that have ended. Until then they count as in use.
+    pub(crate) fn release(&self, bytes: usize) -> Result<()> {
+        self.bind()?;
+        let queues = self.0.idle_queues.lock().clone();
+        for queue in queues {
+            // SAFETY: the handle lives for ever.
+            let status = unsafe { driver::cuStreamSynchronize(queue.raw) };
+            check(status, "finish its work")?;
+        }
+        self.trim_to(bytes)
+    }
+
+    /// The card's free bytes, and the pool's, used or not.
+    fn free_and_pooled(&self) -> Result<(usize, usize)> {
+        self.bind()?;
+        let (mut free, mut total, mut pooled) = (0, 0, 0);
+        // SAFETY: the pool is valid, and each call writes only the values passed to it.
+        unsafe {
+            check(
+                driver::cuMemGetInfo_v2(&mut free, &mut total),
+                "measure its memory",
+            )?;
+            let status = driver::cuMemPoolGetAttribute(
+                self.0.pool,
+                driver::POOL_RESERVED_BYTES,
+                &mut pooled,
+            );
+            check(status, "measure its pool")?;
+        }
+        Ok((free, pooled as usize))
+    }
+
+    /// Limits the card's budget to what other programs leave of it now.
+    pub(crate) fn measure_memory(&self) -> Result<()> {
+        let (free, pooled) = self.free_and_pooled()?;
+        let usable = (free + pooled).min(self.0.memory_bytes);
+        self.0.budget.set_limit(Some(usable - usable / SPARE_SHARE));
+        Ok(())
+    }
+
+    /// While the card is short of memory and no query is at work, gives back what is unused, then what is cached.
+    pub(crate) fn relieve(&self) -> Result<()> {
+        let least = self.0.memory_bytes / SHORT_SHARE;
+        while !self.0.budget.has_turns()
+            && let (free, pooled) = self.free_and_pooled()?
+            && free < least
+        {
+            self.release(pooled.saturating_sub(2 * least))?;
+            if self.free_and_pooled()?.0 < least && !self.evict(None) {
+                break;
+            }
+        }
+        Ok(())
+    }
+}

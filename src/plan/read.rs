@@ -1,0 +1,283 @@
+//! The leaf that reads Parquet files, or a table in memory, through the cache.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock, Weak};
+
+use datafusion::common::Result;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::{EquivalenceProperties, Partitioning};
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
+use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet};
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
+use futures::future::{self, BoxFuture};
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
+use parking_lot::Mutex;
+
+use super::readiness::{Loaded, Slot, compiled};
+use super::{DeviceNode, counted, write_parts};
+use crate::codegen::{Expr, Supply};
+use crate::column::DeviceBatch;
+use crate::device::{Device, Urgency};
+use crate::operators::{load_scan, storing_sources};
+use crate::pipeline::{Batch, Gpu, Opened, Plan, Query, Rows, in_parallel, list, stream_of};
+use crate::source::{Read, Request, Scan, execute};
+
+/// A scan that a device node reads.
+#[derive(Clone, Debug)]
+pub(crate) struct Reading {
+    pub scan: Arc<Scan>,
+    /// Whether all its rows are to be on the device at once, if they fit. Only such rows are cached.
+    pub is_resident: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct CudaReadExec {
+    reading: Reading,
+    gpu: Gpu,
+    name: &'static str,
+    properties: Arc<PlanProperties>,
+    metrics: ExecutionPlanMetricsSet,
+    /// Its rows, if the query that is starting has loaded them ahead.
+    loaded: Mutex<Weak<Slot>>,
+    stock: OnceLock<Plan>,
+}
+
+impl Reading {
+    /// How its rows are expected to lie. That is sure only of those that are cached, or that stream.
+    pub fn supply(&self) -> Supply {
+        let (mut supply, survey) = (Supply::on_host(&self.scan.schema), &self.scan.survey);
+        if self.is_resident {
+            for (layout, column) in supply.layouts.iter_mut().zip(&survey.columns) {
+                *layout = column.cached.clone().or(layout.take());
+            }
+            (supply.most_rows, supply.is_resident) = (Some(survey.rows), true);
+        }
+        supply
+    }
+
+    fn programs(&self, device: Device) -> Vec<String> {
+        let Scan { table, schema, .. } = &*self.scan;
+        match (self.is_resident, self.scan.is_cached()) {
+            (true, true) => storing_sources(device, &datafusion::arrow::datatypes::Schema::empty()),
+            (true, false) => [table.programs(), storing_sources(device, schema)].concat(),
+            (false, _) => table.programs(),
+        }
+    }
+
+    async fn open(self, query: Query) -> Result<Opened> {
+        let Scan { table, schema, .. } = &*self.scan;
+        let streamed = |rows| {
+            Ok(Opened {
+                supply: Supply::on_host(schema),
+                rows,
+            })
+        };
+        let reader = match Arc::clone(table).open(query.clone()).await {
+            Ok(reader) => reader,
+            Err(error) => {
+                log::debug!("DataFusion reads a scan: {error}");
+                query.count("strategy_stock_scan", 1);
+                let stock = table.stock()?;
+                let partitions = 0..stock.properties().partitioning.partition_count();
+                return streamed(Rows::on_host(
+                    partitions.map(|partition| execute(&stock, partition, &query.context)),
+                ));
+            }
+        };
+        if self.is_resident
+            && let Some(all) = load_scan(&query, &self.scan, &reader).await?
+        {
+            let supply = Supply {
+                layouts: all.layouts(),
+                most_rows: Some(all.rows()),
+                is_resident: true,
+            };
+            return Ok(Opened {
+                supply,
+                rows: Rows::Resident(all),
+            });
+        }
+        let (pieces, columns) = (
+            (0..reader.rows().len()).collect(),
+            (0..schema.fields().len()).collect(),
+        );
+        let streams = reader.read(Request {
+            query,
+            pieces,
+            columns,
+            finish: |_, plain, _| Ok(plain),
+            is_dynamic: true,
+        });
+        let batches = |read| match read {
+            Read::Device(rows, columns) => stream_of(vec![Batch::Device(DeviceBatch::of_columns(
+                columns.into_iter().map(Some),
+                rows,
+            ))]),
+            Read::Host(_, batches) => batches.map_ok(Batch::Host).boxed(),
+        };
+        streamed(Rows::Streams(
+            streams
+                .into_iter()
+                .map(|reads| reads.map_ok(batches).try_flatten().boxed())
+                .collect(),
+        ))
+    }
+}
+
+impl CudaReadExec {
+    /// A node with as many `partitions` as the stock scan.
+    pub fn new(reading: Reading, gpu: Gpu, partitions: usize) -> Self {
+        let properties = PlanProperties::new(
+            EquivalenceProperties::new(Arc::clone(&reading.scan.schema)),
+            Partitioning::UnknownPartitioning(partitions),
+            EmissionType::Incremental,
+            Boundedness::Bounded,
+        );
+        Self {
+            name: reading.scan.table.name(),
+            reading,
+            gpu,
+            properties: Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative)),
+            metrics: ExecutionPlanMetricsSet::new(),
+            loaded: Mutex::default(),
+            stock: OnceLock::new(),
+        }
+    }
+
+    /// It runs as a task, since other queries may wait for what it loads.
+    fn start(
+        &self,
+        context: Arc<TaskContext>,
+        metrics: ExecutionPlanMetricsSet,
+    ) -> BoxFuture<'static, Result<Opened>> {
+        let mut query = Query::new(self.gpu.clone(), context, metrics, self.schema());
+        query.input_partitions = query.parallelism();
+        in_parallel([self.reading.clone().open(query)])
+            .map_ok(|mut opened| opened.remove(0))
+            .boxed()
+    }
+}
+
+impl DeviceNode for CudaReadExec {
+    fn supply(&self) -> Option<Supply> {
+        Some(self.reading.supply())
+    }
+
+    fn programs(&self, device: Device) -> Vec<String> {
+        self.reading.programs(device)
+    }
+
+    fn is_settled(&self) -> bool {
+        !self.reading.is_resident || self.reading.scan.is_cached()
+    }
+
+    fn load(
+        &self,
+        context: &Arc<TaskContext>,
+        device: Device,
+        urgency: Urgency,
+    ) -> BoxFuture<'static, Result<Loaded>> {
+        let (programs, slot) = (self.programs(device), Arc::<Slot>::default());
+        let metrics = match urgency {
+            Urgency::Later => ExecutionPlanMetricsSet::new(),
+            _ => {
+                *self.loaded.lock() = Arc::downgrade(&slot);
+                self.metrics.clone()
+            }
+        };
+        let opening = self.start(Arc::clone(context), metrics);
+        async move {
+            compiled(device, &programs, urgency).await?;
+            let opened = opening.await?;
+            let supply = Some(opened.supply.clone());
+            *slot.lock() = Some(opened);
+            Ok(Loaded {
+                supply,
+                programs,
+                slots: vec![slot],
+            })
+        }
+        .boxed()
+    }
+
+    fn open(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Opened>> {
+        let opening = match self
+            .loaded
+            .lock()
+            .upgrade()
+            .and_then(|slot| slot.lock().take())
+        {
+            Some(opened) => future::ok(opened).boxed(),
+            None => self.start(context, self.metrics.clone()),
+        };
+        let rows = BaselineMetrics::new(&self.metrics, 0).output_rows().clone();
+        opening.map_ok(move |opened| counted(opened, rows)).boxed()
+    }
+}
+
+impl DisplayAs for CudaReadExec {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut parts = self.reading.scan.table.describe();
+        parts.insert(
+            0,
+            (
+                "columns",
+                list(self.schema().fields().iter().map(|field| field.name())),
+            ),
+        );
+        write_parts(self.name, &parts, format, f)
+    }
+}
+
+impl ExecutionPlan for CudaReadExec {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Plan> {
+        Vec::new()
+    }
+
+    fn apply_expressions(
+        &self,
+        f: &mut dyn FnMut(&Expr) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        self.reading
+            .scan
+            .table
+            .predicate()
+            .as_ref()
+            .map_or(Ok(TreeNodeRecursion::Continue), f)
+    }
+
+    fn with_new_children(self: Arc<Self>, _: Vec<Plan>) -> Result<Plan> {
+        Ok(self)
+    }
+
+    fn reset_state(self: Arc<Self>) -> Result<Plan> {
+        Ok(Arc::new(Self::new(
+            self.reading.clone(),
+            self.gpu.clone(),
+            self.properties.partitioning.partition_count(),
+        )))
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.metrics.clone_inner())
+    }
+
+    /// Planning leaves it only under a device node, so this serves plans that were changed since.
+    fn execute(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
+        let stock = self.reading.scan.table.stock()?;
+        self.stock.get_or_init(|| stock).execute(partition, context)
+    }
+}

@@ -1,0 +1,78 @@
+//! The rows at the bottom of a chain of nodes that hand over on the device.
+
+use super::price::{Cost, Machine};
+use super::recognise::Tree;
+use crate::plan::{CudaScanExec, Reading};
+
+/// From so many rows on, all the kernels that a node may need are compiled at once.
+const LARGE_ROWS: usize = 1 << 20;
+/// Work of fewer seconds on the CPU is over before the device's fixed costs are paid.
+const SMALL_SECONDS: f64 = 5e-3;
+
+#[derive(Clone, Default)]
+pub(super) struct Origin {
+    pub cost: Cost,
+    /// The tables whose pins are among them.
+    pub pins: Vec<String>,
+    /// The scans that could be cached and are not, each with whether it is due to be.
+    pub lacking: Vec<(Reading, bool)>,
+    /// An estimate of those that stock nodes give, and whether there are more, of which there is none.
+    pub host_rows: usize,
+    pub has_unknown_rows: bool,
+}
+
+impl Origin {
+    /// That of the candidate of `tree`. A candidate below it counts as on the device if it `is_placed`.
+    pub fn of(tree: &Tree, machine: Machine, is_placed: fn(&Tree) -> bool) -> Self {
+        let mut origin = Self::default();
+        origin.add(tree, machine, is_placed);
+        origin
+    }
+
+    #[recursive::recursive]
+    fn add(&mut self, tree: &Tree, machine: Machine, is_placed: fn(&Tree) -> bool) {
+        for (feed, source) in tree.feeds() {
+            let takes = tree
+                .candidate
+                .as_ref()
+                .is_some_and(|candidate| candidate.can_take_on_device(feed));
+            let cost = if let Some(scan) = source
+                .stock
+                .downcast_ref::<CudaScanExec>()
+                .filter(|_| takes)
+            {
+                self.pins.push(scan.table.clone());
+                machine.pinned(scan.rows(), &source.stock.schema())
+            } else if let Some(offer) = source.offer() {
+                if offer.may_be_cached && !offer.reading.scan.is_cached() {
+                    self.lacking.push((offer.reading.clone(), offer.is_due));
+                }
+                machine.scan(&offer.reading, offer.may_be_cached)
+            } else if takes && is_placed(source) {
+                self.add(source, machine, is_placed);
+                continue;
+            } else {
+                // A filter's share is a guess. If it is far smaller, the device adds little to the scan's own time.
+                let rows = source.below_steps().rows();
+                self.host_rows = self.host_rows.saturating_add(rows.unwrap_or(0));
+                self.has_unknown_rows |= rows.is_none();
+                machine.on_host(rows.unwrap_or(0), &feed.plan.schema())
+            };
+            self.cost = self.cost.plus(cost);
+        }
+    }
+
+    pub fn is_large(&self) -> bool {
+        self.cost.rows >= LARGE_ROWS
+    }
+
+    /// Whether work on it that takes so many seconds `on_cpu` is too little for the device.
+    pub fn is_small(&self, on_cpu: f64) -> bool {
+        !self.has_unknown_rows && !self.is_large() && on_cpu < SMALL_SECONDS
+    }
+
+    /// Whether a scan is due to be cached.
+    pub fn is_due(&self) -> bool {
+        self.lacking.iter().any(|(_, is_due)| *is_due)
+    }
+}

@@ -1,0 +1,263 @@
+//! What `auto` goes by: an estimate of a subtree's time on the CPU, and on the device.
+//!
+//! The rates are those of 16 Xeon cores beside an H100. They need only be right to within about two times,
+//! since the two estimates are close only where the choice matters little.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use datafusion::arrow::datatypes::Schema;
+use parking_lot::Mutex;
+
+use crate::column::Kind;
+use crate::pipeline::DeviceOperator;
+use crate::plan::Reading;
+use crate::source::Work;
+
+/// The seconds that the device takes however few the rows, if they are resident, uploaded, or decoded.
+const RESIDENT_SECONDS: f64 = 0.15e-3;
+const UPLOAD_SECONDS: f64 = 2.4e-3;
+const DECODE_SECONDS: f64 = 4e-3;
+/// The device works on several inputs at once, so a further one adds only this part of its own.
+const OVERLAP: f64 = 0.25;
+/// The bytes a second of a link that has not been measured.
+const LINK_RATE: f64 = 25e9;
+/// Nanoseconds of one core: to open a file for stock, and for the device, which also asks the store about it.
+const STOCK_FILE: f64 = 150e3;
+const DEVICE_FILE: f64 = 300e3;
+/// To read a row of a pin's table, of which nothing is known.
+const PINNED_ROW: f64 = 10.;
+/// To pass over a byte in a light operator and in any other, which also takes a time for each row and expression.
+const LIGHT_BYTE: f64 = 0.15;
+const BYTE: f64 = 0.3;
+const ROW: f64 = 12.;
+const EXPRESSION: f64 = 4.;
+/// The device's nanoseconds for a resident row.
+const DEVICE_ROW: f64 = 0.02;
+/// A dynamic filter on sorted rows is expected to leave this part of them.
+const PRUNED_SHARE: f64 = 1. / 16.;
+const MOST_REGRETS: usize = 4096;
+
+/// The seconds that queries would have saved so far, had each column been cached.
+static REGRETS: LazyLock<Mutex<HashMap<u64, f64>>> = LazyLock::new(Mutex::default);
+
+#[derive(Clone, Copy)]
+pub(super) struct Machine {
+    pub cores: usize,
+    pub link_rate: Option<f64>,
+}
+
+/// What some inputs cost. Times are in seconds.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Cost {
+    pub rows: usize,
+    /// The rows that operators see, and their bytes in Arrow.
+    seen_rows: f64,
+    bytes: f64,
+    on_cpu: f64,
+    /// On the device: as things are, and if all that can be cached were.
+    on_device: [Time; 2],
+}
+
+#[derive(Clone, Copy, Default)]
+struct Time {
+    latency: f64,
+    work: f64,
+}
+
+/// The seconds of a subtree.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Price {
+    pub on_cpu: f64,
+    pub on_device: f64,
+    pub once_cached: f64,
+}
+
+const RESIDENT: Time = Time {
+    latency: RESIDENT_SECONDS,
+    work: 0.,
+};
+
+impl Time {
+    fn plus(self, other: Self) -> Self {
+        let (longer, shorter) = (
+            self.latency.max(other.latency),
+            self.latency.min(other.latency),
+        );
+        Self {
+            latency: longer + OVERLAP * shorter,
+            work: self.work + other.work,
+        }
+    }
+}
+
+impl Cost {
+    fn of(rows: usize, schema: &Schema, on_cpu: f64, on_device: [Time; 2]) -> Self {
+        let widths = schema
+            .fields()
+            .iter()
+            .map(|field| Kind::of(field.data_type()).map_or(0, Kind::bytes));
+        Self {
+            rows,
+            seen_rows: rows as f64,
+            bytes: rows as f64 * widths.sum::<usize>() as f64,
+            on_cpu,
+            on_device,
+        }
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            rows: self.rows.saturating_add(other.rows),
+            seen_rows: self.seen_rows + other.seen_rows,
+            bytes: self.bytes + other.bytes,
+            on_cpu: self.on_cpu + other.on_cpu,
+            on_device: [0, 1].map(|case| self.on_device[case].plus(other.on_device[case])),
+        }
+    }
+}
+
+impl Machine {
+    /// The seconds of so many nanoseconds of work, in at most so many `pieces`.
+    fn seconds(self, nanoseconds: f64, pieces: usize) -> f64 {
+        nanoseconds / 1e9 / self.cores.min(pieces).max(1) as f64
+    }
+
+    fn transfer(self, work: Work, pieces: usize) -> f64 {
+        self.seconds(work.staging, pieces)
+            .max(work.link_bytes / self.link_rate.unwrap_or(LINK_RATE))
+    }
+
+    pub fn pinned(self, rows: usize, schema: &Schema) -> Cost {
+        Cost::of(
+            rows,
+            schema,
+            self.seconds(PINNED_ROW * rows as f64, usize::MAX),
+            [RESIDENT; 2],
+        )
+    }
+
+    /// Rows that stock nodes make either way.
+    pub fn on_host(self, rows: usize, schema: &Schema) -> Cost {
+        let bytes = Cost::of(rows, schema, 0., Default::default()).bytes;
+        let work = self.transfer(Work::of_upload(bytes), usize::MAX);
+        Cost::of(
+            rows,
+            schema,
+            0.,
+            [Time {
+                latency: UPLOAD_SECONDS,
+                work,
+            }; 2],
+        )
+    }
+
+    /// A scan, which `may_be_cached` unless it is too large.
+    pub fn scan(self, Reading { scan, is_resident }: &Reading, may_be_cached: bool) -> Cost {
+        let (survey, files) = (&scan.survey, scan.survey.files as f64);
+        let share = if survey.is_prunable && !is_resident {
+            PRUNED_SHARE
+        } else {
+            1.
+        };
+        let (mut stock, mut lacking) = (0., Work::default());
+        for column in &survey.columns {
+            stock += column.work.stock;
+            if column.cached.is_none() || !is_resident {
+                lacking.staging += column.work.staging;
+                lacking.link_bytes += column.work.link_bytes;
+            }
+        }
+        let opening = self.seconds(DEVICE_FILE * files, survey.files);
+        let cached = Time {
+            work: opening,
+            ..RESIDENT
+        };
+        let latency = if survey.files > 0 {
+            DECODE_SECONDS
+        } else {
+            UPLOAD_SECONDS
+        };
+        let now = match *is_resident && scan.is_cached() {
+            true => cached,
+            false => Time {
+                latency,
+                work: opening + share * self.transfer(lacking, survey.pieces),
+            },
+        };
+        let share = share * survey.stock_share;
+        let on_cpu = self.seconds(STOCK_FILE * files, survey.files)
+            + self.seconds(share * stock, survey.pieces);
+        let cost = Cost::of(
+            survey.rows,
+            &scan.schema,
+            on_cpu,
+            [now, if may_be_cached { cached } else { now }],
+        );
+        Cost {
+            seen_rows: share * cost.seen_rows,
+            bytes: share * cost.bytes,
+            ..cost
+        }
+    }
+
+    pub fn price(self, inputs: &Cost, operator: &dyn DeviceOperator) -> Price {
+        let work = match operator.is_light() {
+            Some(_) => LIGHT_BYTE * inputs.bytes,
+            None => {
+                BYTE * inputs.bytes
+                    + inputs.seen_rows
+                        * (ROW + EXPRESSION * operator.expressions().len().max(2) as f64)
+            }
+        };
+        let [on_device, once_cached] = inputs
+            .on_device
+            .map(|time| time.latency + time.work + DEVICE_ROW * inputs.rows as f64 / 1e9);
+        Price {
+            on_cpu: inputs.on_cpu + self.seconds(work, usize::MAX),
+            on_device,
+            once_cached,
+        }
+    }
+
+    /// Whether queries have by now lost as much time as loading the scan takes, for lack of it in the cache.
+    pub fn is_due(self, reading: &Reading) -> bool {
+        let load = self
+            .scan(
+                &Reading {
+                    is_resident: true,
+                    ..reading.clone()
+                },
+                true,
+            )
+            .on_device[0];
+        let regrets = REGRETS.lock();
+        lacking(reading).all(|key| {
+            regrets
+                .get(&key)
+                .is_some_and(|regret| *regret >= load.latency + load.work)
+        })
+    }
+}
+
+/// The keys of a scan's columns that are not cached.
+pub(super) fn lacking(reading: &Reading) -> impl Iterator<Item = u64> {
+    let columns = reading.scan.survey.columns.iter();
+    columns
+        .filter(|column| column.cached.is_none())
+        .map(|column| column.key)
+}
+
+/// Adds to each column's regret the seconds that one query has lost, or starts it anew if that query loads it.
+pub(super) fn regret(losses: HashMap<u64, Option<f64>>) {
+    let mut regrets = REGRETS.lock();
+    if regrets.len() > MOST_REGRETS {
+        regrets.clear();
+    }
+    for (key, loss) in losses {
+        match loss {
+            Some(seconds) => *regrets.entry(key).or_default() += seconds,
+            None => drop(regrets.remove(&key)),
+        }
+    }
+}

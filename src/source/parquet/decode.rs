@@ -1,0 +1,394 @@
+//! Uploads the pages of a morsel, and launches the kernels that inflate and decode them.
+
+use std::ffi::CStr;
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::{FieldRef, Schema};
+use datafusion::common::{Result, ScalarValue, internal_datafusion_err};
+
+use super::format::Format;
+use super::header::{DELTA_LENGTH, DELTA_PREFIX, PageKind, SPLIT};
+use super::pages::{Codec, Page};
+use crate::column::{DeviceBatch, DeviceColumn, Layout, StoredColumn, upload};
+use crate::device::{Block, Buffer, Stream, Uploader};
+use crate::primitives::tuned;
+
+pub(super) const INFLATE: &str = "#include \"inflate.cuh\"\n";
+pub(super) const DECODE: &str = "#include \"decode.cuh\"\n";
+const PAGE_THREADS: usize = tuned("PAGE_THREADS");
+
+const FAILED: u32 = 1;
+const HAS_NULLS: u32 = 2;
+const HAS_LONG_TEXT: u32 = 4;
+const CONSTANT: u32 = 100;
+const LEVELS_IN_DATA: u32 = 1;
+const LEVELS_APART: u32 = 2;
+/// A block writes so many rows of a constant.
+const CONSTANT_PAGE_ROWS: usize = 1 << 16;
+/// Kernels address a page's heap with 32 bits.
+const MOST_HEAP_BYTES: u64 = 1 << 31;
+
+/// One column of one row group.
+pub(super) enum Chunk {
+    Pages(Format, Vec<Page>),
+    Constant(ScalarValue, usize),
+}
+
+/// The `Deflated` of `inflate.cuh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Deflated {
+    input: u64,
+    output: u64,
+    status: u64,
+    input_bytes: u32,
+    output_bytes: u32,
+    is_lz4: u64,
+}
+
+/// The `Page` of `decode.cuh`.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct DevicePage {
+    data: u64,
+    levels: u64,
+    dictionary: u64,
+    values: u64,
+    valid: u64,
+    scratch: u64,
+    heap: u64,
+    heap_bytes: u64,
+    status: u64,
+    factor: i64,
+    data_bytes: u32,
+    level_bytes: u32,
+    dictionary_values: u32,
+    rows: u32,
+    nulls: u32,
+    encoding: u32,
+    storage: u32,
+    level_place: u32,
+    stored_bytes: u32,
+    bytes: u32,
+}
+
+/// The pages of all a morsel's columns, which share each launch.
+#[derive(Default)]
+struct Launches {
+    deflated: Vec<Deflated>,
+    dictionaries: Vec<DevicePage>,
+    pages: Vec<DevicePage>,
+    /// Those that write their values out first, and the column of each.
+    heaped: Vec<(usize, DevicePage)>,
+    scratch: Vec<Buffer>,
+    constants: Vec<DeviceBatch>,
+}
+
+fn pages_of(chunks: &[Chunk]) -> impl Iterator<Item = (&Format, &Page)> + Clone {
+    let stored = chunks.iter().filter_map(|chunk| match chunk {
+        Chunk::Pages(format, pages) => Some(pages.iter().map(move |page| (format, page))),
+        Chunk::Constant(..) => None,
+    });
+    stored.flatten()
+}
+
+/// What a page takes as it is stored, inflated, and for its dictionary or its scratch, where a value has so many `bytes`.
+fn page_bytes((format, page): (&Format, &Page), bytes: usize) -> [usize; 3] {
+    let row_bytes = match page.encoding {
+        _ if page.kind == PageKind::Dictionary => bytes,
+        DELTA_LENGTH | DELTA_PREFIX => 3 * size_of::<u32>(),
+        _ => usize::from(format.has_levels) * size_of::<u32>(),
+    };
+    let inflated = page.deflated.map_or(0, |deflated| deflated.1);
+    [
+        page.levels.len() + page.data.len(),
+        inflated.next_multiple_of(16),
+        (page.values as usize * row_bytes).next_multiple_of(16),
+    ]
+}
+
+/// The device memory that decoding `chunks` takes, beside their column.
+pub(super) fn decoding_bytes(chunks: &[Chunk], value_bytes: usize) -> usize {
+    let each = pages_of(chunks).map(|page| {
+        page_bytes(page, value_bytes).iter().sum::<usize>() + 2 * size_of::<DevicePage>()
+    });
+    each.sum()
+}
+
+/// # Safety
+/// Each of `pages` must be what the kernel takes, with addresses that were given out for `stream`.
+unsafe fn launch<T: Pod>(
+    stream: &Stream,
+    (program, name): (&str, &'static CStr),
+    pages: &[T],
+) -> Result<()> {
+    if !pages.is_empty() {
+        let (kernel, table) = (
+            stream
+                .module(program)?
+                .kernel(name, Block::of(PAGE_THREADS))?,
+            stream.upload(pages)?,
+        );
+        // SAFETY: the caller vouches for the pages, and each has a block.
+        unsafe { stream.launch(&kernel, pages.len(), &[&table.address()])? };
+    }
+    Ok(())
+}
+
+impl Launches {
+    /// Uploads the `chunks` of column number `index`, and gives the buffers that its text may point into.
+    fn add(
+        &mut self,
+        stream: &Stream,
+        index: usize,
+        (field, chunks): (&FieldRef, &[Chunk]),
+        column: &DeviceColumn,
+        status: u64,
+    ) -> Result<Vec<Arc<Buffer>>> {
+        let (bytes, pages) = (column.layout.kind.bytes(), pages_of(chunks));
+        let [stored, inflated, scratch] = [0, 1, 2].map(|part| {
+            pages
+                .clone()
+                .map(|page| page_bytes(page, bytes)[part])
+                .sum::<usize>()
+        });
+        let constants = constants(stream, field, chunks)?;
+        // Kernels load whole words, so no byte may be unwritten.
+        let (inflated, scratch) = (stream.zeroed(inflated)?, stream.zeroed(scratch)?);
+        let (mut next_inflated, mut next_scratch, mut next_constant) = (
+            inflated.address(),
+            scratch.address(),
+            constants.values(stream, 0)?,
+        );
+        let (mut uploader, mut row) = (Uploader::new(stream, stored)?, 0);
+        let mut next_rows = |rows: usize| {
+            let first = row;
+            row += rows as u64;
+            DevicePage {
+                values: column.values.address() + first * bytes as u64,
+                valid: column
+                    .validity
+                    .as_ref()
+                    .map_or(0, |valid| valid.address() + first),
+                rows: rows as u32,
+                nulls: u32::MAX,
+                bytes: bytes as u32,
+                status,
+                ..DevicePage::default()
+            }
+        };
+        for chunk in chunks {
+            let (format, pages) = match chunk {
+                Chunk::Pages(format, pages) => (format, pages),
+                Chunk::Constant(value, rows) => {
+                    for first in (0..*rows).step_by(CONSTANT_PAGE_ROWS) {
+                        let page = next_rows(CONSTANT_PAGE_ROWS.min(rows - first));
+                        let nulls = page.rows * u32::from(value.is_null());
+                        self.pages.push(DevicePage {
+                            encoding: CONSTANT,
+                            dictionary: next_constant,
+                            dictionary_values: 1,
+                            nulls,
+                            ..page
+                        });
+                    }
+                    next_constant += bytes as u64;
+                    continue;
+                }
+            };
+            let mut dictionary = DevicePage::default();
+            for page in pages {
+                let is_dictionary = page.kind == PageKind::Dictionary;
+                let levels = uploader.next_address();
+                uploader.write(&page.levels)?;
+                let (mut data, mut data_bytes) = (uploader.next_address(), page.data.len() as u32);
+                uploader.write(&page.data)?;
+                if let Some((codec, bytes)) = page.deflated {
+                    let is_lz4 = (codec == Codec::Lz4).into();
+                    self.deflated.push(Deflated {
+                        input: data,
+                        output: next_inflated,
+                        status,
+                        input_bytes: data_bytes,
+                        output_bytes: bytes as u32,
+                        is_lz4,
+                    });
+                    (data, data_bytes) = (next_inflated, bytes as u32);
+                }
+                let (nulls, level_place) = match page.kind {
+                    PageKind::Dictionary => (u32::MAX, 0),
+                    PageKind::V1 { .. } => (u32::MAX, LEVELS_IN_DATA),
+                    PageKind::V2 { nulls, .. } => (nulls, LEVELS_APART),
+                };
+                let own = DevicePage {
+                    data,
+                    data_bytes,
+                    levels,
+                    level_bytes: page.levels.len() as u32,
+                    level_place: level_place * u32::from(format.has_levels),
+                    nulls,
+                    dictionary: dictionary.values,
+                    dictionary_values: dictionary.rows,
+                    scratch: next_scratch,
+                    encoding: page.encoding,
+                    storage: format.storage as u32,
+                    stored_bytes: format.stored_bytes,
+                    factor: format.factor,
+                    ..next_rows(if is_dictionary {
+                        0
+                    } else {
+                        page.values as usize
+                    })
+                };
+                if is_dictionary {
+                    dictionary = DevicePage {
+                        values: next_scratch,
+                        valid: 0,
+                        rows: page.values,
+                        ..own
+                    };
+                    self.dictionaries.push(dictionary);
+                } else if matches!(page.encoding, DELTA_PREFIX | SPLIT) {
+                    self.heaped.push((index, own));
+                } else {
+                    self.pages.push(own);
+                }
+                let [_, inflated, scratch] = page_bytes((format, page), bytes);
+                (next_inflated, next_scratch) = (
+                    next_inflated + inflated as u64,
+                    next_scratch + scratch as u64,
+                );
+            }
+        }
+        let (stored, mut heaps) = (uploader.finish()?, constants.heaps.clone());
+        heaps.push(Arc::new(inflated));
+        match pages.clone().all(|(_, page)| page.deflated.is_some()) {
+            true => self.scratch.push(stored),
+            false => heaps.push(Arc::new(stored)),
+        }
+        self.scratch.push(scratch);
+        self.constants.push(constants);
+        Ok(heaps)
+    }
+
+    /// Decodes the pages that need a heap, and adds those to their columns' `heaps`. It says whether all could have one.
+    ///
+    /// # Safety
+    /// As for [`launch`].
+    unsafe fn decode_heaped(
+        &mut self,
+        stream: &Stream,
+        heaps: &mut [Vec<Arc<Buffer>>],
+    ) -> Result<bool> {
+        let sizes = stream.zeroed(self.heaped.len() * size_of::<u64>())?;
+        let addresses = (sizes.address()..).step_by(size_of::<u64>());
+        let mut pages = Vec::from_iter(self.heaped.iter().zip(addresses).map(
+            |((_, page), heap_bytes)| DevicePage {
+                heap_bytes,
+                ..*page
+            },
+        ));
+        // SAFETY: the caller vouches for the pages, and each has a word for its size.
+        unsafe { launch(stream, (DECODE, c"decode"), &pages)? };
+        let sizes = stream.download::<u64>(&sizes, 0, pages.len())?;
+        if sizes.iter().any(|size| *size > MOST_HEAP_BYTES) {
+            return Ok(false);
+        }
+        let mut first = 0;
+        for alike in self.heaped.chunk_by(|a, b| a.0 == b.0) {
+            let own = first..first + alike.len();
+            let heap = stream.zeroed(sizes[own.clone()].iter().sum::<u64>() as usize)?;
+            let mut next = heap.address();
+            for index in own {
+                (pages[index].heap, next) = (next, next + sizes[index]);
+            }
+            heaps[alike[0].0].push(Arc::new(heap));
+            first += alike.len();
+        }
+        // SAFETY: each page now has the heap that it asked for.
+        unsafe { launch(stream, (DECODE, c"decode"), &pages).map(|()| true) }
+    }
+}
+
+/// A column with the value of each of the constant `chunks`.
+fn constants(stream: &Stream, field: &FieldRef, chunks: &[Chunk]) -> Result<DeviceBatch> {
+    let schema = Arc::new(Schema::new([Arc::clone(field)]));
+    let batches = chunks.iter().filter_map(|chunk| match chunk {
+        Chunk::Constant(value, _) => Some(
+            value
+                .to_array()
+                .and_then(|array| Ok(RecordBatch::try_new(Arc::clone(&schema), vec![array])?)),
+        ),
+        Chunk::Pages(..) => None,
+    });
+    upload(stream, &schema, &batches.collect::<Result<Vec<_>>>()?, &[0])
+}
+
+/// The plain column of each field, whose chunks have so many `rows` in all, unless a page is not as it should be.
+pub(super) fn decode(
+    stream: &Stream,
+    fields: &[FieldRef],
+    chunks: &[Vec<Chunk>],
+    rows: usize,
+) -> Result<Option<Vec<StoredColumn>>> {
+    let status = stream.zeroed(fields.len() * size_of::<u32>())?;
+    let (mut launches, mut columns, mut heaps) = (Launches::default(), Vec::new(), Vec::new());
+    for (index, (field, chunks)) in fields.iter().zip(chunks).enumerate() {
+        let layout = Layout::plain(field)
+            .ok_or_else(|| internal_datafusion_err!("{field} cannot be decoded"))?;
+        let may_have_nulls = chunks.iter().any(|chunk| match chunk {
+            Chunk::Pages(format, _) => format.has_levels,
+            Chunk::Constant(value, _) => value.is_null(),
+        });
+        let column = DeviceColumn::allocate(
+            stream,
+            &Layout {
+                nullable: may_have_nulls,
+                ..layout.clone()
+            },
+            rows,
+        )?;
+        let status = status.address() + (index * size_of::<u32>()) as u64;
+        heaps.push(launches.add(stream, index, (field, chunks), &column, status)?);
+        columns.push(DeviceColumn { layout, ..column });
+    }
+    // The longest pages start first.
+    launches
+        .deflated
+        .sort_by_key(|page| std::cmp::Reverse(page.output_bytes));
+    // SAFETY: each page lies in its buffers, which are alive, and its rows lie in its column. The kernels
+    // check all that the pages' bytes say.
+    unsafe {
+        launch(stream, (INFLATE, c"inflate"), &launches.deflated)?;
+        launch(stream, (DECODE, c"decode"), &launches.dictionaries)?;
+        launch(stream, (DECODE, c"decode"), &launches.pages)?;
+        if !launches.heaped.is_empty() && !launches.decode_heaped(stream, &mut heaps)? {
+            return Ok(None);
+        }
+    }
+    let status = stream.download::<u32>(&status, 0, fields.len())?;
+    let finish = |(((mut column, mut heaps), status), constants): (
+        ((DeviceColumn, Vec<_>), u32),
+        &DeviceBatch,
+    )| {
+        column.validity.take_if(|_| status & HAS_NULLS == 0);
+        if status & HAS_LONG_TEXT == 0 {
+            heaps = constants.heaps.clone();
+        }
+        let is_sound =
+            status & FAILED == 0 && (column.layout.nullable || column.validity.is_none());
+        is_sound.then(|| StoredColumn {
+            column: Arc::new(column),
+            heaps,
+        })
+    };
+    Ok(columns
+        .into_iter()
+        .zip(heaps)
+        .zip(status)
+        .zip(&launches.constants)
+        .map(finish)
+        .collect())
+}

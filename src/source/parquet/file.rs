@@ -1,0 +1,301 @@
+//! One file of a scan: the row groups that are to be read, and how each column is.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{FieldRef, SchemaRef, TimeUnit};
+use datafusion::common::stats::Precision::Exact;
+use datafusion::common::{Result, ScalarValue, exec_datafusion_err};
+use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::ParquetFileMetrics;
+use datafusion::datasource::physical_plan::parquet::{
+    Int96Coercer, ParquetAccessPlan, RowGroupAccessPlanFilter, apply_file_schema_type_coercions,
+};
+use datafusion::parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use datafusion::parquet::arrow::parquet_column;
+use datafusion::parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
+use datafusion::physical_expr::simplifier::PhysicalExprSimplifier;
+use datafusion::physical_expr_adapter::{
+    DefaultPhysicalExprAdapterFactory, PhysicalExprAdapterFactory, replace_columns_with_literals,
+};
+use datafusion::physical_expr_common::physical_expr::snapshot_generation;
+use parking_lot::Mutex;
+
+use super::format::Format;
+use super::{Files, Place};
+use crate::cache::{FileVersion, PieceId, Variant};
+use crate::codegen::Expr;
+
+/// Larger row groups are left to DataFusion's reader.
+const MOST_GROUP_ROWS: usize = 1 << 27;
+
+pub(super) enum Reading {
+    /// The device decodes the file's column of this number.
+    Pages(usize, Format),
+    Constant(ScalarValue),
+    /// DataFusion's reader has to convert it.
+    Stock,
+}
+
+pub(super) struct File {
+    pub place: Place,
+    pub footer: Arc<ParquetMetaData>,
+    /// The types in which the file is read.
+    pub schema: SchemaRef,
+    /// The row groups that statistics do not rule out. None is empty.
+    pub groups: Vec<usize>,
+    pub columns: Vec<Reading>,
+    /// Its version, and the number of each column in that, unless it cannot be cached.
+    pub cached_as: Option<(Arc<FileVersion>, Vec<u32>)>,
+    constants: HashMap<String, ScalarValue>,
+    /// The generation of the dynamic filters, and the groups that it has left.
+    left: Mutex<Option<(u64, Vec<usize>)>>,
+}
+
+/// The columns that have one value in the file, by its path or by its statistics. DataFusion reads none of them.
+fn constants(table: &Files, file: &PartitionedFile) -> HashMap<String, ScalarValue> {
+    let config = table.parts().0;
+    let of_path = config
+        .table_partition_cols()
+        .iter()
+        .zip(file.partition_values.iter().cloned());
+    let mut constants =
+        HashMap::from_iter(of_path.map(|(field, value)| (field.name().clone(), value)));
+    let Some(statistics) = &file.statistics else {
+        return constants;
+    };
+    for (field, column) in config
+        .file_schema()
+        .fields()
+        .iter()
+        .zip(&statistics.column_statistics)
+    {
+        let value = match (&column.min_value, &column.max_value, column.null_count) {
+            (Exact(least), Exact(greatest), Exact(0)) if least == greatest && !least.is_null() => {
+                least.cast_to(field.data_type())
+            }
+            (_, _, nulls @ Exact(_)) if nulls == statistics.num_rows => {
+                ScalarValue::try_new_null(field.data_type())
+            }
+            _ => continue,
+        };
+        constants.extend(value.map(|value| (field.name().clone(), value)));
+    }
+    constants
+}
+
+/// The file's own schema, with the changes of type that Arrow's reader makes for the table.
+fn physical_schema(table: &Files, footer: &Arc<ParquetMetaData>) -> Result<SchemaRef> {
+    let ((config, source), options) = (table.parts(), ArrowReaderOptions::new());
+    let own =
+        Arc::clone(ArrowReaderMetadata::try_new(Arc::clone(footer), options.clone())?.schema());
+    let mut schema = apply_file_schema_type_coercions(config.file_schema(), &own)
+        .map_or_else(|| Arc::clone(&own), Arc::new);
+    let settings = &source.table_parquet_options().global;
+    if let Some(name) = &settings.coerce_int96 {
+        let units = [
+            ("s", TimeUnit::Second),
+            ("ms", TimeUnit::Millisecond),
+            ("us", TimeUnit::Microsecond),
+            ("ns", TimeUnit::Nanosecond),
+        ];
+        let unit = units.iter().find(|unit| unit.0.eq_ignore_ascii_case(name));
+        let unit = unit
+            .ok_or_else(|| exec_datafusion_err!("INT96 has no unit {name:?}"))?
+            .1;
+        let coercer = Int96Coercer::new(footer.file_metadata().schema_descr(), &schema, &unit);
+        let coerced = coercer
+            .with_timezone(settings.coerce_int96_tz.as_deref().map(Into::into))
+            .coerce();
+        schema = coerced.map_or(schema, Arc::new);
+    }
+    if !Arc::ptr_eq(&schema, &own) {
+        ArrowReaderMetadata::try_new(Arc::clone(footer), options.with_schema(Arc::clone(&schema)))?;
+    }
+    Ok(schema)
+}
+
+impl File {
+    pub fn new(
+        table: &Files,
+        place: &Place,
+        footer: Arc<ParquetMetaData>,
+        version: Option<Arc<FileVersion>>,
+    ) -> Result<Self> {
+        let mut groups =
+            RowGroupAccessPlanFilter::new(ParquetAccessPlan::new_all(footer.num_row_groups()));
+        if footer
+            .row_groups()
+            .iter()
+            .any(|group| group.num_rows() < 0 || group.num_columns() == 0)
+        {
+            return Err(exec_datafusion_err!("a row group is damaged"));
+        }
+        if let Some(range) = &place.range {
+            groups.prune_by_range(footer.row_groups(), range);
+        }
+        let mut file = Self {
+            place: place.clone(),
+            schema: physical_schema(table, &footer)?,
+            groups: groups
+                .row_group_indexes()
+                .filter(|group| footer.row_group(*group).num_rows() > 0)
+                .collect(),
+            footer,
+            columns: Vec::new(),
+            cached_as: None,
+            constants: constants(table, table.listed(place)),
+            left: Mutex::default(),
+        };
+        if let Some(predicate) = &table.predicate {
+            file.groups = file.groups_for(table, predicate)?;
+        }
+        file.columns = table
+            .schema
+            .fields()
+            .iter()
+            .map(|field| file.reading(field))
+            .collect();
+        let settings = &table.parts().1.table_parquet_options().global;
+        file.cached_as = version.map(|version| {
+            let numbers = table.schema.fields().iter().map(|field| {
+                version.number(Variant {
+                    name: field.name().clone(),
+                    data_type: field.data_type().clone(),
+                    is_nullable: field.is_nullable(),
+                    constant: file.constants.get(field.name()).cloned(),
+                    int96: [
+                        settings.coerce_int96.clone(),
+                        settings.coerce_int96_tz.clone(),
+                    ],
+                })
+            });
+            let numbers = numbers.collect();
+            (version, numbers)
+        });
+        Ok(file)
+    }
+
+    fn reading(&self, field: &FieldRef) -> Reading {
+        let (stored, data_type) = (
+            self.footer.file_metadata().schema_descr(),
+            field.data_type(),
+        );
+        let constant = match self.schema.column_with_name(field.name()) {
+            None if !self.constants.contains_key(field.name()) => {
+                ScalarValue::try_new_null(data_type).ok()
+            }
+            _ => self.constants.get(field.name()).cloned(),
+        };
+        let reading = match constant {
+            Some(value) => (value.data_type() == *data_type
+                && (field.is_nullable() || !value.is_null()))
+            .then_some(Reading::Constant(value)),
+            None => parquet_column(stored, &self.schema, field.name())
+                .filter(|(_, own)| own.data_type() == data_type)
+                .and_then(|(leaf, _)| {
+                    Some(Reading::Pages(
+                        leaf,
+                        Format::of(&stored.column(leaf), data_type)?,
+                    ))
+                }),
+        };
+        reading
+            .filter(|_| !data_type.is_null())
+            .unwrap_or(Reading::Stock)
+    }
+
+    /// Those of its groups whose statistics leave it open that a row passes `predicate`.
+    fn groups_for(&self, table: &Files, predicate: &Expr) -> Result<Vec<usize>> {
+        let (config, source) = table.parts();
+        let predicate = replace_columns_with_literals(Arc::clone(predicate), &self.constants)?;
+        let adapter = DefaultPhysicalExprAdapterFactory
+            .create(Arc::clone(config.file_schema()), Arc::clone(&self.schema))?;
+        let predicate =
+            PhysicalExprSimplifier::new(&self.schema).simplify(adapter.rewrite(predicate)?)?;
+        let Some(pruning) = table
+            .pruning(predicate, &self.schema)
+            .filter(|_| source.table_parquet_options().global.pruning)
+        else {
+            return Ok(self.groups.clone());
+        };
+        let mut plan = ParquetAccessPlan::new_none(self.footer.num_row_groups());
+        self.groups.iter().for_each(|group| plan.scan(*group));
+        let (mut groups, metrics) = (
+            RowGroupAccessPlanFilter::new(plan),
+            ParquetFileMetrics::new(0, "", &Default::default()),
+        );
+        groups.prune_by_statistics(
+            &self.schema,
+            self.footer.file_metadata().schema_descr(),
+            self.footer.row_groups(),
+            &pruning,
+            &metrics,
+        );
+        Ok(groups.row_group_indexes().collect())
+    }
+
+    /// Whether the scan's dynamic filters, as they are now, rule out `group`.
+    pub fn is_ruled_out(&self, table: &Files, group: usize) -> bool {
+        let Some(predicate) = &table.dynamic else {
+            return false;
+        };
+        let (generation, mut left) = (snapshot_generation(predicate), self.left.lock());
+        left.take_if(|left| left.0 != generation);
+        let prune = || {
+            (
+                generation,
+                self.groups_for(table, predicate)
+                    .unwrap_or_else(|_| self.groups.clone()),
+            )
+        };
+        left.get_or_insert_with(prune)
+            .1
+            .binary_search(&group)
+            .is_err()
+    }
+
+    pub fn rows(&self, group: usize) -> usize {
+        self.footer.row_group(group).num_rows() as usize
+    }
+
+    pub fn id(&self, group: usize, column: usize) -> Option<PieceId> {
+        let (version, numbers) = self.cached_as.as_ref()?;
+        Some(PieceId::of_row_group(version, numbers[column], group))
+    }
+
+    /// The chunk of one of the scan's columns, if the device decodes it.
+    pub fn chunk(&self, group: usize, column: usize) -> Option<&ColumnChunkMetaData> {
+        let Reading::Pages(leaf, _) = self.columns[column] else {
+            return None;
+        };
+        self.footer.row_group(group).columns().get(leaf)
+    }
+
+    /// The bytes of each of `columns` that has pages, unless DataFusion's reader must give the group.
+    pub fn ranges(
+        &self,
+        table: &Files,
+        group: usize,
+        columns: &[usize],
+    ) -> Option<Vec<Range<u64>>> {
+        let stored = columns
+            .iter()
+            .filter(|column| !matches!(self.columns[**column], Reading::Constant(_)));
+        let ranges = stored.map(|column| {
+            let chunk = self.chunk(group, *column)?;
+            let start = u64::try_from(
+                chunk
+                    .dictionary_page_offset()
+                    .unwrap_or(chunk.data_page_offset()),
+            )
+            .ok()?;
+            let end = start + u64::try_from(chunk.compressed_size()).ok()?;
+            (start < end && end <= table.listed(&self.place).object_meta.size).then_some(start..end)
+        });
+        ranges
+            .collect::<Option<_>>()
+            .filter(|_| self.rows(group) <= MOST_GROUP_ROWS)
+    }
+}

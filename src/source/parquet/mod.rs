@@ -1,0 +1,343 @@
+//! Parquet files, as scans. The host prunes and reads, and the device inflates and decodes.
+//! `docs/parquet.md` explains it.
+
+mod decode;
+mod file;
+mod format;
+mod header;
+mod pages;
+mod read;
+mod survey;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::config::ParquetEncryptionOptions;
+use datafusion::common::pruning::PrunableStatistics;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::common::{Result, Statistics};
+use datafusion::datasource::listing::{FileRange, PartitionedFile};
+use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, ParquetRowSelection};
+use datafusion::datasource::physical_plan::{
+    FileGroup, FileScanConfig, FileScanConfigBuilder, FileSource, ParquetSource,
+};
+use datafusion::datasource::source::{DataSource, DataSourceExec};
+use datafusion::physical_expr::expressions::{Column, DynamicFilterPhysicalExpr};
+use datafusion::physical_expr::utils::collect_columns;
+use datafusion::physical_expr::{conjunction_opt, split_conjunction};
+use datafusion::physical_optimizer::pruning::{PruningPredicate, PruningPredicateBuilder};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use super::scan::{Reader, Scan, Surroundings, Table, check_types};
+use crate::codegen::{Expr, Lowered, Step, Unsupported, check};
+use crate::column::upload_sources;
+use crate::pipeline::{Plan, Query};
+
+/// A stock scan of Parquet, and which of its table's columns it needs.
+#[derive(Debug)]
+struct Files {
+    source: Arc<dyn DataSource>,
+    columns: Vec<usize>,
+    schema: SchemaRef,
+    /// The terms of its predicate that are settled in planning, and those of dynamic filters.
+    predicate: Option<Expr>,
+    dynamic: Option<Expr>,
+    /// The files that their statistics do not rule out.
+    files: Vec<Place>,
+}
+
+/// Where a scan lists a file. Ranges of it that follow each other count as one.
+#[derive(Clone, Debug)]
+struct Place {
+    group: usize,
+    index: usize,
+    range: Option<FileRange>,
+}
+
+fn parts(source: &dyn DataSource) -> Option<(&FileScanConfig, &ParquetSource)> {
+    let config = source.downcast_ref::<FileScanConfig>()?;
+    Some((config, config.file_source.downcast_ref()?))
+}
+
+pub(super) fn is_parquet(source: &Arc<dyn DataSource>) -> bool {
+    parts(source.as_ref()).is_some()
+}
+
+/// Why the device cannot do exactly what a scan does, if its settings show that.
+fn obstacle(config: &FileScanConfig, source: &ParquetSource) -> Option<&'static str> {
+    let is_steered = |file: &PartitionedFile| {
+        file.extensions.contains::<ParquetAccessPlan>()
+            || file.extensions.contains::<ParquetRowSelection>()
+            || file.arrow_schema.is_some()
+    };
+    let obstacles = [
+        (
+            source.table_parquet_options().crypto != ParquetEncryptionOptions::default(),
+            "its files are encrypted",
+        ),
+        (
+            config.expr_adapter_factory.is_some(),
+            "it has an expression adapter of its own",
+        ),
+        (
+            !source.table_schema().virtual_columns().is_empty(),
+            "it reads the rows' numbers",
+        ),
+        (
+            config
+                .file_groups
+                .iter()
+                .flat_map(FileGroup::iter)
+                .any(is_steered),
+            "a file has an access plan or a schema of its own",
+        ),
+    ];
+    obstacles
+        .into_iter()
+        .find_map(|(holds, cause)| holds.then_some(cause))
+}
+
+pub(super) fn scan(plan: &Plan, surroundings: &Surroundings) -> Option<Lowered<Scan>> {
+    let data_source = plan.downcast_ref::<DataSourceExec>()?.data_source();
+    let (config, source) = parts(data_source.as_ref())?;
+    let projection = Vec::from_iter(
+        source
+            .projection()?
+            .iter()
+            .map(|item| Arc::clone(&item.expr)),
+    );
+    Some(match obstacle(config, source) {
+        Some(cause) => Err(Unsupported(cause.into())),
+        None => Files::scan(
+            data_source,
+            source,
+            (projection, plan.schema()),
+            surroundings,
+        ),
+    })
+}
+
+impl Files {
+    fn scan(
+        data_source: &Arc<dyn DataSource>,
+        source: &ParquetSource,
+        (projection, output): (Vec<Expr>, SchemaRef),
+        surroundings: &Surroundings,
+    ) -> Lowered<Scan> {
+        let predicate = source.filter();
+        let is_dynamic = |term: &Expr| {
+            term.exists(|part| Ok(part.is::<DynamicFilterPhysicalExpr>()))
+                .unwrap_or(true)
+        };
+        let (dynamic, settled): (Vec<_>, Vec<_>) = predicate
+            .iter()
+            .flat_map(split_conjunction)
+            .cloned()
+            .partition(is_dynamic);
+        // A dynamic filter only spares its maker work, so it need not be applied row by row.
+        let filters = if source.table_parquet_options().global.pushdown_filters {
+            &settled[..]
+        } else {
+            &[]
+        };
+        let used = projection.iter().chain(filters).flat_map(collect_columns);
+        let columns = Vec::from_iter(BTreeSet::from_iter(used.map(|column| column.index())));
+        let schema = Arc::new(
+            source
+                .table_schema()
+                .table_schema()
+                .project(&columns)
+                .map_err(|error| Unsupported(error.to_string()))?,
+        );
+        check_types(&schema)?;
+        let renumbered = |expr: &Expr| -> Lowered<Expr> {
+            let renumber = |part: Expr| {
+                let column = part.downcast_ref::<Column>();
+                let place = column.map(|column| {
+                    Column::new(
+                        column.name(),
+                        columns.partition_point(|index| *index < column.index()),
+                    )
+                });
+                Ok(place.map_or(Transformed::no(part), |column| {
+                    Transformed::yes(Arc::new(column) as Expr)
+                }))
+            };
+            let expr = Arc::clone(expr).transform_up(renumber).data()?;
+            match expr.is::<Column>() || check(&expr, &schema).is_ok() {
+                true => Ok(expr),
+                false => Err(Unsupported(format!("the CPU computes {expr} in it"))),
+            }
+        };
+        let mut steps = filters
+            .iter()
+            .map(|term| renumbered(term).map(Step::Filter))
+            .collect::<Lowered<Vec<_>>>()?;
+        let projection = projection
+            .iter()
+            .map(renumbered)
+            .collect::<Lowered<Vec<_>>>()?;
+        let indices = projection
+            .iter()
+            .map(|expr| expr.downcast_ref().map(Column::index));
+        if output != schema || !indices.eq((0..columns.len()).map(Some)) {
+            steps.push(Step::Project(projection, output));
+        }
+        let mut table = Self {
+            source: Arc::clone(data_source),
+            columns,
+            schema: Arc::clone(&schema),
+            predicate: conjunction_opt(settled),
+            dynamic: conjunction_opt(dynamic),
+            files: Vec::new(),
+        };
+        table.files = table.places();
+        if table.files.is_empty() {
+            return Err(Unsupported("it has no file that might hold a row".into()));
+        }
+        Ok(Scan {
+            survey: table.survey(surroundings),
+            table: Arc::new(table),
+            schema,
+            steps,
+        })
+    }
+
+    fn parts(&self) -> (&FileScanConfig, &ParquetSource) {
+        parts(self.source.as_ref()).expect("the source is Parquet")
+    }
+
+    fn listed(&self, place: &Place) -> &PartitionedFile {
+        &self.parts().0.file_groups[place.group][place.index]
+    }
+
+    fn pruning(&self, predicate: Expr, schema: &SchemaRef) -> Option<Arc<PruningPredicate>> {
+        let builder = PruningPredicateBuilder::new().with_file_schema(Arc::clone(schema));
+        builder
+            .with_max_in_list_size(self.parts().1.max_in_list_size())
+            .build(predicate)
+    }
+
+    fn places(&self) -> Vec<Place> {
+        let ((config, source), mut places) = (self.parts(), Vec::<Place>::new());
+        for (group, files) in config.file_groups.iter().enumerate() {
+            for (index, file) in files.iter().enumerate() {
+                let is_same = |last: &&mut Place| {
+                    let last = self.listed(last);
+                    (&last.object_meta, &last.partition_values)
+                        == (&file.object_meta, &file.partition_values)
+                };
+                match (
+                    places
+                        .last_mut()
+                        .filter(is_same)
+                        .and_then(|last| last.range.as_mut()),
+                    &file.range,
+                ) {
+                    (Some(last), Some(next)) if last.end == next.start => last.end = next.end,
+                    _ => places.push(Place {
+                        group,
+                        index,
+                        range: file.range.clone(),
+                    }),
+                }
+            }
+        }
+        let schema = source.table_schema().table_schema();
+        let statistics = places
+            .iter()
+            .map(|place| self.listed(place).statistics.clone());
+        if let Some(statistics) = statistics
+            .collect::<Option<Vec<Arc<Statistics>>>>()
+            .filter(|all| !all.is_empty())
+            && let Some(pruning) = self
+                .predicate
+                .clone()
+                .and_then(|predicate| self.pruning(predicate, schema))
+            && let Ok(mut may_match) = pruning
+                .prune(&PrunableStatistics::new(statistics, Arc::clone(schema)))
+                .map(Vec::into_iter)
+        {
+            places.retain(|_| may_match.next().unwrap_or(true));
+        }
+        places
+    }
+
+    /// DataFusion's scan of some of the scan's `columns` in `files`, with a predicate that only prunes.
+    fn stock_scan(
+        &self,
+        files: Vec<FileGroup>,
+        columns: &[usize],
+        predicate: Option<Expr>,
+    ) -> Result<Plan> {
+        let (config, old) = self.parts();
+        let mut source = ParquetSource::new(old.table_schema().clone())
+            .with_table_parquet_options(old.table_parquet_options().clone());
+        if let Some(factory) = old.parquet_file_reader_factory() {
+            source = source.with_parquet_file_reader_factory(Arc::clone(factory));
+        }
+        if let Some(predicate) = predicate {
+            source = source.with_predicate(predicate);
+        }
+        let columns = columns.iter().map(|column| self.columns[*column]).collect();
+        let builder = FileScanConfigBuilder::new(
+            config.object_store_url.clone(),
+            Arc::new(source.with_pushdown_filters(false)),
+        );
+        let builder = builder
+            .with_file_groups(files)
+            .with_preserve_order(config.preserve_order)
+            .with_batch_size(config.batch_size);
+        Ok(DataSourceExec::from_data_source(
+            builder.with_projection_indices(Some(columns))?.build(),
+        ))
+    }
+}
+
+impl Table for Files {
+    fn name(&self) -> &'static str {
+        "CudaParquetExec"
+    }
+
+    fn predicate(&self) -> Option<Expr> {
+        self.parts().1.filter()
+    }
+
+    fn describe(&self) -> Vec<(&'static str, String)> {
+        let first = self
+            .files
+            .first()
+            .map(|place| ("first", self.listed(place).path().to_string()));
+        let predicate = self
+            .predicate()
+            .map(|predicate| ("prunes_by", predicate.to_string()));
+        [("files", self.files.len().to_string())]
+            .into_iter()
+            .chain(first)
+            .chain(predicate)
+            .collect()
+    }
+
+    fn stock(&self) -> Result<Plan> {
+        let (config, source) = self.parts();
+        self.stock_scan(
+            config.file_groups.clone(),
+            &Vec::from_iter(0..self.columns.len()),
+            source.filter(),
+        )
+    }
+
+    fn programs(&self) -> Vec<String> {
+        let uploads = upload_sources(&self.schema, &Vec::from_iter(0..self.columns.len()));
+        [decode::INFLATE.into(), decode::DECODE.into()]
+            .into_iter()
+            .chain(uploads)
+            .collect()
+    }
+
+    fn open(self: Arc<Self>, query: Query) -> BoxFuture<'static, Result<Arc<dyn Reader>>> {
+        read::open(self, query).boxed()
+    }
+}

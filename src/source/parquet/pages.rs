@@ -1,0 +1,184 @@
+//! Cuts a column chunk into pages, and inflates those that the device does not.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use datafusion::common::{Result, exec_err};
+use datafusion::parquet::basic::Compression;
+use datafusion::parquet::file::metadata::ColumnChunkMetaData;
+use datafusion::parquet::file::serialized_reader::SerializedPageReader;
+
+use super::format::Format;
+use super::header::{DICTIONARY, Header, PLAIN, PLAIN_DICTIONARY, PageKind};
+
+/// Larger pages are left to DataFusion's reader. Places in a page must fit in 31 bits.
+const MOST_PAGE_BYTES: usize = 1 << 30;
+
+/// The codecs that the device inflates.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Codec {
+    Snappy,
+    Lz4,
+}
+
+pub(super) struct Page {
+    pub kind: PageKind,
+    pub values: u32,
+    pub encoding: u32,
+    /// Those of a V2 page.
+    pub levels: Bytes,
+    pub data: Bytes,
+    /// How the device inflates the data, and to how many bytes.
+    pub deflated: Option<(Codec, usize)>,
+}
+
+impl Codec {
+    pub fn of(compression: Compression) -> Option<Self> {
+        match compression {
+            Compression::SNAPPY => Some(Self::Snappy),
+            Compression::LZ4_RAW => Some(Self::Lz4),
+            _ => None,
+        }
+    }
+}
+
+/// The most bytes that one stored byte can become. Brotli has no bound of any use.
+fn most_growth(compression: Compression) -> usize {
+    match compression {
+        Compression::SNAPPY => 22,
+        Compression::LZ4 | Compression::LZ4_RAW => 255,
+        Compression::GZIP(_) => 1032,
+        Compression::ZSTD(_) => 1 << 15,
+        _ => usize::MAX,
+    }
+}
+
+/// The pages in the `bytes` of a `chunk` of so many `rows`, unless anything in them is out of the ordinary.
+pub(super) fn pages(
+    bytes: &Bytes,
+    chunk: &ColumnChunkMetaData,
+    format: Format,
+    rows: usize,
+) -> Result<Option<Vec<Page>>> {
+    let (mut rest, mut stored, compression) = (&bytes[..], Vec::new(), chunk.compression());
+    while !rest.is_empty() {
+        let Some((body, header)) = Header::parse(&mut rest)
+            .and_then(|header| Some((rest.split_off(..header.stored_bytes)?, header)))
+        else {
+            return Ok(None);
+        };
+        let is_compressed = !matches!(
+            header.kind,
+            PageKind::V2 {
+                is_compressed: false,
+                ..
+            }
+        );
+        // DataFusion's reader would fail too, but only after it has allocated that much.
+        if is_compressed && header.inflated_bytes / most_growth(compression) > body.len() {
+            let (column, claimed, stored) =
+                (chunk.column_path(), header.inflated_bytes, body.len());
+            return exec_err!(
+                "a page of the column {column} is damaged: its {stored} bytes cannot inflate to the {claimed} that it claims"
+            );
+        }
+        stored.push((header, bytes.slice_ref(body), is_compressed));
+    }
+    let has_dictionary = stored
+        .first()
+        .is_some_and(|page| page.0.kind == PageKind::Dictionary);
+    let is_ordinary = |(index, (header, ..)): (usize, &(Header, Bytes, bool))| {
+        let encoding = if header.encoding == PLAIN_DICTIONARY {
+            DICTIONARY
+        } else {
+            header.encoding
+        };
+        let has_values = header.values > 0
+            && format.allows(encoding)
+            && (has_dictionary || encoding != DICTIONARY);
+        header.inflated_bytes.max(header.stored_bytes) <= MOST_PAGE_BYTES
+            && match header.kind {
+                PageKind::Dictionary => {
+                    let is_plain = [PLAIN, PLAIN_DICTIONARY].contains(&header.encoding);
+                    index == 0
+                        && is_plain
+                        && format.allows(DICTIONARY)
+                        && header.values as usize <= header.inflated_bytes
+                }
+                PageKind::V1 { has_rle_levels } => {
+                    has_values && (has_rle_levels || !format.has_levels)
+                }
+                PageKind::V2 {
+                    repetition_bytes,
+                    definition_bytes,
+                    ..
+                } => {
+                    has_values
+                        && repetition_bytes + definition_bytes
+                            <= header.inflated_bytes.min(header.stored_bytes)
+                }
+            }
+    };
+    let values = stored
+        .iter()
+        .skip(has_dictionary.into())
+        .map(|page| page.0.values as usize);
+    if values.sum::<usize>() != rows || !stored.iter().enumerate().all(is_ordinary) {
+        return Ok(None);
+    }
+    let codec = Codec::of(compression);
+    if codec.is_none() && compression != Compression::UNCOMPRESSED {
+        let Some(bodies) =
+            inflated(bytes, chunk, rows).filter(|bodies| bodies.len() == stored.len())
+        else {
+            return Ok(None);
+        };
+        stored
+            .iter_mut()
+            .zip(bodies)
+            .for_each(|(page, body)| page.1 = body);
+    }
+    let page = |(header, mut data, is_compressed): (Header, Bytes, bool)| {
+        let (skipped, level_bytes) = match header.kind {
+            PageKind::V2 {
+                repetition_bytes,
+                definition_bytes,
+                ..
+            } => (repetition_bytes, repetition_bytes + definition_bytes),
+            _ => (0, 0),
+        };
+        let levels = data.split_to(level_bytes).slice(skipped..);
+        let deflated = codec
+            .filter(|_| is_compressed)
+            .map(|codec| (codec, header.inflated_bytes - level_bytes));
+        let is_empty = deflated.is_some_and(|(_, bytes)| bytes == 0);
+        Page {
+            kind: header.kind,
+            values: header.values,
+            encoding: match (header.kind, header.encoding) {
+                (PageKind::Dictionary, _) => PLAIN,
+                (_, PLAIN_DICTIONARY) => DICTIONARY,
+                (_, encoding) => encoding,
+            },
+            levels,
+            data: if is_empty { Bytes::new() } else { data },
+            deflated: deflated.filter(|_| !is_empty),
+        }
+    };
+    Ok(Some(stored.into_iter().map(page).collect()))
+}
+
+/// The body of each page, as the `parquet` crate inflates it.
+fn inflated(bytes: &Bytes, chunk: &ColumnChunkMetaData, rows: usize) -> Option<Vec<Bytes>> {
+    let alone = chunk
+        .clone()
+        .into_builder()
+        .set_dictionary_page_offset(None)
+        .set_data_page_offset(0);
+    let pages =
+        SerializedPageReader::new(Arc::new(bytes.clone()), &alone.build().ok()?, rows, None)
+            .ok()?;
+    pages
+        .map(|page| Some(page.ok()?.buffer().clone()))
+        .collect()
+}

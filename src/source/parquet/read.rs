@@ -1,0 +1,421 @@
+//! Runs a scan: opens its files, and takes their row groups to the device a morsel at a time.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use datafusion::common::runtime::SpawnedTask;
+use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
+use datafusion::datasource::physical_plan::parquet::{
+    DefaultParquetFileReaderFactory, ParquetAccessPlan,
+};
+use datafusion::datasource::physical_plan::{FileGroup, ParquetFileReaderFactory};
+use datafusion::execution::memory_pool::MemoryConsumer;
+use datafusion::object_store::{ObjectStore, ObjectStoreExt};
+use datafusion::parquet::arrow::arrow_reader::ArrowReaderOptions;
+use datafusion::parquet::arrow::async_reader::AsyncFileReader;
+use datafusion::parquet::basic::Compression;
+use datafusion::parquet::file::metadata::PageIndexPolicy;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+
+use super::decode::{Chunk, decode, decoding_bytes};
+use super::file::{File, Reading};
+use super::pages::{Codec, pages};
+use super::{Files, Place};
+use crate::cache::{FileVersion, Owner, PieceId};
+use crate::column::{Kind, StoredColumn};
+use crate::device::Stream;
+use crate::pipeline::{Query, SLACK, Worker, blocking, if_room};
+use crate::source::execute;
+use crate::source::scan::{Read, Reader, Request, shares};
+
+/// A morsel takes no more row groups once it has so many rows, or holds so many bytes on the host.
+const MORSEL_ROWS: usize = 1 << 21;
+const MORSEL_BYTES: usize = 12 << 20;
+/// Nor once it takes one part in so many of the device's room.
+const ROOM_SHARE: usize = 32;
+/// A stream waits for the device about as long as it reads, so a core has two.
+const STREAMS_A_CORE: usize = 2;
+const LEAST_SHARE_BYTES: usize = 2 << 20;
+
+struct Groups {
+    table: Arc<Files>,
+    factory: Arc<dyn ParquetFileReaderFactory>,
+    files: Vec<File>,
+    /// The file and the row group of each piece, and its rows.
+    pieces: Vec<(usize, usize)>,
+    rows: Vec<usize>,
+}
+
+/// One stream's pieces.
+struct Share {
+    groups: Arc<Groups>,
+    request: Request,
+    index: usize,
+    worker: Option<Worker>,
+    left: VecDeque<usize>,
+    /// How many of the first that are left have failed on the device.
+    failed: usize,
+}
+
+fn reader(
+    table: &Files,
+    factory: &dyn ParquetFileReaderFactory,
+    place: &Place,
+) -> Result<Box<dyn AsyncFileReader + Send>> {
+    let file = table.listed(place);
+    let hint = file.metadata_size_hint.or(table
+        .parts()
+        .1
+        .table_parquet_options()
+        .global
+        .metadata_size_hint);
+    factory.create_reader(0, file.clone(), hint, &Default::default())
+}
+
+/// The version of a file, if the store still has the one that was listed.
+async fn version(
+    table: &Files,
+    store: Arc<dyn ObjectStore>,
+    place: &Place,
+) -> Option<Arc<FileVersion>> {
+    let (listed, url) = (
+        &table.listed(place).object_meta,
+        table.parts().0.object_store_url.clone(),
+    );
+    let present = store.head(&listed.location).await.ok()?;
+    let is_listed = FileVersion::agree(listed, &present);
+    let version = blocking(move || Ok(FileVersion::present(&url, store.as_ref(), present))).await;
+    version.ok()?.filter(|_| is_listed)
+}
+
+pub(super) async fn open(table: Arc<Files>, query: Query) -> Result<Arc<dyn Reader>> {
+    let (config, source) = table.parts();
+    let store = query
+        .context
+        .runtime_env()
+        .object_store(&config.object_store_url)?;
+    let factory = source.parquet_file_reader_factory().cloned();
+    let factory = factory
+        .unwrap_or_else(|| Arc::new(DefaultParquetFileReaderFactory::new(Arc::clone(&store))));
+    let open = |place: Place| {
+        let (table, factory) = (Arc::clone(&table), Arc::clone(&factory));
+        let store = (!query.gpu.cache_limit.is_zero()).then(|| Arc::clone(&store));
+        let task = SpawnedTask::spawn(async move {
+            let version = match store {
+                Some(store) => version(&table, store, &place).await,
+                None => None,
+            };
+            // DataFusion's own cache has no room for a large footer.
+            let known = version
+                .as_ref()
+                .and_then(|version| Arc::clone(version.footer.get()?).downcast().ok());
+            let options = ArrowReaderOptions::new().with_page_index_policy(PageIndexPolicy::Skip);
+            let footer = match known {
+                Some(footer) => footer,
+                None => {
+                    reader(&table, factory.as_ref(), &place)?
+                        .get_metadata(Some(&options))
+                        .await?
+                }
+            };
+            version
+                .iter()
+                .for_each(|version| drop(version.footer.set(Arc::clone(&footer) as _)));
+            File::new(&table, &place, footer, version)
+        });
+        async {
+            task.await
+                .map_err(|error| exec_datafusion_err!("a file was not opened: {error}"))?
+        }
+    };
+    let at_once = query
+        .context
+        .session_config()
+        .options()
+        .execution
+        .meta_fetch_concurrency
+        .get();
+    let files: Vec<File> = stream::iter(table.files.clone())
+        .map(open)
+        .buffered(at_once)
+        .try_collect()
+        .await?;
+    let pieces = files
+        .iter()
+        .enumerate()
+        .flat_map(|(index, file)| file.groups.iter().map(move |group| (index, *group)));
+    let pieces = Vec::from_iter(pieces);
+    let rows = Vec::from_iter(pieces.iter().map(|(file, group)| files[*file].rows(*group)));
+    // A damaged footer may count anything.
+    rows.iter()
+        .try_fold(0_usize, |sum, rows| {
+            sum.checked_add(*rows).filter(|sum| *sum < 1 << 48)
+        })
+        .ok_or_else(|| exec_datafusion_err!("a footer is damaged"))?;
+    query.count("row_groups", pieces.len());
+    Ok(Arc::new(Groups {
+        table,
+        factory,
+        files,
+        pieces,
+        rows,
+    }))
+}
+
+impl Groups {
+    fn piece(&self, piece: usize) -> (&File, usize) {
+        let (file, group) = self.pieces[piece];
+        (&self.files[file], group)
+    }
+
+    /// About what `columns` of a piece take on the host, and on the device.
+    fn bytes(&self, piece: usize, columns: &[usize]) -> [usize; 2] {
+        let ((file, group), mut bytes) = (self.piece(piece), [0; 2]);
+        for column in columns {
+            let width =
+                Kind::of(self.table.schema.field(*column).data_type()).map_or(0, Kind::bytes);
+            bytes[1] += 2 * width * self.rows[piece];
+            if let Some(chunk) = file.chunk(group, *column) {
+                let [stored, inflated] = [chunk.compressed_size(), chunk.uncompressed_size()]
+                    .map(|bytes| bytes.clamp(0, 1 << 40) as usize);
+                let is_inflated_here = Codec::of(chunk.compression()).is_none()
+                    && chunk.compression() != Compression::UNCOMPRESSED;
+                bytes = [
+                    bytes[0] + stored + usize::from(is_inflated_here) * inflated,
+                    bytes[1] + stored + inflated,
+                ];
+            }
+        }
+        bytes
+    }
+
+    /// The chunks of each of `columns`, from the `stored` bytes of `pieces`.
+    fn chunks(
+        &self,
+        pieces: &[usize],
+        columns: &[usize],
+        stored: Vec<Bytes>,
+    ) -> Result<Option<Vec<Vec<Chunk>>>> {
+        let (mut chunks, mut stored) = (
+            Vec::from_iter(columns.iter().map(|_| Vec::new())),
+            stored.into_iter(),
+        );
+        for piece in pieces {
+            let ((file, group), rows) = (self.piece(*piece), self.rows[*piece]);
+            for (column, chunks) in columns.iter().zip(&mut chunks) {
+                let chunk = match (&file.columns[*column], file.chunk(group, *column)) {
+                    (Reading::Constant(value), _) => Some(Chunk::Constant(value.clone(), rows)),
+                    (Reading::Pages(_, format), Some(chunk)) => {
+                        let in_file = |error: DataFusionError| {
+                            error.context(format!(
+                                "reading {}",
+                                self.table.listed(&file.place).path()
+                            ))
+                        };
+                        let pages = pages(&stored.next().unwrap_or_default(), chunk, *format, rows)
+                            .map_err(in_file)?;
+                        pages.map(|pages| Chunk::Pages(*format, pages))
+                    }
+                    _ => None,
+                };
+                let Some(chunk) = chunk else { return Ok(None) };
+                chunks.push(chunk);
+            }
+        }
+        Ok(Some(chunks))
+    }
+}
+
+impl Reader for Groups {
+    fn rows(&self) -> &[usize] {
+        &self.rows
+    }
+
+    fn ids(&self, column: usize) -> Option<Vec<PieceId>> {
+        self.pieces
+            .iter()
+            .map(|(file, group)| self.files[*file].id(*group, column))
+            .collect()
+    }
+
+    fn owners(&self, _: usize) -> Vec<Owner> {
+        let versions = self
+            .pieces
+            .iter()
+            .filter_map(|(file, _)| self.files[*file].cached_as.as_ref());
+        versions
+            .map(|(version, _)| Owner::File(Arc::clone(version)))
+            .collect()
+    }
+
+    fn read(self: Arc<Self>, request: Request) -> Vec<BoxStream<'static, Result<Read>>> {
+        let weight = |piece| self.bytes(piece, &request.columns)[0] + self.rows[piece];
+        let shares = shares(
+            &request.pieces,
+            STREAMS_A_CORE * request.query.parallelism(),
+            LEAST_SHARE_BYTES,
+            weight,
+        );
+        let read = |(index, pieces): (usize, Vec<usize>)| {
+            let request = Request {
+                pieces: Vec::new(),
+                columns: Arc::clone(&request.columns),
+                query: request.query.clone(),
+                ..request
+            };
+            let share = Share {
+                groups: Arc::clone(&self),
+                request,
+                index,
+                worker: None,
+                left: pieces.into(),
+                failed: 0,
+            };
+            stream::try_unfold(share, |mut share| async {
+                Ok(share.next().await?.map(|read| (read, share)))
+            })
+            .boxed()
+        };
+        shares.into_iter().enumerate().map(read).collect()
+    }
+}
+
+impl Share {
+    async fn next(&mut self) -> Result<Option<Read>> {
+        let (
+            groups,
+            Request {
+                query,
+                columns,
+                is_dynamic,
+                ..
+            },
+        ) = (Arc::clone(&self.groups), self.request.clone());
+        if is_dynamic && self.failed == 0 {
+            let before = self.left.len();
+            self.left.retain(|piece| {
+                let (file, group) = groups.piece(*piece);
+                !file.is_ruled_out(&groups.table, group)
+            });
+            query.count("row_groups_pruned_dynamically", before - self.left.len());
+        }
+        if self.left.is_empty() {
+            return Ok(None);
+        }
+        if self.failed == 0 {
+            let worker = match &self.worker {
+                Some(worker) => worker.clone(),
+                None => self.worker.insert(query.worker(self.index).await?).clone(),
+            };
+            let (mut pieces, mut sizes) = (Vec::new(), [0; 3]);
+            for piece in self.left.iter().copied() {
+                let ((file, group), [on_host, on_device]) =
+                    (groups.piece(piece), groups.bytes(piece, &columns));
+                let is_full = sizes[0] + groups.rows[piece] > MORSEL_ROWS
+                    || sizes[1] >= MORSEL_BYTES
+                    || sizes[2] + on_device > worker.account().room() / ROOM_SHARE;
+                if (is_full && !pieces.is_empty())
+                    || file.ranges(&groups.table, group, &columns).is_none()
+                {
+                    break;
+                }
+                sizes = [
+                    sizes[0] + groups.rows[piece],
+                    sizes[1] + on_host,
+                    sizes[2] + on_device,
+                ];
+                pieces.push(piece);
+            }
+            let memory =
+                MemoryConsumer::new("CudaParquetExec").register(query.context.memory_pool());
+            let (count, may_fit) = (
+                pieces.len(),
+                sizes[2] / 2 <= worker.account().room() && memory.try_grow(sizes[1]).is_ok(),
+            );
+            if count > 0
+                && may_fit
+                && let Some(columns) = self.decoded(&worker, pieces, sizes[0]).await?
+            {
+                self.left.drain(..count);
+                query.count("row_groups_decoded", count);
+                return Ok(Some(Read::Device(sizes[0], columns)));
+            }
+            self.failed = count.max(1);
+        }
+        self.failed -= 1;
+        query.count("row_groups_on_host", 1);
+        self.left
+            .pop_front()
+            .map(|piece| self.by_stock(piece))
+            .transpose()
+    }
+
+    /// The columns of `pieces`, which have so many `rows`, unless they cannot be read or held.
+    async fn decoded(
+        &self,
+        worker: &Worker,
+        pieces: Vec<usize>,
+        rows: usize,
+    ) -> Result<Option<Vec<StoredColumn>>> {
+        let (groups, columns, finish) = (
+            Arc::clone(&self.groups),
+            Arc::clone(&self.request.columns),
+            self.request.finish,
+        );
+        let (table, mut stored) = (&groups.table, Vec::new());
+        for of_file in pieces.chunk_by(|a, b| groups.pieces[*a].0 == groups.pieces[*b].0) {
+            let file = groups.piece(of_file[0]).0;
+            let ranges = of_file
+                .iter()
+                .filter_map(|piece| file.ranges(table, groups.pieces[*piece].1, &columns));
+            let ranges = Vec::from_iter(ranges.flatten());
+            match reader(table, groups.factory.as_ref(), &file.place)?
+                .get_byte_ranges(ranges)
+                .await
+            {
+                Ok(bytes) => stored.extend(bytes),
+                Err(_) => return Ok(None),
+            }
+        }
+        let fields = table.schema.project(&columns)?.fields;
+        let Some(chunks) = blocking(move || groups.chunks(&pieces, &columns, stored)).await? else {
+            return Ok(None);
+        };
+        let bytes = fields.iter().zip(&chunks).map(|(field, chunks)| {
+            let width = Kind::of(field.data_type()).map_or(0, Kind::bytes);
+            decoding_bytes(chunks, width) + rows * (2 * width + 1)
+        });
+        let bytes = bytes.sum::<usize>() + 8 * SLACK;
+        let work = move |stream: &Stream| {
+            let Some(plain) = decode(stream, &fields, &chunks, rows)? else {
+                return Ok(None);
+            };
+            let columns = plain
+                .into_iter()
+                .map(|column| finish(stream, column, rows))
+                .collect::<Result<_>>()?;
+            Ok(stream.account().try_keep().then_some(columns))
+        };
+        Ok(if_room(worker.run(bytes, work).await)?.flatten())
+    }
+
+    /// The rows of one piece, or its error, from DataFusion's reader.
+    fn by_stock(&self, piece: usize) -> Result<Read> {
+        let ((file, group), table) = (self.groups.piece(piece), &self.groups.table);
+        let mut only = ParquetAccessPlan::new_none(file.footer.num_row_groups());
+        only.scan(group);
+        let mut listed = table.listed(&file.place).clone().with_extension(only);
+        listed.range = None;
+        let scan = table.stock_scan(
+            vec![FileGroup::new(vec![listed])],
+            &self.request.columns,
+            None,
+        )?;
+        Ok(Read::Host(
+            self.groups.rows[piece],
+            execute(&scan, 0, &self.request.query.context),
+        ))
+    }
+}

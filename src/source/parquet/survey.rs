@@ -1,0 +1,329 @@
+//! Estimates a scan's work from a few of the footers that planning has read anyway.
+
+use std::sync::Arc;
+
+use datafusion::common::{ColumnStatistics, ScalarValue};
+use datafusion::datasource::physical_plan::parquet::metadata::CachedParquetMetaData;
+use datafusion::parquet::arrow::arrow_reader::statistics::StatisticsConverter;
+use datafusion::parquet::arrow::parquet_column;
+use datafusion::parquet::basic::Compression;
+use datafusion::physical_expr::split_conjunction;
+use datafusion::physical_expr::utils::{LiteralGuarantee, collect_columns};
+
+use super::file::{File, Reading};
+use super::pages::Codec;
+use super::{Files, Place};
+use crate::cache::FileVersion;
+use crate::column::{Kind, Range};
+use crate::source::scan::{ColumnSurvey, Surroundings, Survey, Work, key_of};
+
+const SAMPLED_FILES: usize = 3;
+const SAMPLED_GROUPS: usize = 8;
+/// The nanoseconds that one core beside an H100 takes to read a byte, to stage it, and to decode a value.
+const READING: f64 = 0.35;
+const STAGING: f64 = 0.25;
+const DECODING: f64 = 4.7;
+/// With no footer at hand: the stored bytes of a value, and how many times it grows when it is inflated.
+const GUESSED_VALUE_BYTES: f64 = 4.;
+const GUESSED_GROWTH: f64 = 1.5;
+/// Text of fewer inflated bytes than this a row is taken to be dictionary codes.
+const CODE_BYTES: f64 = 4.;
+/// A page index leaves about so much of a row group in which a predicate's range ends.
+const EDGE_SHARE: f64 = 0.1;
+/// A Bloom filter of so many bytes is for a column whose values are each in few row groups.
+const SELECTIVE_BLOOM_BYTES: i32 = 16 << 10;
+
+/// The work on a column of so many stored and inflated bytes, and `values`.
+fn work(compression: Compression, [stored, inflated, values]: [f64; 3]) -> Work {
+    let inflating = inflated
+        * match compression {
+            Compression::UNCOMPRESSED => 0.,
+            Compression::LZ4 | Compression::LZ4_RAW => 0.7,
+            Compression::SNAPPY | Compression::ZSTD(_) => 1.5,
+            _ => 4.,
+        };
+    let (own, link_bytes) = if Codec::of(compression).is_some() {
+        (0., stored)
+    } else {
+        (inflating, inflated)
+    };
+    Work {
+        stock: READING * stored + inflating + DECODING * values,
+        staging: READING * stored + own + STAGING * link_bytes,
+        // The device decodes about four times as fast as the link carries.
+        link_bytes: link_bytes + inflated / 4.,
+    }
+}
+
+fn range_of(statistics: &ColumnStatistics) -> Option<Range> {
+    let number = |value: &ScalarValue| {
+        let (kind, data) = (
+            Kind::of(&value.data_type())?,
+            value.to_array().ok()?.to_data(),
+        );
+        let all = kind
+            .range()
+            .filter(|_| data.data_type().is_primitive() && !value.is_null())?;
+        let mut bytes = [0; 16];
+        bytes[16 - kind.bytes()..].copy_from_slice(data.buffers()[0].get(..kind.bytes())?);
+        let unused = 128 - 8 * kind.bytes();
+        Some(if all.least < 0 {
+            i128::from_le_bytes(bytes) >> unused
+        } else {
+            (u128::from_le_bytes(bytes) >> unused) as i128
+        })
+    };
+    let range = Range::new(
+        number(statistics.min_value.get_value()?)?,
+        number(statistics.max_value.get_value()?)?,
+    );
+    (range.least <= range.greatest).then_some(range)
+}
+
+/// At most `count` of `items`, evenly spread, with the first and the last.
+fn sample<T>(items: &[T], count: usize) -> impl Iterator<Item = &T> + Clone {
+    let count = count.min(items.len());
+    (0..count).map(move |index| &items[index * (items.len() - 1) / (count - 1).max(1)])
+}
+
+impl Files {
+    fn size(&self, place: &Place) -> f64 {
+        let size = self.listed(place).object_meta.size as f64;
+        place
+            .range
+            .as_ref()
+            .map_or(size, |range| size.min((range.end - range.start) as f64))
+            .max(1.)
+    }
+
+    /// A file whose footer is in memory.
+    fn at_hand(&self, place: &Place, surroundings: &Surroundings) -> Option<File> {
+        let (runtime, url, meta) = (
+            surroundings.runtime?,
+            &self.parts().0.object_store_url,
+            &self.listed(place).object_meta,
+        );
+        let version = FileVersion::listed(url, runtime.object_store(url).ok()?.as_ref(), meta);
+        let footer = version
+            .as_ref()
+            .and_then(|version| Arc::clone(version.footer.get()?).downcast().ok())
+            .or_else(|| {
+                let entry = runtime
+                    .cache_manager
+                    .get_file_metadata_cache()
+                    .get(&meta.location)
+                    .filter(|entry| entry.is_valid_for(meta))?;
+                entry
+                    .file_metadata
+                    .as_any()
+                    .downcast_ref()
+                    .map(CachedParquetMetaData::parquet_metadata)
+                    .cloned()
+            });
+        File::new(self, place, footer?, version).ok()
+    }
+
+    pub(super) fn survey(&self, surroundings: &Surroundings) -> Survey {
+        let (config, size) = (
+            self.parts().0,
+            self.files.iter().map(|place| self.size(place)).sum::<f64>(),
+        );
+        let files = Vec::from_iter(
+            sample(&self.files, SAMPLED_FILES)
+                .filter_map(|place| self.at_hand(place, surroundings)),
+        );
+        let groups = Vec::from_iter(
+            files
+                .iter()
+                .flat_map(|file| file.groups.iter().map(move |group| (file, *group))),
+        );
+        let (statistics, width) = (
+            config.statistics(),
+            config.file_schema().fields().len().max(1) as f64,
+        );
+        let rows_of = |groups: &mut dyn Iterator<Item = &(&File, usize)>| {
+            groups
+                .map(|(file, group)| file.rows(*group) as f64)
+                .sum::<f64>()
+        };
+        let scale = size / files.iter().map(|file| self.size(&file.place)).sum::<f64>();
+        let (rows, pieces) = match (&files[..], statistics.num_rows.get_value()) {
+            ([], rows) => (
+                rows.map_or(size / width / GUESSED_VALUE_BYTES, |rows| *rows as f64),
+                usize::MAX,
+            ),
+            _ => (
+                scale * rows_of(&mut groups.iter()),
+                (scale * groups.len() as f64) as usize,
+            ),
+        };
+        let sampled = sample(&groups, SAMPLED_GROUPS);
+        let each_row = rows / rows_of(&mut sampled.clone()).max(1.);
+        let first = self.files.first().map(|place| self.listed(place).path());
+        let columns = self
+            .schema
+            .fields()
+            .iter()
+            .enumerate()
+            .map(|(column, field)| {
+                let (mut sizes, mut compression) = ([0.; 3], Compression::SNAPPY);
+                for (chunk, rows) in sampled.clone().filter_map(|(file, group)| {
+                    Some((file.chunk(*group, column)?, file.rows(*group)))
+                }) {
+                    let own = [
+                        chunk.compressed_size(),
+                        chunk.uncompressed_size(),
+                        rows as i64,
+                    ];
+                    sizes
+                        .iter_mut()
+                        .zip(own)
+                        .for_each(|(size, own)| *size += each_row * own.max(0) as f64);
+                    compression = chunk.compression();
+                }
+                let is_stock = files
+                    .iter()
+                    .any(|file| matches!(file.columns[column], Reading::Stock));
+                if files.is_empty() || is_stock {
+                    sizes = [
+                        GUESSED_VALUE_BYTES,
+                        GUESSED_VALUE_BYTES * GUESSED_GROWTH,
+                        1.,
+                    ]
+                    .map(|size| size * rows);
+                }
+                let (mut work, kind) = (
+                    work(compression, sizes),
+                    Kind::of(field.data_type()).unwrap_or(Kind::Text),
+                );
+                if is_stock {
+                    work.staging = work.stock + Work::of_upload(rows * kind.bytes() as f64).staging;
+                }
+                let range = statistics
+                    .column_statistics
+                    .get(self.columns[column])
+                    .and_then(range_of);
+                let ids = sampled
+                    .clone()
+                    .map(|(file, group)| file.id(*group, column))
+                    .collect::<Option<Vec<_>>>();
+                let cached = surroundings
+                    .cache
+                    .zip(ids)
+                    .filter(|(_, ids)| !ids.is_empty())
+                    .and_then(|(cache, ids)| cache.layout(field, &ids));
+                let row_bytes = match (kind, range, sizes[1] / rows.max(1.)) {
+                    (Kind::Text, _, inflated) if inflated < CODE_BYTES => inflated.ceil().max(1.),
+                    (Kind::Text, _, inflated) => kind.bytes() as f64 + inflated,
+                    (_, Some(range), _) if range.bits() <= 64 => {
+                        Kind::unsigned(range.bits()).bytes() as f64
+                    }
+                    _ => kind.bytes() as f64,
+                };
+                ColumnSurvey {
+                    key: key_of((first, field.name())),
+                    cached,
+                    row_bytes,
+                    range,
+                    work,
+                }
+            });
+        Survey {
+            rows: rows.min((1_u64 << 48) as f64) as usize,
+            pieces,
+            files: self.files.len(),
+            stock_share: self.stock_share(&files, pieces.max(1) as f64),
+            is_prunable: self.is_prunable(&groups),
+            columns: columns.collect(),
+        }
+    }
+
+    /// How much of so many `groups` page indexes and Bloom filters leave to read.
+    fn stock_share(&self, files: &[File], groups: f64) -> f64 {
+        let (Some(predicate), Some(file)) = (
+            &self.predicate,
+            files.iter().find(|file| !file.groups.is_empty()),
+        ) else {
+            return 1.;
+        };
+        let (settings, chunks) = (
+            &self.parts().1.table_parquet_options().global,
+            file.footer.row_group(file.groups[0]).columns(),
+        );
+        let has_bloom_filter = |test: &LiteralGuarantee| {
+            let leaf = parquet_column(
+                file.footer.file_metadata().schema_descr(),
+                &file.schema,
+                test.column.name(),
+            );
+            leaf.and_then(|leaf| chunks.get(leaf.0)?.bloom_filter_length())
+                >= Some(SELECTIVE_BLOOM_BYTES)
+        };
+        let has_pruned = files
+            .iter()
+            .any(|file| file.groups.len() < file.footer.num_row_groups())
+            || self.files.len()
+                < self
+                    .parts()
+                    .0
+                    .file_groups
+                    .iter()
+                    .map(|group| group.len())
+                    .max()
+                    .unwrap_or(0);
+        if settings.bloom_filter_on_read
+            && LiteralGuarantee::analyze(predicate)
+                .iter()
+                .any(has_bloom_filter)
+        {
+            1. / groups
+        } else if settings.enable_page_index
+            && has_pruned
+            && chunks[0].column_index_offset().is_some()
+        {
+            1. - (1. - EDGE_SHARE) * groups.min(2.) / groups
+        } else {
+            1.
+        }
+    }
+
+    /// Whether the first and the last of `groups` have no value in common, in a dynamic filter's first key.
+    fn is_prunable(&self, groups: &[(&File, usize)]) -> bool {
+        let (Some(predicate), [first, .., last]) = (&self.dynamic, groups) else {
+            return false;
+        };
+        let bounds = |(file, group): &(&File, usize), name: &str| {
+            let partitions = self.parts().0.table_partition_cols().iter();
+            if let Some((_, value)) = partitions
+                .zip(&self.listed(&file.place).partition_values)
+                .find(|(field, _)| field.name() == name)
+            {
+                return Some([value.clone(), value.clone()]);
+            }
+            let converter = StatisticsConverter::try_new(
+                name,
+                &file.schema,
+                file.footer.file_metadata().schema_descr(),
+            )
+            .ok()?;
+            let group = [file.footer.row_group(*group)];
+            let [least, greatest] = [
+                converter.row_group_mins(group),
+                converter.row_group_maxes(group),
+            ]
+            .map(|array| {
+                ScalarValue::try_from_array(&array.ok()?, 0)
+                    .ok()
+                    .filter(|value| !value.is_null())
+            });
+            Some([least?, greatest?])
+        };
+        let first_keys = split_conjunction(predicate)
+            .into_iter()
+            .filter_map(|filter| filter.children().first().copied());
+        first_keys.flat_map(collect_columns).any(|column| {
+            let both = bounds(first, column.name()).zip(bounds(last, column.name()));
+            both.is_some_and(|(a, b)| a[1] < b[0] || b[1] < a[0])
+        })
+    }
+}

@@ -1,0 +1,209 @@
+//! Scans whose rows the plugin reads by itself, and so can cache.
+
+use std::fmt::Debug;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::Result;
+use datafusion::datasource::source::DataSourceExec;
+use datafusion::execution::runtime_env::RuntimeEnv;
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+
+use crate::cache::{Cache, Owner, PieceId};
+use crate::codegen::{Expr, Lowered, Step, Unsupported};
+use crate::column::{Kind, Layout, Range, StoredColumn};
+use crate::device::Stream;
+use crate::pipeline::{HostStream, Plan, Query};
+
+/// A stock scan, as the plain columns that it reads and the steps that make its rows of them.
+#[derive(Debug)]
+pub(crate) struct Scan {
+    pub table: Arc<dyn Table>,
+    pub schema: SchemaRef,
+    pub steps: Vec<Step>,
+    pub survey: Survey,
+}
+
+/// What planning can tell of a scan without waiting for anything.
+#[derive(Debug, Default)]
+pub(crate) struct Survey {
+    /// After pruning.
+    pub rows: usize,
+    /// The most threads that can share the reading.
+    pub pieces: usize,
+    pub files: usize,
+    /// The part of its rows that stock is expected to read, as it has finer ways to prune.
+    pub stock_share: f64,
+    /// Whether a dynamic filter tests a column by which its rows are roughly sorted.
+    pub is_prunable: bool,
+    pub columns: Vec<ColumnSurvey>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ColumnSurvey {
+    /// Names the column from one query to the next.
+    pub key: u64,
+    /// How it lies, if the cache seems to have it.
+    pub cached: Option<Layout>,
+    /// About what a row takes on the device, and the range that statistics claim.
+    pub row_bytes: f64,
+    pub range: Option<Range>,
+    pub work: Work,
+}
+
+/// What reading takes. Times are nanoseconds of one core.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Work {
+    /// To give stock's operators the rows.
+    pub stock: f64,
+    /// To put them on the link, and the bytes that cross it.
+    pub staging: f64,
+    pub link_bytes: f64,
+}
+
+/// Where a scan's columns are stored.
+pub(crate) trait Table: Debug + Send + Sync {
+    /// The name of its node in a plan.
+    fn name(&self) -> &'static str;
+
+    /// What `EXPLAIN` shows.
+    fn describe(&self) -> Vec<(&'static str, String)>;
+
+    /// What it prunes by.
+    fn predicate(&self) -> Option<Expr> {
+        None
+    }
+
+    /// DataFusion's own scan of the same columns.
+    fn stock(&self) -> Result<Plan>;
+
+    /// The kernels that reading may launch.
+    fn programs(&self) -> Vec<String>;
+
+    /// Finds the pieces that are to be read now. After an error, the stock scan runs.
+    fn open(self: Arc<Self>, query: Query) -> BoxFuture<'static, Result<Arc<dyn Reader>>>;
+}
+
+/// The pieces of one run of a scan. None is empty.
+pub(crate) trait Reader: Send + Sync {
+    fn rows(&self) -> &[usize];
+
+    /// The names of a column's pieces in the cache, unless they cannot be cached.
+    fn ids(&self, column: usize) -> Option<Vec<PieceId>>;
+
+    fn owners(&self, column: usize) -> Vec<Owner>;
+
+    /// Streams whose rows follow each other.
+    fn read(self: Arc<Self>, request: Request) -> Vec<BoxStream<'static, Result<Read>>>;
+}
+
+#[derive(Clone)]
+pub(crate) struct Request {
+    pub query: Query,
+    pub pieces: Vec<usize>,
+    pub columns: Arc<[usize]>,
+    /// Takes each plain column of so many rows, in the turn that decoded it.
+    pub finish: fn(&Stream, StoredColumn, usize) -> Result<StoredColumn>,
+    /// Whether dynamic filters may drop pieces.
+    pub is_dynamic: bool,
+}
+
+/// The requested columns of some pieces, which should have so many rows.
+pub(crate) enum Read {
+    Device(usize, Vec<StoredColumn>),
+    Host(usize, HostStream),
+}
+
+/// What a scan is surveyed with.
+pub(crate) struct Surroundings<'a> {
+    pub runtime: Option<&'a RuntimeEnv>,
+    pub cache: Option<&'a Cache>,
+    pub may_cache: bool,
+}
+
+impl Scan {
+    /// The scan that `plan` is, or why the plugin does not read it.
+    pub fn of(plan: &Plan, surroundings: &Surroundings) -> Lowered<Self> {
+        let source = plan.downcast_ref().map(DataSourceExec::data_source);
+        let scan = match source {
+            _ if plan.fetch().is_some() => Some(Err(Unsupported("it has a LIMIT".into()))),
+            #[cfg(feature = "parquet")]
+            Some(source) if super::parquet::is_parquet(source) => {
+                super::parquet::scan(plan, surroundings)
+            }
+            source => source.and_then(|source| super::batches::scan(plan, source, surroundings)),
+        };
+        scan.unwrap_or_else(|| {
+            Err(Unsupported(
+                "the device reads only Parquet files and tables in memory".into(),
+            ))
+        })
+    }
+
+    /// Whether so many `bytes` can be made resident in so much `room`. Merging holds a column twice.
+    pub fn fits(bytes: usize, room: usize) -> bool {
+        bytes <= room / 3
+    }
+
+    pub fn is_cached(&self) -> bool {
+        self.survey
+            .columns
+            .iter()
+            .all(|column| column.cached.is_some())
+    }
+
+    /// About the device memory that all its rows take, and those that are not cached.
+    pub fn bytes(&self) -> [usize; 2] {
+        [true, false].map(|counts_cached| {
+            let columns = self
+                .survey
+                .columns
+                .iter()
+                .filter(|column| counts_cached || column.cached.is_none());
+            (columns.map(|column| column.row_bytes).sum::<f64>() * self.survey.rows as f64) as usize
+        })
+    }
+}
+
+/// Refuses a `schema` with a type that the device does not hold.
+pub(super) fn check_types(schema: &SchemaRef) -> Lowered<()> {
+    match schema
+        .fields()
+        .iter()
+        .find(|field| Kind::of(field.data_type()).is_none())
+    {
+        Some(field) => Err(Unsupported(format!(
+            "the device does not hold the column {:?}, of type {}",
+            field.name(),
+            field.data_type()
+        ))),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn key_of(name: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    name.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Cuts `pieces` into at most `count` runs of about equal `weight`, none under `least` if there are several.
+pub(super) fn shares(
+    pieces: &[usize],
+    count: usize,
+    least: usize,
+    weight: impl Fn(usize) -> usize,
+) -> Vec<Vec<usize>> {
+    let total: usize = pieces.iter().map(|piece| weight(*piece)).sum();
+    let each = total.div_ceil((total / least).clamp(1, count)).max(1);
+    let (mut shares, mut before) = (Vec::<Vec<usize>>::new(), 0);
+    for piece in pieces {
+        shares.resize(before / each + 1, Vec::new());
+        shares[before / each].push(*piece);
+        before += weight(*piece);
+    }
+    shares.retain(|share| !share.is_empty());
+    shares
+}
