@@ -11,16 +11,16 @@ mod tpch;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::Instant;
 
 use clap::Parser;
 use datafusion::arrow::util::pretty::pretty_format_batches;
+use datafusion::common::config::TableParquetOptions;
 use datafusion::common::{Result, exec_err};
 use datafusion::physical_plan::displayable;
 use datafusion::prelude::{ParquetReadOptions, SQLOptions, SessionContext};
 use datafusion_cuda::{CudaExt, CudaSessionExt};
 
-use timing::{Run, median, ms_since, set_mode};
+use timing::{Run, median, set_mode};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -108,25 +108,19 @@ async fn demo(options: Options) -> Result<()> {
     let mut times = format!("{:<20}{cpu_ms:>10.1} ms\n", "CPU, from Parquet");
     let shown = if device.is_ok() {
         set_mode(&ctx, "always").await?;
+        ctx.sql("SET cuda.cache_limit = '0'").await?;
         times += &on_gpu(&ctx, sql, "GPU, from Parquet", &cpu, cpu_ms)
             .await?
             .1;
-        for table in tables {
-            let start = Instant::now();
-            match ctx.cuda_pin(table, &[]).await {
-                Ok(pin) => println!(
-                    "Pinned {table}: {} rows, {:.1} MB, in {:.0} ms.",
-                    pin.rows,
-                    pin.bytes as f64 / 1e6,
-                    ms_since(start)
-                ),
-                Err(error) => println!("{error}"),
-            }
-        }
-        println!();
-        let pinned = !ctx.cuda_tables().await?.is_empty();
-        let label = if pinned { "GPU, pinned" } else { "GPU, again" };
-        let (run, line) = on_gpu(&ctx, sql, label, &cpu, cpu_ms).await?;
+        ctx.sql("SET cuda.cache_limit = '50%'").await?;
+        let (run, line) = on_gpu(&ctx, sql, "GPU, cached", &cpu, cpu_ms).await?;
+        let cached = ctx.cuda_cache().await?;
+        let bytes: usize = cached.iter().map(|column| column.bytes).sum();
+        println!(
+            "The cache holds {} columns, in {:.1} MB.\n",
+            cached.len(),
+            bytes as f64 / 1e6
+        );
         times += &line;
         for left in ctx
             .cuda_explain_all(sql)
@@ -156,7 +150,9 @@ async fn write_tpch(
     let partitions = ctx.state().config().target_partitions();
     let rows = ctx.read_table(Arc::new(tpch::table(table, scale, partitions)?))?;
     let file = folder.join(format!("{table}.parquet"));
-    rows.write_parquet(&file.to_string_lossy(), Default::default(), None)
+    let mut format = TableParquetOptions::default();
+    format.global.compression = Some("snappy".into());
+    rows.write_parquet(&file.to_string_lossy(), Default::default(), Some(format))
         .await?;
     Ok(file)
 }

@@ -21,7 +21,7 @@ async fn main() -> Result<()> {
 /// One call adds the plugin. A table of this size is still quicker on the CPU, and stays there.
 async fn register() -> Result<SessionContext> {
     let ctx = SessionContext::new().with_cuda()?;
-    let trips = "SELECT value % 265 AS zone, value % 97 AS fare FROM range(500000)";
+    let trips = "SELECT value % 265 AS zone, value % 97 AS fare FROM range(100000)";
     ctx.sql(&format!("CREATE TABLE trips AS {trips}")).await?;
     explain(&ctx).await?;
     Ok(ctx)

@@ -535,7 +535,7 @@ async fn explain_lists_joins_only_when_asked() -> Result {
     assert_eq!(listed(format!("'{sums}'")).await?.rows(), ["aggregate gpu"]);
     assert_eq!(
         listed(format!("'{sums}', 'all'")).await?.rows(),
-        ["aggregate gpu", "join gpu"]
+        ["aggregate gpu", "join gpu", "scan cpu", "scan cpu"]
     );
     ensure_says(
         &session

@@ -261,7 +261,7 @@ async fn host_memory_is_accounted() -> Result {
 }
 
 async fn pins_leave_queries_room() -> Result {
-    let session = Session::with(&[&table(200_000, 5), "SET cuda.memory_limit = '4M'"]).await?;
+    let session = Session::with(&[&table(500_000, 5), "SET cuda.memory_limit = '4M'"]).await?;
     let error = session.error("SELECT * FROM cuda_pin('t')").await?;
     ensure_says(
         &error,

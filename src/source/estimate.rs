@@ -18,7 +18,20 @@ const FIELD_BYTES: u64 = 8;
 const COMPRESSION: u64 = 4;
 
 pub(crate) fn estimated_rows(plan: &Plan) -> Option<usize> {
-    statistics(plan).ok()?.num_rows.get_value().copied()
+    statistics(plan, |_| None)
+        .ok()?
+        .num_rows
+        .get_value()
+        .copied()
+}
+
+/// The same, but files that have no statistics count by their size.
+pub(crate) fn guessed_rows(plan: &Plan) -> Option<usize> {
+    statistics(plan, rows_in_files)
+        .ok()?
+        .num_rows
+        .get_value()
+        .copied()
 }
 
 /// The rows of a scan of files, by their size.
@@ -41,7 +54,7 @@ fn rows_in_files(scan: &Plan) -> Option<usize> {
 /// DataFusion's statistics, but only the row count of a table in memory. The rest of those visit
 /// each of its arrays, which takes milliseconds.
 #[recursive::recursive]
-fn statistics(plan: &Plan) -> Result<Arc<Statistics>> {
+fn statistics(plan: &Plan, guess: fn(&Plan) -> Option<usize>) -> Result<Arc<Statistics>> {
     let unknown = |plan: &Plan| Statistics::new_unknown(&plan.schema());
     if let Some(rows) = rows_in_memory(plan) {
         return Ok(unknown(plan).with_num_rows(Precision::Exact(rows)).into());
@@ -49,7 +62,7 @@ fn statistics(plan: &Plan) -> Result<Arc<Statistics>> {
     let requests = plan.child_stats_requests(None);
     let of_child = |(child, request): (&Plan, ChildStats)| match request {
         ChildStats::Skip => Ok(unknown(child).into()),
-        ChildStats::At(None) => statistics(child),
+        ChildStats::At(None) => statistics(child, guess),
         ChildStats::At(partition) => StatisticsContext::new().compute(
             child.as_ref(),
             &StatisticsArgs::new().with_partition(partition),
@@ -62,7 +75,7 @@ fn statistics(plan: &Plan) -> Result<Arc<Statistics>> {
     )?;
     Ok(
         match (own.num_rows == Precision::Absent)
-            .then(|| rows_in_files(plan))
+            .then(|| guess(plan))
             .flatten()
         {
             Some(rows) => unknown(plan).with_num_rows(Precision::Inexact(rows)).into(),

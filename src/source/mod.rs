@@ -22,7 +22,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use crate::codegen::Supply;
 use crate::pipeline::{HostStream, Opened, Pipeline, Plan, Query, Rows};
 
-pub(crate) use estimate::estimated_rows;
+pub(crate) use estimate::{estimated_rows, guessed_rows};
 pub(crate) use memory::MemorySource;
 pub(crate) use prefilter::{LEAST_ROWS, ONE_IN, Prefilter};
 pub(crate) use scan::{Read, Reader, Request, Scan, Surroundings, Work};

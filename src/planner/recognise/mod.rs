@@ -23,7 +23,7 @@ use super::streaming::Reading;
 use crate::codegen::{Input, Lowered};
 use crate::pipeline::{DeviceOperator, Plan};
 use crate::plan::{Scope, chain};
-use crate::source::estimated_rows;
+use crate::source::guessed_rows;
 
 pub(super) use fuse::{fuse, only_passes_rows, projection_of};
 pub(super) use union::is_union;
@@ -152,7 +152,7 @@ impl Tree {
     }
 
     pub fn rows(&self) -> Option<usize> {
-        *self.rows.get_or_init(|| estimated_rows(&self.stock))
+        *self.rows.get_or_init(|| guessed_rows(&self.stock))
     }
 
     pub fn offer(&self) -> Option<&Offer> {

@@ -13,6 +13,8 @@ use super::header::{DICTIONARY, Header, PLAIN, PLAIN_DICTIONARY, PageKind};
 
 /// Larger pages are left to DataFusion's reader. Places in a page must fit in 31 bits.
 const MOST_PAGE_BYTES: usize = 1 << 30;
+/// DataFusion's reader allocates all that a page claims, so it gets no page that falsely claims more.
+const MOST_FALSE_BYTES: usize = 64 << 20;
 
 /// The codecs that the device inflates.
 #[derive(Clone, Copy, PartialEq)]
@@ -74,8 +76,10 @@ pub(super) fn pages(
                 ..
             }
         );
-        // DataFusion's reader would fail too, but only after it has allocated that much.
         if is_compressed && header.inflated_bytes / most_growth(compression) > body.len() {
+            if header.inflated_bytes <= MOST_FALSE_BYTES {
+                return Ok(None);
+            }
             let (column, claimed, stored) =
                 (chunk.column_path(), header.inflated_bytes, body.len());
             return exec_err!(
