@@ -1,22 +1,7 @@
 // Stores rows in another encoding. No kernel depends on a column's type.
 #pragma once
 #include "text.cuh"
-
-// A value of 1, 2, 4 or 8 bytes, or word `index` of a wider one.
-INLINE u64 load_word(const u8* values, u64 row, u32 bytes, u32 index = 0) {
-  const u8* value = values + row * bytes;
-  if (bytes == 1) return *value;
-  if (bytes == 2) return *(const u16*)value;
-  return bytes == 4 ? *(const u32*)value : ((const u64*)value)[index];
-}
-
-INLINE void store_word(u8* values, u64 row, u32 bytes, u64 word, u32 index = 0) {
-  u8* value = values + row * bytes;
-  if (bytes == 1) *value = word;
-  if (bytes == 2) *(u16*)value = word;
-  if (bytes == 4) *(u32*)value = word;
-  if (bytes >= 8) ((u64*)value)[index] = word;
-}
+#include "words.cuh"
 
 // One block's rows. Each value is a place in `table`, if there is one, and else has `offset` added.
 struct Stretch {
@@ -27,9 +12,17 @@ struct Stretch {
   u32 rows, bytes;
 };
 
+// With no `stretches`, all `rows` rows go on from those of `own`.
 extern "C" __global__ void __launch_bounds__(ROW_THREADS)
-    recode(const Stretch* stretches, u8* __restrict__ values, bool* __restrict__ valid, u32 bytes) {
-  const Stretch own = stretches[blockIdx.x];
+    recode(const Stretch* stretches, Stretch own, u64 rows, u8* __restrict__ values,
+           bool* __restrict__ valid, u32 bytes) {
+  if (stretches) {
+    own = stretches[blockIdx.x];
+  } else {
+    own.first = (u64)blockIdx.x * RECODE_ROWS,
+    own.rows = lesser<u64>(RECODE_ROWS, rows - own.first);
+    own.values += own.first * own.bytes, own.valid += own.valid ? own.first : 0;
+  }
 #pragma unroll 4
   for (u32 row = threadIdx.x; row < own.rows; row += ROW_THREADS) {
     const bool is_valid = !own.valid || own.valid[row];

@@ -104,4 +104,4 @@ constexpr int PAGE_RUNS = 256;
 constexpr int PAGE_STRINGS = 1024;
 constexpr int PAGE_STRING_BYTES = 8192;
 // The rows that a block stores in another encoding.
-constexpr int RECODE_ROWS = 32768;
+constexpr int RECODE_ROWS = 8192;

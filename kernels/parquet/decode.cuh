@@ -2,6 +2,7 @@
 #pragma once
 #include "encodings.cuh"
 #include "text.cuh"
+#include "words.cuh"
 
 struct Page {
   // The first are Parquet's own numbers. A constant page repeats its dictionary's one value.
@@ -70,11 +71,8 @@ struct Decoder {
   // Stores a row whose 8-byte words `word` gives.
   template <class Word>
   INLINE void store_row(u32 row, Word word) {
-    u8* place = page.values + (u64)row * page.bytes;
-    if (page.bytes == 1) *place = word(0);
-    if (page.bytes == 2) *(u16*)place = word(0);
-    if (page.bytes == 4) *(u32*)place = word(0);
-    for (u32 index = 0; index < page.bytes / 8; index++) ((u64*)place)[index] = word(index);
+    for (u32 index = 0; 8 * index < page.bytes; index++)
+      store_word(page.values, row, page.bytes, word(index), index);
   }
 
   template <class Word>
@@ -88,12 +86,10 @@ struct Decoder {
   }
 
   INLINE void store_entry(u32 at, u32 entry) {
-    const u8* value = page.dictionary + (u64)entry * page.bytes;
-    const u32 width = 8 * lesser(page.bytes, 8u);
     if (entry >= page.dictionary_values) {
       status |= FAILED;
     } else {
-      store(at, [=](u32 index) { return read_bits(value, 64 * index, width); });
+      store(at, [=](u32 index) { return load_word(page.dictionary, entry, page.bytes, index); });
     }
   }
 

@@ -13,7 +13,7 @@ use crate::primitives::{ROW_THREADS, tuned};
 pub(crate) const RECODE: &str = "#include \"recode.cuh\"\n";
 const BLOCK_ROWS: usize = tuned("RECODE_ROWS");
 /// A thread that measures takes so many rows at least, as its block's reduction is long.
-const MEASURED_ROWS: usize = 16;
+const MEASURED_ROWS: usize = 32;
 
 /// Some rows of a column.
 pub(crate) struct Stretch<'a> {
@@ -122,64 +122,73 @@ impl DeviceColumn {
             },
             rows,
         )?;
-        let (table, valid) = (
-            stream.upload(&tiles)?,
-            all.validity.as_ref().map_or(0, Buffer::address),
-        );
+        // The tiles of one stretch follow from its first.
+        let tiles_on_device = (stretches.len() > 1)
+            .then(|| stream.upload(&tiles))
+            .transpose()?;
+        let [table, valid] = [&tiles_on_device, &all.validity]
+            .map(|buffer| buffer.as_ref().map_or(0, Buffer::address));
+        let first = tiles.first().copied().unwrap_or_else(Tile::zeroed);
         let bytes = layout.stored().bytes() as u32;
         // SAFETY: the caller vouches for the sources, and the new column has a row for each of theirs.
         unsafe {
             stream.launch(
                 &kernel(stream, c"recode")?,
                 tiles.len(),
-                &[&table.address(), &all.values.address(), &valid, &bytes],
+                &[&table, &first, &rows, &all.values.address(), &valid, &bytes],
             )?;
         }
         Ok(Arc::new(all))
     }
 
-    /// The least and the greatest of a plain column's first `rows` integers, if it has any. It waits for them.
-    pub fn range(&self, stream: &Stream, rows: usize) -> Result<Option<Range>> {
-        let (kind, kernel) = (self.layout.kind, kernel(stream, c"measure")?);
-        assert!(
-            self.layout.encoding == Encoding::Plain && rows * kind.bytes() <= self.values.len()
-        );
-        let Some(all) = kind.range() else {
-            return Ok(None);
-        };
+    /// The least and the greatest integer in the first `rows` of each plain column, if it has any. It waits for them.
+    pub fn ranges(stream: &Stream, columns: &[&Self], rows: usize) -> Result<Vec<Option<Range>>> {
+        let kernel = kernel(stream, c"measure")?;
         let blocks = kernel.blocks_for(rows, MEASURED_ROWS);
-        let bounds = stream.allocate(blocks * size_of::<[i128; 2]>())?;
-        let valid = self
-            .validity
-            .as_ref()
-            .map_or(Ok(0), |valid| valid.read_on(stream))?;
-        let (values, bytes, is_signed) = (
-            self.values.read_on(stream)?,
-            kind.bytes() as u32,
-            u32::from(all.least < 0),
+        let (each, bounds) = (
+            blocks * size_of::<[i128; 2]>(),
+            stream.allocate(columns.len() * blocks * size_of::<[i128; 2]>())?,
         );
-        // SAFETY: the column has so many rows, and there are bounds for each block.
-        unsafe {
-            stream.launch(
-                &kernel,
-                blocks,
-                &[
-                    &values,
-                    &valid,
-                    &rows,
-                    &bytes,
-                    &is_signed,
-                    &bounds.address(),
-                ],
-            )?
-        };
-        let bounds = stream
-            .download::<[i128; 2]>(&bounds, 0, blocks)?
-            .into_iter();
-        let range = bounds
-            .map(|[least, greatest]| Range::new(least, greatest))
-            .reduce(Range::union);
-        Ok(range.filter(|range| range.least <= range.greatest))
+        for (column, bounds) in columns.iter().zip((bounds.address()..).step_by(each)) {
+            let (kind, all) = (column.layout.kind, column.layout.kind.range());
+            assert!(
+                all.is_some()
+                    && column.layout.encoding == Encoding::Plain
+                    && rows * kind.bytes() <= column.values.len()
+            );
+            let valid = column
+                .validity
+                .as_ref()
+                .map_or(Ok(0), |valid| valid.read_on(stream))?;
+            let (values, is_signed) = (
+                column.values.read_on(stream)?,
+                all.is_some_and(|all| all.least < 0),
+            );
+            // SAFETY: the column has so many rows, and there are bounds for each block.
+            unsafe {
+                stream.launch(
+                    &kernel,
+                    blocks,
+                    &[
+                        &values,
+                        &valid,
+                        &rows,
+                        &(kind.bytes() as u32),
+                        &u32::from(is_signed),
+                        &bounds,
+                    ],
+                )?
+            };
+        }
+        let bounds = stream.download::<[i128; 2]>(&bounds, 0, columns.len() * blocks)?;
+        let ranges = bounds.chunks(blocks).map(|bounds| {
+            let range = bounds
+                .iter()
+                .map(|[least, greatest]| Range::new(*least, *greatest))
+                .reduce(Range::union);
+            range.filter(|range| range.least <= range.greatest)
+        });
+        Ok(ranges.collect())
     }
 }
 

@@ -134,7 +134,7 @@ impl PhysicalOptimizerRule for CudaRule {
                 runtime: self.runtime.as_deref(),
                 cache,
             }
-            .survey(&mut tree, Some(GOES_TO_CPU), None);
+            .survey(&mut tree, Some(GOES_TO_CPU), &[]);
         }
         let placer = Placer {
             gpu,

@@ -155,7 +155,7 @@ impl Machine {
     /// A scan, which `may_be_cached` unless it is too large.
     pub fn scan(self, Reading { scan, is_resident }: &Reading, may_be_cached: bool) -> Cost {
         let (survey, files) = (&scan.survey, scan.survey.files as f64);
-        let share = if survey.is_prunable && !is_resident {
+        let share = if !survey.pruned_by.is_empty() && !is_resident {
             PRUNED_SHARE
         } else {
             1.

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::runtime_env::RuntimeEnv;
-use datafusion::physical_plan::joins::HashJoinExec;
 
 use super::Placement;
 use super::price::Machine;
@@ -47,18 +46,13 @@ fn obstacle(candidate: &Candidate) -> Option<&'static str> {
 
 impl Surveyor<'_> {
     /// Surveys the scans of `tree`, and gives the rows of its leaves. `refusal` is what keeps the next scan from
-    /// the device. The smallest side of a join whose keys may reach `tree` has so many `build_rows`.
+    /// the device. `joins` has the id of the dynamic filter of each join above, and the rows below its other side.
     #[recursive::recursive]
-    pub fn survey(
-        &self,
-        tree: &mut Tree,
-        refusal: Option<&str>,
-        build_rows: Option<usize>,
-    ) -> usize {
+    pub fn survey(&self, tree: &mut Tree, refusal: Option<&str>, joins: &[(u64, usize)]) -> usize {
         if tree.children.is_empty() {
             if tree.stock.is::<DataSourceExec>() {
                 tree.scan = Some(refusal.map_or_else(
-                    || self.offer(tree, build_rows),
+                    || self.offer(tree, joins),
                     |cause| Err(Unsupported(cause.into())),
                 ));
             }
@@ -81,17 +75,18 @@ impl Surveyor<'_> {
                 None if tree.stock.children().len() == 1 => refusal,
                 None => Some(GOES_TO_CPU),
             };
-            let own = (index == 1 && tree.stock.is::<HashJoinExec>()).then_some(rows);
-            rows = rows.saturating_add(self.survey(
-                child,
-                refusal,
-                own.into_iter().chain(build_rows).min(),
-            ));
+            let filters = (index == 1)
+                .then(|| tree.stock.dynamic_expressions_produced())
+                .into_iter()
+                .flatten();
+            let own = filters.filter_map(|filter| Some((filter.expression_id()?, rows)));
+            let joins = Vec::from_iter(own.chain(joins.iter().copied()));
+            rows = rows.saturating_add(self.survey(child, refusal, &joins));
         }
         rows
     }
 
-    fn offer(&self, tree: &Tree, build_rows: Option<usize>) -> Lowered<Offer> {
+    fn offer(&self, tree: &Tree, joins: &[(u64, usize)]) -> Lowered<Offer> {
         let may_cache = !self.gpu.cache_limit.is_zero();
         let surroundings = Surroundings {
             runtime: self.runtime,
@@ -127,18 +122,25 @@ impl Surveyor<'_> {
         let may_be_cached =
             may_cache && fits && bytes <= most_cached && !scan.schema.fields().is_empty();
         let is_due = may_be_cached && self.machine.is_due(&reading);
+        let build_rows = scan
+            .survey
+            .pruned_by
+            .iter()
+            .map(|id| joins.iter().find(|join| join.0 == *id).map(|join| join.1));
+        let build_rows = build_rows.min();
         if tree.reading.may_stop {
             return refuse("a LIMIT may need few of its rows");
         } else if scan.survey.files == 0 && !may_be_cached {
             return refuse("the cache cannot hold its rows");
-        } else if scan.survey.is_prunable && build_rows.is_none() {
+        } else if build_rows == Some(None) {
             return refuse(
                 "its rows are about in the order that is asked for, so the CPU reads few of them",
             );
         }
-        let waits = scan.survey.is_prunable
-            && !is_due
-            && build_rows.is_some_and(|rows| rows <= scan.survey.rows / WAITING_RATIO);
+        let waits = !is_due
+            && build_rows
+                .flatten()
+                .is_some_and(|rows| rows <= scan.survey.rows / WAITING_RATIO);
         reading.is_resident = fits && !waits;
         Ok(Offer {
             reading,

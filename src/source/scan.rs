@@ -36,8 +36,8 @@ pub(crate) struct Survey {
     pub files: usize,
     /// The part of its rows that stock is expected to read, as it has finer ways to prune.
     pub stock_share: f64,
-    /// Whether a dynamic filter tests a column by which its rows are roughly sorted.
-    pub is_prunable: bool,
+    /// The ids of the dynamic filters that test a column by which its rows are roughly sorted.
+    pub pruned_by: Vec<u64>,
     pub columns: Vec<ColumnSurvey>,
 }
 
@@ -104,8 +104,8 @@ pub(crate) struct Request {
     pub query: Query,
     pub pieces: Vec<usize>,
     pub columns: Arc<[usize]>,
-    /// Takes each plain column of so many rows, in the turn that decoded it.
-    pub finish: fn(&Stream, StoredColumn, usize) -> Result<StoredColumn>,
+    /// Takes the plain columns of so many rows, in the turn that decoded them.
+    pub finish: fn(&Stream, Vec<StoredColumn>, usize) -> Result<Vec<StoredColumn>>,
     /// Whether dynamic filters may drop pieces.
     pub is_dynamic: bool,
 }

@@ -123,14 +123,9 @@ impl Sink for Load {
         let (Morsel::Host(batches), rows) = (morsel, morsel.rows()) else {
             return internal_err!("a load takes rows on the host");
         };
-        let columns = (0..self.schema.fields().len()).map(|index| {
-            pack(
-                stream,
-                upload(stream, &self.schema, batches, &[index])?.into_column()?,
-                rows,
-            )
-        });
-        Ok((rows, columns.collect::<Result<_>>()?))
+        let plain = (0..self.schema.fields().len())
+            .map(|index| Ok(upload(stream, &self.schema, batches, &[index])?.into_column()?));
+        Ok((rows, pack(stream, plain.collect::<Result<_>>()?, rows)?))
     }
 
     fn commit(&mut self, stream: &Stream, packed: Packed) -> Result<()> {

@@ -138,25 +138,37 @@ impl Part {
     }
 }
 
-/// A morsel's plain column of so many `rows`, as narrow as it can quickly be made.
-pub(crate) fn pack(stream: &Stream, plain: StoredColumn, rows: usize) -> Result<StoredColumn> {
-    let part = [Part {
-        stored: plain,
-        rows: 0..rows,
-    }];
-    let (layout, column) = (part[0].layout(), &part[0].stored.column);
-    let packed = match layout.kind {
-        Kind::Text => with_dictionary(stream, &part, FEW_CODES)?,
-        kind if kind == Kind::Bool || kind.range().is_none() => None,
-        _ => {
-            let range = column.range(stream, rows)?.unwrap_or(Range::new(0, 0));
-            (range.bits() <= 64)
-                .then(|| joined(stream, &part, Encoding::Narrow(range)))
-                .transpose()?
-        }
+/// A morsel's plain columns of so many `rows`, as narrow as they can quickly be made.
+pub(crate) fn pack(
+    stream: &Stream,
+    plain: Vec<StoredColumn>,
+    rows: usize,
+) -> Result<Vec<StoredColumn>> {
+    let is_integer = |kind: Kind| kind != Kind::Bool && kind.range().is_some();
+    let integers = plain
+        .iter()
+        .map(|stored| &*stored.column)
+        .filter(|column| is_integer(column.layout.kind));
+    let mut ranges = DeviceColumn::ranges(stream, &Vec::from_iter(integers), rows)?.into_iter();
+    let pack = |stored| {
+        let part = [Part {
+            stored,
+            rows: 0..rows,
+        }];
+        let packed = match part[0].layout().kind {
+            Kind::Text => with_dictionary(stream, &part, FEW_CODES)?,
+            kind if is_integer(kind) => {
+                let range = ranges.next().flatten().unwrap_or(Range::new(0, 0));
+                (range.bits() <= 64)
+                    .then(|| joined(stream, &part, Encoding::Narrow(range)))
+                    .transpose()?
+            }
+            _ => None,
+        };
+        let [part] = part;
+        Ok(packed.unwrap_or(part.stored))
     };
-    let [part] = part;
-    Ok(packed.unwrap_or(part.stored))
+    plain.into_iter().map(pack).collect()
 }
 
 /// One column of all `parts`, of which there is one at least.

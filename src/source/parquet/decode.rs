@@ -1,6 +1,5 @@
 //! Uploads the pages of a morsel, and launches the kernels that inflate and decode them.
 
-use std::ffi::CStr;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
@@ -117,22 +116,35 @@ pub(super) fn decoding_bytes(chunks: &[Chunk], value_bytes: usize) -> usize {
     each.sum()
 }
 
+/// Uploads all the pages in one copy, before any kernel that a later copy would have to wait for, and launches each kernel on its own.
+///
 /// # Safety
-/// Each of `pages` must be what the kernel takes, with addresses that were given out for `stream`.
-unsafe fn launch<T: Pod>(
-    stream: &Stream,
-    (program, name): (&str, &'static CStr),
-    pages: &[T],
-) -> Result<()> {
-    if !pages.is_empty() {
-        let (kernel, table) = (
-            stream
-                .module(program)?
-                .kernel(name, Block::of(PAGE_THREADS))?,
-            stream.upload(pages)?,
-        );
+/// The pages must be what the kernels take, with addresses that were given out for `stream`.
+unsafe fn launch(stream: &Stream, deflated: &[Deflated], rounds: &[&[DevicePage]]) -> Result<()> {
+    let inflating = (
+        INFLATE,
+        c"inflate",
+        deflated.len(),
+        bytemuck::cast_slice(deflated),
+    );
+    let decoding = rounds
+        .iter()
+        .map(|pages| (DECODE, c"decode", pages.len(), bytemuck::cast_slice(pages)));
+    let launches = Vec::<(_, _, _, &[u8])>::from_iter(
+        [inflating]
+            .into_iter()
+            .chain(decoding)
+            .filter(|launch| launch.2 > 0),
+    );
+    let table = stream.upload(&Vec::from_iter(launches.iter().map(|launch| launch.3)).concat())?;
+    let mut next = table.address();
+    for (program, name, count, pages) in launches {
+        let kernel = stream
+            .module(program)?
+            .kernel(name, Block::of(PAGE_THREADS))?;
         // SAFETY: the caller vouches for the pages, and each has a block.
-        unsafe { stream.launch(&kernel, pages.len(), &[&table.address()])? };
+        unsafe { stream.launch(&kernel, count, &[&next])? };
+        next += pages.len() as u64;
     }
     Ok(())
 }
@@ -156,11 +168,11 @@ impl Launches {
         });
         let constants = constants(stream, field, chunks)?;
         // Kernels load whole words, so no byte may be unwritten.
-        let (inflated, scratch) = (stream.zeroed(inflated)?, stream.zeroed(scratch)?);
+        let (inflated, scratch) = (stream.zeroed(inflated)?, stream.allocate(scratch)?);
         let (mut next_inflated, mut next_scratch, mut next_constant) = (
             inflated.address(),
             scratch.address(),
-            constants.values(stream, 0)?,
+            constants.values(stream, 0).unwrap_or(0),
         );
         let (mut uploader, mut row) = (Uploader::new(stream, stored)?, 0);
         let mut next_rows = |rows: usize| {
@@ -291,7 +303,7 @@ impl Launches {
             },
         ));
         // SAFETY: the caller vouches for the pages, and each has a word for its size.
-        unsafe { launch(stream, (DECODE, c"decode"), &pages)? };
+        unsafe { launch(stream, &[], &[&pages])? };
         let sizes = stream.download::<u64>(&sizes, 0, pages.len())?;
         if sizes.iter().any(|size| *size > MOST_HEAP_BYTES) {
             return Ok(false);
@@ -308,7 +320,7 @@ impl Launches {
             first += alike.len();
         }
         // SAFETY: each page now has the heap that it asked for.
-        unsafe { launch(stream, (DECODE, c"decode"), &pages).map(|()| true) }
+        unsafe { launch(stream, &[], &[&pages]).map(|()| true) }
     }
 }
 
@@ -323,7 +335,10 @@ fn constants(stream: &Stream, field: &FieldRef, chunks: &[Chunk]) -> Result<Devi
         ),
         Chunk::Pages(..) => None,
     });
-    upload(stream, &schema, &batches.collect::<Result<Vec<_>>>()?, &[0])
+    match &batches.collect::<Result<Vec<_>>>()?[..] {
+        [] => Ok(DeviceBatch::default()),
+        batches => upload(stream, &schema, batches, &[0]),
+    }
 }
 
 /// The plain column of each field, whose chunks have so many `rows` in all, unless a page is not as it should be.
@@ -361,9 +376,11 @@ pub(super) fn decode(
     // SAFETY: each page lies in its buffers, which are alive, and its rows lie in its column. The kernels
     // check all that the pages' bytes say.
     unsafe {
-        launch(stream, (INFLATE, c"inflate"), &launches.deflated)?;
-        launch(stream, (DECODE, c"decode"), &launches.dictionaries)?;
-        launch(stream, (DECODE, c"decode"), &launches.pages)?;
+        launch(
+            stream,
+            &launches.deflated,
+            &[&launches.dictionaries, &launches.pages],
+        )?;
         if !launches.heaped.is_empty() && !launches.decode_heaped(stream, &mut heaps)? {
             return Ok(None);
         }

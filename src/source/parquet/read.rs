@@ -392,10 +392,7 @@ impl Share {
             let Some(plain) = decode(stream, &fields, &chunks, rows)? else {
                 return Ok(None);
             };
-            let columns = plain
-                .into_iter()
-                .map(|column| finish(stream, column, rows))
-                .collect::<Result<_>>()?;
+            let columns = finish(stream, plain, rows)?;
             Ok(stream.account().try_keep().then_some(columns))
         };
         Ok(if_room(worker.run(bytes, work).await)?.flatten())

@@ -7,6 +7,7 @@ use datafusion::datasource::physical_plan::parquet::metadata::CachedParquetMetaD
 use datafusion::parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use datafusion::parquet::arrow::parquet_column;
 use datafusion::parquet::basic::Compression;
+use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::split_conjunction;
 use datafusion::physical_expr::utils::{LiteralGuarantee, collect_columns};
 
@@ -14,6 +15,7 @@ use super::file::{File, Reading};
 use super::pages::Codec;
 use super::{Files, Place};
 use crate::cache::FileVersion;
+use crate::codegen::Expr;
 use crate::column::{Kind, Range};
 use crate::source::scan::{ColumnSurvey, Surroundings, Survey, Work, key_of};
 
@@ -233,7 +235,7 @@ impl Files {
             pieces,
             files: self.files.len(),
             stock_share: self.stock_share(&files, pieces.max(1) as f64),
-            is_prunable: self.is_prunable(&groups),
+            pruned_by: self.pruned_by(&groups),
             columns: columns.collect(),
         }
     }
@@ -287,10 +289,10 @@ impl Files {
         }
     }
 
-    /// Whether the first and the last of `groups` have no value in common, in a dynamic filter's first key.
-    fn is_prunable(&self, groups: &[(&File, usize)]) -> bool {
+    /// The dynamic filters in whose first key the first and the last of `groups` have no value in common.
+    fn pruned_by(&self, groups: &[(&File, usize)]) -> Vec<u64> {
         let (Some(predicate), [first, .., last]) = (&self.dynamic, groups) else {
-            return false;
+            return Vec::new();
         };
         let bounds = |(file, group): &(&File, usize), name: &str| {
             let partitions = self.parts().0.table_partition_cols().iter();
@@ -318,12 +320,20 @@ impl Files {
             });
             Some([least?, greatest?])
         };
-        let first_keys = split_conjunction(predicate)
-            .into_iter()
-            .filter_map(|filter| filter.children().first().copied());
-        first_keys.flat_map(collect_columns).any(|column| {
+        let is_sorted = |column: &Column| {
             let both = bounds(first, column.name()).zip(bounds(last, column.name()));
             both.is_some_and(|(a, b)| a[1] < b[0] || b[1] < a[0])
-        })
+        };
+        let prunes = |filter: &Expr| {
+            filter
+                .children()
+                .first()
+                .is_some_and(|key| collect_columns(key).iter().any(is_sorted))
+        };
+        split_conjunction(predicate)
+            .into_iter()
+            .filter(|filter| prunes(filter))
+            .filter_map(|filter| filter.expression_id())
+            .collect()
     }
 }
