@@ -83,8 +83,8 @@ constexpr int PART_LOAD_PERCENT = 20;
 constexpr int JOIN_MOST_SLOTS = 4;
 constexpr int JOIN_SPARSE_BYTES = 12582912;
 constexpr int JOIN_LEAST_SLOTS = 2;
-// A tiny table has twice the most, up to so many slots.
-constexpr int JOIN_TINY_SLOTS = 8192;
+// A tiny table has four times the most, up to so many slots.
+constexpr int JOIN_TINY_SLOTS = 16384;
 // Rows are put in the order of their slots, if those take more bytes than this, and a thread holds
 // so many rows meanwhile.
 constexpr int JOIN_CLUSTER_FROM_BYTES = 67108864;
@@ -93,8 +93,9 @@ constexpr int JOIN_CLUSTER_ITEMS = 8;
 constexpr int JOIN_DENSE_ROW_BYTES = 64;
 constexpr int JOIN_DENSE_BYTES = 65536;
 
-// The threads of a block that inflates or decodes a page of Parquet.
+// The threads of a block that decodes a page of Parquet, and of one that inflates it.
 constexpr int PAGE_THREADS = 256;
+constexpr int INFLATE_THREADS = 512;
 // Inflating: the stored bytes that a thread parses, an odd number of words so that threads keep to
 // different banks, and the inflated bytes that it resolves at once.
 constexpr int INFLATE_SEGMENT = 36;

@@ -73,7 +73,7 @@ struct Lz4 {
   }
 };
 
-constexpr u32 TILE = PAGE_THREADS * INFLATE_SEGMENT, WINDOW = PAGE_THREADS * INFLATE_ITEMS;
+constexpr u32 TILE = INFLATE_THREADS * INFLATE_SEGMENT, WINDOW = INFLATE_THREADS * INFLATE_ITEMS;
 constexpr u32 BEYOND_TILE = 0xffff;
 // A guess at an element gives up on a long length, and the tile then ends with that element.
 constexpr u32 GUESSED_LENGTH_BYTES = 8, MOST_LENGTH_BYTES = 1 << 23;
@@ -81,8 +81,11 @@ constexpr u32 GUESSED_LENGTH_BYTES = 8, MOST_LENGTH_BYTES = 1 << 23;
 constexpr u32 KNOWN = 1u << 31;
 
 struct Inflater {
-  u16 exits[TILE], entries[PAGE_THREADS];
-  u32 cells[WINDOW];
+  union {
+    u16 exits[TILE];
+    u32 cells[WINDOW];
+  };
+  u16 entries[INFLATE_THREADS];
   u32 next_tile;
 
   // Where the first element in this thread's segment starts, in the tile at `first`.
@@ -119,7 +122,7 @@ struct Inflater {
     u32 own[INFLATE_ITEMS], open = 0;
 #pragma unroll
     for (int i = 0; i < INFLATE_ITEMS; i++) {
-      const u32 cell = i * PAGE_THREADS + threadIdx.x, at = window + cell;
+      const u32 cell = i * INFLATE_THREADS + threadIdx.x, at = window + cell;
       own[i] = KNOWN;
       if (cell - lane() >= count) continue;
       const u32 marks = __ballot_sync(ALL_LANES, cells[cell] != 0) & ((2u << lane()) - 1);
@@ -130,7 +133,7 @@ struct Inflater {
     }
 #pragma unroll
     for (int i = 0; i < INFLATE_ITEMS; i++) {
-      cells[i * PAGE_THREADS + threadIdx.x] = own[i];
+      cells[i * INFLATE_THREADS + threadIdx.x] = own[i];
       open |= (own[i] < KNOWN) << i;
     }
     while (__syncthreads_or(open)) {
@@ -141,13 +144,13 @@ struct Inflater {
       __syncthreads();
 #pragma unroll
       for (int i = 0; i < INFLATE_ITEMS; i++) {
-        if (open >> i & 1) cells[i * PAGE_THREADS + threadIdx.x] = own[i];
+        if (open >> i & 1) cells[i * INFLATE_THREADS + threadIdx.x] = own[i];
         if (own[i] & KNOWN) open &= ~(1u << i);
       }
     }
 #pragma unroll
     for (int i = 0; i < INFLATE_ITEMS; i++) {
-      const u32 cell = i * PAGE_THREADS + threadIdx.x;
+      const u32 cell = i * INFLATE_THREADS + threadIdx.x;
       if (cell < count) page.out[window + cell] = own[i];
     }
   }
@@ -168,7 +171,7 @@ struct Inflater {
         bytes += element.bytes(), next = element.next;
       }
       if (entry != NOWHERE) atomicMax(&next_tile, next);
-      u32 at = written + sum_before(bytes, total);
+      u32 at = written + sum_before<INFLATE_THREADS>(bytes, total);
       first = next_tile;
       if (first == NOWHERE || total > page.out_bytes - written) return false;
 
@@ -176,7 +179,7 @@ struct Inflater {
       Element element = bytes ? parse(entry) : Element{};
       for (; written < tile_end; written = lesser(written + WINDOW, tile_end)) {
         const u32 window_end = lesser(written + WINDOW, tile_end);
-        for (int i = 0; i < INFLATE_ITEMS; i++) cells[i * PAGE_THREADS + threadIdx.x] = 0;
+        for (int i = 0; i < INFLATE_ITEMS; i++) cells[i * INFLATE_THREADS + threadIdx.x] = 0;
         __syncthreads();
         bool is_bad = false;
         while (at < lesser(own_end, window_end)) {
@@ -199,7 +202,7 @@ struct Inflater {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(PAGE_THREADS) inflate(const Deflated* pages) {
+extern "C" __global__ void __launch_bounds__(INFLATE_THREADS) inflate(const Deflated* pages) {
   __shared__ Inflater inflater;
   const Deflated page = pages[blockIdx.x];
   const bool is_whole = page.is_lz4 ? inflater.inflate<Lz4>(page) : inflater.inflate<Snappy>(page);

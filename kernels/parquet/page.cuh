@@ -61,8 +61,9 @@ struct Cursor {
 };
 
 // The sum of `own` over the block's earlier threads, and over all of them. It is a barrier.
+template <int THREADS = PAGE_THREADS>
 INLINE u64 sum_before(u64 own, u64& total) {
-  __shared__ u64 of_warps[PAGE_THREADS / WARP];
+  __shared__ u64 of_warps[THREADS / WARP];
   u64 sum = own;
   for (int distance = 1; distance < WARP; distance *= 2) {
     const u64 before = shuffle_up(sum, distance);
@@ -72,7 +73,7 @@ INLINE u64 sum_before(u64 own, u64& total) {
   if (lane() == WARP - 1) of_warps[warp()] = sum;
   __syncthreads();
   total = 0;
-  for (u32 other = 0; other < PAGE_THREADS / WARP; other++) {
+  for (u32 other = 0; other < THREADS / WARP; other++) {
     total += of_warps[other];
     if (other < warp()) sum += of_warps[other];
   }

@@ -15,6 +15,7 @@ mod neighbours;
 mod oracle;
 mod parquet;
 mod pins;
+mod prices;
 mod projected;
 mod repeatable;
 mod repins;
@@ -66,6 +67,7 @@ pub fn trials() -> Vec<Trial> {
         parquet::trials,
         scans::trials,
         cache::trials,
+        prices::trials,
         projected::trials,
         modes::trials,
         neighbours::trials,

@@ -33,6 +33,7 @@ trials![
     a_huge_page_is_refused,
     files_past_the_memory_limit_stream,
     the_order_of_rows_is_kept,
+    a_scan_too_long_to_fuse_is_stocks,
 ];
 
 const SUMS: &str = "SELECT k, sum(v), max(s) FROM t GROUP BY k";
@@ -417,4 +418,24 @@ async fn the_order_of_rows_is_kept() -> Result {
         .same("SELECT k, first_value(id), last_value(s) FROM t GROUP BY k")
         .await?
         .ensure_decoded()
+}
+
+async fn a_scan_too_long_to_fuse_is_stocks() -> Result {
+    let session = Session::new("strict")?;
+    let _folder = sorted_files(&session).await?;
+    // Each column is within the limit on operations, and all together are not.
+    let column = |column| {
+        Vec::from_iter((0..40).map(|term| format!("v * {}", 2 + 40 * column + term))).join(" + ")
+    };
+    let columns =
+        Vec::from_iter((0..60).map(|index| format!("{} AS c{index}", column(index)))).join(", ");
+    let sums = Vec::from_iter((0..60).map(|index| format!("sum(c{index})"))).join(", ");
+    let run = session
+        .same(&format!("SELECT {sums} FROM (SELECT {columns} FROM t)"))
+        .await?;
+    assert!(
+        run.used_device() && run.count("DataSourceExec") == 1,
+        "{run}"
+    );
+    Ok(())
 }

@@ -14,7 +14,7 @@ use super::origin::Origin;
 use super::price::{Machine, Price, lacking};
 use super::recognise::{Candidate, Tree, is_union, only_passes_rows};
 use super::streaming::{Reading, streams};
-use crate::codegen::{Input, Lowered, Supply, Unsupported};
+use crate::codegen::{Input, Lowered, Step, Supply, Unsupported};
 use crate::device::Device;
 use crate::pipeline::{DeviceOperator, Gpu, Pipeline, Plan};
 use crate::plan::{CudaScanExec, Scope};
@@ -65,6 +65,52 @@ fn offer(tree: &Tree) -> Option<Supply> {
         .filter(|_| candidate.found.scope == Scope::Whole && candidate.found.node.fetch().is_none())
 }
 
+/// The inputs that `candidate`, which is that of `tree`, would have on the device.
+fn inputs_of(tree: &Tree, candidate: &Candidate) -> Vec<Input> {
+    let inputs = tree.feeds().map(|(feed, source)| {
+        let mut input = feed.input.clone();
+        if let Some(scan) = source.offer().map(|offer| &offer.reading.scan) {
+            input.schema = Arc::clone(&scan.schema);
+            input.steps.splice(..0, scan.steps.iter().cloned());
+        }
+        let supply = offer(source).filter(|_| candidate.can_take_on_device(feed));
+        Input {
+            supply: supply.unwrap_or(input.supply),
+            ..input
+        }
+    });
+    inputs.collect()
+}
+
+/// Whether the candidate of `tree`, if it has one, is within the limits of a kernel with the steps of its scans.
+fn binds_with_scans(tree: &Tree) -> bool {
+    let steps = tree
+        .feeds()
+        .filter_map(|(_, source)| source.offer())
+        .flat_map(|offer| &offer.reading.scan.steps);
+    let computes = steps.flat_map(Step::computations).next().is_some();
+    let candidate = tree.candidate.as_ref().filter(|_| computes);
+    candidate.is_none_or(|candidate| {
+        candidate
+            .found
+            .operator
+            .bind(&inputs_of(tree, candidate))
+            .is_ok()
+    })
+}
+
+/// Leaves the scan that feeds a candidate through `tree` to the CPU.
+fn withdraw_scan(mut tree: &mut Tree) {
+    while tree.candidate.is_none() && tree.children.len() == 1 {
+        tree = &mut tree.children[0];
+    }
+    if tree.offer().is_some() {
+        tree.scan = Some(Err(Unsupported(
+            "its expressions do not fit in the kernel of the operator above".into(),
+        )));
+    }
+}
+
 pub(super) struct Placer<'a> {
     pub gpu: &'a Gpu,
     pub mode: Mode,
@@ -106,6 +152,9 @@ impl Placer<'_> {
         let mut verdicts = Vec::new();
         for child in &mut tree.children {
             verdicts.extend(self.place(child, wants)?);
+        }
+        if self.mode != Mode::Auto && !binds_with_scans(tree) {
+            tree.children.iter_mut().for_each(withdraw_scan);
         }
         let Some(candidate) = &tree.candidate else {
             return Ok(verdicts);
@@ -175,21 +224,17 @@ impl Placer<'_> {
         {
             return refuse("its input is unbounded");
         }
-        let (mut inputs, mut has_device_input, mut has_device_child) = (Vec::new(), false, false);
-        for (feed, source) in tree.feeds() {
-            let supply = offer(source).filter(|_| candidate.can_take_on_device(feed));
-            has_device_input |= supply.is_some();
-            has_device_child |= supply.is_some() && source.placed.is_some();
-            let mut input = feed.input.clone();
-            if let Some(scan) = source.offer().map(|offer| &offer.reading.scan) {
-                input.schema = Arc::clone(&scan.schema);
-                input.steps.splice(..0, scan.steps.iter().cloned());
-            }
-            inputs.push(Input {
-                supply: supply.unwrap_or(input.supply),
-                ..input
-            });
-        }
+        let (inputs, taken) = (
+            inputs_of(tree, candidate),
+            tree.feeds().filter(|(feed, source)| {
+                candidate.can_take_on_device(feed) && offer(source).is_some()
+            }),
+        );
+        let taken = Vec::from_iter(taken.map(|(_, source)| source));
+        let (has_device_input, has_device_child) = (
+            !taken.is_empty(),
+            taken.iter().any(|source| source.placed.is_some()),
+        );
         if is_union(&found.node) && !has_device_input {
             return refuse("none of its inputs is on the device");
         }

@@ -145,8 +145,9 @@ impl JoinIndex {
             };
             let is_wide = value_span >= u32::MAX.into();
             index.lay_out(stream, rows.count, if is_wide { WIDE } else { 0 })?;
-            let is_large = index.view.kind & HASHED != 0 && index.slots.len() > CLUSTER_FROM_BYTES;
-            let _copies = is_large
+
+            let _copies = index
+                .is_large()
                 .then(|| index.cluster::<K>(stream, &mut rows))
                 .transpose()?;
             if value_span < u64::MAX {
@@ -191,6 +192,10 @@ impl JoinIndex {
             )?;
         }
         Ok(index.noted(stream))
+    }
+
+    fn is_large(&self) -> bool {
+        self.view.kind & HASHED != 0 && self.slots.len() > CLUSTER_FROM_BYTES
     }
 
     /// Points `rows` at copies, which it gives, in about the order of their slots.
@@ -244,7 +249,7 @@ impl JoinIndex {
             .saturating_add(1)
             .saturating_mul(word_bytes);
         let sparse = (SPARSE_BYTES / SLOT_BYTES).clamp(rows * LEAST_SLOTS, rows * MOST_SLOTS);
-        let capacity = 1 + sparse.max(TINY_SLOTS.min(2 * rows * MOST_SLOTS));
+        let capacity = 1 + sparse.max(TINY_SLOTS.min(4 * rows * MOST_SLOTS));
         let (kind, bytes) = match dense_bytes <= DENSE_BYTES.max(rows * DENSE_ROW_BYTES) {
             true => (kind, dense_bytes),
             false => (kind | WIDE | HASHED, (capacity + 1) * SLOT_BYTES),
@@ -285,8 +290,15 @@ impl JoinIndex {
         let kernel = stream
             .module(&self.program)?
             .kernel(name, Block::of(ROW_THREADS))?;
+        // Blocks that loop drift apart, and so would not keep to one region of the slots at a time.
+        let blocks = match [c"join_insert", c"join_count", c"join_scatter"].contains(&name)
+            && self.is_large()
+        {
+            true => items.div_ceil(ROW_THREADS),
+            false => kernel.blocks_for(items, 1),
+        };
         // SAFETY: the caller vouches for the arguments.
-        unsafe { stream.launch(&kernel, kernel.blocks_for(items, 1), arguments) }
+        unsafe { stream.launch(&kernel, blocks, arguments) }
     }
 
     /// Whether a key may have several values.

@@ -17,6 +17,7 @@ use crate::primitives::tuned;
 pub(super) const INFLATE: &str = "#include \"inflate.cuh\"\n";
 pub(super) const DECODE: &str = "#include \"decode.cuh\"\n";
 const PAGE_THREADS: usize = tuned("PAGE_THREADS");
+const INFLATE_THREADS: usize = tuned("INFLATE_THREADS");
 
 const FAILED: u32 = 1;
 const HAS_NULLS: u32 = 2;
@@ -139,9 +140,12 @@ unsafe fn launch(stream: &Stream, deflated: &[Deflated], rounds: &[&[DevicePage]
     let table = stream.upload(&Vec::from_iter(launches.iter().map(|launch| launch.3)).concat())?;
     let mut next = table.address();
     for (program, name, count, pages) in launches {
-        let kernel = stream
-            .module(program)?
-            .kernel(name, Block::of(PAGE_THREADS))?;
+        let threads = if program == INFLATE {
+            INFLATE_THREADS
+        } else {
+            PAGE_THREADS
+        };
+        let kernel = stream.module(program)?.kernel(name, Block::of(threads))?;
         // SAFETY: the caller vouches for the pages, and each has a block.
         unsafe { stream.launch(&kernel, count, &[&next])? };
         next += pages.len() as u64;

@@ -30,14 +30,13 @@ use crate::pipeline::{Query, SLACK, Worker, blocking, if_room};
 use crate::source::execute;
 use crate::source::scan::{Read, Reader, Request, shares};
 
-/// A morsel takes no more row groups once it has so many rows, or holds so many bytes on the host.
-const MORSEL_ROWS: usize = 1 << 21;
-const MORSEL_BYTES: usize = 12 << 20;
+/// A morsel takes no more row groups once it has so many rows, or holds so many bytes on the host. A launch lasts as
+/// long as its longest page, and the driver overlaps only a few streams, so morsels of a third this size take twice as long.
+const MORSEL_ROWS: usize = 1 << 22;
+const MORSEL_BYTES: usize = 48 << 20;
 /// Nor once it takes one part in so many of the device's room.
 const ROOM_SHARE: usize = 32;
-/// A stream waits for the device about as long as it reads, so a core has two.
-const STREAMS_A_CORE: usize = 2;
-const LEAST_SHARE_BYTES: usize = 2 << 20;
+const LEAST_SHARE_BYTES: usize = 12 << 20;
 
 struct Groups {
     table: Arc<Files>,
@@ -254,7 +253,7 @@ impl Reader for Groups {
         let weight = |piece| self.bytes(piece, &request.columns)[0] + self.rows[piece];
         let shares = shares(
             &request.pieces,
-            STREAMS_A_CORE * request.query.parallelism(),
+            request.query.parallelism(),
             LEAST_SHARE_BYTES,
             weight,
         );
