@@ -315,7 +315,8 @@ impl Launches {
         let mut first = 0;
         for alike in self.heaped.chunk_by(|a, b| a.0 == b.0) {
             let own = first..first + alike.len();
-            let heap = stream.zeroed(sizes[own.clone()].iter().sum::<u64>() as usize)?;
+            let heap = stream
+                .zeroed(sizes[own.clone()].iter().sum::<u64>().next_multiple_of(8) as usize)?;
             let mut next = heap.address();
             for index in own {
                 (pages[index].heap, next) = (next, next + sizes[index]);

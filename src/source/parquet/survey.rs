@@ -215,6 +215,8 @@ impl Files {
                     .filter(|(_, ids)| !ids.is_empty())
                     .and_then(|(cache, ids)| cache.layout(field, &ids));
                 let row_bytes = match (kind, range, sizes[1] / rows.max(1.)) {
+                    // If that is too little, the load gives up, and the next query has the footer.
+                    (Kind::Text, ..) if files.is_empty() => CODE_BYTES,
                     (Kind::Text, _, inflated) if inflated < CODE_BYTES => inflated.ceil().max(1.),
                     (Kind::Text, _, inflated) => kind.bytes() as f64 + inflated,
                     (_, Some(range), _) if range.bits() <= 64 => {
