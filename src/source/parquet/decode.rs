@@ -9,7 +9,7 @@ use datafusion::common::{Result, ScalarValue, internal_datafusion_err};
 
 use super::format::Format;
 use super::header::{DELTA_LENGTH, DELTA_PREFIX, PageKind, SPLIT};
-use super::pages::{Codec, Page};
+use super::pages::{Codec, Page, Pages};
 use crate::column::{DeviceBatch, DeviceColumn, Layout, StoredColumn, upload};
 use crate::device::{Block, Buffer, Stream, Uploader};
 use crate::primitives::tuned;
@@ -32,7 +32,7 @@ const MOST_HEAP_BYTES: u64 = 1 << 31;
 
 /// One column of one row group.
 pub(super) enum Chunk {
-    Pages(Format, Vec<Page>),
+    Pages(Format, Pages),
     Constant(ScalarValue, usize),
 }
 
@@ -88,7 +88,7 @@ struct Launches {
 
 fn pages_of(chunks: &[Chunk]) -> impl Iterator<Item = (&Format, &Page)> + Clone {
     let stored = chunks.iter().filter_map(|chunk| match chunk {
-        Chunk::Pages(format, pages) => Some(pages.iter().map(move |page| (format, page))),
+        Chunk::Pages(format, pages) => Some(pages.list.iter().map(move |page| (format, page))),
         Chunk::Constant(..) => None,
     });
     stored.flatten()
@@ -154,7 +154,8 @@ unsafe fn launch(stream: &Stream, deflated: &[Deflated], rounds: &[&[DevicePage]
 }
 
 impl Launches {
-    /// Uploads the `chunks` of column number `index`, and gives the buffers that its text may point into.
+    /// Uploads the `chunks` of column number `index`, and gives the buffers that its text may point into, unless a page
+    /// does not inflate.
     fn add(
         &mut self,
         stream: &Stream,
@@ -162,7 +163,7 @@ impl Launches {
         (field, chunks): (&FieldRef, &[Chunk]),
         column: &DeviceColumn,
         status: u64,
-    ) -> Result<Vec<Arc<Buffer>>> {
+    ) -> Result<Option<Vec<Arc<Buffer>>>> {
         let (bytes, pages) = (column.layout.kind.bytes(), pages_of(chunks));
         let [stored, inflated, scratch] = [0, 1, 2].map(|part| {
             pages
@@ -214,13 +215,16 @@ impl Launches {
                     continue;
                 }
             };
-            let mut dictionary = DevicePage::default();
-            for page in pages {
+            let (mut dictionary, mut bodies) = (DevicePage::default(), pages.bodies());
+            for page in &pages.list {
+                let Some(body) = bodies.next().filter(|body| body.len() == page.data.end) else {
+                    return Ok(None);
+                };
                 let is_dictionary = page.kind == PageKind::Dictionary;
                 let levels = uploader.next_address();
-                uploader.write(&page.levels)?;
+                uploader.write(&body[page.levels.clone()])?;
                 let (mut data, mut data_bytes) = (uploader.next_address(), page.data.len() as u32);
-                uploader.write(&page.data)?;
+                uploader.write(&body[page.data.clone()])?;
                 if let Some((codec, bytes)) = page.deflated {
                     let is_lz4 = (codec == Codec::Lz4).into();
                     self.deflated.push(Deflated {
@@ -286,7 +290,7 @@ impl Launches {
         }
         self.scratch.push(scratch);
         self.constants.push(constants);
-        Ok(heaps)
+        Ok(Some(heaps))
     }
 
     /// Decodes the pages that need a heap, and adds those to their columns' `heaps`. It says whether all could have one.
@@ -371,7 +375,10 @@ pub(super) fn decode(
             rows,
         )?;
         let status = status.address() + (index * size_of::<u32>()) as u64;
-        heaps.push(launches.add(stream, index, (field, chunks), &column, status)?);
+        let Some(own) = launches.add(stream, index, (field, chunks), &column, status)? else {
+            return Ok(None);
+        };
+        heaps.push(own);
         columns.push(DeviceColumn { layout, ..column });
     }
     // The longest pages start first.

@@ -1,5 +1,6 @@
 //! Cuts a column chunk into pages, and inflates those that the device does not.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -27,11 +28,23 @@ pub(super) struct Page {
     pub kind: PageKind,
     pub values: u32,
     pub encoding: u32,
-    /// Those of a V2 page.
-    pub levels: Bytes,
-    pub data: Bytes,
+    /// Where in the page's body those of a V2 page lie, and where its data does, which ends the body.
+    pub levels: Range<usize>,
+    pub data: Range<usize>,
     /// How the device inflates the data, and to how many bytes.
     pub deflated: Option<(Codec, usize)>,
+}
+
+/// The pages of one column chunk.
+pub(super) struct Pages {
+    pub list: Vec<Page>,
+    bodies: Bodies,
+}
+
+enum Bodies {
+    Stored(Vec<Bytes>),
+    /// The whole chunk, what it is, and its rows.
+    Deflated(Bytes, Box<ColumnChunkMetaData>, usize),
 }
 
 impl Codec {
@@ -42,6 +55,10 @@ impl Codec {
             _ => None,
         }
     }
+}
+
+pub(super) fn is_inflated_on_host(chunk: &ColumnChunkMetaData) -> bool {
+    Codec::of(chunk.compression()).is_none() && chunk.compression() != Compression::UNCOMPRESSED
 }
 
 /// The most bytes that one stored byte can become. Brotli has no bound of any use.
@@ -61,7 +78,7 @@ pub(super) fn pages(
     chunk: &ColumnChunkMetaData,
     format: Format,
     rows: usize,
-) -> Result<Option<Vec<Page>>> {
+) -> Result<Option<Pages>> {
     let (mut rest, mut stored, compression) = (&bytes[..], Vec::new(), chunk.compression());
     while !rest.is_empty() {
         let Some((body, header)) = Header::parse(&mut rest)
@@ -131,30 +148,22 @@ pub(super) fn pages(
         return Ok(None);
     }
     let codec = Codec::of(compression);
-    if codec.is_none() && compression != Compression::UNCOMPRESSED {
-        let Some(bodies) =
-            inflated(bytes, chunk, rows).filter(|bodies| bodies.len() == stored.len())
-        else {
-            return Ok(None);
-        };
-        stored
-            .iter_mut()
-            .zip(bodies)
-            .for_each(|(page, body)| page.1 = body);
-    }
-    let page = |(header, mut data, is_compressed): (Header, Bytes, bool)| {
-        let (skipped, level_bytes) = match header.kind {
+    let page = |(header, _, is_compressed): &(Header, Bytes, bool)| {
+        let levels = match header.kind {
             PageKind::V2 {
                 repetition_bytes,
                 definition_bytes,
                 ..
-            } => (repetition_bytes, repetition_bytes + definition_bytes),
-            _ => (0, 0),
+            } => repetition_bytes..repetition_bytes + definition_bytes,
+            _ => 0..0,
         };
-        let levels = data.split_to(level_bytes).slice(skipped..);
+        let end = match *is_compressed && is_inflated_on_host(chunk) {
+            true => header.inflated_bytes,
+            false => header.stored_bytes,
+        };
         let deflated = codec
-            .filter(|_| is_compressed)
-            .map(|codec| (codec, header.inflated_bytes - level_bytes));
+            .filter(|_| *is_compressed)
+            .map(|codec| (codec, header.inflated_bytes - levels.end));
         let is_empty = deflated.is_some_and(|(_, bytes)| bytes == 0);
         Page {
             kind: header.kind,
@@ -164,25 +173,43 @@ pub(super) fn pages(
                 (_, PLAIN_DICTIONARY) => DICTIONARY,
                 (_, encoding) => encoding,
             },
+            data: if is_empty { end } else { levels.end }..end,
             levels,
-            data: if is_empty { Bytes::new() } else { data },
             deflated: deflated.filter(|_| !is_empty),
         }
     };
-    Ok(Some(stored.into_iter().map(page).collect()))
+    let list = stored.iter().map(page).collect();
+    let bodies = match is_inflated_on_host(chunk) {
+        true => Bodies::Deflated(bytes.clone(), Box::new(chunk.clone()), rows),
+        false => Bodies::Stored(stored.into_iter().map(|page| page.1).collect()),
+    };
+    Ok(Some(Pages { list, bodies }))
 }
 
-/// The body of each page, as the `parquet` crate inflates it.
-fn inflated(bytes: &Bytes, chunk: &ColumnChunkMetaData, rows: usize) -> Option<Vec<Bytes>> {
-    let alone = chunk
-        .clone()
-        .into_builder()
-        .set_dictionary_page_offset(None)
-        .set_data_page_offset(0);
-    let pages =
-        SerializedPageReader::new(Arc::new(bytes.clone()), &alone.build().ok()?, rows, None)
-            .ok()?;
-    pages
-        .map(|page| Some(page.ok()?.buffer().clone()))
-        .collect()
+impl Pages {
+    /// The body of each page in turn. They end early, or have other sizes than the pages say, if the chunk is damaged.
+    ///
+    /// The host inflates a page only when it is asked for, so that it is uploaded from the core's cache, and the next
+    /// reuses its memory.
+    pub fn bodies(&self) -> Box<dyn Iterator<Item = Bytes> + '_> {
+        match &self.bodies {
+            Bodies::Stored(bodies) => Box::new(bodies.iter().cloned()),
+            Bodies::Deflated(bytes, chunk, rows) => {
+                let alone = chunk
+                    .clone()
+                    .into_builder()
+                    .set_dictionary_page_offset(None)
+                    .set_data_page_offset(0);
+                let reader = alone.build().and_then(|alone| {
+                    SerializedPageReader::new(Arc::new(bytes.clone()), &alone, *rows, None)
+                });
+                Box::new(
+                    reader
+                        .into_iter()
+                        .flatten()
+                        .map_while(|page| Some(page.ok()?.buffer().clone())),
+                )
+            }
+        }
+    }
 }

@@ -14,14 +14,13 @@ use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::object_store::{ObjectStore, ObjectStoreExt};
 use datafusion::parquet::arrow::arrow_reader::ArrowReaderOptions;
 use datafusion::parquet::arrow::async_reader::AsyncFileReader;
-use datafusion::parquet::basic::Compression;
 use datafusion::parquet::file::metadata::PageIndexPolicy;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
 use super::decode::{Chunk, decode, decoding_bytes};
 use super::file::{File, Reading};
-use super::pages::{Codec, pages};
+use super::pages::{is_inflated_on_host, pages};
 use super::{Files, Place};
 use crate::cache::{FileVersion, Owner, PieceId};
 use crate::column::{Kind, StoredColumn};
@@ -179,10 +178,8 @@ impl Groups {
             if let Some(chunk) = file.chunk(group, *column) {
                 let [stored, inflated] = [chunk.compressed_size(), chunk.uncompressed_size()]
                     .map(|bytes| bytes.clamp(0, 1 << 40) as usize);
-                let is_inflated_here = Codec::of(chunk.compression()).is_none()
-                    && chunk.compression() != Compression::UNCOMPRESSED;
                 bytes = [
-                    bytes[0] + stored + usize::from(is_inflated_here) * inflated,
+                    bytes[0] + stored + usize::from(is_inflated_on_host(chunk)) * inflated,
                     bytes[1] + stored + inflated,
                 ];
             }
