@@ -18,6 +18,8 @@
 //! serves engines that run plans in stages, and [`check_setup`] says what a machine lacks.
 
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
+// Only the Parquet scan uses the cache's file versions, and some of what a scan may be asked for.
+#![cfg_attr(not(feature = "parquet"), allow(dead_code, unused_imports))]
 
 mod cache;
 mod codegen;
