@@ -65,8 +65,9 @@ fn offer(tree: &Tree) -> Option<Supply> {
         .filter(|_| candidate.found.scope == Scope::Whole && candidate.found.node.fetch().is_none())
 }
 
-/// The inputs that `candidate`, which is that of `tree`, would have on the device.
-fn inputs_of(tree: &Tree, candidate: &Candidate) -> Vec<Input> {
+/// The inputs that `candidate`, which is that of `tree`, would have, and the sources whose rows it takes on the device.
+fn inputs_of<'a>(tree: &'a Tree, candidate: &Candidate) -> (Vec<Input>, Vec<&'a Tree>) {
+    let mut taken = Vec::new();
     let inputs = tree.feeds().map(|(feed, source)| {
         let mut input = feed.input.clone();
         if let Some(scan) = source.offer().map(|offer| &offer.reading.scan) {
@@ -74,12 +75,15 @@ fn inputs_of(tree: &Tree, candidate: &Candidate) -> Vec<Input> {
             input.steps.splice(..0, scan.steps.iter().cloned());
         }
         let supply = offer(source).filter(|_| candidate.can_take_on_device(feed));
+        if supply.is_some() {
+            taken.push(source);
+        }
         Input {
             supply: supply.unwrap_or(input.supply),
             ..input
         }
     });
-    inputs.collect()
+    (inputs.collect(), taken)
 }
 
 /// Whether the candidate of `tree`, if it has one, is within the limits of a kernel with the steps of its scans.
@@ -91,11 +95,8 @@ fn binds_with_scans(tree: &Tree) -> bool {
     let computes = steps.flat_map(Step::computations).next().is_some();
     let candidate = tree.candidate.as_ref().filter(|_| computes);
     candidate.is_none_or(|candidate| {
-        candidate
-            .found
-            .operator
-            .bind(&inputs_of(tree, candidate))
-            .is_ok()
+        let (inputs, _) = inputs_of(tree, candidate);
+        candidate.found.operator.bind(&inputs).is_ok()
     })
 }
 
@@ -224,17 +225,9 @@ impl Placer<'_> {
         {
             return refuse("its input is unbounded");
         }
-        let (inputs, taken) = (
-            inputs_of(tree, candidate),
-            tree.feeds().filter(|(feed, source)| {
-                candidate.can_take_on_device(feed) && offer(source).is_some()
-            }),
-        );
-        let taken = Vec::from_iter(taken.map(|(_, source)| source));
-        let (has_device_input, has_device_child) = (
-            !taken.is_empty(),
-            taken.iter().any(|source| source.placed.is_some()),
-        );
+        let (inputs, taken) = inputs_of(tree, candidate);
+        let has_device_input = !taken.is_empty();
+        let has_device_child = taken.iter().any(|source| source.placed.is_some());
         if is_union(&found.node) && !has_device_input {
             return refuse("none of its inputs is on the device");
         }

@@ -18,20 +18,16 @@ const FIELD_BYTES: u64 = 8;
 const COMPRESSION: u64 = 4;
 
 pub(crate) fn estimated_rows(plan: &Plan) -> Option<usize> {
-    statistics(plan, |_| None)
-        .ok()?
-        .num_rows
-        .get_value()
-        .copied()
+    rows(plan, |_| None)
 }
 
 /// The same, but files that have no statistics count by their size.
 pub(crate) fn guessed_rows(plan: &Plan) -> Option<usize> {
-    statistics(plan, rows_in_files)
-        .ok()?
-        .num_rows
-        .get_value()
-        .copied()
+    rows(plan, rows_in_files)
+}
+
+fn rows(plan: &Plan, guess: fn(&Plan) -> Option<usize>) -> Option<usize> {
+    statistics(plan, guess).ok()?.num_rows.get_value().copied()
 }
 
 /// The rows of a scan of files, by their size.
