@@ -145,10 +145,8 @@ impl DeviceColumn {
     pub fn ranges(stream: &Stream, columns: &[&Self], rows: usize) -> Result<Vec<Option<Range>>> {
         let kernel = kernel(stream, c"measure")?;
         let blocks = kernel.blocks_for(rows, MEASURED_ROWS);
-        let (each, bounds) = (
-            blocks * size_of::<[i128; 2]>(),
-            stream.allocate(columns.len() * blocks * size_of::<[i128; 2]>())?,
-        );
+        let each = blocks * size_of::<[i128; 2]>();
+        let bounds = stream.allocate(columns.len() * each)?;
         for (column, bounds) in columns.iter().zip((bounds.address()..).step_by(each)) {
             let (kind, all) = (column.layout.kind, column.layout.kind.range());
             assert!(

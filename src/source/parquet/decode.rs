@@ -83,6 +83,7 @@ struct Launches {
     /// Those that write their values out first, and the column of each.
     heaped: Vec<(usize, DevicePage)>,
     scratch: Vec<Buffer>,
+    /// One for each column, in their order.
     constants: Vec<DeviceBatch>,
 }
 
@@ -122,33 +123,24 @@ pub(super) fn decoding_bytes(chunks: &[Chunk], value_bytes: usize) -> usize {
 /// # Safety
 /// The pages must be what the kernels take, with addresses that were given out for `stream`.
 unsafe fn launch(stream: &Stream, deflated: &[Deflated], rounds: &[&[DevicePage]]) -> Result<()> {
-    let inflating = (
-        INFLATE,
-        c"inflate",
-        deflated.len(),
-        bytemuck::cast_slice(deflated),
-    );
-    let decoding = rounds
-        .iter()
-        .map(|pages| (DECODE, c"decode", pages.len(), bytemuck::cast_slice(pages)));
-    let launches = Vec::<(_, _, _, &[u8])>::from_iter(
-        [inflating]
-            .into_iter()
-            .chain(decoding)
-            .filter(|launch| launch.2 > 0),
-    );
-    let table = stream.upload(&Vec::from_iter(launches.iter().map(|launch| launch.3)).concat())?;
-    let mut next = table.address();
-    for (program, name, count, pages) in launches {
-        let threads = if program == INFLATE {
-            INFLATE_THREADS
-        } else {
-            PAGE_THREADS
-        };
+    let mut table = Vec::<u8>::from(bytemuck::cast_slice(deflated));
+    for pages in rounds {
+        table.extend_from_slice(bytemuck::cast_slice(pages));
+    }
+    let table = stream.upload(&table)?;
+    let run = |program, name, threads, pages: usize, first: usize| {
+        if pages == 0 {
+            return Ok(());
+        }
         let kernel = stream.module(program)?.kernel(name, Block::of(threads))?;
         // SAFETY: the caller vouches for the pages, and each has a block.
-        unsafe { stream.launch(&kernel, count, &[&next])? };
-        next += pages.len() as u64;
+        unsafe { stream.launch(&kernel, pages, &[&(table.address() + first as u64)]) }
+    };
+    run(INFLATE, c"inflate", INFLATE_THREADS, deflated.len(), 0)?;
+    let mut first = size_of_val(deflated);
+    for pages in rounds {
+        run(DECODE, c"decode", PAGE_THREADS, pages.len(), first)?;
+        first += size_of_val(*pages);
     }
     Ok(())
 }
@@ -177,7 +169,10 @@ impl Launches {
         let (mut next_inflated, mut next_scratch, mut next_constant) = (
             inflated.address(),
             scratch.address(),
-            constants.values(stream, 0).unwrap_or(0),
+            match constants.range.is_empty() {
+                true => 0,
+                false => constants.values(stream, 0)?,
+            },
         );
         let (mut uploader, mut row) = (Uploader::new(stream, stored)?, 0);
         let mut next_rows = |rows: usize| {
@@ -333,7 +328,7 @@ impl Launches {
     }
 }
 
-/// A column with the value of each of the constant `chunks`.
+/// A column with the value of each of the constant `chunks`, or no column if there are none.
 fn constants(stream: &Stream, field: &FieldRef, chunks: &[Chunk]) -> Result<DeviceBatch> {
     let schema = Arc::new(Schema::new([Arc::clone(field)]));
     let batches = chunks.iter().filter_map(|chunk| match chunk {
