@@ -7,6 +7,8 @@ mod suites;
 
 #[path = "../benches/sql/plan.rs"]
 mod plan;
+#[path = "../benches/sql/tpcds.rs"]
+mod tpcds;
 #[path = "../benches/sql/tpch.rs"]
 mod tpch;
 #[path = "../benches/sql/workload.rs"]

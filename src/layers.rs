@@ -1,7 +1,7 @@
 //! Holds the layering of `docs/architecture.md`.
 
 /// Each uses only those after it.
-const LAYERS: [&str; 13] = [
+const LAYERS: [&str; 15] = [
     "distributed",
     "session",
     "planner",
@@ -15,6 +15,8 @@ const LAYERS: [&str; 13] = [
     "primitives",
     "device",
     "settings",
+    "chunks",
+    "cancel",
 ];
 
 #[test]

@@ -1,4 +1,4 @@
-//! Runs Apache DataFusion's aggregates, joins and top-k on NVIDIA GPUs.
+//! Runs Apache DataFusion's joins, aggregates, sorts and windows on NVIDIA GPUs.
 //!
 //! ```
 //! use datafusion::prelude::SessionContext;
@@ -22,6 +22,8 @@
 #![cfg_attr(not(feature = "parquet"), allow(dead_code, unused_imports))]
 
 mod cache;
+mod cancel;
+mod chunks;
 mod codegen;
 mod column;
 mod device;
@@ -38,7 +40,7 @@ mod settings;
 mod source;
 
 pub use cache::{CachedColumn, PinProgress, PinnedTable};
-pub use device::{SetupCheck, check_setup};
+pub use device::{SetupCheck, add_nvrtc, check_setup, find_gpu};
 pub use planner::Placement;
 pub use session::{CudaExt, CudaSessionExt};
 

@@ -12,6 +12,7 @@ pub fn run(bench: &Bench) -> Result<(), Error> {
     top_k(bench, "", || random_words(rows))?;
     top_k(bench, "_worst_order", || (0..rows as u64).rev().collect())?;
     top_k(bench, "_all_ties", || vec![7; rows])?;
+    sort_pairs(bench)?;
     sort::<2>(bench)?;
     sort::<3>(bench)?;
     queue(bench)
@@ -46,6 +47,38 @@ fn top_k(bench: &Bench, suffix: &str, values: impl Fn() -> Vec<u64>) -> Result<(
         )?;
     }
     Ok(())
+}
+
+/// Random 64-bit keys: alone, and with 32-bit row ids.
+fn sort_pairs(bench: &Bench) -> Result<(), Error> {
+    if !bench.wants("sort_pairs") && !bench.wants("sort_keys") {
+        return Ok(());
+    }
+    let (stream, keys) = (&bench.stream, random_words(bench.options.rows));
+    let input = DeviceVec::from_slice(stream, &keys)?;
+    let ids = DeviceVec::from_slice(stream, &Vec::from_iter(0..keys.len() as u32))?;
+    let mut expected = Vec::new();
+    let check = |(sorted, ids): (DeviceVec<u64>, DeviceVec<u32>)| {
+        let ids = ids.to_vec(stream)?;
+        expected = sorted.to_vec(stream)?;
+        assert!(ids.len() == keys.len() && expected.iter().zip(&ids).is_sorted_by(|a, b| a < b));
+        assert!(ids.iter().map(|id| &keys[*id as usize]).eq(&expected));
+        Ok(())
+    };
+    bench.time(
+        ("sort_pairs", "kernel"),
+        || input.sorted_pairs(stream, &ids, Ascending),
+        check,
+    )?;
+    let check = |sorted: DeviceVec<u64>| {
+        assert!(sorted.to_vec(stream)? == expected);
+        Ok(())
+    };
+    bench.time(
+        ("sort_keys", "kernel"),
+        || input.sorted(stream, Ascending),
+        check,
+    )
 }
 
 /// Sort keys of several words, the first foremost.

@@ -8,13 +8,17 @@ use std::num::NonZero;
 use std::thread;
 
 use datafusion::arrow::array::{AsArray, RecordBatch};
-use datafusion::arrow::compute::cast;
+use datafusion::arrow::compute::{
+    SortColumn, cast, concat_batches, lexsort_to_indices, partition, take_record_batch,
+};
 use datafusion::arrow::datatypes::{DataType, Float64Type};
 use datafusion::common::Result;
 use datafusion::common::hash_utils::{RandomState, create_hashes};
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::{LogicalPlan, SortExpr};
 
 const BUCKETS: usize = 1 << 16;
+/// In a larger result, rows that tie must come in the same order.
+const MOST_TIED_ROWS: usize = 1 << 17;
 const RELATIVE_TOLERANCE: f64 = 1e-9;
 const ABSOLUTE_TOLERANCE: f64 = 1e-12;
 
@@ -29,18 +33,70 @@ pub struct Checksum {
     buckets: Vec<Bucket>,
 }
 
-/// Whether the query ends in `ORDER BY`.
-pub fn is_ordered(plan: &LogicalPlan) -> bool {
-    match plan {
-        LogicalPlan::Sort(_) => true,
-        LogicalPlan::Limit(_) | LogicalPlan::Projection(_) => is_ordered(plan.inputs()[0]),
-        _ => false,
+/// The `ORDER BY` that a query ends in.
+pub struct Order {
+    /// The columns of the result that it sorts by, unless it lacks one.
+    keys: Option<Vec<usize>>,
+    has_limit: bool,
+}
+
+impl Order {
+    pub fn of(query: &LogicalPlan) -> Option<Self> {
+        let (mut plan, mut has_limit) = (query, false);
+        while let LogicalPlan::Limit(_) | LogicalPlan::Projection(_) = plan {
+            has_limit |= matches!(plan, LogicalPlan::Limit(_));
+            plan = plan.inputs()[0];
+        }
+        let LogicalPlan::Sort(sort) = plan else {
+            return None;
+        };
+        let column = |key: &SortExpr| query.schema().maybe_index_of_column(key.expr.try_as_col()?);
+        Some(Self {
+            keys: sort.expr.iter().map(column).collect(),
+            has_limit,
+        })
+    }
+
+    /// The rows of `batches` with those that tie in one order, and with only the keys of those that tie at a limit.
+    fn settled(&self, batches: &[RecordBatch]) -> Result<Option<Vec<RecordBatch>>> {
+        let count: usize = batches.iter().map(RecordBatch::num_rows).sum();
+        let Some(keys) = self
+            .keys
+            .as_ref()
+            .filter(|_| (1..=MOST_TIED_ROWS).contains(&count))
+        else {
+            return Ok(None);
+        };
+        let rows = concat_batches(&batches[0].schema(), batches)?;
+        let (mut ties, mut settled) = (
+            partition(rows.project(keys)?.columns())?.ranges(),
+            Vec::new(),
+        );
+        let last = ties.pop_if(|_| self.has_limit);
+        for tie in ties {
+            let rows = rows.slice(tie.start, tie.len());
+            let columns = rows.columns().iter().map(|values| SortColumn {
+                values: values.clone(),
+                options: None,
+            });
+            let order = lexsort_to_indices(&Vec::from_iter(columns), None)?;
+            settled.push(take_record_batch(&rows, &order)?);
+        }
+        if let Some(last) = last {
+            settled.push(rows.slice(last.start, last.len()).project(keys)?);
+        }
+        Ok(Some(settled))
     }
 }
 
 impl Checksum {
-    /// If `ordered`, each row's position counts too.
-    pub fn new(batches: &[RecordBatch], ordered: bool) -> Result<Self> {
+    /// In an `order`, each row's position counts too.
+    pub fn new(batches: &[RecordBatch], order: Option<&Order>) -> Result<Self> {
+        let settled = order
+            .map(|order| order.settled(batches))
+            .transpose()?
+            .flatten();
+        let (batches, ordered) = (settled.as_deref().unwrap_or(batches), order.is_some());
         let mut rows = 0;
         let numbered: Vec<_> = batches
             .iter()

@@ -7,7 +7,7 @@ use datafusion::common::Result;
 use datafusion::prelude::SessionContext;
 
 use crate::workload::{TPCH_SCALE_FACTOR, Workload, own_files};
-use crate::{Options, Route, Tally, first_use, tpch_queries};
+use crate::{Options, Route, Tally, clients, first_runs, first_use, tpch_queries};
 
 const SMALL_ROWS: f64 = 1e3;
 const MICRO_ROWS: f64 = 1e8;
@@ -37,6 +37,11 @@ pub enum Situation {
     OnlyQuery,
     /// A Parquet file of 1,000 rows, and 10,000 such files.
     SmallFiles,
+    /// TPC-H with an empty kernel cache: the wait for each query's kernels, and its first run in `auto` on cached
+    /// columns. It takes `--tpch-files`.
+    FirstRuns,
+    /// The cases of `micro.sql` on a pin, from one client and from sixteen.
+    Clients,
 }
 
 pub async fn measure(options: &Options, mut situations: &[Situation], tally: &mut Tally) {
@@ -46,7 +51,7 @@ pub async fn measure(options: &Options, mut situations: &[Situation], tally: &mu
     let situations = situations.iter().filter(|situation| {
         options.tpch_files.is_some()
             || situations.len() == 1
-            || !matches!(situation, Situation::OnlyQuery)
+            || !matches!(situation, Situation::OnlyQuery | Situation::FirstRuns)
     });
     let mut options = options.clone();
     options.paths.retain(|&route| route != Route::Streamed);
@@ -58,6 +63,8 @@ pub async fn measure(options: &Options, mut situations: &[Situation], tally: &mu
             Situation::FirstUse => first_use::measure(&options),
             Situation::OnlyQuery => first_use::measure_only_query(&options),
             Situation::SmallFiles => small_files(options, tally).await,
+            Situation::FirstRuns => first_runs::measure(&options),
+            Situation::Clients => clients::measure(&options).await,
             Situation::Billion => billion(options, tally).await,
             Situation::Spill => spill(options, tally).await,
             Situation::Tpch => tpch(options, tally).await,

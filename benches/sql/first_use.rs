@@ -88,10 +88,10 @@ async fn only_query(options: &Options, route: Route) -> Result<()> {
         .await
 }
 
-/// The times of a fresh process's first and second runs of the query.
-fn child(options: &Options, route: Route, cache: &Path) -> Result<[f64; 2]> {
-    let output = Command::new(std::env::current_exe()?)
-        .args(["--first-use", &route.name()])
+/// This program again, with its kernels cached in `cache`.
+pub fn fresh_process(options: &Options, cache: &Path) -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command
         .args(["--scale", &options.scale.to_string()])
         .args(["--partitions", &options.partitions.unwrap_or(0).to_string()])
         .args(
@@ -103,8 +103,14 @@ fn child(options: &Options, route: Route, cache: &Path) -> Result<[f64; 2]> {
         .env("DATAFUSION_CUDA_CACHE", cache)
         // Recent versions of NVRTC have a cache too.
         .env("CUDA_CACHE_DISABLE", "1")
-        .stderr(Stdio::inherit())
-        .output()?;
+        .stderr(Stdio::inherit());
+    Ok(command)
+}
+
+/// The times of a fresh process's first and second runs of the query.
+fn child(options: &Options, route: Route, cache: &Path) -> Result<[f64; 2]> {
+    let mut child = fresh_process(options, cache)?;
+    let output = child.args(["--first-use", &route.name()]).output()?;
     let text = String::from_utf8_lossy(&output.stdout);
     let times: Vec<f64> = text.split_whitespace().flat_map(str::parse).collect();
     match times[..] {

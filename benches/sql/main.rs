@@ -1,11 +1,14 @@
 //! Times SQL workloads on stock DataFusion and on the device. Prints CSV, with notes on stderr.
 
 mod checksum;
+mod clients;
 mod everyday;
+mod first_runs;
 mod first_use;
 mod paths;
 mod plan;
 mod timing;
+mod tpcds;
 mod tpch;
 mod tpch_queries;
 mod upload;
@@ -25,7 +28,7 @@ use datafusion_cuda::{CudaExt, CudaSessionExt};
 
 use paths::{Route, Tally};
 use timing::{ms_since, set_mode};
-use workload::Workload;
+use workload::{TPCH_SCALE_FACTOR, Workload};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -62,6 +65,16 @@ struct Options {
     /// be a tenth of their scale factor.
     #[arg(long, value_name = "FOLDER")]
     tpch_files: Option<PathBuf>,
+    /// Writes TPC-H's queries to this folder, a file each, and times nothing.
+    #[arg(long, value_name = "FOLDER")]
+    write_tpch_queries: Option<PathBuf>,
+    /// Times TPC-DS instead of the workloads: the queries `q1.sql` to `q99.sql` that this folder has, at ten times
+    /// `--scale`, from Parquet files.
+    #[arg(long, value_name = "FOLDER")]
+    tpcds: Option<PathBuf>,
+    /// Keeps those files in this folder, or reads them from there if it has any.
+    #[arg(long, value_name = "FOLDER", requires = "tpcds")]
+    tpcds_files: Option<PathBuf>,
     /// A setting for the device's session, such as `cuda.memory_limit=8G`.
     #[arg(long = "set", value_name = "KEY=VALUE")]
     settings: Vec<String>,
@@ -74,6 +87,9 @@ struct Options {
     /// Makes this one of the fresh processes that time a first use.
     #[arg(long, hide = true)]
     first_use: Option<Route>,
+    /// Or one of those that time TPC-H's first runs.
+    #[arg(long, hide = true)]
+    first_run: Option<String>,
     /// Prints the plan of the last run, with its metrics.
     #[arg(long)]
     analyze: bool,
@@ -99,6 +115,16 @@ impl Options {
         if let Some(route) = self.first_use {
             return first_use::in_fresh_process(self, route).await;
         }
+        if let Some(name) = &self.first_run {
+            return first_runs::in_fresh_process(self, name).await;
+        }
+        if let Some(folder) = &self.write_tpch_queries {
+            std::fs::create_dir_all(folder)?;
+            for case in tpch_queries::workload(TPCH_SCALE_FACTOR * self.scale).cases {
+                std::fs::write(folder.join(format!("{}.sql", case.name)), case.sql)?;
+            }
+            return Ok(());
+        }
         let ctx = SessionContext::new_with_config(self.config());
         let partitions = ctx.state().config().target_partitions();
         let device = self.with_plugin(&ctx).await?.cuda_device().await?;
@@ -109,9 +135,14 @@ impl Options {
         );
         println!("case,path,median_ms");
         let mut tally = Tally::default();
-        match &self.everyday {
-            Some(situations) => everyday::measure(self, situations, &mut tally).await,
-            None => self.measure_files(&mut tally).await?,
+        match (&self.everyday, &self.tpcds) {
+            (Some(situations), _) => everyday::measure(self, situations, &mut tally).await,
+            (_, Some(folder)) => {
+                let mut workload = Workload::parse("");
+                workload.cases = tpcds::queries(folder)?;
+                self.measure(workload, &mut tally).await?
+            }
+            _ => self.measure_files(&mut tally).await?,
         }
         tally.report_noise();
         eprintln!(
@@ -202,8 +233,12 @@ impl Options {
         }
         let stock = SessionContext::new_with_config(self.config());
         self.register_tpch_files(&stock).await?;
-        let tables = workload.load(&stock, self.scale).await?;
         let folder = tempfile::tempdir()?;
+        if self.tpcds.is_some() {
+            let files = self.tpcds_files.as_deref().unwrap_or(folder.path());
+            tpcds::register(&stock, files, TPCH_SCALE_FACTOR * self.scale).await?;
+        }
+        let tables = workload.load(&stock, self.scale).await?;
         for table in tables.iter().filter(|_| self.parquet) {
             if stock.table_provider(table).await?.is::<MemTable>() {
                 move_to_parquet(&stock, table, folder.path()).await?;

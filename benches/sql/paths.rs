@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 use clap::ValueEnum;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::{Result, exec_err};
+use datafusion::datasource::physical_plan::FileScanConfig;
+use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::prelude::SessionContext;
 
@@ -15,6 +17,8 @@ use crate::{Options, plan};
 
 const MOST_WARM_UP: Duration = Duration::from_secs(30);
 const WARM_UP_PAUSE: Duration = Duration::from_millis(50);
+/// A scan that a join prunes is cached only once that would have paid, which takes up to so many runs.
+const MOST_CACHING_RUNS: usize = 25;
 /// Mode `off` does stock's work, so a greater difference between them is the host's.
 const MOST_NOISE: f64 = 0.1;
 
@@ -89,6 +93,15 @@ fn uses_device(run: &Run) -> bool {
     plan::metric(&run.plan, "kernel_launches") > 0
 }
 
+fn reads_files(run: &Run) -> bool {
+    let nodes = plan::nodes(&run.plan);
+    let has_stock_scan = nodes.iter().any(|node| {
+        let scan = node.downcast_ref::<DataSourceExec>();
+        scan.is_some_and(|scan| scan.data_source().is::<FileScanConfig>())
+    });
+    has_stock_scan || plan::metric(&run.plan, "row_groups_decoded") > 0
+}
+
 impl Lane<'_> {
     /// Runs the query until the device is ready for it, and checks the first and the last answer.
     async fn warm_up(&mut self) -> Result<()> {
@@ -99,14 +112,16 @@ impl Lane<'_> {
             Run::new(self.ctx, self.sql).await?;
             set_mode(self.ctx, "auto").await?;
         }
-        for is_first in std::iter::successors(Some(true), |_| Some(false)) {
+        for round in 0.. {
             let run = Run::new(self.ctx, self.sql).await?;
 
             // In `auto`, stock runs while the device warms up. `--everyday first-use` times that.
-            let is_last =
-                plan::metric(&run.plan, "strategy_stock") == 0 || start.elapsed() > MOST_WARM_UP;
+            let is_stock = plan::metric(&run.plan, "strategy_stock") > 0;
+            let may_cache =
+                self.route == Route::Cached && round < MOST_CACHING_RUNS && reads_files(&run);
+            let is_last = !(is_stock || may_cache) || start.elapsed() > MOST_WARM_UP;
             let (schema, answer) = self.answer;
-            if (is_first || is_last)
+            if (round == 0 || is_last)
                 && (run.plan.schema() != *schema || !run.checksum()?.matches(answer))
             {
                 return exec_err!("the answer is not stock DataFusion's");
@@ -114,7 +129,9 @@ impl Lane<'_> {
             if is_last {
                 break;
             }
-            tokio::time::sleep(WARM_UP_PAUSE).await;
+            if is_stock {
+                tokio::time::sleep(WARM_UP_PAUSE).await;
+            }
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use datafusion::common::Result;
 use datafusion::physical_plan::{ExecutionPlan, collect};
 use datafusion::prelude::SessionContext;
 
-use crate::checksum::{Checksum, is_ordered};
+use crate::checksum::{Checksum, Order};
 
 pub struct Run {
     pub plan: Arc<dyn ExecutionPlan>,
@@ -16,7 +16,7 @@ pub struct Run {
     pub ms: f64,
     /// The part of `ms` before the plan was executed.
     pub planning_ms: f64,
-    ordered: bool,
+    order: Option<Order>,
 }
 
 impl Run {
@@ -31,12 +31,12 @@ impl Run {
             planning_ms,
             plan,
             batches,
-            ordered: is_ordered(&logical),
+            order: Order::of(&logical),
         })
     }
 
     pub fn checksum(&self) -> Result<Checksum> {
-        Checksum::new(&self.batches, self.ordered)
+        Checksum::new(&self.batches, self.order.as_ref())
     }
 }
 

@@ -1,36 +1,55 @@
 // Moves rows by their numbers, whatever they hold.
 #pragma once
-#include "common.cuh"
+#include "words.cuh"
 
 struct __align__(16) Wide {
   u64 low, high;
 };
 
-template <class T>
-INLINE void copy_element(const void* from, u64 row, void* to, u64 at) {
-  ((T*)to)[at] = ((const T*)from)[row];
-}
+// The numbers of `count` rows, of `bytes` bytes each.
+struct Numbers {
+  const u8* numbers;
+  u64 bytes, count;
+  INLINE u64 operator[](u64 at) const { return load_word(numbers, at, bytes); }
+};
 
-// Copies the elements of `bytes` bytes at `rows`, and their validity if they have any.
-extern "C" __global__ void __launch_bounds__(ROW_THREADS)
-    take(const u64* rows, u64 count, u64 bytes, const void* values, const bool* valid,
-         void* out_values, bool* out_valid) {
-  for (u64 at = grid_thread(); at < count; at += grid_threads()) {
-    const u64 row = rows[at];
-    if (bytes == 1) copy_element<u8>(values, row, out_values, at);
-    if (bytes == 2) copy_element<u16>(values, row, out_values, at);
-    if (bytes == 4) copy_element<u32>(values, row, out_values, at);
-    if (bytes == 8) copy_element<u64>(values, row, out_values, at);
-    for (u64 piece = 0, pieces = bytes / sizeof(Wide); piece < pieces; piece++) {
-      copy_element<Wide>(values, row * pieces + piece, out_values, at * pieces + piece);
-    }
-    if (valid) out_valid[at] = valid[row];
+// From one array of elements of `bytes` bytes to another, with their validity if the second has
+// any.
+struct Move {
+  u64 bytes;
+  const void* values;
+  const bool* valid;
+  void* out_values;
+  bool* out_valid;
+
+  template <class T>
+  INLINE void copy(u64 from, u64 to) const {
+    ((T*)out_values)[to] = ((const T*)values)[from];
   }
+
+  INLINE void operator()(u64 from, u64 to) const {
+    if (bytes == 1) copy<u8>(from, to);
+    if (bytes == 2) copy<u16>(from, to);
+    if (bytes == 4) copy<u32>(from, to);
+    if (bytes == 8) copy<u64>(from, to);
+#pragma unroll 1
+    for (u64 piece = 0, pieces = bytes / sizeof(Wide); piece < pieces; piece++) {
+      copy<Wide>(from * pieces + piece, to * pieces + piece);
+    }
+    if (out_valid) out_valid[to] = !valid || valid[from];
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(ROW_THREADS) take(Numbers rows, Move move) {
+  for (u64 at = grid_thread(); at < rows.count; at += grid_threads()) move(rows[at], at);
 }
 
-extern "C" __global__ void __launch_bounds__(ROW_THREADS)
-    flag_rows(const u64* rows, u64 count, bool* flags) {
-  for (u64 at = grid_thread(); at < count; at += grid_threads()) flags[rows[at]] = true;
+extern "C" __global__ void __launch_bounds__(ROW_THREADS) put(Numbers rows, Move move) {
+  for (u64 at = grid_thread(); at < rows.count; at += grid_threads()) move(at, rows[at]);
+}
+
+extern "C" __global__ void __launch_bounds__(ROW_THREADS) flag_rows(Numbers rows, bool* flags) {
+  for (u64 at = grid_thread(); at < rows.count; at += grid_threads()) flags[rows[at]] = true;
 }
 
 extern "C" __global__ void __launch_bounds__(ROW_THREADS)

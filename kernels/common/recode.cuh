@@ -31,6 +31,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
     const u64 at = own.table ? load_word(own.values, row, own.bytes) : row;
     const u64 low = load_word(source, at, width) + own.offset_low;
     store_word(values, own.first + row, bytes, is_valid ? low : 0);
+#pragma unroll 1
     for (u32 index = 1; index < bytes / 8; index++) {
       const u64 high = width > 8 ? load_word(source, at, width, index)
                                  : own.offset_high + (low < own.offset_low);

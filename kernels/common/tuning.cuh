@@ -34,6 +34,15 @@ constexpr int SORT_ITEMS_LONG_COMPARATOR = 3;
 // The sorting blocks that a multiprocessor should have registers for.
 constexpr int SORT_BLOCKS = 3;
 
+// The radix sort: a block's threads, of which there are 256 at least, and a thread's keys; the
+// blocks that a multiprocessor should have registers for; the nanoseconds between a look-back's
+// reads; and the fewest keys for which it replaces the merge sort, which is not tuned.
+constexpr int RADIX_THREADS = 384;
+constexpr int RADIX_ITEMS = 16;
+constexpr int RADIX_BLOCKS = 2;
+constexpr int RADIX_PAUSE = 20;
+constexpr int RADIX_FROM_KEYS = 65536;
+
 // The blocks of a bulk push or pop, and the nanoseconds between tries for a lock.
 constexpr int QUEUE_BLOCKS = 16;
 constexpr int QUEUE_PAUSE = 50;

@@ -126,12 +126,13 @@ INLINE void sort_shares(int count) {
 }
 
 // Sorts the tile's first `count` items, between barriers.
+template <void MERGE(int, int, int, int) = merge>
 INLINE void sort(int count) {
   sort_shares(count);
 #pragma unroll 1
   for (int threads = 1; threads * ITEMS < count; threads *= 2) {
     int begin = (threadIdx.x & -2 * threads) * ITEMS, run = threads * ITEMS;
-    merge(begin, lesser(begin + run, count), lesser(begin + 2 * run, count), threadIdx.x * ITEMS);
+    MERGE(begin, lesser(begin + run, count), lesser(begin + 2 * run, count), threadIdx.x * ITEMS);
   }
   __syncthreads();
 }

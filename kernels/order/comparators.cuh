@@ -4,10 +4,12 @@
 
 template <class T>
 struct Ascending {
-  static INLINE bool less(T a, T b) { return Ordered<T>::word(a) < Ordered<T>::word(b); }
+  static INLINE u64 word(T value) { return Ordered<T>::word(value); }
+  static INLINE bool less(T a, T b) { return word(a) < word(b); }
 };
 
 template <class T>
 struct Descending {
-  static INLINE bool less(T a, T b) { return Ascending<T>::less(b, a); }
+  static INLINE u64 word(T value) { return Ordered<T>::GREATEST - Ordered<T>::word(value); }
+  static INLINE bool less(T a, T b) { return word(a) < word(b); }
 };

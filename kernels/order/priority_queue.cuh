@@ -15,9 +15,11 @@ __device__ __noinline__ void copy_run(Item* to, const Item* from, int count) {
   copy(to, from, count);
 }
 
-__device__ __noinline__ void merge_tile(int middle, int end) {
-  merge(0, middle, end, threadIdx.x * ITEMS);
+__device__ __noinline__ void merge_runs(int begin, int middle, int end, int first) {
+  merge(begin, middle, end, first);
 }
+
+INLINE void merge_tile(int middle, int end) { merge_runs(0, middle, end, threadIdx.x * ITEMS); }
 
 // It starts as zeros, and is followed by a lock for each node and for each child of one.
 struct QueueState {
@@ -39,7 +41,7 @@ class Queue {
   INLINE bool push_least(const Item* items, int count, int keep) const {
     __syncthreads();
     copy_run(tile(), items, count);
-    sort(count);
+    sort<merge_runs>(count);
     return push_tile(keep);
   }
 

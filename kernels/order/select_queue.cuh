@@ -4,7 +4,7 @@
 #include "ranked.cuh"
 
 // Each block pushes those of its candidates that can be among the least k. The last block to finish
-// takes the least k of all.
+// takes the least k of all. k is at most SELECT_QUEUE_K.
 extern "C" __global__ void __launch_bounds__(sorting::THREADS)
     select_least(Selection* selection, const sorting::Item* candidates, u64 capacity,
                  sorting::Queue queue, u64 k, sorting::Item* output) {
@@ -21,6 +21,8 @@ extern "C" __global__ void __launch_bounds__(sorting::THREADS)
   bool last = threadIdx.x == 0 && atomicAdd(&selection->finished_blocks, 1ull) == gridDim.x - 1;
   if (!__syncthreads_or(last)) return;
   u64 left = lesser(k, count);
-  for (; left > NODE; left -= NODE) output += queue.pop(output, NODE);
+  if constexpr (NODE < SELECT_QUEUE_K) {
+    for (; left > NODE; left -= NODE) output += queue.pop(output, NODE);
+  }
   queue.top(output, left);
 }

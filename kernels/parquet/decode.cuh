@@ -1,4 +1,5 @@
-// Decodes inflated pages into plain columns.
+// Decodes inflated pages into plain columns. Unless the program defines ANY_PAGE as true, they have
+// no delta or split encoding and no INT96, which halves the time to compile.
 #pragma once
 #include "encodings.cuh"
 #include "text.cuh"
@@ -50,6 +51,7 @@ INLINE bool is_utf8(const u8* bytes, u32 length) {
     if (lead < 0x80) continue;
     if (lead < 0xc2 || lead > 0xf4 || more > length - at) return false;
     u32 point = lead & 0x3f >> more;
+#pragma unroll 1
     for (u32 left = more; left > 0; left--) {
       if ((bytes[at] & 0xc0) != 0x80) return false;
       point = point << 6 | (bytes[at++] & 0x3f);
@@ -71,6 +73,7 @@ struct Decoder {
   // Stores a row whose 8-byte words `word` gives.
   template <class Word>
   INLINE void store_row(u32 row, Word word) {
+#pragma unroll 1
     for (u32 index = 0; 8 * index < page.bytes; index++)
       store_word(page.values, row, page.bytes, word(index), index);
   }
@@ -98,7 +101,7 @@ struct Decoder {
       status |= FAILED;
     } else if (page.storage == Page::NUMBER) {
       store_number(at, read_bits(bytes, 0, 8 * length));
-    } else if (page.storage == Page::INT96) {
+    } else if (ANY_PAGE && page.storage == Page::INT96) {
       constexpr i64 DAY_NANOSECONDS = 86400000000000, EPOCH_DAY = 2440588;
       const i64 day = (i32)read_bits(bytes, 64, 32) - EPOCH_DAY;
       const i64 time = (i64)read_bits(bytes, 0, 64) / (DAY_NANOSECONDS / page.factor);
@@ -109,6 +112,7 @@ struct Decoder {
       store(at, [=](u32 index) {
         u64 word = sign;
         const int end = length - 8 * index;
+#pragma unroll 1
         for (int next = greater(end - 8, 0); next < end; next++) word = word << 8 | bytes[next];
         return word;
       });
@@ -234,13 +238,13 @@ struct Decoder {
                });
       }
       case Page::DELTA:
-        return read_deltas(in, 8 * page.stored_bytes, count,
-                           [&](u32 at, u64 number) { store_number(at, number); });
+        return ANY_PAGE && read_deltas(in, 8 * page.stored_bytes, count,
+                                       [&](u32 at, u64 number) { store_number(at, number); });
       case Page::DELTA_LENGTH:
       case Page::DELTA_PREFIX:
-        return read_delta_strings(in);
+        return ANY_PAGE && read_delta_strings(in);
       case Page::SPLIT:
-        if (size != (u64)count * page.stored_bytes) return false;
+        if (!ANY_PAGE || size != (u64)count * page.stored_bytes) return false;
         if (!has_heap(size)) return true;
         for (u32 at = threadIdx.x; at < size; at += PAGE_THREADS) {
           page.heap[at] = bytes[at % page.stored_bytes * count + at / page.stored_bytes];

@@ -6,6 +6,8 @@
 // 2. A scan over the elements' sizes says where each writes.
 // 3. In a window of the output, every byte becomes a value or a pointer to an earlier byte, and the
 //    pointers are followed by doubling.
+//
+// Unless the program defines ANY_PAGE as true, all pages are Snappy.
 #pragma once
 #include "page.cuh"
 
@@ -205,6 +207,7 @@ struct Inflater {
 extern "C" __global__ void __launch_bounds__(INFLATE_THREADS) inflate(const Deflated* pages) {
   __shared__ Inflater inflater;
   const Deflated page = pages[blockIdx.x];
-  const bool is_whole = page.is_lz4 ? inflater.inflate<Lz4>(page) : inflater.inflate<Snappy>(page);
+  const bool is_whole =
+      ANY_PAGE && page.is_lz4 ? inflater.inflate<Lz4>(page) : inflater.inflate<Snappy>(page);
   if (!is_whole && threadIdx.x == 0) atomicOr(page.status, FAILED);
 }

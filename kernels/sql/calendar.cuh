@@ -27,6 +27,19 @@ INLINE i32 first_day_of(u32 month) {
   return 365 * year + leap_days + (153 * (months % 12) + 2) / 5 - DAYS_BEFORE_1970;
 }
 
+struct Day {
+  i32 day;
+  bool exists;
+};
+
+// The day of a date, whose month and day count from 1.
+BULKY Day day_of(i32 year, u32 month, u32 day) {
+  const u32 months = 12 * (u32)year + month - 1, first = first_day_of(months);
+  const bool has_month =
+      year > -(i32)YEARS_BEFORE_0 && year < (i32)YEARS_BEFORE_0 && month - 1 < 12;
+  return {(i32)(first + day - 1), has_month && day - 1 < first_day_of(months + 1) - first};
+}
+
 // The same day of another month, or its last day if that month is too short.
 BULKY i32 add_months(u32 day, u32 months) {
   const u32 from = month_of(day), first = first_day_of(from + months);

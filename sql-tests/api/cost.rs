@@ -69,14 +69,15 @@ async fn wide_rows_do_not_pile_up_on_the_host() -> Result {
     session.set_partitions(1)?;
     for (sql, most_bytes) in [
         (
-            "SELECT ascii(body), count(*) FROM t GROUP BY 1",
+            "SELECT ascii(body) + floor(random()), count(*) FROM t GROUP BY 1",
             2 * BATCH_BYTES,
         ),
         (
-            "SELECT id % 3, max(ascii(body)) FROM t GROUP BY 1",
+            "SELECT id % 3, max(ascii(body) + random()) FROM t GROUP BY 1",
             2 * BATCH_BYTES,
         ),
-        // These need the text: to give it, and behind short views of it.
+        // These need the text: for a function, to give it, and behind short views of it.
+        ("SELECT ascii(body), count(*) FROM t GROUP BY 1", 75 << 20),
         (
             "SELECT id, body FROM t QUALIFY rank() OVER (PARTITION BY id % 2 ORDER BY id) = 1",
             75 << 20,

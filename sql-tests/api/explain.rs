@@ -89,16 +89,14 @@ async fn placements_say_where_and_why() -> Result {
 
     // It answers in `strict`, where the query itself would be refused.
     let rows = "SELECT operator, runs_on, reason, detail, cpu_expressions FROM cuda_explain";
-    let rows = text(&session, &format!("{rows}('SELECT array_agg(v) FROM t')")).await?;
+    let weighted = "SELECT approx_percentile_cont_with_weight(v, v, 0.5) FROM t";
+    let rows = text(&session, &format!("{rows}('{weighted}')")).await?;
     assert!(
         rows.starts_with("aggregate cpu ") && rows.lines().count() == 1,
         "{rows}"
     );
-    let refused = session
-        .ctx
-        .cuda_explain("SELECT array_agg(v) FROM t")
-        .await?;
-    ensure_says(&refused[0].reason, &["array_agg"])?;
+    let refused = session.ctx.cuda_explain(weighted).await?;
+    ensure_says(&refused[0].reason, &["with_weight"])?;
 
     let runs_on = format!("SELECT runs_on FROM cuda_explain('{SUMS}')");
     assert_eq!(text(&session, &runs_on).await?, "gpu");

@@ -17,7 +17,7 @@ use crate::harness::{Result, Route, Session, ensure, ensure_says, trial};
 const KINDS: [&str; 5] = ["alloc", "copy", "launch", "compile", "hostalloc"];
 
 /// Each query, its table's rows, and its room on the device.
-const QUERIES: [(&str, usize, &str); 8] = [
+const QUERIES: [(&str, usize, &str); 11] = [
     (
         "SELECT k, sum(v) AS s FROM t GROUP BY k HAVING s > 0 ORDER BY s, k LIMIT 3",
         300,
@@ -46,6 +46,21 @@ const QUERIES: [(&str, usize, &str); 8] = [
     (
         "SELECT count(*), sum(k) FROM (SELECT a.k FROM t a JOIN t b USING (v) UNION ALL SELECT k FROM t)",
         300,
+        "none",
+    ),
+    (
+        "SELECT v, sum(k) OVER w, lag(k) OVER w FROM t WINDOW w AS (ORDER BY v ROWS 3 PRECEDING) ORDER BY k, v",
+        100,
+        "none",
+    ),
+    (
+        "SELECT upper(name) || name, max(reverse(name)) FROM t GROUP BY 1",
+        100,
+        "none",
+    ),
+    (
+        "SELECT k, array_agg(v ORDER BY v) FROM t GROUP BY k",
+        100,
         "none",
     ),
     ("SELECT rows FROM cuda_pin('t')", 300, "none"),

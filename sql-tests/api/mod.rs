@@ -4,8 +4,10 @@ mod bad_input;
 mod cache;
 mod cases;
 mod child;
+mod collected;
 mod cost;
 mod explain;
+mod expressions;
 mod fallback;
 mod faults;
 mod joins;
@@ -24,11 +26,13 @@ mod shapes;
 mod sharing;
 mod size;
 mod sorted;
+mod sorts;
 mod stages;
 mod strategies;
 mod streams;
 mod supported;
 mod volatile;
+mod windows;
 
 use sqllogictest::harness::Trial;
 
@@ -64,6 +68,10 @@ pub fn trials() -> Vec<Trial> {
         cost::trials,
         pins::trials,
         joins::trials,
+        sorts::trials,
+        windows::trials,
+        expressions::trials,
+        collected::trials,
         parquet::trials,
         scans::trials,
         cache::trials,

@@ -215,8 +215,8 @@ async fn always_falls_back_and_strict_refuses() -> Result {
     let session = Session::with(&[SMALL]).await?;
     for (sql, cause) in [
         (
-            "SELECT k, array_agg(v ORDER BY v) FROM t GROUP BY k",
-            "array_agg",
+            "SELECT k, approx_percentile_cont_with_weight(k, v, 0.5) FROM t GROUP BY k",
+            "with_weight",
         ),
         ("SELECT count(*) FROM t GROUP BY make_array(k, 1)", "List"),
         ("SELECT v FROM t ORDER BY make_array(k, v) LIMIT 2", "List"),
@@ -230,7 +230,7 @@ async fn always_falls_back_and_strict_refuses() -> Result {
         }
     }
     // What the device can run still runs there, below what it cannot.
-    let mixed = "SELECT array_agg(s ORDER BY s) FROM (SELECT sum(v) AS s FROM t GROUP BY k)";
+    let mixed = "SELECT max([s]) FROM (SELECT sum(v) AS s FROM t GROUP BY k)";
     session.same_both_ways(mixed).await?;
     // A query without an aggregate or a top-k gives `strict` nothing to refuse.
     session.run("SET cuda.mode = 'strict'").await?;

@@ -23,6 +23,7 @@ use crate::harness::{Result, Route, Session, trials};
 
 trials![
     rules_before_and_after,
+    a_tiny_pin_is_planned_once,
     a_function_in_a_key,
     a_provider_that_is_pinned
 ];
@@ -51,6 +52,43 @@ impl PhysicalOptimizerRule for WrapLeaves {
     fn schema_check(&self) -> bool {
         true
     }
+}
+
+/// Counts the plans that it sees.
+#[derive(Debug, Default)]
+struct CountPlans(AtomicUsize);
+
+impl PhysicalOptimizerRule for CountPlans {
+    fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Planned<Plan> {
+        self.0.fetch_add(1, Ordering::Relaxed);
+        Ok(plan)
+    }
+
+    fn name(&self) -> &str {
+        "count_plans"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+}
+
+async fn a_tiny_pin_is_planned_once() -> Result {
+    let plans = Arc::new(CountPlans::default());
+    let state = SessionStateBuilder::new_with_default_features()
+        .with_config(SessionConfig::new().with_target_partitions(4))
+        .with_physical_optimizer_rule(plans.clone())
+        .with_cuda()?;
+    let ctx = SessionContext::new_with_state(state.build());
+    let session = Session { ctx };
+    session.run(SMALL).await?;
+    session.take(Route::Pinned).await?;
+    plans.0.store(0, Ordering::Relaxed);
+    let run = session.run(SUMS).await?;
+    assert_eq!(run.sorted_rows(), SMALL_SUMS);
+    assert!(!run.used_device(), "{run}");
+    assert_eq!(plans.0.load(Ordering::Relaxed), 1);
+    Ok(())
 }
 
 async fn rules_before_and_after() -> Result {

@@ -334,7 +334,7 @@ async fn scans_that_a_pin_would_not_speed_up_are_right() -> Result {
     let session = pinned_small().await?;
     for sql in [
         "SELECT * FROM t",
-        "SELECT v FROM t WHERE k = 1 ORDER BY v",
+        "SELECT v FROM t WHERE k = 1",
         "SELECT v FROM t LIMIT 3",
     ] {
         let run = session.same(sql).await?;

@@ -211,11 +211,11 @@ async fn explain_says_what_keeps_a_query_from_its_pin() -> Result {
             ),
             (
                 "SELECT gcd(k, 6), sum(v) FROM w GROUP BY 1",
-                &["is not read", "gcd"],
+                &["it reads the pin of \"w\""],
             ),
             (
-                "SELECT sum(v) FROM w WHERE gcd(k, 6) = 2",
-                &["is not read", "gcd"],
+                "SELECT sum(v) FROM w WHERE random() < k",
+                &["is not read", "random"],
             ),
             (
                 "SELECT sum(other) FROM w",
@@ -234,8 +234,8 @@ async fn explain_says_what_keeps_a_query_from_its_pin() -> Result {
                 &["is not read", "Limit"],
             ),
             (
-                "SELECT k, array_agg(v) FROM w GROUP BY k",
-                &["is not read", "array_agg"],
+                "SELECT k, approx_percentile_cont_with_weight(v, v, 0.5) FROM w GROUP BY k",
+                &["is not read", "with_weight"],
             ),
         ] {
             let reason = session.ctx.cuda_explain(sql).await?.remove(0).reason;

@@ -282,7 +282,7 @@ async fn what_stays_with_stock_says_why() -> Result {
             "SELECT count(*), sum(1) FROM (SELECT v FROM t LIMIT 700)",
             "it has a LIMIT",
         ),
-        ("SELECT count(DISTINCT md5(s)), sum(v) FROM t", "CPU"),
+        ("SELECT sum(v + floor(random())) FROM t", "CPU"),
         (
             "SELECT * FROM n ORDER BY id % 7, id LIMIT 3",
             "does not hold the column \"list\"",

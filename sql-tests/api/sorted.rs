@@ -18,13 +18,15 @@ use datafusion::physical_plan::{
 };
 use tokio::time::timeout;
 
-use crate::harness::{Result, Run, Session, ensure_says, trials};
+use crate::harness::{Result, Route, Run, Session, ensure_says, trials};
 
 trials![
     an_offset_gets_its_order,
     unnest_and_async_functions_pass_an_order_on,
     a_users_node_gets_the_order_that_it_had,
     a_limit_ends_what_stock_streams,
+    a_constant_key_is_no_order,
+    a_merge_by_each_partitions_constant_is_a_sort,
     a_limit_hides_the_errors_of_later_rows,
 ];
 
@@ -204,6 +206,31 @@ async fn a_limit_ends_what_stock_streams() -> Result {
             let run = run.map_err(|_| format!("{mode}: {sql} did not end"))??;
             assert_eq!(run.rows().len(), rows, "{mode}: {sql}");
         }
+    }
+    Ok(())
+}
+
+async fn a_constant_key_is_no_order() -> Result {
+    let session = Session::with(&[&super::table(5000, 7)]).await?;
+    session.set("cuda.mode", "always")?;
+    let groups = "SELECT k, v % 100 AS m, sum(v) AS s FROM t WHERE k = 3 GROUP BY k, m";
+    let sql = format!("SELECT k, m % 9, max(s) FROM ({groups}) GROUP BY 1, 2");
+    let run = session.same_by(Route::Streamed, &sql).await?;
+    assert_eq!(run.count("AggregateExec"), 0, "{run}");
+    Ok(())
+}
+
+async fn a_merge_by_each_partitions_constant_is_a_sort() -> Result {
+    let session = Session::with(&[&super::table(5000, 70)]).await?;
+    let part = |name| format!("SELECT k, '{name}' AS part, sum(v) FROM t GROUP BY k");
+    for limit in ["", "LIMIT 9"] {
+        let sql = format!(
+            "{} UNION ALL {} ORDER BY 1, 2 {limit}",
+            part("b"),
+            part("a")
+        );
+        let run = session.same_by(Route::Streamed, &sql).await?;
+        assert_eq!(run.count("SortExec") + run.count("UnionExec"), 0, "{run}");
     }
     Ok(())
 }

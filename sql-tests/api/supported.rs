@@ -15,10 +15,11 @@ enum Claim {
     Cpu,
 }
 
-const SECTIONS: [(&str, Claim); 7] = [
+const SECTIONS: [(&str, Claim); 8] = [
     ("Types", Claim::Device),
     ("Aggregates", Claim::Device),
-    ("Top-k", Claim::Device),
+    ("Sorts and top-k", Claim::Device),
+    ("Windows", Claim::Device),
     ("Joins", Claim::Device),
     ("Fused expressions", Claim::Device),
     ("Expressions that the CPU computes", Claim::ComputedBelow),

@@ -6,6 +6,7 @@ mod datafusion_files;
 mod generator;
 mod parquet_files;
 mod stress;
+mod tpcds;
 mod tpch_answers;
 mod workloads;
 
@@ -27,6 +28,8 @@ pub enum Suite {
     Datafusion(datafusion_files::Options),
     /// TPC-H at scale factor 0.1, against the given answers.
     Tpch(tpch_answers::Options),
+    /// TPC-DS from Parquet, against stock DataFusion.
+    Tpcds(tpcds::Options),
     /// ClickBench's queries on generated rows.
     Clickbench(clickbench::Options),
     /// The benchmark's workloads.
@@ -50,6 +53,7 @@ impl Suite {
         match self {
             Self::Datafusion(options) => options.run(),
             Self::Tpch(options) => options.run(),
+            Self::Tpcds(options) => options.run(),
             Self::Clickbench(options) => options.run(),
             Self::Workloads(options) => options.run(),
             Self::Generator(options) => options.run(),

@@ -65,7 +65,9 @@ impl FileVersion {
     pub fn agree(a: &ObjectMeta, b: &ObjectMeta) -> bool {
         // A listing of S3 has milliseconds, and a `head` has not.
         let have_one_time = a.last_modified.timestamp() == b.last_modified.timestamp();
-        a.size == b.size && a.e_tag == b.e_tag && have_one_time
+        // A plan loses its tags on the way to an executor.
+        let tags = a.e_tag.as_ref().zip(b.e_tag.as_ref());
+        a.size == b.size && tags.is_none_or(|(a, b)| a == b) && have_one_time
     }
 
     /// The version that a `head` through `store` has just described, unless a change might not show. It blocks.

@@ -7,10 +7,11 @@
 use datafusion::arrow::datatypes::DataType;
 
 use super::builder::Builder;
+use super::materialize::narrowest;
 use super::program::Binding;
 use super::value::Value;
 use super::{Input, Lowered, Materialize};
-use crate::column::{Encoding, Kind, Layout};
+use crate::column::Kind;
 use crate::primitives::JoinIndex;
 
 /// Which rows the program keeps.
@@ -63,30 +64,6 @@ fn key_word(builder: &mut Builder, keys: &[Value], nulls_are_equal: bool) -> Str
         }
     }
     key
-}
-
-/// `value` as a column that takes no more bytes than it needs, if it may be `encoded`.
-fn narrowest(
-    builder: &mut Builder,
-    value: Value,
-    encoded: bool,
-) -> (Layout, String, Option<String>) {
-    let is_narrow = |range: &crate::column::Range| range.bits() <= 64 && value.kind != Kind::Bool;
-    let (encoding, code) = match (value.coded, value.range.filter(is_narrow)) {
-        (Some((code, dictionary)), _) if encoded => (Encoding::Dictionary(dictionary), code),
-        (_, Some(range)) if encoded => (
-            Encoding::Narrow(range),
-            format!("(u64){} - {}", value.code, builder.word(range.least as u64)),
-        ),
-        _ => (Encoding::Plain, value.code),
-    };
-    let layout = Layout {
-        data_type: value.data_type,
-        kind: value.kind,
-        nullable: value.valid.is_some(),
-        encoding,
-    };
-    (layout, code, value.valid)
 }
 
 /// A row that the table drops raises no error in the steps, as stock's dynamic filter may prune it.

@@ -7,9 +7,9 @@ use datafusion::common::Result;
 
 use super::builder::Builder;
 use super::program::{Binding, Bindings, Entries, Program};
-use super::value::Value;
+use super::value::{Codes, Value};
 use super::{Input, Lowered};
-use crate::column::{DeviceBatch, DeviceColumn, Encoding, Layout};
+use crate::column::{DeviceBatch, DeviceColumn, Encoding, Kind, Layout, Range};
 use crate::device::Stream;
 use crate::primitives::{compact, compact_source, for_each, for_each_source};
 
@@ -33,12 +33,7 @@ impl Materialize {
     /// Writes each of `values` as a plain column.
     pub(super) fn plain(builder: Builder, values: &[Value]) -> Lowered<Self> {
         let columns = values.iter().map(|value| {
-            let layout = Layout {
-                data_type: value.data_type.clone(),
-                kind: value.kind,
-                nullable: value.valid.is_some(),
-                encoding: Encoding::Plain,
-            };
+            let layout = Layout::of(&value.data_type, value.kind, value.valid.is_some());
             (layout, value.code.clone(), value.valid.clone())
         });
         Self::new(builder, columns.collect())
@@ -95,12 +90,13 @@ impl Materialize {
         self.program.compile_seconds
     }
 
-    /// The source of the kernel that [`Self::run`] launches.
-    pub fn source(&self) -> String {
-        match self.drops_rows {
+    /// The sources of the kernels that [`Self::run`] may launch.
+    pub fn sources(&self) -> Vec<String> {
+        let own = match self.drops_rows {
             true => compact_source(self.program.code()),
             false => for_each_source(self.program.code()),
-        }
+        };
+        self.program.derived_sources().chain([own]).collect()
     }
 
     /// Queues the program over `entries`, if it reads any, and else over `batch`.
@@ -153,7 +149,33 @@ impl Materialize {
         Ok(DeviceBatch {
             columns,
             range: 0..rows,
-            heaps,
+            ..DeviceBatch::of_heaps(heaps)
         })
     }
+}
+
+/// `value` as a column that takes no more bytes than it needs, if it may be `encoded`.
+pub(super) fn narrowest(
+    builder: &mut Builder,
+    value: Value,
+    encoded: bool,
+) -> (Layout, String, Option<String>) {
+    let is_narrow = |range: &Range| range.bits() <= 64 && value.kind != Kind::Bool;
+    let (encoding, code) = match (value.coded, value.range.filter(is_narrow)) {
+        (Some((code, Codes::Stored(dictionary))), _) if encoded => {
+            (Encoding::Dictionary(dictionary), code)
+        }
+        (_, Some(range)) if encoded => (
+            Encoding::Narrow(range),
+            format!("(u64){} - {}", value.code, builder.word(range.least as u64)),
+        ),
+        _ => (Encoding::Plain, value.code),
+    };
+    let layout = Layout {
+        data_type: value.data_type,
+        kind: value.kind,
+        nullable: value.valid.is_some(),
+        encoding,
+    };
+    (layout, code, value.valid)
 }

@@ -5,7 +5,7 @@
 
 mod aggregate;
 mod builder;
-
+mod derived;
 mod expression;
 mod join;
 mod materialize;
@@ -13,8 +13,10 @@ mod packing;
 mod program;
 mod rank;
 mod replay;
+mod sort;
 mod step;
 mod value;
+mod window;
 
 use std::fmt;
 use std::sync::Arc;
@@ -32,8 +34,10 @@ pub(crate) use aggregate::{Aggregation, AggregationSpec, Collector, TableCode, s
 pub(crate) use join::{JoinKeys, Keep, fit_in_a_word, join_input};
 pub(crate) use materialize::Materialize;
 pub(crate) use program::{Bindings, Entries, Program};
-pub(crate) use rank::{Ranking, RankingSpec, Window};
+pub(crate) use rank::{PerGroup, Ranking, RankingSpec};
+pub(crate) use sort::{SortSpec, Sorting};
 pub(crate) use step::Step;
+pub(crate) use window::{WindowColumn, WindowFunction, WindowSpec};
 
 pub(crate) type Expr = Arc<dyn PhysicalExpr>;
 
@@ -165,9 +169,19 @@ pub(crate) fn resolve(hoisted: &[Hoisted], expr: &Expr, filter: Option<&Expr>) -
     Arc::clone(found.map_or(expr, |found| &found.column))
 }
 
-/// Whether the device can compute `expr` from columns of `schema`.
-pub(crate) fn check(expr: &Expr, schema: &SchemaRef) -> Lowered<()> {
+/// What a row program needs for an expression, beside itself.
+pub(crate) struct Support {
+    /// The passes that derive columns for it.
+    pub passes: usize,
+    /// The parts of it that stock DataFusion evaluates.
+    pub by_stock: Vec<String>,
+}
+
+/// Whether a row program can have `expr`, from columns of `schema`.
+pub(crate) fn check(expr: &Expr, schema: &SchemaRef) -> Lowered<Support> {
     let mut builder = builder::Builder::new(&Input::on_host(Arc::clone(schema), Vec::new()))?;
     builder.evaluate(expr, None)?;
-    builder.finish("bool", 1, "").map(drop)
+    let by_stock = std::mem::take(&mut builder.by_stock);
+    let passes = builder.finish("bool", 1, "")?.passes();
+    Ok(Support { passes, by_stock })
 }

@@ -95,7 +95,7 @@ impl Packing {
     fn push(&mut self, value: &Value, options: SortOptions, in_order: bool) {
         let null = value.valid.is_some().then(|| self.span(1, in_order));
         let bits = match (&value.coded, value.bounds()) {
-            (Some((_, dictionary)), _) => dictionary.codes().bits(),
+            (Some((_, codes)), _) => usize::BITS - (codes.len() - 1).leading_zeros(),
             (_, Some(range)) => range.bits(),
             _ => 8 * value.kind.bytes() as u32,
         };
@@ -166,6 +166,18 @@ impl Packing {
             [Word::Bits(bits)] => Some(bits),
             _ => None,
         }
+    }
+
+    /// The bits that each word uses.
+    pub fn word_bits(&self) -> Vec<u32> {
+        let bits = |word: &Word| {
+            if let Word::Bits(used) = word {
+                *used
+            } else {
+                64
+            }
+        };
+        self.words.iter().map(bits).collect()
     }
 
     /// Where the views lie.
@@ -274,7 +286,7 @@ impl Packing {
                 let valid = valid.as_deref().unwrap_or("true");
                 let word = format!("({valid} ? {} ^ {flip}ull : 0)", bits(builder, *span));
                 match (&like.coded, like.range) {
-                    (Some((_, dictionary)), _) => builder.look_up(data_type, dictionary, &word)?,
+                    (Some((_, codes)), _) => builder.look_up(data_type, codes, &word)?,
                     (_, Some(range)) => builder.widen(data_type, range, &word)?,
                     _ if like.kind == Kind::Bool => builder.value(data_type, word, None)?,
                     _ => builder.value(

@@ -1,5 +1,6 @@
 //! A generated row program, and the arguments of one run of it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
@@ -7,6 +8,7 @@ use datafusion::arrow::datatypes::Schema;
 use datafusion::common::{Result, ScalarValue, internal_datafusion_err, internal_err};
 use datafusion::logical_expr::ColumnarValue;
 
+use super::derived::{Derived, Source};
 use super::replay::Trace;
 use super::{Expr, Keep};
 use crate::column::{DeviceBatch, DeviceColumn, Kind, view_of};
@@ -26,7 +28,7 @@ pub(super) fn argument_word(index: usize) -> String {
 }
 
 /// What one or more words of the `Rows` struct hold.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Argument {
     Word(u64),
     /// The address of an input column's values, and what it is to store.
@@ -40,6 +42,12 @@ pub(super) enum Argument {
     /// The scalar that an expression gives, then a word that says whether it is valid.
     Evaluated(Kind, Expr),
     Bound(Binding),
+    /// The address of a derived column's values, or of its validity or 0.
+    Derived {
+        derived: Arc<Derived>,
+        column: usize,
+        is_validity: bool,
+    },
 }
 
 impl Argument {
@@ -107,7 +115,7 @@ pub(crate) struct Bindings<'a> {
     pub entries: Option<&'a Entries>,
     /// Room for an entry a row.
     pub target: Option<&'a Buffer>,
-    /// Room for a value a row.
+    /// Room for a value a row. The address of one that is missing is 0.
     pub outputs: &'a [DeviceColumn],
     pub grouping_id: u64,
     /// The number of the first row, in the order of the operator's whole input.
@@ -141,22 +149,54 @@ impl Program {
         })
     }
 
-    /// Runs `algorithm` over the rows of `batch`, which must have the layouts that the program was
-    /// built for. Beside its result comes all the memory that text in that result may point into.
-    pub fn run<T>(
+    fn derived(&self) -> impl Iterator<Item = &Arc<Derived>> {
+        self.arguments.iter().filter_map(|argument| match argument {
+            Argument::Derived { derived, .. } => Some(derived),
+            _ => None,
+        })
+    }
+
+    /// How many recipes it derives columns by.
+    pub(super) fn passes(&self) -> usize {
+        BTreeSet::from_iter(self.derived().map(Arc::as_ptr)).len()
+    }
+
+    /// The kernels that a run may launch before its algorithm's.
+    pub fn derived_sources(&self) -> impl Iterator<Item = String> {
+        BTreeSet::from_iter(self.derived().flat_map(|derived| derived.sources())).into_iter()
+    }
+
+    /// `batch` with the program's derived columns, so that a run on any slice of it need not make them.
+    pub fn derive(&self, stream: &Stream, batch: DeviceBatch) -> Result<DeviceBatch> {
+        let mut source = Source {
+            stream,
+            batch,
+            bindings: Bindings::default(),
+        };
+        if source.rows() > 0 {
+            for derived in self.derived() {
+                source.columns_of(derived)?;
+            }
+        }
+        Ok(source.batch)
+    }
+
+    /// The arguments of a run, and all that they point into.
+    pub(super) fn bind<'a>(
         &self,
-        stream: &Stream,
+        stream: &'a Stream,
         batch: &DeviceBatch,
-        bindings: Bindings,
-        algorithm: impl FnOnce(&RowCode, &Rows) -> device::Result<T>,
-    ) -> Result<(T, Vec<Arc<Buffer>>)> {
+        bindings: Bindings<'a>,
+    ) -> Result<(Rows, Binder<'a>)> {
         batch.read_heaps_on(stream)?;
         let mut run = Binder {
             stream,
-            batch,
-            bindings,
+            source: Source {
+                stream,
+                batch: batch.clone(),
+                bindings,
+            },
             words: Vec::new(),
-            heaps: batch.heaps.clone(),
             faults: None,
         };
         self.arguments
@@ -168,17 +208,29 @@ impl Program {
         }
         // `Rows` is never empty.
         run.words.resize(run.words.len().max(1), 0);
-        let count = run.rows();
         // SAFETY: the words follow the list from which the builder wrote `Rows`. Each address was
-        // given out for this stream, by a buffer that outlives this call and holds `count` rows.
-        let rows = unsafe { Rows::new(run.words, count) };
+        // given out for this stream, by a buffer that the binder or the caller holds, with these rows.
+        let rows = unsafe { Rows::new(std::mem::take(&mut run.words), run.source.rows()) };
+        Ok((rows, run))
+    }
+
+    /// Runs `algorithm` over the rows of `batch`, which must have the layouts that the program was
+    /// built for. Beside its result comes all the memory that text in that result may point into.
+    pub fn run<T>(
+        &self,
+        stream: &Stream,
+        batch: &DeviceBatch,
+        bindings: Bindings,
+        algorithm: impl FnOnce(&RowCode, &Rows) -> device::Result<T>,
+    ) -> Result<(T, Vec<Arc<Buffer>>)> {
+        let (rows, run) = self.bind(stream, batch, bindings)?;
         let result = algorithm(&self.code, &rows)?;
         match run
             .faults
             .map(|faults| stream.read::<u64>(&faults))
             .transpose()?
         {
-            None | Some(0) => Ok((result, run.heaps)),
+            None | Some(0) => Ok((result, run.source.batch.heaps)),
             Some(complement) => Err(self
                 .trace
                 .error(stream, &batch.slice(!complement as usize, 1))),
@@ -186,37 +238,44 @@ impl Program {
     }
 }
 
-struct Binder<'a> {
+pub(super) struct Binder<'a> {
     stream: &'a Stream,
-    batch: &'a DeviceBatch,
-    bindings: Bindings<'a>,
+    pub source: Source<'a>,
     words: Vec<u64>,
-    heaps: Vec<Arc<Buffer>>,
     faults: Option<Buffer>,
 }
 
 impl Binder<'_> {
-    fn rows(&self) -> usize {
-        self.bindings
-            .entries
-            .map_or(self.batch.rows(), |entries| entries.count)
-    }
-
     fn bind(&mut self, argument: &Argument) -> Result<()> {
         let word = match argument {
             Argument::Word(word) => *word,
-            Argument::Values(column, stored) => match self.batch.column(*column)?.layout.stored() {
-                kind if kind == *stored => self.batch.values(self.stream, *column)?,
-                kind => {
-                    return internal_err!(
-                        "a program for {stored:?} was given a column of {kind:?}"
-                    );
+            Argument::Values(column, stored) => {
+                match self.source.batch.column(*column)?.layout.stored() {
+                    kind if kind == *stored => self.source.batch.values(self.stream, *column)?,
+                    kind => {
+                        return internal_err!(
+                            "a program for {stored:?} was given a column of {kind:?}"
+                        );
+                    }
                 }
-            },
-            Argument::Validity(column) => self.batch.validity(self.stream, *column)?,
+            }
+            Argument::Validity(column) => self.source.batch.validity(self.stream, *column)?,
             Argument::Buffer(buffer) => buffer.read_on(self.stream)?,
             Argument::Constant(bytes) => self.constant(bytes)?,
             Argument::Bound(slot) => self.slot(*slot)?,
+            Argument::Derived { .. } if self.source.rows() == 0 => 0,
+            Argument::Derived {
+                derived,
+                column,
+                is_validity,
+            } => {
+                let (columns, first) = self.source.columns_of(derived)?;
+                let column = DeviceBatch::of(&columns[*column], first).slice(first, 0);
+                match is_validity {
+                    true => column.validity(self.stream, 0)?,
+                    false => column.values(self.stream, 0)?,
+                }
+            }
             Argument::Scalar(kind, scalar) => return self.scalar(*kind, scalar),
             Argument::Evaluated(kind, expr) => {
                 let nothing = RecordBatch::new_empty(Arc::new(Schema::empty()));
@@ -232,16 +291,18 @@ impl Binder<'_> {
     }
 
     fn slot(&mut self, slot: Binding) -> Result<u64> {
-        let bindings = self.bindings;
+        let bindings = self.source.bindings;
         let output = |index: usize| bindings.outputs.get(index);
         let word = match slot {
             Binding::Entries => bindings
                 .entries
                 .map(|entries| entries.buffer.read_on(self.stream))
                 .transpose()?,
-            Binding::RowCount => Some(self.rows() as u64),
+            Binding::RowCount => Some(self.source.rows() as u64),
             Binding::Target => bindings.target.map(Buffer::address),
-            Binding::OutputValues(index) => output(index).map(|column| column.values.address()),
+            Binding::OutputValues(index) => {
+                Some(output(index).map_or(0, |column| column.values.address()))
+            }
             Binding::OutputValidity(index) => output(index)
                 .and_then(|column| column.validity.as_ref())
                 .map(Buffer::address),
@@ -261,7 +322,7 @@ impl Binder<'_> {
 
     fn constant(&mut self, bytes: &[u8]) -> Result<u64> {
         let buffer = Arc::new(self.stream.upload(bytes)?);
-        self.heaps.push(Arc::clone(&buffer));
+        self.source.batch.heaps.push(Arc::clone(&buffer));
         Ok(buffer.address())
     }
 

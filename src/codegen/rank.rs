@@ -17,12 +17,12 @@ use crate::primitives::OrderCode;
 pub(crate) struct RankingSpec {
     pub order: Vec<PhysicalSortExpr>,
     pub k: usize,
-    pub window: Option<Window>,
+    pub window: Option<PerGroup>,
 }
 
 /// Makes a top-k keep `k` rows of each group, and append their rank.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Window {
+pub(crate) struct PerGroup {
     /// So many of the sort keys are the group's.
     pub group_keys: usize,
     /// Whether equal rows share a rank, as in `rank()` and not in `row_number()`.

@@ -12,7 +12,7 @@ use crate::column::{DeviceBatch, download};
 use crate::device::Stream;
 
 /// All that a program evaluates, in order.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Trace {
     schema: SchemaRef,
     pub evaluations: Vec<Evaluation>,
@@ -20,7 +20,7 @@ pub(super) struct Trace {
     pub failure: Option<&'static str>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Evaluation {
     Step(Step),
     /// An expression, and the filter that guards it.

@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
 
+use super::derived::Derived;
 use super::{Lowered, Unsupported};
 use crate::column::{Dictionary, Kind, Range};
 
@@ -18,7 +19,24 @@ pub(crate) struct Value {
     /// What is known of an integer, beyond its kind, on the rows where it is valid and not excluded.
     pub range: Option<Range>,
     /// The variable that holds the value's place in a dictionary, if it was read from one.
-    pub coded: Option<(String, Arc<Dictionary>)>,
+    pub coded: Option<(String, Codes)>,
+}
+
+/// What the codes of some text stand for. They order as it does.
+#[derive(Clone, Debug)]
+pub(crate) enum Codes {
+    Stored(Arc<Dictionary>),
+    /// The results of an expression, of which there are at most so many.
+    Derived(Arc<Derived>, usize),
+}
+
+impl Codes {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Stored(dictionary) => dictionary.len,
+            Self::Derived(_, most) => *most,
+        }
+    }
 }
 
 impl Value {
@@ -54,6 +72,14 @@ impl Value {
 
 pub(super) fn kind_of(data_type: &DataType) -> Lowered<Kind> {
     Kind::of(data_type).ok_or_else(|| Unsupported::of_type(data_type))
+}
+
+/// The type of a dictionary's values, or any other type itself.
+pub(super) fn plain(data_type: &DataType) -> &DataType {
+    match data_type {
+        DataType::Dictionary(_, values) => values,
+        other => other,
+    }
 }
 
 /// Whether `kind` is an integer that no arithmetic may be done in: see `sql::wrapped`.

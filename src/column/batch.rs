@@ -22,6 +22,15 @@ impl DeviceColumn {
             layout: layout.clone(),
         })
     }
+
+    /// The same, with every value 0, and null if it can be.
+    pub fn zeroed(stream: &Stream, layout: &Layout, rows: usize) -> Result<Self> {
+        Ok(Self {
+            values: stream.zeroed(rows * layout.stored().bytes())?,
+            validity: layout.nullable.then(|| stream.zeroed(rows)).transpose()?,
+            layout: layout.clone(),
+        })
+    }
 }
 
 /// A whole column, with the memory that its text points into.
@@ -59,9 +68,30 @@ pub(crate) struct DeviceBatch {
     pub range: Range<usize>,
     /// All the memory that the columns' text points into.
     pub heaps: Vec<Arc<Buffer>>,
+    /// What row programs would otherwise derive from these rows each time that they run.
+    pub derived: Vec<DerivedColumns>,
+}
+
+/// Columns that a row program reads beside its input.
+#[derive(Clone, Debug)]
+pub(crate) struct DerivedColumns {
+    /// That of their recipe.
+    pub id: u64,
+    pub columns: Vec<Arc<DeviceColumn>>,
+    /// If they have a value for each row: where the batch's range started when they were made.
+    pub first_row: Option<usize>,
 }
 
 impl DeviceBatch {
+    /// One `column` that points into no heap.
+    pub fn of(column: &Arc<DeviceColumn>, rows: usize) -> Self {
+        Self {
+            columns: vec![Some(Arc::clone(column))],
+            range: 0..rows,
+            ..Self::default()
+        }
+    }
+
     pub fn of_columns(
         columns: impl IntoIterator<Item = Option<StoredColumn>>,
         rows: usize,

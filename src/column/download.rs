@@ -9,10 +9,11 @@ use datafusion::arrow::array::{
 use datafusion::arrow::buffer::{BooleanBuffer, Buffer, MutableBuffer, NullBuffer, OffsetBuffer};
 use datafusion::arrow::compute::{CastOptions, cast_with_options};
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
-use datafusion::common::Result;
+use datafusion::common::{Result, internal_err};
 
 use super::batch::DeviceBatch;
 use super::layout::Kind;
+use super::opaque::from_opaque;
 use super::text::{Views, heap_bytes};
 use crate::device::Stream;
 
@@ -137,11 +138,10 @@ impl Fetched<'_> {
 
     fn into_text(mut self, nulls: Option<NullBuffer>) -> Result<Option<ArrayRef>> {
         let (views, mut heaps) = (self.values.typed_data_mut::<u128>(), Vec::new());
-        let bytes: usize = if self.batch.heaps.is_empty() {
-            0
-        } else {
-            views.iter().copied().map(heap_bytes).sum()
-        };
+        let bytes: usize = views.iter().copied().map(heap_bytes).sum();
+        if bytes > 0 && self.batch.heaps.is_empty() {
+            return internal_err!("text on the device has lost its heap");
+        }
         if bytes > MAX_HEAP_BYTES && views.len() > 1 {
             return Ok(None);
         }
@@ -224,6 +224,7 @@ fn convert(array: ArrayRef, data_type: &DataType) -> Result<ArrayRef> {
                 data_type,
             )
         }
+        (_, Some(views)) if data_type.is_nested() => from_opaque(views, data_type),
         (FixedSizeBinary(_), _) => cast(&cast(&array, &Binary)?, data_type),
         (Binary | LargeBinary, _) => cast(&array, data_type),
         _ => Ok(array),

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
 
-use super::{DeviceBatch, DeviceColumn, Encoding, Kind, Layout};
-use crate::device::{Block, Buffer, Parameter, Result, Stream};
+use super::{DeviceBatch, DeviceColumn, Kind, Layout};
+use crate::device::{Block, Buffer, Parameter, Result, Stream, Words};
 use crate::primitives::{ROW_THREADS, RowCode, Rows, compact, compact_source};
 
 const GATHER: &str = "#include \"gather.cuh\"\n";
@@ -45,18 +45,13 @@ unsafe fn launch(
 #[derive(Clone)]
 pub(crate) struct RowNumbers {
     column: Arc<DeviceColumn>,
+    first: usize,
     pub count: usize,
 }
 
 fn plain_column(data_type: DataType, kind: Kind, values: Buffer) -> Arc<DeviceColumn> {
-    let layout = Layout {
-        data_type,
-        kind,
-        nullable: false,
-        encoding: Encoding::Plain,
-    };
     Arc::new(DeviceColumn {
-        layout,
+        layout: Layout::of(&data_type, kind, false),
         values,
         validity: None,
     })
@@ -67,13 +62,44 @@ impl RowNumbers {
     /// `numbers` must hold `count` words, each below the rows of every batch and flags that they are used with.
     pub unsafe fn new(numbers: Buffer, count: usize) -> Self {
         // SAFETY: the caller vouches for them.
-        unsafe { Self::of_column(plain_column(DataType::UInt64, Kind::U64, numbers), count) }
+        unsafe { Self::of_column(DeviceColumn::of_words(Kind::U64, numbers), count) }
     }
 
     /// # Safety
-    /// As for [`Self::new`].
+    /// As for [`Self::new`], but the numbers may also have 32 bits.
     pub unsafe fn of_column(column: Arc<DeviceColumn>, count: usize) -> Self {
-        Self { column, count }
+        Self {
+            column,
+            first: 0,
+            count,
+        }
+    }
+
+    /// At most `count` of them, from place `offset` on.
+    pub fn slice(&self, offset: usize, count: usize) -> Self {
+        let offset = offset.min(self.count);
+        Self {
+            column: Arc::clone(&self.column),
+            first: self.first + offset,
+            count: count.min(self.count - offset),
+        }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.column.layout.kind.bytes()
+    }
+
+    pub(super) fn address(&self, stream: &Stream) -> Result<u64> {
+        Ok(self.column.values.read_on(stream)? + (self.first * self.bytes()) as u64)
+    }
+
+    /// The fields of the kernels' `Numbers`.
+    fn argument(&self, stream: &Stream) -> Result<Words> {
+        Ok(Words(vec![
+            self.address(stream)?,
+            self.bytes() as u64,
+            self.count as u64,
+        ]))
     }
 
     pub fn column(&self) -> Arc<DeviceColumn> {
@@ -98,18 +124,11 @@ impl RowNumbers {
     /// at once, as long as each is waited for before another reads them.
     pub fn flag(&self, stream: &Stream, flags: &DeviceColumn, first: usize) -> Result<()> {
         let (rows, flags) = (
-            self.column.values.read_on(stream)?,
+            self.argument(stream)?,
             flags.values.read_on(stream)? + first as u64,
         );
         // SAFETY: the maker of the numbers vouches for them.
-        unsafe {
-            launch(
-                stream,
-                c"flag_rows",
-                self.count,
-                &[&rows, &self.count, &flags],
-            )
-        }
+        unsafe { launch(stream, c"flag_rows", self.count, &[&rows, &flags]) }
     }
 
     /// These rows of the column at `index` of `batch`.
@@ -119,34 +138,75 @@ impl RowNumbers {
         batch: &DeviceBatch,
         index: usize,
     ) -> Result<Arc<DeviceColumn>> {
-        let (values, valid) = (batch.values(stream, index)?, batch.validity(stream, index)?);
+        let column = batch.column(index)?;
         let layout = Layout {
-            nullable: valid != 0,
-            ..batch.column(index)?.layout.clone()
+            nullable: column.validity.is_some(),
+            ..column.layout.clone()
         };
         let taken = DeviceColumn::allocate(stream, &layout, self.count)?;
-        let (rows, out_valid) = (
-            self.column.values.read_on(stream)?,
-            taken.validity.as_ref().map_or(0, Buffer::address),
-        );
-        // SAFETY: the maker of the numbers vouches for them, and the new column has a row for each.
+        // SAFETY: the new column has a row for each number.
+        unsafe { self.move_rows(stream, c"take", (batch, index), &taken)? };
+        Ok(Arc::new(taken))
+    }
+
+    /// These rows of all the columns that `batch` has.
+    pub fn take_all(&self, stream: &Stream, batch: &DeviceBatch) -> Result<DeviceBatch> {
+        let column = |(index, column): (usize, &Option<_>)| {
+            column
+                .as_ref()
+                .map(|_| self.take(stream, batch, index))
+                .transpose()
+        };
+        Ok(DeviceBatch {
+            columns: batch
+                .columns
+                .iter()
+                .enumerate()
+                .map(column)
+                .collect::<Result<_>>()?,
+            range: 0..self.count,
+            ..DeviceBatch::of_heaps(batch.heaps.clone())
+        })
+    }
+
+    /// Writes the column at `index` of `batch` to these rows of `target`, which is new on `stream`.
+    pub fn put(
+        &self,
+        stream: &Stream,
+        (batch, index): (&DeviceBatch, usize),
+        target: &DeviceColumn,
+    ) -> Result<()> {
+        let stored = batch.column(index)?.layout.stored();
+        assert!(batch.rows() == self.count && stored == target.layout.stored());
+        // SAFETY: the batch has a row for each number.
+        unsafe { self.move_rows(stream, c"put", (batch, index), target) }
+    }
+
+    /// # Safety
+    /// Whichever column the `kernel` does not number must have a row for each number.
+    unsafe fn move_rows(
+        &self,
+        stream: &Stream,
+        kernel: &'static CStr,
+        (batch, index): (&DeviceBatch, usize),
+        target: &DeviceColumn,
+    ) -> Result<()> {
+        let columns = Words(vec![
+            target.layout.stored().bytes() as u64,
+            batch.values(stream, index)?,
+            batch.validity(stream, index)?,
+            target.values.address(),
+            target.validity.as_ref().map_or(0, Buffer::address),
+        ]);
+        // SAFETY: these are the fields of `Move`, and the maker of the numbers vouches for them.
         unsafe {
             launch(
                 stream,
-                c"take",
+                kernel,
                 self.count,
-                &[
-                    &rows,
-                    &self.count,
-                    &layout.stored().bytes(),
-                    &values,
-                    &valid,
-                    &taken.values.address(),
-                    &out_valid,
-                ],
-            )?;
+                &[&self.argument(stream)?, &columns],
+            )
         }
-        Ok(Arc::new(taken))
     }
 }
 
@@ -158,6 +218,14 @@ impl DeviceColumn {
 
     pub fn of_flags(flags: Buffer) -> Arc<Self> {
         plain_column(DataType::Boolean, Kind::Bool, flags)
+    }
+
+    /// A column of `u64`, or else of `u32`.
+    pub fn of_words(kind: Kind, words: Buffer) -> Arc<Self> {
+        match kind {
+            Kind::U64 => plain_column(DataType::UInt64, kind, words),
+            _ => plain_column(DataType::UInt32, Kind::U32, words),
+        }
     }
 
     /// Whether each word of the column at `index` of `batch` is not 0.
@@ -181,14 +249,11 @@ impl DeviceColumn {
     }
 
     pub fn nulls(stream: &Stream, layout: &Layout, rows: usize) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self {
-            values: stream.zeroed(rows * layout.stored().bytes())?,
-            validity: Some(stream.zeroed(rows)?),
-            layout: Layout {
-                nullable: true,
-                ..layout.clone()
-            },
-        }))
+        let layout = Layout {
+            nullable: true,
+            ..layout.clone()
+        };
+        Self::zeroed(stream, &layout, rows).map(Arc::new)
     }
 
     /// One column of `layout` with all the `pieces`, each a column and a range of its rows.
@@ -258,7 +323,7 @@ impl DeviceBatch {
         Ok(Self {
             columns,
             range: 0..rows,
-            heaps,
+            ..Self::of_heaps(heaps)
         })
     }
 }

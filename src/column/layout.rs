@@ -185,6 +185,16 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
+    /// A plain one.
+    pub fn of(data_type: &DataType, kind: Kind, nullable: bool) -> Self {
+        Self {
+            data_type: data_type.clone(),
+            kind,
+            nullable,
+            encoding: Encoding::Plain,
+        }
+    }
+
     /// The layout that a field has when it is uploaded, if the device can hold its type.
     pub fn plain(field: &Field) -> Option<Self> {
         let data_type = field.data_type().clone();

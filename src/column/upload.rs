@@ -32,7 +32,7 @@ pub(crate) fn upload(
     let mut uploaded = DeviceBatch {
         columns: vec![None; schema.fields().len()],
         range: 0..rows,
-        heaps: Vec::new(),
+        ..DeviceBatch::default()
     };
     for &index in columns {
         let field = schema.field(index);

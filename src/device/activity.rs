@@ -38,11 +38,17 @@ pub enum Counter {
     HashedJoin,
     /// Join tables in which a key may repeat.
     RepeatedKeys,
+    /// Arrays sorted by the radix sort.
+    RadixSort,
+    /// Windows that dropped the rows beyond a rank before their sort.
+    BoundedRanks,
+    /// Rows, or distinct values, for which the host evaluated an expression amid work on the device.
+    HostValues,
 }
 
 /// The values of all counters.
 #[derive(Debug, Default)]
-pub(super) struct Activity([AtomicU64; Counter::RepeatedKeys as usize + 1]);
+pub(super) struct Activity([AtomicU64; Counter::HostValues as usize + 1]);
 
 impl Activity {
     pub fn add(&self, counter: Counter, amount: u64) {

@@ -24,7 +24,7 @@ pub(super) fn cubin(nvrtc: &Nvrtc, architecture: i32, source: &str) -> Result<Ve
     static FOLDER: LazyLock<Option<PathBuf>> =
         LazyLock::new(|| folder().inspect_err(|cause| log::warn!("{cause}")).ok());
 
-    let options = [
+    let mut options = vec![
         format!("--gpu-architecture=sm_{architecture}"),
         "--std=c++17".into(),
         "--device-int128".into(),
@@ -34,6 +34,8 @@ pub(super) fn cubin(nvrtc: &Nvrtc, architecture: i32, source: &str) -> Result<Ve
         // Unused variables, of which generated code has many, would bury an error in the log.
         "--diag-suppress=177".into(),
     ];
+    // It leaves out built-in declarations, which are a third of a small kernel's time.
+    options.extend((nvrtc.version >= (12, 4)).then(|| "--minimal".into()));
     // It must come before the first include.
     let first_line = if source.contains(LONG_PROGRAM) {
         LONG_PROGRAM

@@ -242,6 +242,11 @@ mod tests {
         }
         programs.keep_at_most(3);
         assert!(!programs.0.lock().contains_key(source));
+        // The thread that compiled it may not have let go yet.
+        let start = Instant::now();
+        while loaded.strong_count() > 1 && start.elapsed().as_secs() < 10 {
+            std::thread::yield_now();
+        }
         assert_eq!(loaded.strong_count(), 1, "the stream holds it");
         assert_eq!(stream.read::<i32>(&out).unwrap(), 7);
         assert_eq!(loaded.strong_count(), 0);

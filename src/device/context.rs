@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::budget::{Account, Budget};
 use super::compiler::Programs;
+use super::current::Current;
 use super::driver::{self, Handle};
 use super::error::{Error, Result, Status, check, lost};
 use super::{exit, libraries};
@@ -28,6 +29,7 @@ pub struct Device(pub(super) &'static Context);
 
 pub(super) struct Context {
     raw: Handle,
+    ordinal: usize,
     pub pool: Handle,
     pub nvrtc: &'static Nvrtc,
     /// The one that suits the card, such as 90 for `sm_90`.
@@ -129,13 +131,8 @@ impl Device {
         self.0.shared_bytes
     }
 
-    /// Makes this the calling thread's device, as nearly every driver call requires.
-    pub(super) fn bind(&self) -> Result<()> {
-        // SAFETY: the context is never released.
-        check(
-            unsafe { driver::cuCtxSetCurrent(self.0.raw) },
-            "select the GPU",
-        )
+    pub(super) fn bind(&self) -> Result<Current> {
+        Current::new(self.0.raw, self.0.ordinal)
     }
 }
 
@@ -185,13 +182,14 @@ impl Context {
                 check(
                     driver::cuDevicePrimaryCtxRetain(&mut raw, card.0),
                     "create a context",
-                )?;
-                check(driver::cuCtxSetCurrent(raw), "select the GPU")
+                )
             }
         })?;
+        let _current = Current::new(raw, ordinal)?;
         let count = |attribute| card.attribute(attribute).map(|value| value as usize);
         Ok(Self {
             raw,
+            ordinal,
             pool: card.memory_pool()?,
             nvrtc,
             architecture,

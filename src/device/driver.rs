@@ -85,6 +85,7 @@ functions! {
     cuDeviceGetAttribute(value: &mut c_int, attribute: c_int, card: c_int);
     cuDeviceTotalMem_v2(bytes: &mut usize, card: c_int);
     cuDevicePrimaryCtxRetain(context: &mut Handle, card: c_int);
+    cuCtxGetCurrent(context: &mut Handle);
     cuCtxSetCurrent(context: Handle);
 
     cuMemGetInfo_v2(free: &mut usize, total: &mut usize);

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use libloading::Library;
+use parking_lot::Mutex;
 
 use super::driver;
 use super::error::{Error, Result, check};
@@ -14,6 +15,17 @@ use super::nvrtc::Nvrtc;
 const NVRTC_VARIABLE: &str = "DATAFUSION_CUDA_NVRTC";
 const OLDEST_CUDA: i32 = 12;
 const NEWEST_CUDA: i32 = 13;
+
+static ADDED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Names a copy of NVRTC that came with the program, such as `.../libnvrtc.so.12`. Call it before
+/// the first query.
+///
+/// It is used if it suits the driver and the card, and neither `DATAFUSION_CUDA_NVRTC` nor the
+/// loader's path has one.
+pub fn add_nvrtc(library: impl Into<PathBuf>) {
+    ADDED.lock().push(library.into());
+}
 
 /// Loads the driver and the first NVRTC that it can use, once for the process, and touches no card.
 pub(super) fn load() -> Result<&'static Nvrtc> {
@@ -102,9 +114,14 @@ fn compilers(driver: i32) -> Result<Box<dyn Iterator<Item = Nvrtc>>> {
         return Ok(Box::new(std::iter::once(nvrtc)));
     }
     let on_loader_path = names(driver).into_iter().map(PathBuf::from);
+    let added = names(driver).into_iter().flat_map(|name| {
+        let added = ADDED.lock().clone();
+        added.into_iter().filter(move |path| path.ends_with(&name))
+    });
     let installed = names(driver).into_iter().flat_map(|name| installed(&name));
     Ok(Box::new(
         on_loader_path
+            .chain(added)
             .chain(installed)
             .filter_map(|path| open(&path).ok()),
     ))

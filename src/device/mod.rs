@@ -8,6 +8,7 @@ mod budget;
 mod cache;
 mod compiler;
 mod context;
+mod current;
 mod driver;
 mod error;
 mod event;
@@ -25,7 +26,8 @@ mod stream;
 pub use activity::Counter;
 pub use context::Device;
 pub use error::Error;
-pub use setup::{SetupCheck, check_setup};
+pub use libraries::add_nvrtc;
+pub use setup::{SetupCheck, check_setup, find_gpu};
 pub use stream::Stream;
 
 pub(crate) use budget::{Account, Budget, LEAST_ROOM, Pinned};

@@ -78,7 +78,7 @@ impl Parameter for Words {
 impl Module {
     /// `cubin` must be the compiler's output, or a copy that passed its checksum.
     pub(super) fn load(device: Device, cubin: &[u8]) -> Result<Self> {
-        device.bind()?;
+        let _current = device.bind()?;
         let mut raw = Handle::default();
         // SAFETY: the image is whole, and the call writes one handle.
         let status = unsafe { driver::cuModuleLoadData(&mut raw, cubin.as_ptr()) };
@@ -112,7 +112,7 @@ impl Module {
 
     /// A function that has been `allowed` so much shared memory so far, and its resident blocks.
     fn find(&self, name: &CStr, block: Block, allowed: usize) -> Result<(Handle, usize)> {
-        self.device.bind()?;
+        let _current = self.device.bind()?;
         let (mut raw, mut resident) = (Handle::default(), 0);
         // SAFETY: the module is loaded, and each call writes only the value passed to it.
         unsafe {
@@ -146,7 +146,7 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        let unload = |()| {
+        let unload = |_current| {
             // SAFETY: no kernel of the module is held, and no stream may still be running one.
             let status = unsafe { driver::cuModuleUnload(self.raw) };
             check(status, "unload a kernel")

@@ -25,7 +25,7 @@ impl Device {
 
     /// Gives the memory that the pool holds unused back to the card, until it holds `bytes` in all.
     pub(super) fn trim_to(&self, bytes: usize) -> Result<()> {
-        self.bind()?;
+        let _current = self.bind()?;
         // SAFETY: the pool is valid, and trimming leaves live allocations alone.
         let status = unsafe { driver::cuMemPoolTrimTo(self.0.pool, bytes) };
         check(status, "trim its pool")
@@ -33,7 +33,7 @@ impl Device {
 
     /// The same, after a wait for the frees of streams that have ended. Until then they count as in use.
     pub(crate) fn release(&self, bytes: usize) -> Result<()> {
-        self.bind()?;
+        let _current = self.bind()?;
         let queues = self.0.idle_queues.lock().clone();
         for queue in queues {
             // SAFETY: the handle lives for ever.
@@ -45,7 +45,7 @@ impl Device {
 
     /// The card's free bytes, and the pool's, used or not.
     fn free_and_pooled(&self) -> Result<(usize, usize)> {
-        self.bind()?;
+        let _current = self.bind()?;
         let (mut free, mut total, mut pooled) = (0, 0, 0);
         // SAFETY: the pool is valid, and each call writes only the values passed to it.
         unsafe {

@@ -14,6 +14,13 @@ pub struct SetupCheck {
     pub outcome: Result<String, String>,
 }
 
+/// Checks that there are a driver, NVRTC and a card. It starts the driver, so it blocks, but it
+/// takes no memory on any card.
+pub fn find_gpu() -> super::Result<()> {
+    libraries::load()?;
+    Card::count().map(drop)
+}
+
 /// Checks the driver, NVRTC, each card and the kernel cache. It opens the cards, so it blocks.
 pub fn check_setup() -> Vec<SetupCheck> {
     let mut checks = Vec::new();

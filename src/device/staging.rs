@@ -149,7 +149,7 @@ struct Loan<'a> {
 
 impl<'a> Loan<'a> {
     fn new(stream: &'a Stream) -> Result<Self> {
-        stream.bind()?;
+        let _current = stream.bind()?;
         let page = stream.staging().take()?;
         let copied = page.copied.wait();
         let loan = Self {
@@ -170,7 +170,8 @@ impl Drop for Loan<'_> {
     fn drop(&mut self) {
         let Some(page) = self.page.take() else { return };
         // The next borrower must wait for whatever was queued with this page.
-        if page.copied.record(self.stream.queue()).is_err() {
+        let queue = self.stream.bind();
+        if queue.and_then(|queue| page.copied.record(&queue)).is_err() {
             let _ = self.stream.synchronize();
         }
         let pool = self.stream.staging();

@@ -1,5 +1,5 @@
 use std::fmt;
-
+use std::ops::Deref;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use super::activity::{Activity, Counter};
 use super::budget::Account;
 use super::context::Device;
+use super::current::Current;
 use super::driver::{self, Handle};
 use super::error::{Result, check};
 use super::event::Event;
@@ -85,6 +86,20 @@ impl Queue {
     }
 }
 
+/// A queue whose card is the calling thread's.
+pub(super) struct BoundQueue {
+    queue: &'static Queue,
+    _current: Current,
+}
+
+impl Deref for BoundQueue {
+    type Target = Queue;
+
+    fn deref(&self) -> &Queue {
+        self.queue
+    }
+}
+
 impl Stream {
     pub(crate) fn new(account: Account, staging: Staging, timed: bool) -> Result<Self> {
         let device = account.device;
@@ -92,7 +107,7 @@ impl Stream {
         let queue = match idle {
             Some(queue) => queue,
             None => {
-                device.bind()?;
+                let _current = device.bind()?;
                 Box::leak(Box::new(Queue::new()?))
             }
         };
@@ -147,7 +162,7 @@ impl Stream {
         self.device().0.staging.of(self.0.staging)
     }
 
-    pub(super) fn add(&self, counter: Counter, amount: u64) {
+    pub(crate) fn add(&self, counter: Counter, amount: u64) {
         self.0.activity.add(counter, amount);
     }
 
@@ -156,8 +171,11 @@ impl Stream {
     }
 
     /// Readies the calling thread for driver calls on this stream's queue.
-    pub(super) fn bind(&self) -> Result<&'static Queue> {
-        self.device().bind().map(|()| self.0.queue)
+    pub(super) fn bind(&self) -> Result<BoundQueue> {
+        Ok(BoundQueue {
+            queue: self.0.queue,
+            _current: self.device().bind()?,
+        })
     }
 
     /// Queues `work`, and counts the device's time for it under `counter`.
@@ -184,9 +202,10 @@ impl Stream {
     fn count_finished_spans(&self) {
         let Some(spans) = &self.0.spans else { return };
         let mut spans = spans.lock();
-        if spans.is_empty() || self.bind().is_err() {
+        if spans.is_empty() {
             return;
         }
+        let Ok(_current) = self.bind() else { return };
         let mut finished = 0;
         for span in spans.iter() {
             let Some(time) = span.end.nanoseconds_since(&span.start) else {

@@ -1,14 +1,20 @@
-//! The work that ends a pipeline: aggregates, top-k, joins, unions, and the loading of resident rows.
+//! The work that ends a pipeline: aggregates, top-k, sorts, windows, joins, unions, limits, and the loading of resident rows.
 
 mod aggregate;
 mod join;
+mod limit;
 mod load;
+mod sort;
 mod spill;
 mod top_k;
 mod union;
+mod window;
 
 pub(crate) use aggregate::Aggregate;
 pub(crate) use join::{Join, KeyFilter, LEFT, RIGHT};
+pub(crate) use limit::Limit;
 pub(crate) use load::{load_pin, load_scan, storing_sources};
+pub(crate) use sort::Sort;
 pub(crate) use top_k::TopK;
 pub(crate) use union::Union;
+pub(crate) use window::Window;

@@ -50,10 +50,6 @@ impl DeviceOperator for Union {
         Vec::new()
     }
 
-    fn is_light(&self) -> Option<&'static str> {
-        None
-    }
-
     fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
         let branch = |input: &Input| {
             let program = Materialize::columns(input, 0..self.schema.fields().len())?;
@@ -82,7 +78,7 @@ impl BoundOperator for BoundUnion {
     fn programs(&self, _: Device) -> Vec<String> {
         self.branches
             .iter()
-            .map(|branch| branch.program.source())
+            .flat_map(|branch| branch.program.sources())
             .collect()
     }
 

@@ -23,7 +23,14 @@ pub(crate) trait DeviceOperator: Any + Debug + Send + Sync {
     fn expressions(&self) -> Vec<(Expr, Option<Expr>)>;
 
     /// Why the CPU does this work about as fast as it could copy the input, if it does.
-    fn is_light(&self) -> Option<&'static str>;
+    fn is_light(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// Whether mode `strict` allows it on the CPU.
+    fn is_optional(&self) -> bool {
+        true
+    }
 
     /// The operator for a plan that runs again, if that is another.
     fn reset(&self) -> Option<Arc<dyn DeviceOperator>> {

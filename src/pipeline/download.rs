@@ -79,6 +79,15 @@ impl Sink for Download {
     }
 }
 
+impl Batch {
+    fn on_host(self) -> Result<RecordBatch> {
+        match self {
+            Self::Host(batch) => Ok(batch),
+            Self::Device(_) => internal_err!("a download left rows on the device"),
+        }
+    }
+}
+
 impl Query {
     /// Brings some of the node's rows to the host, in the turn that made them.
     pub fn download(&self, stream: &Stream, batch: DeviceBatch) -> Result<Vec<Batch>> {
@@ -88,6 +97,18 @@ impl Query {
             push(&mut sink, stream, &mut left)?;
         }
         Ok(sink.ready)
+    }
+
+    /// The same, as Arrow's batches.
+    pub fn download_batches(
+        &self,
+        stream: &Stream,
+        batch: DeviceBatch,
+    ) -> Result<Vec<RecordBatch>> {
+        self.download(stream, batch)?
+            .into_iter()
+            .map(Batch::on_host)
+            .collect()
     }
 
     /// Leaves the node's rows on the device if they are many, or the parent takes them there, and if
@@ -140,10 +161,7 @@ impl Query {
         let batches = input
             .map_ok(on_host)
             .try_flatten()
-            .map(|batch| match batch? {
-                Batch::Host(batch) => Ok(batch),
-                Batch::Device(_) => internal_err!("a download left rows on the device"),
-            });
+            .map(|batch| batch?.on_host());
         batches.boxed()
     }
 }

@@ -70,7 +70,9 @@ impl Gpu {
         static WARNED: Once = Once::new();
         // A lost context has had its warning.
         if lost().is_none() {
-            WARNED.call_once(|| log::warn!("queries run on the CPU: {error}"));
+            // The Python package turns this target's records into warnings.
+            let target = "datafusion_cuda::no_gpu";
+            WARNED.call_once(|| log::warn!(target: target, "queries run on the CPU: {error}"));
         }
     }
 }

@@ -12,9 +12,10 @@ use futures::TryStreamExt;
 
 use super::Query;
 use super::host_memory::StagingShare;
+use crate::cancel::Waiter;
 use crate::device::{Account, Counter, Stream};
 
-const COUNTS: [(Counter, &str); 14] = [
+const COUNTS: [(Counter, &str); 17] = [
     (Counter::KernelLaunches, "kernel_launches"),
     (Counter::BytesToDevice, "bytes_to_device"),
     (Counter::BytesToHost, "bytes_to_host"),
@@ -28,6 +29,9 @@ const COUNTS: [(Counter, &str); 14] = [
     (Counter::DenseJoin, "strategy_dense_join"),
     (Counter::HashedJoin, "strategy_hashed_join"),
     (Counter::RepeatedKeys, "strategy_repeated_keys"),
+    (Counter::RadixSort, "strategy_radix_sort"),
+    (Counter::BoundedRanks, "strategy_bounded_ranks"),
+    (Counter::HostValues, "host_values"),
     (Counter::TableGrowths, "table_growths"),
 ];
 const TIMES: [(Counter, &str); 3] = [
@@ -173,7 +177,9 @@ impl Metrics {
 pub(crate) async fn blocking<T: Send + 'static>(
     job: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    joined(SpawnedTask::spawn_blocking(job)).await
+    let waiter = Waiter::default();
+    let token = waiter.token();
+    joined(SpawnedTask::spawn_blocking(|| token.run(job))).await
 }
 
 async fn joined<T: 'static>(task: SpawnedTask<Result<T>>) -> Result<T> {

@@ -5,7 +5,9 @@
 //! | An aggregate, with all its stages and the `HAVING` above it | `CudaAggregateExec` |
 //! | A sort with a limit, with its merge; a bounded `row_number()` or `rank()` | `CudaTopKExec` |
 //! | A hash, nested-loop or cross join | `CudaJoinExec` |
-//! | A `UNION ALL` between device nodes | `CudaUnionExec` |
+//! | A sort with no limit, with its merge | `CudaSortExec` |
+//! | Any other window, with its sort | `CudaWindowExec` |
+//! | A `UNION ALL` or a limit between device nodes | `CudaUnionExec`, `CudaLimitExec` |
 //! | The scan of a pinned table | `CudaScanExec` |
 //! | A scan of Parquet files, or of a table in memory | `CudaParquetExec`, `CudaMemoryExec` |
 //!

@@ -17,7 +17,7 @@ use super::needs::{Needs, restore, whole_properties};
 use super::place::Placed;
 use super::recognise::{Candidate, Tree, fuse, projection_of};
 use crate::codegen::sums_floats;
-use crate::operators::Aggregate;
+use crate::operators::{Aggregate, TopK};
 use crate::pipeline::{Gpu, Pipeline, Plan};
 use crate::plan::{
     CudaExec, CudaReadExec, Fallback, Position, Requirements, Scope, StandIn, offers_device_rows,
@@ -73,7 +73,7 @@ impl Emitter<'_> {
         let plan =
             replace_children_if_necessary(Arc::clone(node), children.collect::<Result<_>>()?)?;
         match plan.downcast_ref() {
-            Some(filter) if tree.only_bounds_window && tree.below_steps().placed.is_some() => {
+            Some(filter) if tree.only_bounds_window && is_top_k(tree.below_steps()) => {
                 without_predicate(filter)
             }
             _ => Ok(plan),
@@ -204,6 +204,11 @@ impl Emitter<'_> {
         };
         Ok(Some(Fallback::new(stock, sources, stands_in)))
     }
+}
+
+fn is_top_k(tree: &Tree) -> bool {
+    let placed = tree.placed.as_ref();
+    placed.is_some_and(|placed| (&*placed.pipeline.operator as &dyn Any).is::<TopK>())
 }
 
 /// The input of `filter`, whose rows the device has filtered already, with the filter's columns.

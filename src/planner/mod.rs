@@ -15,6 +15,7 @@ mod recognise;
 mod report;
 mod scans;
 mod streaming;
+mod tuples;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -25,15 +26,16 @@ use datafusion::common::{Result, plan_err};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
+use datafusion::physical_plan::ExecutionPlanProperties;
 
 use self::emit::Emitter;
 use self::needs::Needs;
 use self::place::{Placer, Verdict};
 use self::price::Machine;
-use self::recognise::Recogniser;
+use self::recognise::{Recogniser, Tree};
 use self::scans::{GOES_TO_CPU, Surveyor};
 use self::streaming::Reading;
-use crate::cache::Cache;
+use crate::cache::{Cache, CacheUser};
 use crate::device::{Budget, Device};
 use crate::pipeline::{Gpu, Plan};
 use crate::settings::{CudaOptions, Mode};
@@ -48,9 +50,11 @@ pub(crate) type Rule = Arc<dyn PhysicalOptimizerRule + Send + Sync>;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Extent {
     Query,
-    /// Some partitions of a part of a query. What reads them, and by which hash their rows were
-    /// placed, is not known, so no row may change its partition.
-    Stage,
+    /// Some partitions of a part of a query. Other tasks have the rest, so no exchange here could give
+    /// rows their partitions back. They change them only where nothing relies on that, here or in later stages.
+    Stage {
+        keeps_partitions: bool,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -64,6 +68,8 @@ pub(crate) struct CudaRule {
     runtime: Option<Arc<RuntimeEnv>>,
     /// Where `cuda_explain` has planning leave its decisions.
     report: Option<Arc<Report>>,
+    /// A rule for stages has no session to keep the cache alive.
+    _cache: Arc<CacheUser>,
 }
 
 impl CudaRule {
@@ -74,6 +80,7 @@ impl CudaRule {
             may_be_sorted: true,
             runtime: None,
             report: None,
+            _cache: Arc::default(),
         }
     }
 
@@ -89,11 +96,81 @@ impl CudaRule {
             .find_map(Self::cast)
     }
 
+    pub fn for_stage(&self, keeps_partitions: bool, runtime: Arc<RuntimeEnv>) -> Self {
+        Self {
+            extent: Extent::Stage { keeps_partitions },
+            runtime: Some(runtime),
+            ..self.clone()
+        }
+    }
+
     pub fn reporting_to(&self, report: &Arc<Report>) -> Self {
         Self {
             report: Some(Arc::clone(report)),
             ..self.clone()
         }
+    }
+
+    /// The first two passes.
+    fn decide(
+        &self,
+        (stock, needs): (&Plan, Needs),
+        config: &ConfigOptions,
+        gpu: &Gpu,
+        trusts_readers: bool,
+    ) -> Result<(Tree, Vec<Verdict>)> {
+        let options = CudaOptions::of(config);
+        let recogniser = Recogniser {
+            extent: self.extent,
+            repeatable_sums: options.repeatable_sums,
+            is_auto: options.mode == Mode::Auto,
+            trusts_readers,
+        };
+        let reading = Reading {
+            needs,
+            may_stop: false,
+        };
+        let mut tree = recogniser.recognise(stock, reading)?;
+        let device = gpu.device();
+        let machine = Machine {
+            cores: match self.extent {
+                Extent::Query => config.execution.target_partitions,
+                Extent::Stage { .. } => stock.output_partitioning().partition_count(),
+            },
+            link_rate: device.as_ref().and_then(Device::link_rate),
+        };
+        let cache = device.map(|device| Cache::new(gpu, device));
+        let surveyor = Surveyor {
+            gpu,
+            machine,
+            runtime: self.runtime.as_deref(),
+            cache: cache.inspect(Cache::tidy),
+        };
+        surveyor.survey(&mut tree, Some(GOES_TO_CPU), &[]);
+        let placer = Placer {
+            gpu,
+            mode: options.mode,
+            batch_rows: config.execution.batch_size.get(),
+            machine,
+            report: self.report.as_deref(),
+            losses: Default::default(),
+        };
+        let mut verdicts = placer.place(&mut tree, false)?;
+        if trusts_readers && tree.moves_rows(needs) {
+            return self.decide((stock, needs), config, gpu, false);
+        }
+        match self.report {
+            Some(_) => {
+                let mut scans = Vec::new();
+                scans::placements(&tree, false, &mut scans);
+                verdicts.extend(scans.into_iter().map(|placement| Verdict {
+                    placement,
+                    is_excused: true,
+                }));
+            }
+            None => price::regret(placer.losses.into_inner()),
+        }
+        Ok((tree, verdicts))
     }
 }
 
@@ -106,56 +183,13 @@ impl PhysicalOptimizerRule for CudaRule {
         let gpu = &Gpu::apply(options, &self.budget);
         let needs = match self.extent {
             Extent::Query => Needs::of_root(&stock, self.may_be_sorted),
-            Extent::Stage => Needs::ALL,
-        };
-        let recogniser = Recogniser {
-            extent: self.extent,
-            repeatable_sums: options.repeatable_sums,
-        };
-        let mut tree = recogniser.recognise(
-            &stock,
-            Reading {
-                needs,
-                may_stop: false,
+            Extent::Stage { keeps_partitions } => Needs {
+                partitioning: keeps_partitions,
+                order: true,
             },
-        )?;
-        let device = gpu.device();
-        let machine = Machine {
-            cores: config.execution.target_partitions,
-            link_rate: device.as_ref().and_then(Device::link_rate),
         };
-        if self.extent == Extent::Query {
-            let cache = device
-                .map(|device| Cache::new(gpu, device))
-                .inspect(Cache::tidy);
-            Surveyor {
-                gpu,
-                machine,
-                runtime: self.runtime.as_deref(),
-                cache,
-            }
-            .survey(&mut tree, Some(GOES_TO_CPU), &[]);
-        }
-        let placer = Placer {
-            gpu,
-            mode: options.mode,
-            batch_rows: config.execution.batch_size.get(),
-            machine,
-            report: self.report.as_deref(),
-            losses: Default::default(),
-        };
-        let mut placements = placer.place(&mut tree, false)?;
-        match self.report {
-            Some(_) => {
-                let mut scans = Vec::new();
-                scans::placements(&tree, false, &mut scans);
-                placements.extend(scans.into_iter().map(|placement| Verdict {
-                    placement,
-                    is_excused: true,
-                }));
-            }
-            None => price::regret(placer.losses.into_inner()),
-        }
+        let is_stage = self.extent != Extent::Query;
+        let (tree, mut placements) = self.decide((&stock, needs), config, gpu, is_stage)?;
         let emitter = Emitter {
             gpu,
             options,
@@ -163,7 +197,7 @@ impl PhysicalOptimizerRule for CudaRule {
         };
         let mut plan = emitter.emit(&tree, needs, false)?;
         // The leaves of a stage need not declare the partitioning that they have.
-        if self.extent == Extent::Query
+        if !is_stage
             && placements.iter().any(|verdict| verdict.placement.on_device)
             && let Err(error) = SanityCheckPlan::new().optimize(Arc::clone(&plan), config)
         {

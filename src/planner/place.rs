@@ -17,14 +17,14 @@ use super::streaming::{Reading, streams};
 use crate::codegen::{Input, Lowered, Step, Supply, Unsupported};
 use crate::device::Device;
 use crate::pipeline::{DeviceOperator, Gpu, Pipeline, Plan};
-use crate::plan::{CudaScanExec, Scope};
+use crate::plan::{CudaScanExec, Scope, chain};
 use crate::settings::Mode;
 
-/// Where one aggregate, top-k, join, union or scan of a query runs.
+/// Where one operator or scan of a query runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Placement {
-    /// `"aggregate"`, `"top-k"`, `"join"`, `"union"` or `"scan"`.
+    /// `"aggregate"`, `"top-k"`, `"join"`, `"sort"`, `"window"`, `"union"`, `"limit"` or `"scan"`.
     pub operator: String,
     /// Its keys and its functions, or its order and its limit.
     pub detail: String,
@@ -32,13 +32,13 @@ pub struct Placement {
     pub on_device: bool,
     /// Why it runs where it does.
     pub reason: String,
-    /// The expressions that a stock node computes for it, although it runs on the GPU.
+    /// The expressions that stock DataFusion computes for it, although it runs on the GPU.
     pub cpu_expressions: Vec<String>,
 }
 
 pub(super) struct Verdict {
     pub placement: Placement,
-    /// Whether `strict` allows it on the CPU: it is a join or a union, or on the device the query might never end.
+    /// Whether `strict` allows it on the CPU: it is neither an aggregate nor a top-k, or on the device the query might never end.
     pub is_excused: bool,
 }
 
@@ -58,11 +58,14 @@ fn offer(tree: &Tree) -> Option<Supply> {
         return Some(offer.reading.supply());
     }
     let (candidate, placed) = (tree.candidate.as_ref()?, tree.placed.as_ref()?);
-    placed
-        .pipeline
-        .bound
-        .supply()
-        .filter(|_| candidate.found.scope == Scope::Whole && candidate.found.node.fetch().is_none())
+    let found = &candidate.found;
+    // Stock nodes stay above the device's: a join's limit, or the projections that were below a merge.
+    let is_covered = (candidate.has_several_inputs() && found.node.fetch().is_some())
+        || !chain(&tree.stock)
+            .take(2)
+            .any(|node| Arc::ptr_eq(node, &found.node));
+    let supply = placed.pipeline.bound.supply();
+    supply.filter(|_| found.scope == Scope::Whole && !is_covered)
 }
 
 /// The inputs that `candidate`, which is that of `tree`, would have, and the sources whose rows it takes on the device.
@@ -127,11 +130,11 @@ impl Placer<'_> {
     /// to a join that is worth the device, which a trip to the host and back would only slow.
     #[recursive::recursive]
     pub fn place(&self, tree: &mut Tree, mut is_wanted: bool) -> Result<Vec<Verdict>> {
-        let is_optional = tree
+        let is_join = tree
             .candidate
             .as_ref()
-            .is_some_and(Candidate::has_several_inputs);
-        let is_join = is_optional && !is_union(&tree.stock);
+            .is_some_and(Candidate::has_several_inputs)
+            && !is_union(&tree.stock);
         let is_candidate = |tree: &Tree| tree.candidate.is_some();
         let wants = match &tree.candidate {
             Some(candidate) => {
@@ -160,7 +163,8 @@ impl Placer<'_> {
         let Some(candidate) = &tree.candidate else {
             return Ok(verdicts);
         };
-        let (operator, mut is_excused) = (&candidate.found.operator, is_optional);
+        let operator = &candidate.found.operator;
+        let (is_optional, mut is_excused) = (operator.is_optional(), operator.is_optional());
         let mut outcome = self.choose(tree, candidate, is_wanted, &mut is_excused);
         if outcome.is_ok()
             && let Err(error) = Device::probe(self.gpu.ordinal)
@@ -240,6 +244,11 @@ impl Placer<'_> {
         if candidate.has_several_inputs() {
             if tree.reading.needs.order && found.node.output_ordering().is_some() {
                 return refuse("the order of its input is needed above it");
+            }
+        } else if found.operator.is_optional() {
+            let may_stop = tree.reading.may_stop || !is_resident;
+            if streams(&found.node) && may_stop && found.stops_early.is_none() {
+                return refuse("its input is in order already, so the CPU streams");
             }
         } else if streams(&found.node)
             && !found.is_sorted

@@ -240,6 +240,12 @@ impl Machine {
     }
 }
 
+/// Whether so many resident `rows` are too few for the device, even with a hundred expressions for each.
+pub(super) fn never_pays(rows: usize, cores: usize) -> bool {
+    let nanoseconds = rows as f64 * (PINNED_ROW + ROW + 100. * EXPRESSION);
+    nanoseconds / 1e9 / (cores as f64) < RESIDENT_SECONDS
+}
+
 /// The keys of a scan's columns that are not cached.
 pub(super) fn lacking(reading: &Reading) -> impl Iterator<Item = u64> {
     let columns = reading.scan.survey.columns.iter();

@@ -20,7 +20,20 @@ pub(super) struct Reading {
 
 /// Whether `node` gives rows before it has read all its input.
 pub(super) fn streams(node: &Plan) -> bool {
-    node.pipeline_behavior() != EmissionType::Final
+    node.pipeline_behavior() != EmissionType::Final && !is_sorted_by_constants(node)
+}
+
+/// Whether `node` is an aggregate that DataFusion calls sorted, as a filter has left one value of some keys.
+fn is_sorted_by_constants(node: &Plan) -> bool {
+    node.downcast_ref::<AggregateExec>()
+        .is_some_and(|aggregate| {
+            *aggregate.input_order_mode() != InputOrderMode::Linear
+                && aggregate
+                    .input()
+                    .equivalence_properties()
+                    .output_ordering()
+                    .is_none()
+        })
 }
 
 fn reads_all(node: &Plan) -> bool {
@@ -30,7 +43,8 @@ fn reads_all(node: &Plan) -> bool {
     }
     node.downcast_ref::<AggregateExec>()
         .is_some_and(|aggregate| {
-            *aggregate.input_order_mode() == InputOrderMode::Linear
+            (*aggregate.input_order_mode() == InputOrderMode::Linear
+                || is_sorted_by_constants(node))
                 && aggregate.limit_options().is_none()
         })
 }

@@ -21,10 +21,10 @@ pub use vec::{DeviceVec, Element};
 
 pub(crate) use group::{Aggregator, GroupCode, SPLIT_PARTS, split};
 pub(crate) use join::{BuildRows, JoinIndex, Matches};
-pub(crate) use order::{OrderCode, order_sources, select, sort};
+pub(crate) use order::{OrderCode, RadixSort, Values, order_sources, select, sort};
 pub(crate) use rows::{RowCode, Rows};
 pub(crate) use scan::{
-    ROW_THREADS, compact, compact_source, exclusive_sum, exclusive_sum_source, for_each,
-    for_each_source, reduce_by_key,
+    ROW_THREADS, RangeFold, Scan, compact, compact_source, exclusive_sum, exclusive_sum_source,
+    for_each, for_each_source, reduce_by_key,
 };
 pub(crate) use tuning::tuned;

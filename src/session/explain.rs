@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::{Result, plan_err};
 use datafusion::execution::SessionState;
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::SQLOptions;
 
 use super::pin::pins_of;
@@ -13,14 +14,21 @@ use crate::settings::{CudaOptions, Mode};
 
 /// The placements of `sql`: of `all` its operators, or of its aggregates and top-k.
 pub(super) async fn explain(state: &SessionState, sql: &str, all: bool) -> Result<Vec<Placement>> {
+    explain_plan(state, &state.create_logical_plan(sql).await?, all).await
+}
+
+pub(super) async fn explain_plan(
+    state: &SessionState,
+    plan: &LogicalPlan,
+    all: bool,
+) -> Result<Vec<Placement>> {
     let pins = pins_of(state)?;
-    let plan = state.create_logical_plan(sql).await?;
     // Planning a DELETE can already delete.
     let queries_only = SQLOptions::new()
         .with_allow_ddl(false)
         .with_allow_dml(false)
         .with_allow_statements(false);
-    if let Err(error) = queries_only.verify_plan(&plan) {
+    if let Err(error) = queries_only.verify_plan(plan) {
         return plan_err!("cuda_explain takes queries only ({})", error.message());
     }
     if CudaOptions::of(state.config_options()).mode != Mode::Off {
@@ -38,7 +46,7 @@ pub(super) async fn explain(state: &SessionState, sql: &str, all: bool) -> Resul
         });
         Ok(builder)
     })?;
-    state.create_physical_plan(&plan).await?;
+    state.create_physical_plan(plan).await?;
     let mut placements = report.take_placements();
     placements.retain(|placement| all || ["aggregate", "top-k"].contains(&&*placement.operator));
     Ok(placements)

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use datafusion::common::Result;
 use datafusion::execution::SessionStateBuilder;
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::{SessionConfig, SessionContext};
 
 use self::pin::pins_of;
@@ -101,6 +102,9 @@ pub trait CudaSessionExt: sealed::Sealed {
     /// The same for its joins, unions and scans too.
     async fn cuda_explain_all(&self, sql: &str) -> Result<Vec<Placement>>;
 
+    /// The same for a DataFrame's `plan`: for `all` its operators, or its aggregates and top-k.
+    async fn cuda_explain_plan(&self, plan: &LogicalPlan, all: bool) -> Result<Vec<Placement>>;
+
     /// Opens the GPU that `cuda.device` names. The error says what is missing.
     async fn cuda_device(&self) -> Result<Device>;
 
@@ -142,6 +146,10 @@ impl CudaSessionExt for SessionContext {
 
     async fn cuda_explain_all(&self, sql: &str) -> Result<Vec<Placement>> {
         explain::explain(&self.state(), sql, true).await
+    }
+
+    async fn cuda_explain_plan(&self, plan: &LogicalPlan, all: bool) -> Result<Vec<Placement>> {
+        explain::explain_plan(&self.state(), plan, all).await
     }
 
     async fn cuda_device(&self) -> Result<Device> {

@@ -26,7 +26,7 @@ pub(crate) use estimate::{estimated_rows, guessed_rows};
 pub(crate) use memory::MemorySource;
 pub(crate) use prefilter::{LEAST_ROWS, ONE_IN, Prefilter};
 pub(crate) use scan::{Read, Reader, Request, Scan, Surroundings, Work};
-pub(crate) use streams::{plan_of_streams, run_steps};
+pub(crate) use streams::{plan_of_sorted, plan_of_streams, run_steps, with_schema};
 
 /// One partition of `plan`, which starts when it is first polled.
 pub(crate) fn execute(plan: &Plan, partition: usize, context: &Arc<TaskContext>) -> HostStream {

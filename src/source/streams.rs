@@ -3,9 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
+use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::LexOrdering;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::{StreamExt, stream};
@@ -35,7 +37,24 @@ impl PartitionStream for Once {
 }
 
 /// A plan with a partition for each of `streams`, and at least one.
-pub(crate) fn plan_of_streams(schema: &SchemaRef, mut streams: Vec<HostStream>) -> Result<Plan> {
+pub(crate) fn plan_of_streams(schema: &SchemaRef, streams: Vec<HostStream>) -> Result<Plan> {
+    plan_of(schema, streams, None)
+}
+
+/// A plan of one partition, whose `rows` are in `order`.
+pub(crate) fn plan_of_sorted(
+    schema: &SchemaRef,
+    rows: HostStream,
+    order: Option<LexOrdering>,
+) -> Result<Plan> {
+    plan_of(schema, vec![rows], order)
+}
+
+fn plan_of(
+    schema: &SchemaRef,
+    mut streams: Vec<HostStream>,
+    order: Option<LexOrdering>,
+) -> Result<Plan> {
     streams.resize_with(streams.len().max(1), || stream::empty().boxed());
     let partitions = streams
         .into_iter()
@@ -44,7 +63,7 @@ pub(crate) fn plan_of_streams(schema: &SchemaRef, mut streams: Vec<HostStream>) 
         Arc::clone(schema),
         partitions.collect(),
         None,
-        [],
+        order,
         false,
         None,
     )?))
@@ -60,4 +79,17 @@ pub(crate) fn run_steps(input: HostStream, steps: &[Step]) -> HostStream {
                 .try_fold(rows?, |rows, step| step.run_on_host(&rows))
         })
         .boxed()
+}
+
+/// The first columns of `rows`, which `schema` names anew.
+pub(crate) fn with_schema(rows: HostStream, schema: &SchemaRef) -> HostStream {
+    let schema = Arc::clone(schema);
+    let renamed = move |rows: Result<RecordBatch>| {
+        let (_, mut columns, rows) = rows?.into_parts();
+        columns.truncate(schema.fields().len());
+        let options = RecordBatchOptions::new().with_row_count(Some(rows));
+        let batch = RecordBatch::try_new_with_options(Arc::clone(&schema), columns, &options);
+        Ok(batch?)
+    };
+    rows.map(renamed).boxed()
 }

@@ -192,6 +192,18 @@ EMULATE_MATH(log)
 EMULATE_MATH(log2)
 EMULATE_MATH(log10)
 EMULATE_MATH(pow)
+EMULATE_MATH(sin)
+EMULATE_MATH(cos)
+EMULATE_MATH(tan)
+EMULATE_MATH(asin)
+EMULATE_MATH(acos)
+EMULATE_MATH(atan)
+EMULATE_MATH(atan2)
+// The C library's is up to 4 ulps off for a double, where CUDA's is within 1.
+template <class T>
+T cbrt(T x) {
+  return __builtin_cbrtl(x);
+}
 #define frexp __builtin_frexp
 #define frexpf __builtin_frexpf
 #define llabs __builtin_llabs

@@ -51,7 +51,12 @@ impl Card {
         BOUND.set(card);
     }
 
-    /// The calling thread's card, if it still works.
+    /// The calling thread's card.
+    pub fn current() -> Option<&'static Self> {
+        BOUND.get()
+    }
+
+    /// The same, if it still works.
     pub fn bound() -> Result<&'static Self> {
         match BOUND.get() {
             Some(card) => card.check().map(|()| card),

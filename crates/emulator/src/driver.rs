@@ -129,6 +129,10 @@ calls! {
         give(context, Card::numbered(device)?)
     }
 
+    fn cuCtxGetCurrent(context: *mut Option<&'static Card>) {
+        give(context, Card::current())
+    }
+
     fn cuCtxSetCurrent(context: Option<&'static Card>) {
         Card::bind(context);
         Ok(())

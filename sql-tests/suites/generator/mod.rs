@@ -25,7 +25,7 @@ use crate::harness::parquet::{any_way, settle, write};
 use crate::harness::{Result, Route, Session, compare, ensure, trial};
 
 const SEEDS_A_SHAPE: u64 = 5;
-const QUICK_SHAPES: u64 = 42;
+const QUICK_SHAPES: u64 = 54;
 const SHAPES_A_REPORT: usize = 50;
 /// A run of this many queries must have met every strategy.
 const THOROUGH: u64 = 5000;
@@ -40,10 +40,12 @@ const SEEDS_A_CHANGE: u64 = 19;
 const SEEDS_A_SECOND_PASS: u64 = 11;
 /// One shape in so many is a join. Its first two tables make at most so many pairs, unless their keys are unique.
 const SHAPES_A_JOIN: u64 = 3;
+/// One in so many of the others has sorts, windows and functions.
+const SHAPES_AN_ANALYSIS: u64 = 2;
 const MOST_PAIRS: usize = 100_000;
 /// A limit on device memory leaves this much for each row, which is too little for many groups.
 const ROOM_BYTES_A_ROW: usize = 100;
-const STRATEGIES: [&str; 16] = [
+const STRATEGIES: [&str; 21] = [
     "strategy_reduce",
     "strategy_global_table",
     "strategy_shared_table",
@@ -58,9 +60,15 @@ const STRATEGIES: [&str; 16] = [
     "strategy_hashed_join",
     "strategy_repeated_keys",
     "strategy_host_join",
+    "strategy_radix_sort",
+    "strategy_bounded_ranks",
+    "strategy_host_window",
+    "sorted_runs",
+    "host_values",
     "row_groups_decoded",
     "columns_cached",
 ];
+const COLLECTED: [&str; 4] = ["approx_distinct", "array_agg", "string_agg", "nth_value(k1"];
 const BOTH_FAIL: &str = "the same kind of error as stock";
 
 #[derive(Args)]
@@ -83,9 +91,24 @@ struct Focus {
     /// Makes only joins.
     #[arg(long)]
     joins: bool,
+    /// Makes only sorts, windows, collected aggregates and functions.
+    #[arg(long, conflicts_with = "joins")]
+    analyses: bool,
     /// Gives every query a tight limit on device memory.
     #[arg(long)]
     tight: bool,
+}
+
+impl Focus {
+    fn expects(self, strategy: &str) -> bool {
+        match (self.joins, self.analyses) {
+            (true, _) => strategy.contains("join"),
+            (_, true) => ["radix", "ranks", "window", "runs", "values"]
+                .iter()
+                .any(|word| strategy.contains(word)),
+            _ => true,
+        }
+    }
 }
 
 /// How many queries showed each trait.
@@ -123,7 +146,7 @@ impl Options {
         if queries >= THOROUGH {
             let unmet: Vec<_> = STRATEGIES
                 .iter()
-                .filter(|s| !tally.contains_key(*s) && (!self.focus.joins || s.contains("join")))
+                .filter(|s| !tally.contains_key(*s) && self.focus.expects(s))
                 .collect();
             ensure!(unmet.is_empty(), "no query counted {unmet:?}");
             let errors = tally.get(BOTH_FAIL).unwrap_or(&0);
@@ -156,19 +179,23 @@ async fn check(seeds: Range<u64>, focus: Focus, tally: &Tally) -> Result {
         let mut shape = StdRng::seed_from_u64(seed / SEEDS_A_SHAPE);
         let mut values = StdRng::seed_from_u64(!seed);
         let columns = data::columns(&mut shape);
-        let is_join = focus.joins || seed / SEEDS_A_SHAPE % SHAPES_A_JOIN == 2;
-        let is_huge = !is_join && seed >= FIRST_HUGE && seed.is_multiple_of(SEEDS_A_HUGE);
+        let number = seed / SEEDS_A_SHAPE;
+        let is_join = focus.joins || (!focus.analyses && number % SHAPES_A_JOIN == 2);
+        let is_huge =
+            !is_join && !focus.analyses && seed >= FIRST_HUGE && seed.is_multiple_of(SEEDS_A_HUGE);
         let rule = if is_join {
             "join"
         } else if is_huge {
             "huge"
+        } else if focus.analyses || number % SHAPES_AN_ANALYSIS == 1 {
+            "analysis"
         } else {
             "query"
         };
         let query = query::Query::new(&columns, rule, &mut shape, &mut values);
         let (table, rows, mut description) = data::table(&columns, &query, is_huge, &mut values)?;
 
-        let mode = if seed % SEEDS_AN_ALWAYS == 1 {
+        let mut mode = if seed % SEEDS_AN_ALWAYS == 1 {
             "always"
         } else {
             "strict"
@@ -216,6 +243,11 @@ async fn check(seeds: Range<u64>, focus: Focus, tally: &Tally) -> Result {
             limit = format!("{}K", session.ctx.cuda_memory_used()? / 1024 + room);
         }
         session.set("cuda.memory_limit", &limit)?;
+        // One group's collected values must fit. Otherwise the stock plan runs, which `strict` refuses.
+        if limit != "none" && COLLECTED.iter().any(|name| query.sql.contains(name)) {
+            mode = "always";
+            session.set("cuda.mode", mode)?;
+        }
         session.set(
             "cuda.repeatable_sums",
             !seed.is_multiple_of(SEEDS_A_PLAIN_SUM),
@@ -357,6 +389,11 @@ async fn compare(
             .any(|name| name.ends_with("JoinExec") && !name.starts_with("Cuda"))
             .then_some("left a join on the CPU"),
     );
+    let has_stock_window = run
+        .node_names()
+        .iter()
+        .any(|name| name.ends_with("WindowAggExec"));
+    traits.extend(has_stock_window.then_some("left a window on the CPU"));
     traits.extend(run.reads_pin().then_some("read a pin"));
     Ok(traits)
 }

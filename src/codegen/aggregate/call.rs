@@ -5,8 +5,11 @@ use std::hint::black_box;
 use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::DataType;
 
+use datafusion::common::ScalarValue;
+
 use super::cells::{Cells, Operation};
 use crate::codegen::builder::Builder;
+use crate::codegen::expression::choose;
 use crate::codegen::packing::Packing;
 use crate::codegen::value::Value;
 use crate::codegen::{Lowered, Unsupported};
@@ -41,6 +44,18 @@ pub(super) struct Group<'a> {
 
 /// Computes a function's output columns.
 pub(super) type Finish = Box<dyn Fn(&mut Group) -> Lowered<Vec<Value>>>;
+
+/// `finish`, with `default` in the place of a null.
+pub(super) fn or_else(finish: Finish, default: ScalarValue) -> Finish {
+    Box::new(move |group| {
+        let (value, default) = (finish(group)?.remove(0), group.builder.literal(&default)?);
+        let chosen = choose(group.builder, value.is_valid(), &value, &default)?;
+        Ok(vec![Value {
+            valid: default.valid.and(chosen.valid.clone()),
+            ..chosen
+        }])
+    })
+}
 
 impl Group<'_> {
     /// The word at place `at` of the value.

@@ -1,21 +1,27 @@
-//! Functions that need all of a group's values: those with `DISTINCT`, and the percentiles.
+//! Functions that need all of a group's values: those with `DISTINCT`, the percentiles, and those that stock
+//! DataFusion finishes.
 //!
 //! A collector collects (keys, value) pairs, makes them distinct or sorts them, and then feeds the main
 //! table as the rows themselves do.
 
+use std::sync::Arc;
+
 use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
+use datafusion::functions_aggregate::nth_value::NthValueAgg;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
-use datafusion::physical_expr::expressions::Literal;
+use datafusion::physical_expr::expressions::{Column, Literal};
 
 use super::cells::{Cells, TableCode};
+use super::flat_arguments;
 use super::functions::Function;
 use crate::codegen::builder::Builder;
+use crate::codegen::derived::accumulated;
 use crate::codegen::packing::Packing;
 use crate::codegen::program::Binding;
 use crate::codegen::value::Value;
-use crate::codegen::{Expr, Lowered, Program, Unsupported};
+use crate::codegen::{Expr, Hoisted, Lowered, Program, Unsupported, resolve};
 use crate::column::Kind;
 use crate::primitives::OrderCode;
 
@@ -31,17 +37,62 @@ pub(crate) struct Collector {
     pub sort: Option<(OrderCode, Program)>,
     /// Reads the pairs, and gives entries of the main table.
     pub fold: Program,
-    /// The percentiles that the fold takes.
-    pub shares: Vec<f64>,
+    /// The percentiles that the fold takes, unless it needs all the values.
+    pub shares: Option<Vec<f64>>,
 }
 
 /// What decides a collector's pairs. Functions that agree on it share the collector.
 #[derive(PartialEq)]
 pub(super) struct CollectorKey {
-    /// The argument, and the filter that guards it.
-    pub argument: (Expr, Option<Expr>),
-    pub is_distinct: bool,
-    pub is_sorted: bool,
+    /// What follows the keys in a pair, in its order. Nothing stands for the row's number.
+    values: Vec<(Option<Expr>, SortOptions)>,
+    filter: Option<Expr>,
+    keeps_nulls: bool,
+    is_distinct: bool,
+    is_sorted: bool,
+}
+
+impl CollectorKey {
+    pub fn new(
+        function: Function,
+        call: &AggregateFunctionExpr,
+        mut is_distinct: bool,
+        filter: Option<&Expr>,
+        hoisted: &[Hoisted],
+    ) -> Lowered<Self> {
+        // Stock DataFusion refuses here what it would fail on.
+        call.create_accumulator()?;
+        let (mut arguments, mut values) = (flat_arguments(call), Vec::new());
+        let value = |expr: &Expr, options| (Some(resolve(hoisted, expr, filter)), options);
+        let mut keeps_nulls = arguments != call.expressions();
+        if let Function::Stock { is_of_set } = function {
+            let is_nth = call.fun().inner().is::<NthValueAgg>();
+            (keeps_nulls, is_distinct) = (true, is_of_set || (call.is_distinct() && !is_nth));
+            let order = call.order_bys().iter().filter(|_| !is_of_set);
+            values.extend(order.map(|key| value(&key.expr, key.options)));
+            values.extend((!is_distinct).then_some((None, SortOptions::default())));
+            arguments.truncate(1);
+        } else if function == Function::Percentile {
+            arguments.truncate(1);
+        } else if arguments.len() != 1 && !keeps_nulls {
+            return Err(Unsupported("DISTINCT takes one argument".into()));
+        }
+        for argument in arguments
+            .iter()
+            .map(|expr| value(expr, SortOptions::default()))
+        {
+            if !values.iter().any(|other| other.0 == argument.0) {
+                values.push(argument);
+            }
+        }
+        Ok(Self {
+            values,
+            filter: filter.map(|filter| resolve(hoisted, filter, None)),
+            keeps_nulls,
+            is_distinct,
+            is_sorted: function.sorts_values(),
+        })
+    }
 }
 
 /// A collector whose functions are still being added.
@@ -51,6 +102,7 @@ pub(super) struct CollectorBuilder {
     collect: Program,
     packing: Packing,
     key_words: usize,
+    /// That of the first value.
     field: usize,
     shares: Vec<f64>,
 }
@@ -63,18 +115,33 @@ impl CollectorBuilder {
         keys: &[Value],
         packing: &Packing,
     ) -> Lowered<Self> {
-        let (argument, filter) = &key.argument;
-        if let Some(filter) = filter {
+        if let Some(filter) = &key.filter {
             let passes = rows.evaluate(filter, None)?.is_true();
             rows.keep_if(&passes);
         }
-        let mut value = rows.evaluate(argument, filter.as_ref())?;
-        if let Some(valid) = value.valid.take() {
-            rows.keep_if(&valid);
+        let (key_words, field, mut packing) = (packing.words(), keys.len(), packing.clone());
+        let mut values = keys.to_vec();
+        for (expr, options) in &key.values {
+            let mut value = match expr {
+                Some(expr) => rows.evaluate(expr, key.filter.as_ref())?,
+                None => {
+                    let number = format!("{} + row", rows.binding(Binding::FirstRow));
+                    rows.value(&DataType::UInt64, number, None)?
+                }
+            };
+            if let Some(valid) = value.valid.take_if(|_| !key.keeps_nulls) {
+                rows.keep_if(&valid);
+            }
+            packing.push_ordered(&value, *options);
+            values.push(value);
         }
-        let (key_words, mut packing) = (packing.words(), packing.clone());
-        let field = packing.push_ordered(&value, SortOptions::default());
-        let words = packing.pack(&mut rows, keys.iter().chain([&value]).map(Some));
+        if packing.words() > OrderCode::MOST_WORDS && key.is_sorted {
+            return Err(Unsupported(format!(
+                "it sorts over {} words",
+                OrderCode::MOST_WORDS
+            )));
+        }
+        let words = packing.pack(&mut rows, values.iter().map(Some));
         let collect = match key.is_distinct {
             true => rows.finish_words("Entry<Group>", &words, "")?,
             false => rows.finish_stored(&words, "")?,
@@ -90,16 +157,63 @@ impl CollectorBuilder {
         })
     }
 
-    /// The argument that a row of the fold gives to `function`.
-    pub fn argument(&mut self, function: Function, call: &AggregateFunctionExpr) -> Lowered<Value> {
-        let (builder, words) = (&mut self.fold, self.packing.words());
-        if !self.key.is_sorted {
-            return self
-                .packing
-                .unpack(builder, self.field, None, |builder, index| {
-                    builder.entry_word(words, index)
-                });
+    /// The result of stock DataFusion's accumulator for `call`, on the row that starts a group.
+    fn accumulated(
+        &mut self,
+        call: &AggregateFunctionExpr,
+        filter: Option<&Expr>,
+        hoisted: &[Hoisted],
+    ) -> Lowered<Value> {
+        let (mut rows, mut values) = (Builder::over_entries(), Vec::new());
+        let order = call.order_bys().iter().map(|key| Arc::clone(&key.expr));
+        let mut arguments = Vec::from_iter(call.expressions().into_iter().chain(order));
+        for argument in &mut arguments {
+            let own = Some(resolve(hoisted, argument, filter));
+            match self.key.values.iter().position(|value| value.0 == own) {
+                Some(index) => {
+                    *argument = Arc::new(Column::new("", values.len()));
+                    values.push(value_at(&self.packing, &mut rows, self.field + index)?);
+                }
+                None if argument.is::<Literal>() => {}
+                None => {
+                    return Err(Unsupported(format!(
+                        "the device lacks this form of {}",
+                        call.name()
+                    )));
+                }
+            }
         }
+        let (entries, words) = (rows.binding(Binding::Entries), self.packing.words());
+        rows.prelude = format!(
+            "struct Keys {{\n{}}};\n",
+            self.packing.equal_function("equal", self.key_words)
+        );
+        let own = format!("sql::array<u64>({entries}) + row * {words}");
+        values.push(rows.value(
+            &DataType::Boolean,
+            format!("row == 0 || !Keys::equal({own} - {words}, {own})"),
+            None,
+        )?);
+        accumulated(&mut self.fold, call, (rows, &values), arguments)
+    }
+
+    /// The argument that a row of the fold gives to `function`.
+    pub fn argument(
+        &mut self,
+        function: Function,
+        call: &AggregateFunctionExpr,
+        filter: Option<&Expr>,
+        hoisted: &[Hoisted],
+    ) -> Lowered<Value> {
+        if !self.key.is_sorted {
+            let value = value_at(&self.packing, &mut self.fold, self.field);
+            // A struct is not null, whatever its fields are.
+            return Ok(Value {
+                valid: None,
+                ..value?
+            });
+        }
+        let (builder, words) = (&mut self.fold, self.packing.words());
         // The first pair of each group speaks for all of them.
         let (entries, rows) = (
             builder.binding(Binding::Entries),
@@ -112,6 +226,9 @@ impl CollectorBuilder {
         builder.keep_if(&format!(
             "row == 0 || !Group::equal({first} - {words}, {first})"
         ));
+        if matches!(function, Function::Stock { .. }) {
+            return self.accumulated(call, filter, hoisted);
+        }
         let given = builder.binding(Binding::GroupRows);
         let count = builder.variable(
             Kind::U64,
@@ -185,7 +302,7 @@ impl CollectorBuilder {
         };
         Ok(Collector {
             collect: self.collect,
-            shares: self.shares,
+            shares: (!self.key.keeps_nulls || !self.key.is_sorted).then_some(self.shares),
             pairs: Cells::default().table(&self.packing),
             is_distinct: self.key.is_distinct,
             sort: match self.key.is_sorted {
@@ -198,6 +315,13 @@ impl CollectorBuilder {
             fold,
         })
     }
+}
+
+/// The `field` of a pair, in a program over the pairs.
+fn value_at(packing: &Packing, builder: &mut Builder, field: usize) -> Lowered<Value> {
+    packing.unpack(builder, field, None, |builder, index| {
+        builder.entry_word(packing.words(), index)
+    })
 }
 
 /// The share of the values, in ascending order, that lies below the result.

@@ -33,6 +33,11 @@ pub(super) enum Function {
     Median,
     Percentile,
     Statistic(Statistic),
+    /// One whose values the device collects for stock DataFusion's own accumulator.
+    Stock {
+        /// Whether a value that repeats changes nothing.
+        is_of_set: bool,
+    },
 }
 
 impl Function {
@@ -56,6 +61,23 @@ impl Function {
                     stock::percentile_cont::percentile_cont_udaf(),
                     Function::Percentile,
                 ),
+                (stock::approx_median::approx_median_udaf(), Function::Median),
+                (
+                    stock::approx_percentile_cont::approx_percentile_cont_udaf(),
+                    Function::Percentile,
+                ),
+                (
+                    stock::approx_distinct::approx_distinct_udaf(),
+                    Function::Stock { is_of_set: true },
+                ),
+                (
+                    stock::string_agg::string_agg_udaf(),
+                    Function::Stock { is_of_set: false },
+                ),
+                (
+                    stock::nth_value::nth_value_udaf(),
+                    Function::Stock { is_of_set: false },
+                ),
             ];
             known.extend(
                 statistics::known().map(|(udaf, statistic)| (udaf, Function::Statistic(statistic))),
@@ -63,7 +85,10 @@ impl Function {
             known
         });
         let udaf = call.fun();
-        // These two change their fields to suit the order of their input.
+        // These three change their fields to suit the order of their input.
+        if udaf.inner().is::<stock::array_agg::ArrayAgg>() {
+            return Ok(Self::Stock { is_of_set: false });
+        }
         if udaf.inner().is::<stock::first_last::FirstValue>() {
             return Ok(Self::First);
         }
@@ -91,6 +116,8 @@ impl Function {
             | Self::Xor
             | Self::Median
             | Self::Percentile => Ok(true),
+            // `nth_value` does not heed it, and the others' accumulators see to it themselves.
+            Self::Stock { .. } => Ok(false),
             Self::Statistic(Statistic::Variance { root: false, .. }) => Ok(true),
             Self::Statistic(_) => Err(Unsupported(
                 "the device lacks DISTINCT in this statistic".into(),
@@ -105,7 +132,12 @@ impl Function {
     pub fn has_state(self) -> bool {
         !matches!(
             self,
-            Self::First | Self::Last | Self::Any | Self::Median | Self::Percentile
+            Self::First
+                | Self::Last
+                | Self::Any
+                | Self::Median
+                | Self::Percentile
+                | Self::Stock { .. }
         )
     }
 
@@ -115,7 +147,7 @@ impl Function {
     }
 
     pub fn sorts_values(self) -> bool {
-        matches!(self, Self::Median | Self::Percentile)
+        matches!(self, Self::Median | Self::Percentile | Self::Stock { .. })
     }
 
     /// Sets up the accumulators. `order` is the call's `ORDER BY`.
@@ -138,8 +170,8 @@ impl Function {
             Self::Average => average(call),
             Self::And | Self::Or | Self::Xor => bitwise(call, self),
             Self::Statistic(statistic) => statistics::accumulate(call, statistic),
-            // The collector that sorts the values gives each group one: its median.
-            Self::Min | Self::Max | Self::Median | Self::Percentile => {
+            // The collector that sorts the values gives each group one: its result.
+            Self::Min | Self::Max | Self::Median | Self::Percentile | Self::Stock { .. } => {
                 let value = call.argument(0)?;
                 let counts = call.counts([&value]);
                 Ok(call.greatest(

@@ -6,30 +6,36 @@
 mod call;
 mod cells;
 mod collector;
+mod frame;
 mod functions;
 mod statistics;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::arrow::datatypes::{DataType, Schema, SchemaRef};
+use datafusion::common::Result;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_expr::expressions::CastExpr;
 use datafusion::physical_plan::aggregates::PhysicalGroupBy;
 
-use self::call::{Call, Finish, Group};
+use self::call::{Call, Finish, Group, or_else};
 use self::cells::Cells;
 use self::collector::{CollectorBuilder, CollectorKey};
 use self::functions::Function;
 use super::builder::Builder;
+use super::derived::result_of_none;
+use super::expression::fields_of;
 use super::packing::Packing;
 use super::program::Binding;
 use super::value::Value;
 use super::{Expr, Input, Lowered, Materialize, Program, Unsupported, resolve};
-use crate::column::{Kind, Range};
+use crate::column::{DeviceBatch, Kind, Range};
+use crate::device::Stream;
 
 pub(crate) use cells::TableCode;
 pub(crate) use collector::Collector;
+pub(super) use frame::FrameFold;
 
 /// Bounds the time to compile a kernel, and the registers that it needs.
 const MAX_ENTRY_WORDS: usize = 400;
@@ -55,6 +61,16 @@ pub(crate) struct AggregationSpec {
 pub(crate) fn sums_floats(call: &AggregateFunctionExpr) -> bool {
     call.field().data_type().is_floating()
         && matches!(Function::of(call), Ok(Function::Sum | Function::Average))
+}
+
+/// The arguments of `call`. Those of `count(DISTINCT (a, b))` are the struct's fields.
+fn flat_arguments(call: &AggregateFunctionExpr) -> Vec<Expr> {
+    let arguments = call.expressions();
+    let counts_distinct = call.is_distinct() && matches!(Function::of(call), Ok(Function::Count));
+    match &arguments[..] {
+        [tuple] if counts_distinct => fields_of(tuple, &Schema::empty()).unwrap_or(arguments),
+        _ => arguments,
+    }
 }
 
 impl AggregationSpec {
@@ -85,7 +101,7 @@ impl AggregationSpec {
             let order = call.order_bys().iter().map(|key| Arc::clone(&key.expr));
             all.extend(filter.clone().map(|filter| (filter, None)));
             all.extend(
-                call.expressions()
+                flat_arguments(call)
                     .into_iter()
                     .chain(order)
                     .map(|expr| (expr, filter.clone())),
@@ -156,7 +172,10 @@ impl Aggregation {
                 entry_words,
             })?);
         }
-        conform(&mut columns, &spec.schema)?;
+        conform(
+            &mut columns,
+            spec.schema.fields().iter().map(|field| field.data_type()),
+        )?;
 
         let has_many_collectors = collectors.len() > MOST_COLLECTOR_PROGRAMS;
         let collectors = collectors
@@ -179,16 +198,28 @@ impl Aggregation {
         })
     }
 
+    /// Those that feed a table.
+    pub fn programs(&self) -> impl Iterator<Item = &Program> {
+        let collectors = self.collectors.iter();
+        collectors
+            .flat_map(|each| [&each.collect, &each.fold])
+            .chain([&self.rows])
+    }
+
+    /// `batch` with the derived columns of all that read it. They take memory that adding to a table cannot count on.
+    pub fn derive(&self, stream: &Stream, batch: DeviceBatch) -> Result<DeviceBatch> {
+        let mut collects = self.collectors.iter().map(|each| &each.collect);
+        collects.try_fold(self.rows.derive(stream, batch)?, |batch, each| {
+            each.derive(stream, batch)
+        })
+    }
+
     /// See [`Program::compile_seconds`]. A program that feeds a table has a kernel for each strategy.
     pub fn compile_seconds(&self) -> f64 {
         const STRATEGIES: f64 = 3.;
-        let feeding = self
-            .collectors
-            .iter()
-            .flat_map(|each| [&each.collect, &each.fold])
-            .chain([&self.rows]);
         let distinct = HashMap::<_, _>::from_iter(
-            feeding.map(|program| (&program.code().source, program.compile_seconds)),
+            self.programs()
+                .map(|program| (&program.code().source, program.compile_seconds)),
         );
         STRATEGIES * distinct.values().sum::<f64>() + self.finish.compile_seconds()
     }
@@ -203,21 +234,50 @@ impl Aggregation {
     }
 }
 
-/// Gives `columns` the types of `schema`, which may differ only in how the host stores them.
-fn conform(columns: &mut [Value], schema: &SchemaRef) -> Lowered<()> {
-    let kinds = schema
-        .fields()
+/// Gives `columns` their `types`, which may differ only in how the host stores them.
+fn conform<'a>(
+    columns: &mut [Value],
+    types: impl IntoIterator<Item = &'a DataType>,
+) -> Lowered<()> {
+    let types = Vec::from_iter(types);
+    let kind =
+        |of: &&DataType| Kind::of(of).or(matches!(of, DataType::List(_)).then_some(Kind::Text));
+    if !types
         .iter()
-        .map(|field| Kind::of(field.data_type()));
-    if !kinds.eq(columns.iter().map(|column| Some(column.kind))) {
+        .map(kind)
+        .eq(columns.iter().map(|column| Some(column.kind)))
+    {
         return Err(Unsupported(format!(
-            "the device cannot give the columns {schema}"
+            "the device cannot give columns of {types:?}"
         )));
     }
-    for (column, field) in columns.iter_mut().zip(schema.fields()) {
-        column.data_type = field.data_type().clone();
+    for (column, data_type) in columns.iter_mut().zip(types) {
+        column.data_type = data_type.clone();
     }
     Ok(())
+}
+
+/// An argument of `function`. A statistic of integers takes them before their cast to doubles, and so knows that
+/// their products cannot overflow. So does an average, if that cast is exact.
+fn argument(
+    rows: &mut Builder,
+    input: &Input,
+    function: Function,
+    expr: &Expr,
+    filter: Option<&Expr>,
+) -> Lowered<Value> {
+    if matches!(function, Function::Average | Function::Statistic(_))
+        && let Some(cast) = resolve(&input.hoisted, expr, filter).downcast_ref::<CastExpr>()
+        && *cast.cast_type() == DataType::Float64
+        && cast.expr().data_type(rows.schema())?.is_integer()
+    {
+        let integer = rows.evaluate(cast.expr(), filter)?;
+        let is_exact = |range: Range| range.is_within(Range::new(-1 << 53, 1 << 53));
+        if function != Function::Average || integer.bounds().is_some_and(is_exact) {
+            return Ok(integer);
+        }
+    }
+    rows.evaluate(expr, filter)
 }
 
 /// The programs that feed the table, while functions are added to them. Stage 0 is the rows.
@@ -262,21 +322,14 @@ impl Stages<'_> {
                 .map(|column| self.rows.column(column))
                 .collect::<Lowered<_>>()?
         } else if is_distinct || is_sorted {
-            let argument = match &expr.expressions()[..] {
-                [argument] => Arc::clone(argument),
-                [argument, _] if function == Function::Percentile => Arc::clone(argument),
-                _ => return Err(Unsupported("DISTINCT takes one argument".into())),
-            };
-            let hoisted = &self.input.hoisted;
-            stage = self.collector(CollectorKey {
-                argument: (
-                    resolve(hoisted, &argument, filter),
-                    filter.map(|filter| resolve(hoisted, filter, None)),
-                ),
-                is_distinct,
-                is_sorted,
-            })? + 1;
-            vec![self.collectors[stage - 1].argument(function, expr)?]
+            let key = CollectorKey::new(function, expr, is_distinct, filter, &self.input.hoisted)?;
+            stage = self.collector(key)? + 1;
+            vec![self.collectors[stage - 1].argument(
+                function,
+                expr,
+                filter,
+                &self.input.hoisted,
+            )?]
         } else {
             passes = filter
                 .map(|filter| self.rows.evaluate(filter, None))
@@ -289,7 +342,7 @@ impl Stages<'_> {
             }
             expr.expressions()
                 .iter()
-                .map(|argument| self.argument(function, argument, filter))
+                .map(|expr| argument(&mut self.rows, self.input, function, expr, filter))
                 .collect::<Lowered<_>>()?
         };
 
@@ -303,10 +356,10 @@ impl Stages<'_> {
             stage,
             arguments,
             filter: passes,
-            outputs: if spec.writes_state {
-                state
-            } else {
-                vec![expr.field().data_type().clone()]
+            outputs: match function {
+                _ if spec.writes_state => state,
+                Function::Stock { .. } => vec![result_of_none(expr)?.data_type()],
+                _ => vec![expr.field().data_type().clone()],
             },
             reads_state: spec.reads_state,
             writes_state: spec.writes_state,
@@ -315,30 +368,11 @@ impl Stages<'_> {
             most_rows: self.input.supply.most_rows,
             repeatable_sums: spec.repeatable_sums,
         };
-        function.accumulate(&mut call, order, expr.ignore_nulls())
-    }
-
-    /// A statistic of integers takes them before their cast to doubles, and so knows that their
-    /// products cannot overflow. So does an average, if that cast is exact.
-    fn argument(
-        &mut self,
-        function: Function,
-        expr: &Expr,
-        filter: Option<&Expr>,
-    ) -> Lowered<Value> {
-        if matches!(function, Function::Average | Function::Statistic(_))
-            && let Some(cast) =
-                resolve(&self.input.hoisted, expr, filter).downcast_ref::<CastExpr>()
-            && *cast.cast_type() == DataType::Float64
-            && cast.expr().data_type(self.rows.schema())?.is_integer()
-        {
-            let integer = self.rows.evaluate(cast.expr(), filter)?;
-            let is_exact = |range: Range| range.is_within(Range::new(-1 << 53, 1 << 53));
-            if function != Function::Average || integer.bounds().is_some_and(is_exact) {
-                return Ok(integer);
-            }
+        let finish = function.accumulate(&mut call, order, expr.ignore_nulls())?;
+        match function {
+            Function::Stock { .. } => Ok(or_else(finish, result_of_none(expr)?)),
+            _ => Ok(finish),
         }
-        self.rows.evaluate(expr, filter)
     }
 
     fn collector(&mut self, key: CollectorKey) -> Lowered<usize> {

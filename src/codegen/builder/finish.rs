@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt::Write;
 
 use super::Builder;
-use crate::codegen::program::{Binding, PASSED_WORDS, Program};
+use crate::codegen::program::{Argument, Binding, PASSED_WORDS, Program};
 use crate::codegen::{Lowered, Unsupported};
 use crate::device::LONG_PROGRAM;
 use crate::primitives::RowCode;
@@ -14,7 +14,17 @@ const MAX_VARIABLES: usize = 4000;
 
 /// A program with more calls than this of the functions that `kernels/` marks as `BULKY` is long.
 const MOST_INLINE_CALLS: usize = 24;
-const BULKY_FUNCTIONS: [&str; 16] = [
+/// With more than this, it takes one row at a time, as each further row is another copy to compile.
+const MOST_UNROLLED_CALLS: usize = 12;
+const BULKY_FUNCTIONS: [&str; 24] = [
+    "trimmed<",
+    "position(",
+    "field(",
+    "is_accepted(",
+    "sql::read_",
+    "sql::exact_",
+    "sql::day_of(",
+    ".append(",
     "equal(",
     "compare(",
     "match_",
@@ -103,15 +113,17 @@ impl Builder {
         } else {
             ""
         };
-        let is_unrolled = long.is_empty() && self.variables.len() <= MOST_UNROLLED_VARIABLES;
+        let is_unrolled =
+            calls <= MOST_UNROLLED_CALLS && self.variables.len() <= MOST_UNROLLED_VARIABLES;
         let statements = body.lines().count();
         let body = if statements > MOST_UNCUT_STATEMENTS {
             in_blocks(&body)
         } else {
             body
         };
+        let prelude = self.prelude;
         let source = format!(
-            "{long}{includes}struct Rows {{
+            "{long}{includes}{prelude}struct Rows {{
   u64 w[{words}];
   struct Raw {{{fields} }};
 {members}  INLINE Raw load(u64 row) const {{
@@ -130,6 +142,15 @@ impl Builder {
             .iter()
             .map(|field| field.0.bytes().max(4))
             .sum();
+        let passes = self.arguments.iter().map(|argument| match argument {
+            Argument::Derived {
+                derived,
+                column: 0,
+                is_validity: false,
+            } => derived.compile_seconds(),
+            _ => 0.,
+        });
+        let passes: f64 = passes.sum();
         Ok(Program {
             code: RowCode {
                 source,
@@ -142,7 +163,8 @@ impl Builder {
             // Fitted to NVRTC 13.0, on programs near each limit.
             compile_seconds: statements as f64 / 2000.
                 + calls as f64 / 125.
-                + output_bytes as f64 / 2000.,
+                + output_bytes as f64 / 2000.
+                + passes,
             arguments: self.arguments,
             trace: self.trace,
         })

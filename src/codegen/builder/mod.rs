@@ -2,6 +2,7 @@
 //!
 //! Only fixed text and numbers go into the source. Whatever a user wrote is an argument.
 
+mod derive;
 mod finish;
 
 use std::collections::{BTreeSet, HashMap};
@@ -13,11 +14,12 @@ use datafusion::common::ScalarValue;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::split_conjunction;
 
+use super::derived::texts_of;
 use super::program::{Argument, Binding, Program, argument_word};
 use super::replay::{Evaluation, Trace};
-use super::value::{Value, converted, is_small, kind_of};
-use super::{Expr, Hoisted, Input, Lowered, Step, Unsupported, expression, resolve};
-use crate::column::{Dictionary, Encoding, Kind, Layout, Range};
+use super::value::{Codes, Value, converted, is_small, kind_of};
+use super::{Expr, Hoisted, Input, Lowered, Step, Supply, Unsupported, expression, resolve};
+use crate::column::{Encoding, Kind, Layout, Range};
 use crate::device::Buffer;
 
 /// A column of the rows that expressions now see.
@@ -28,25 +30,35 @@ enum Visible {
     Computed(Value, Option<String>),
 }
 
+#[derive(Clone)]
 pub(super) struct Builder {
-    layouts: Vec<Option<Layout>>,
+    /// Whether stock DataFusion may evaluate what the device lacks, and the expressions that it does.
+    pub may_visit_host: bool,
+    pub by_stock: Vec<String>,
+    supply: Supply,
     hoisted: Vec<Hoisted>,
     schema: SchemaRef,
     visible: Vec<Visible>,
-    loaded: HashMap<usize, Value>,
+    loaded: Vec<(usize, Value)>,
     evaluated: HashMap<(Expr, Option<String>), Value>,
-    variables: HashMap<String, String>,
+    variables: HashMap<String, usize>,
     guard: Option<String>,
+    /// Conditions outside which the next value is not used, though it might still fail.
+    wanted: Vec<String>,
     /// The flags of the failures that are being put off, if they are.
     deferred: Option<Vec<String>>,
     flags: usize,
-    given: HashMap<Binding, String>,
+    given: Vec<(Binding, String)>,
     headers: BTreeSet<&'static str>,
     arguments: Vec<Argument>,
     argument_words: usize,
     raw_fields: Vec<(Kind, String)>,
     /// C++ for the row of the input columns that a row of the program reads.
     input_row: String,
+    /// The variable that holds a row's entry, if that is not in memory.
+    pub entry: Option<String>,
+    /// Source that goes before the program's own.
+    pub prelude: String,
     body: String,
     drops_rows: bool,
     trace: Trace,
@@ -100,19 +112,24 @@ impl Builder {
 
     fn over_columns(input: &Input) -> Self {
         Self {
-            layouts: input.supply.layouts.clone(),
+            may_visit_host: true,
+            by_stock: Vec::new(),
+            supply: input.supply.clone(),
+            wanted: Vec::new(),
+            entry: None,
+            prelude: String::new(),
             hoisted: input.hoisted.clone(),
             schema: Arc::clone(&input.schema),
             visible: (0..input.supply.layouts.len())
                 .map(Visible::Input)
                 .collect(),
-            loaded: HashMap::new(),
+            loaded: Vec::new(),
             evaluated: HashMap::new(),
             variables: HashMap::new(),
             guard: None,
             deferred: None,
             flags: 0,
-            given: HashMap::new(),
+            given: Vec::new(),
             headers: BTreeSet::from(["sql.cuh"]),
             arguments: Vec::new(),
             argument_words: 0,
@@ -127,10 +144,20 @@ impl Builder {
     fn step(&mut self, step: &Step, faults: &mut Vec<String>) -> Lowered<()> {
         match step {
             Step::Filter(predicate) => {
-                for term in split_conjunction(predicate) {
-                    let verdict = expression::verdict(self, term)?;
-                    self.keep_if(&verdict.stays);
-                    faults.extend(verdict.fails);
+                // The terms that visit the host come last, so that fewer rows do.
+                let mut terms = split_conjunction(predicate);
+                for may_visit_host in [false, true] {
+                    self.may_visit_host = may_visit_host;
+                    for term in std::mem::take(&mut terms) {
+                        match self.attempt(|builder| expression::verdict(builder, term).map(Some)) {
+                            Ok(Some(verdict)) => {
+                                self.keep_if(&verdict.stays);
+                                faults.extend(verdict.fails);
+                            }
+                            Err(reason) if may_visit_host => return Err(reason),
+                            _ => terms.push(term),
+                        }
+                    }
                 }
             }
             Step::Project(expressions, schema) => {
@@ -196,36 +223,61 @@ impl Builder {
             }
             Visible::Input(input) => input,
         };
-        if let Some(value) = self.loaded.get(&input) {
+        if let Some((_, value)) = self.loaded.iter().find(|loaded| loaded.0 == input) {
             return Ok(value.clone());
         }
-        let layout = self.layouts[input].clone();
+        if self.supply.layouts[input].is_none() {
+            return Err(Unsupported::of_type(self.schema.field(index).data_type()));
+        }
+        let value = self.read(input, None)?;
+        self.loaded.push((input, value.clone()));
+        Ok(value)
+    }
+
+    /// The input's column at `input`, on this program's row or else on the one whose number is `at`.
+    pub fn read(&mut self, input: usize, at: Option<&str>) -> Lowered<Value> {
+        let layout = self.supply.layouts[input].clone();
         let layout =
-            layout.ok_or_else(|| Unsupported::of_type(self.schema.field(index).data_type()))?;
-        let row = self.input_row.clone();
-        let values = self.argument(Argument::Values(input, layout.stored()));
+            layout.ok_or_else(|| Unsupported(format!("column {input} is not on the device")))?;
+        let row = at.unwrap_or(&self.input_row).to_owned();
+        let load = |builder: &mut Self, kind, code| match at {
+            None => builder.load(kind, code),
+            Some(_) => builder.variable(kind, code),
+        };
+        let (values, validity) = self.addresses(input, &layout);
         let stored = layout.stored();
-        let stored = self.load(
+        let stored = load(
+            self,
             stored,
             format!("sql::array<{}>({values})[{row}]", stored.name()),
         );
-        let valid = layout.nullable.then(|| {
-            let validity = self.argument(Argument::Validity(input));
-            self.load(
+        let valid = validity.map(|validity| {
+            load(
+                self,
                 Kind::Bool,
                 format!("!{validity} || sql::array<bool>({validity})[{row}]"),
             )
         });
-        let mut value = match &layout.encoding {
+        let value = match &layout.encoding {
             Encoding::Plain => self.value(&layout.data_type, stored, None)?,
             Encoding::Narrow(range) => self.widen(&layout.data_type, *range, &stored)?,
             Encoding::Dictionary(dictionary) => {
-                self.look_up(&layout.data_type, dictionary, &stored)?
+                let codes = Codes::Stored(Arc::clone(dictionary));
+                self.look_up(&layout.data_type, &codes, &stored)?
             }
         };
-        value.valid = valid;
-        self.loaded.insert(input, value.clone());
-        Ok(value)
+        Ok(Value { valid, ..value })
+    }
+
+    /// C++ for the addresses of the input's column at `input`: of its values and, if it is nullable, of its validity or 0.
+    pub fn addresses(&mut self, input: usize, layout: &Layout) -> (String, Option<String>) {
+        let values = self.argument(Argument::Values(input, layout.stored()));
+        (
+            values,
+            layout
+                .nullable
+                .then(|| self.argument(Argument::Validity(input))),
+        )
     }
 
     /// The integer that lies `distance` above the least value of `range`.
@@ -248,14 +300,12 @@ impl Builder {
         })
     }
 
-    /// The text at place `code` of `dictionary`.
-    pub fn look_up(
-        &mut self,
-        data_type: &DataType,
-        dictionary: &Arc<Dictionary>,
-        code: &str,
-    ) -> Lowered<Value> {
-        let views = self.buffer(&dictionary.views);
+    /// The text that `code` stands for.
+    pub fn look_up(&mut self, data_type: &DataType, codes: &Codes, code: &str) -> Lowered<Value> {
+        let views = match codes {
+            Codes::Stored(dictionary) => self.buffer(&dictionary.views),
+            Codes::Derived(derived, _) => texts_of(self, derived),
+        };
         let code = self.variable(Kind::U64, code);
         let value = self.value(
             data_type,
@@ -263,7 +313,7 @@ impl Builder {
             None,
         )?;
         Ok(Value {
-            coded: Some((code, Arc::clone(dictionary))),
+            coded: Some((code, codes.clone())),
             ..value
         })
     }
@@ -280,6 +330,9 @@ impl Builder {
 
     /// A word of this row's entry, where entries have `words` words.
     pub fn entry_word(&mut self, words: usize, index: usize) -> String {
+        if let Some(entry) = &self.entry {
+            return format!("{entry}.words[{index}]");
+        }
         let code = self.entry_word_code(words, index);
         self.load(Kind::U64, code)
     }
@@ -307,9 +360,9 @@ impl Builder {
             .entry(format!("{type_name}={code}"))
             .or_insert_with(|| {
                 let _ = writeln!(self.body, "    const {type_name} v{count} = {code};");
-                format!("v{count}")
+                count
             });
-        variable.clone()
+        format!("v{variable}")
     }
 
     /// A value of type `data_type` that `code` computes.
@@ -445,11 +498,11 @@ impl Builder {
 
     /// C++ for a `u64` argument that each run of the program sets.
     pub fn binding(&mut self, slot: Binding) -> String {
-        if let Some(word) = self.given.get(&slot) {
+        if let Some((_, word)) = self.given.iter().find(|given| given.0 == slot) {
             return word.clone();
         }
         let word = self.argument(Argument::Bound(slot));
-        self.given.insert(slot, word.clone());
+        self.given.push((slot, word.clone()));
         word
     }
 

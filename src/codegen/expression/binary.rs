@@ -5,20 +5,67 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::PhysicalExpr;
-use datafusion::physical_expr::expressions::{BinaryExpr, NoOp};
+use datafusion::physical_expr::expressions::{BinaryExpr, Literal, NoOp};
 
-use super::time::Interval;
-use super::{arithmetic, compare, like, literal_of, lower, refuse};
+use super::time::{Interval, interval_in_order, is_interval};
+use super::{arithmetic, compare, like, literal_of, lower, new_text, refuse, regex, tuple};
 use crate::codegen::builder::Builder;
 use crate::codegen::program::integer_of;
 use crate::codegen::value::Value;
 use crate::codegen::{Expr, Lowered};
 use crate::column::{Kind, Range};
 
+/// Whether it is `||`, or a match of a regular expression.
+pub(super) fn is_of_text(link: &BinaryExpr) -> bool {
+    use Operator::*;
+    matches!(
+        link.op(),
+        StringConcat | RegexMatch | RegexIMatch | RegexNotMatch | RegexNotIMatch
+    )
+}
+
+/// Whether it compares two values that are not themselves operators' results.
+fn is_comparison(link: &BinaryExpr) -> bool {
+    use Operator::*;
+    matches!(link.op(), Eq | NotEq | Lt | LtEq | Gt | GtEq) && !link.left().is::<BinaryExpr>()
+}
+
+/// `link`, which `expr` is.
+pub(super) fn binary(builder: &mut Builder, expr: &Expr, link: &BinaryExpr) -> Lowered<Value> {
+    use Operator::*;
+    let (left, op, right) = (link.left(), *link.op(), link.right());
+    if op == StringConcat {
+        return new_text::concatenation(builder, expr);
+    } else if is_of_text(link) {
+        let text = lower(builder, left)?;
+        let flags = matches!(op, RegexIMatch | RegexNotIMatch).then_some("i");
+        let matches = regex::is_match(builder, &text, right, flags)?;
+        return not_if(
+            builder,
+            matches,
+            matches!(op, RegexNotMatch | RegexNotIMatch),
+        );
+    } else if is_comparison(link)
+        && is_interval(left)
+        && is_interval(right)
+        && !(left.is::<Literal>() && right.is::<Literal>())
+    {
+        let [left, right] = [left, right].map(|side| interval_in_order(builder, side));
+        return compare::compare(builder, &left?, op, &right?);
+    } else if matches!(op, Eq | NotEq)
+        && let Some(is_equal) = tuple::is_among(builder, left, std::slice::from_ref(right))?
+    {
+        return not_if(builder, is_equal, op == NotEq);
+    }
+    chain(builder, link)
+}
+
 /// Compiles `last` and the operators down its left side, without recursion on that side.
-pub(super) fn chain(builder: &mut Builder, last: &BinaryExpr) -> Lowered<Value> {
+fn chain(builder: &mut Builder, last: &BinaryExpr) -> Lowered<Value> {
     let (mut first, mut later) = (last, Vec::new());
-    while let Some(left) = first.left().downcast_ref::<BinaryExpr>() {
+    // A comparison ends the chain, as it may be of what the device holds in no single value.
+    let is_link = |link: &&BinaryExpr| !is_of_text(link) && !is_comparison(link);
+    while let Some(left) = first.left().downcast_ref().filter(is_link) {
         later.push(first);
         first = left;
     }

@@ -50,7 +50,12 @@ pub(super) fn case(builder: &mut Builder, case: &CaseExpr) -> Lowered<Value> {
 }
 
 /// `a` where `test` is true, and else `b`.
-fn choose(builder: &mut Builder, test: &str, a: &Value, b: &Value) -> Lowered<Value> {
+pub(in crate::codegen) fn choose(
+    builder: &mut Builder,
+    test: &str,
+    a: &Value,
+    b: &Value,
+) -> Lowered<Value> {
     let valid = match a.valid == b.valid {
         true => a.valid.clone(),
         false => {

@@ -4,7 +4,8 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::logical_expr::Operator;
 
 use super::exact::I64;
-use super::{plain, refuse};
+use super::function::Arguments;
+use super::{choose, plain, refuse};
 use crate::codegen::Lowered;
 use crate::codegen::builder::Builder;
 use crate::codegen::value::Value;
@@ -83,5 +84,21 @@ pub(super) fn null_if(builder: &mut Builder, value: Value, other: &Value) -> Low
     Ok(Value {
         valid: Some(valid),
         ..value
+    })
+}
+
+/// `greatest` or `least`, which skip nulls. A value takes the lead if it stands in the relation `symbol` to it.
+pub(super) fn extreme(arguments: &mut Arguments, symbol: &str) -> Lowered<Value> {
+    let (mut values, builder) = (arguments.all()?, &mut *arguments.builder);
+    let first = values.remove(0);
+    values.iter().try_fold(first, |lead, value| {
+        let beats = relation(builder, value, symbol, &lead, false)?.code;
+        let beats = format!("({} & (!{} | {beats}))", value.is_valid(), lead.is_valid());
+        let is_nullable = lead.valid.is_some() && value.valid.is_some();
+        let chosen = choose(builder, &beats, value, &lead)?;
+        Ok(Value {
+            valid: chosen.valid.filter(|_| is_nullable),
+            ..chosen
+        })
     })
 }

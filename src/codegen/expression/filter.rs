@@ -32,7 +32,10 @@ fn judge(builder: &mut Builder, predicate: &Expr) -> Lowered<Verdict> {
         };
         return Ok(Verdict { stays, fails });
     };
-    let (left, right) = (judge(builder, link.left())?, judge(builder, link.right())?);
+    let left = judge(builder, link.left())?;
+    let not = if *link.op() == Operator::Or { "!" } else { "" };
+    let is_open = format!("{not}({})", left.stays);
+    let right = builder.only_where(is_open, |builder| judge(builder, link.right()))?;
     if *link.op() == Operator::And {
         let stays = builder.flag(format!("({}) & ({})", left.stays, right.stays));
         let fails = builder.any(left.fails.into_iter().chain(right.fails));

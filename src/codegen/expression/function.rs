@@ -4,35 +4,101 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
-use datafusion::functions::core::nullif::NullIfFunc;
-use datafusion::functions::datetime::date_bin::DateBinFunc;
-use datafusion::functions::datetime::date_part::DatePartFunc;
-use datafusion::functions::datetime::date_trunc::DateTruncFunc;
-use datafusion::functions::datetime::from_unixtime::FromUnixtimeFunc;
 use datafusion::functions::datetime::to_timestamp::{
     ToTimestampFunc, ToTimestampMicrosFunc, ToTimestampMillisFunc, ToTimestampNanosFunc,
     ToTimestampSecondsFunc,
 };
-use datafusion::functions::math::{
-    abs::AbsFunc, ceil::CeilFunc, floor::FloorFunc, round::RoundFunc,
-};
-use datafusion::functions::string::{
-    contains::ContainsFunc, ends_with::EndsWithFunc, octet_length::OctetLengthFunc,
-    starts_with::StartsWithFunc,
-};
-use datafusion::functions::unicode::{
-    character_length::CharacterLengthFunc, left::LeftFunc, right::RightFunc, substr::SubstrFunc,
-};
+use datafusion::functions::{self as stock, core, datetime, string, unicode};
 use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 
 use super::exact::OnError;
-use super::{cast, compare, lower, math, plain, refuse, retyped, text, time};
+use super::real::{self, Real};
+use super::text::Place;
+use super::{cast, compare, lower, math, new_text, plain, refuse, retyped, text, time};
 use crate::codegen::builder::Builder;
 use crate::codegen::value::Value;
 use crate::codegen::{Expr, Lowered};
 
+/// Writes the code of a call, whose result has the given type.
+type Writer = fn(&mut Arguments, &DataType) -> Lowered<Value>;
+
+/// The writer of the first of these types that the function of `call` has.
+macro_rules! by_type {
+    ($call:expr, $($function:ty => $writer:expr,)*) => {{
+        let function = $call.fun().inner();
+        None$(.or(function.is::<$function>().then_some($writer as Writer)))*
+    }};
+}
+
+/// The functions that work through all of a string. A small dictionary spares them that.
+pub(super) fn of_text(call: &ScalarFunctionExpr) -> Option<Writer> {
+    by_type!(call,
+        string::concat::ConcatFunc => |call, to| new_text::concat(call, false, to),
+        string::concat_ws::ConcatWsFunc => |call, to| new_text::concat(call, true, to),
+        string::lower::LowerFunc => |call, to| new_text::change_case(call, true, to),
+        string::upper::UpperFunc => |call, to| new_text::change_case(call, false, to),
+        string::replace::ReplaceFunc => new_text::replace,
+        unicode::lpad::LPadFunc => |call, to| new_text::pad(call, true, to),
+        unicode::rpad::RPadFunc => |call, to| new_text::pad(call, false, to),
+        string::ltrim::LtrimFunc => |call, to| text::trim(call, [true, false], to),
+        string::rtrim::RtrimFunc => |call, to| text::trim(call, [false, true], to),
+        string::btrim::BTrimFunc => |call, to| text::trim(call, [true, true], to),
+        string::split_part::SplitPartFunc => text::split_part,
+        unicode::strpos::StrposFunc => text::strpos,
+        stock::regex::regexplike::RegexpLikeFunc => text::regexp_like,
+    )
+}
+
+fn of_others(call: &ScalarFunctionExpr) -> Option<Writer> {
+    // These two have no type that can be named.
+    if *call.fun() == *stock::math::degrees() {
+        return Some(|call, _| real::scaled(call, (1f32.to_degrees(), 1f64.to_degrees())));
+    } else if *call.fun() == *stock::math::radians() {
+        return Some(|call, _| real::scaled(call, (1f32.to_radians(), 1f64.to_radians())));
+    }
+    by_type!(call,
+        stock::math::abs::AbsFunc => |call, _| math::abs(call),
+        stock::math::round::RoundFunc => math::round,
+        stock::math::trunc::TruncFunc => |call, _| math::trunc(call),
+        stock::math::floor::FloorFunc => |call, _| math::floor_or_ceil(call, "floor"),
+        stock::math::ceil::CeilFunc => |call, _| math::floor_or_ceil(call, "ceil"),
+        stock::math::signum::SignumFunc => |call, _| real::signum(call),
+        stock::math::nans::IsNanFunc => |call, _| real::is_nan(call),
+        stock::math::nanvl::NanvlFunc => |call, _| real::nanvl(call),
+        core::greatest::GreatestFunc => |call, _| compare::extreme(call, ">"),
+        core::least::LeastFunc => |call, _| compare::extreme(call, "<"),
+        core::nullif::NullIfFunc => |call, _| {
+            let [value, other] = call.values()?;
+            compare::null_if(call.builder, value, &other)
+        },
+        unicode::character_length::CharacterLengthFunc => |call, to| text::length(call, true, to),
+        string::octet_length::OctetLengthFunc => |call, to| text::length(call, false, to),
+        unicode::substr::SubstrFunc => text::substr,
+        unicode::left::LeftFunc => |call, to| text::end(call, false, to),
+        unicode::right::RightFunc => |call, to| text::end(call, true, to),
+        string::starts_with::StartsWithFunc => |call, _| text::has(call, Place::Start),
+        string::ends_with::EndsWithFunc => |call, _| text::has(call, Place::End),
+        string::contains::ContainsFunc => |call, _| text::has(call, Place::Anywhere),
+        datetime::date_part::DatePartFunc => time::date_part,
+        datetime::date_trunc::DateTruncFunc => |call, _| time::date_trunc(call),
+        datetime::date_bin::DateBinFunc => |call, _| time::date_bin(call),
+        datetime::make_date::MakeDateFunc => |call, _| time::make_date(call),
+        datetime::to_unixtime::ToUnixtimeFunc => |call, _| time::to_unixtime(call),
+        datetime::to_local_time::ToLocalTimeFunc => time::to_local_time,
+        ToTimestampFunc => |call, to| to_timestamp(call, true, to),
+        ToTimestampSecondsFunc => |call, to| to_timestamp(call, false, to),
+        ToTimestampMillisFunc => |call, to| to_timestamp(call, false, to),
+        ToTimestampMicrosFunc => |call, to| to_timestamp(call, false, to),
+        ToTimestampNanosFunc => |call, to| to_timestamp(call, false, to),
+        // A second argument is the time zone, which the result's type has.
+        datetime::from_unixtime::FromUnixtimeFunc => |call, to| {
+            let seconds = call.value(0)?;
+            cast::cast(call.builder, seconds, to, OnError::Fail)
+        },
+    )
+}
+
 pub(super) fn call(builder: &mut Builder, call: &ScalarFunctionExpr) -> Lowered<Value> {
-    let function = call.fun().inner();
     let to = plain(call.return_type());
     let arguments = &mut Arguments {
         builder,
@@ -40,51 +106,10 @@ pub(super) fn call(builder: &mut Builder, call: &ScalarFunctionExpr) -> Lowered<
         exprs: call.args(),
         has_dictionary: false,
     };
-    let result = if function.is::<AbsFunc>() {
-        math::abs(arguments)
-    } else if function.is::<RoundFunc>() {
-        math::round(arguments, to)
-    } else if function.is::<FloorFunc>() {
-        math::floor_or_ceil(arguments, "floor")
-    } else if function.is::<CeilFunc>() {
-        math::floor_or_ceil(arguments, "ceil")
-    } else if function.is::<NullIfFunc>() {
-        let [value, other] = arguments.values()?;
-        compare::null_if(arguments.builder, value, &other)
-    } else if function.is::<CharacterLengthFunc>() {
-        text::length(arguments, true, to)
-    } else if function.is::<OctetLengthFunc>() {
-        text::length(arguments, false, to)
-    } else if function.is::<SubstrFunc>() {
-        text::substr(arguments, to)
-    } else if function.is::<LeftFunc>() {
-        text::end(arguments, false, to)
-    } else if function.is::<RightFunc>() {
-        text::end(arguments, true, to)
-    } else if function.is::<StartsWithFunc>() {
-        text::has(arguments, text::Place::Start)
-    } else if function.is::<EndsWithFunc>() {
-        text::has(arguments, text::Place::End)
-    } else if function.is::<ContainsFunc>() {
-        text::has(arguments, text::Place::Anywhere)
-    } else if function.is::<DatePartFunc>() {
-        time::date_part(arguments, to)
-    } else if function.is::<DateTruncFunc>() {
-        time::date_trunc(arguments)
-    } else if function.is::<DateBinFunc>() {
-        time::date_bin(arguments)
-    } else if function.is::<ToTimestampFunc>() {
-        to_timestamp(arguments, true, to)
-    } else if function.is::<ToTimestampSecondsFunc>()
-        || function.is::<ToTimestampMillisFunc>()
-        || function.is::<ToTimestampMicrosFunc>()
-        || function.is::<ToTimestampNanosFunc>()
-    {
-        to_timestamp(arguments, false, to)
-    } else if function.is::<FromUnixtimeFunc>() {
-        // A second argument is the time zone, which the result's type has.
-        let seconds = arguments.value(0)?;
-        cast::cast(arguments.builder, seconds, to, OnError::Fail)
+    let result = if let Some(writer) = of_others(call).or_else(|| of_text(call)) {
+        writer(arguments, to)
+    } else if let Some(real) = Real::of(call.fun()) {
+        real.call(arguments)
     } else {
         refuse(format!("the function {}", call.name()))
     }?;
@@ -120,9 +145,30 @@ impl Arguments<'_> {
 
     /// All the arguments, of which there must be `N`.
     pub fn values<const N: usize>(&mut self) -> Lowered<[Value; N]> {
-        let values = (0..self.exprs.len()).map(|index| self.value(index));
-        let values = values.collect::<Lowered<Vec<_>>>()?.try_into();
+        let values = self.all()?.try_into();
         values.or_else(|_| self.refuse_form("that number of arguments"))
+    }
+
+    /// All the arguments, of which there must be one at least.
+    pub fn all(&mut self) -> Lowered<Vec<Value>> {
+        (0..self.exprs.len().max(1))
+            .map(|index| self.value(index))
+            .collect()
+    }
+
+    /// The argument at `index`, which must be a string.
+    pub fn string(&mut self, index: usize) -> Lowered<Value> {
+        let value = self.value(index)?;
+        match value.data_type.is_string() {
+            true => Ok(value),
+            false => self.refuse(&value),
+        }
+    }
+
+    pub fn strings(&mut self) -> Lowered<Vec<Value>> {
+        (0..self.exprs.len().max(1))
+            .map(|index| self.string(index))
+            .collect()
     }
 
     /// Refuses the function for the type of `value`.

@@ -7,7 +7,7 @@ use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::InListExpr;
 
 use super::compare::{expect_comparable, identical};
-use super::{binary, literal_of, lower, null, refuse};
+use super::{binary, literal_of, lower, null, refuse, tuple};
 use crate::codegen::builder::Builder;
 use crate::codegen::program::integer_of;
 use crate::codegen::value::{Value, is_small};
@@ -18,6 +18,9 @@ use crate::column::Kind;
 const MOST_COMPARED: usize = 8;
 
 pub(super) fn in_list(builder: &mut Builder, list: &InListExpr) -> Lowered<Value> {
+    if let Some(found) = tuple::is_among(builder, list.expr(), list.list())? {
+        return binary::not_if(builder, found, list.negated());
+    }
     let value = lower(builder, list.expr())?;
     let (mut literals, mut compared, mut has_null) = (Vec::new(), Vec::new(), false);
     for item in list.list() {

@@ -1,4 +1,4 @@
-//! `abs`, `round`, `floor` and `ceil`.
+//! `abs`, `round`, `trunc`, `floor` and `ceil`.
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
@@ -106,4 +106,42 @@ pub(super) fn round(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> 
         exact.times_within(&rounded, 10i128.pow(places.min(0).unsigned_abs()), limit)
     };
     exact.finish(&result, to, OnError::Fail)
+}
+
+pub(super) fn trunc(arguments: &mut Arguments) -> Lowered<Value> {
+    let places = match arguments.exprs.get(1).map(literal_of) {
+        None => None,
+        Some(Some(ScalarValue::Int64(Some(places @ -999..=999)))) => Some(*places as i32),
+        Some(_) => return arguments.refuse_form("places that are not a small literal"),
+    };
+    let (value, builder) = (arguments.value(0)?, &mut *arguments.builder);
+    if let Some(decimal) = Decimal::of(&value.data_type) {
+        let dropped = (decimal.scale.cast_signed() - places.unwrap_or(0)).max(0) as u32;
+        let mut exact = Exact::new(builder);
+        let mut a = exact.operand(&value)?;
+        if dropped < range_of(&value.data_type)?.greatest.ilog10() {
+            a = exact.over(&a, 10i128.pow(dropped));
+            a = exact.times(&a, 10i128.pow(dropped));
+        } else {
+            a = constant(0);
+        }
+        return exact.finish(&a, &value.data_type, OnError::Fail);
+    }
+    let factor = match (value.kind, places) {
+        (Kind::F32 | Kind::F64, None) => {
+            let whole = float::whole(builder, "trunc", &value)?.code;
+            return builder.value(
+                &value.data_type,
+                format!("{} == 0 ? 0 : {whole}", value.code),
+                value.valid,
+            );
+        }
+        (Kind::F32, Some(places)) => ScalarValue::from(10f32.powi(places)),
+        (Kind::F64, Some(places)) => ScalarValue::from(10f64.powi(places)),
+        _ => return arguments.refuse(&value),
+    };
+    let factor = builder.literal(&factor)?;
+    let scaled = float::arithmetic(builder, &value, Operator::Multiply, &factor)?;
+    let whole = float::whole(builder, "trunc", &scaled)?;
+    float::arithmetic(builder, &whole, Operator::Divide, &factor)
 }

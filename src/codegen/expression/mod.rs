@@ -1,6 +1,6 @@
 //! DataFusion's physical expressions as CUDA C++, with the same values, types, nulls and errors.
 //!
-//! What cannot be matched exactly is refused. The code has no branches around subexpressions: it
+//! What cannot be matched exactly is [left to stock DataFusion](fallback), or else refused. The code has no branches around subexpressions: it
 //! runs on null and excluded rows too, so it is harmless on any operands.
 
 mod arithmetic;
@@ -9,16 +9,22 @@ mod case;
 mod cast;
 mod compare;
 mod exact;
+mod fallback;
 mod filter;
 mod float;
 mod function;
 mod in_list;
 mod like;
 mod math;
+mod new_text;
+mod numerals;
+mod real;
+mod regex;
 #[cfg(test)]
 mod tests;
 mod text;
 mod time;
+mod tuple;
 
 use std::fmt::{self, Write};
 
@@ -31,10 +37,13 @@ use datafusion::physical_expr::expressions::{
 };
 use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
 
+pub(super) use self::case::choose;
 use self::exact::OnError;
 pub(super) use self::filter::verdict;
+pub(super) use self::time::Interval;
+pub(super) use self::tuple::fields_of;
 use super::builder::Builder;
-use super::value::Value;
+use super::value::{Value, plain};
 use super::{Expr, Lowered, Unsupported};
 
 /// Bounds the stack that compiling takes. A chain such as `a OR b OR c` is one level.
@@ -70,21 +79,53 @@ fn check_size(expr: &Expr) -> Lowered<()> {
 
 fn lower(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
     if let Some(column) = expr.downcast_ref::<Column>() {
-        builder.column(column.index())
+        return builder.column(column.index());
     } else if let Some(literal) = literal_of(expr) {
-        builder.literal(literal)
-    } else if let Some(binary) = expr.downcast_ref::<BinaryExpr>() {
-        binary::chain(builder, binary)
-    } else if let Some(cast) = expr.downcast_ref::<CastExpr>() {
-        let on_error = match cast.cast_options().safe {
+        return builder.literal(literal);
+    }
+    let looked_up = is_costly(builder, expr).then(|| fallback::from_dictionaries(builder, expr));
+    if let Some(value) = looked_up.flatten() {
+        return Ok(value);
+    }
+    match builder.attempt(|builder| compute(builder, expr).map(Some)) {
+        Ok(value) => Ok(value.expect("what is computed has a value")),
+        Err(reason) => fallback::from_stock(builder, expr).ok_or(reason),
+    }
+}
+
+/// Whether `expr` works through text, so that a table of its results beats computing it for each row.
+fn is_costly(builder: &Builder, expr: &Expr) -> bool {
+    if let Some(call) = expr.downcast_ref::<ScalarFunctionExpr>() {
+        return function::of_text(call).is_some();
+    } else if let Some(link) = expr.downcast_ref::<BinaryExpr>() {
+        return binary::is_of_text(link);
+    }
+    let is_text = |expr: &Expr| {
+        expr.data_type(builder.schema())
+            .is_ok_and(|of| plain(&of).is_string())
+    };
+    (expr.is::<CastExpr>() || expr.is::<TryCastExpr>())
+        && !is_text(expr)
+        && is_text(expr.children()[0])
+}
+
+/// The row program's own code for `expr`.
+fn compute(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
+    let cast = |builder: &mut Builder, operand, to, on_error| {
+        let value = lower(builder, operand)?;
+        let numeral = numerals::cast(builder, expr, &value, to)?;
+        numeral.map_or_else(|| cast::cast(builder, value, to, on_error), Ok)
+    };
+    if let Some(link) = expr.downcast_ref::<BinaryExpr>() {
+        binary::binary(builder, expr, link)
+    } else if let Some(call) = expr.downcast_ref::<CastExpr>() {
+        let on_error = match call.cast_options().safe {
             true => OnError::Null,
             false => OnError::Fail,
         };
-        let value = lower(builder, cast.expr())?;
-        cast::cast(builder, value, cast.cast_type(), on_error)
-    } else if let Some(cast) = expr.downcast_ref::<TryCastExpr>() {
-        let value = lower(builder, cast.expr())?;
-        cast::cast(builder, value, cast.cast_type(), OnError::Null)
+        cast(builder, call.expr(), call.cast_type(), on_error)
+    } else if let Some(call) = expr.downcast_ref::<TryCastExpr>() {
+        cast(builder, call.expr(), call.cast_type(), OnError::Null)
     } else if let Some(case) = expr.downcast_ref::<CaseExpr>() {
         case::case(builder, case)
     } else if let Some(list) = expr.downcast_ref::<InListExpr>() {
@@ -145,14 +186,6 @@ fn reads_columns(expr: &Expr) -> bool {
         unvisited.extend(expr.children());
     }
     false
-}
-
-/// The type of a dictionary's values, or any other type itself.
-fn plain(data_type: &DataType) -> &DataType {
-    match data_type {
-        DataType::Dictionary(_, values) => values,
-        other => other,
-    }
 }
 
 /// The same value as one of another type of the same kind.

@@ -1,9 +1,11 @@
 //! Functions of strings.
 
 use datafusion::arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
 
 use super::exact::{OnError, between, on_failure};
 use super::function::Arguments;
+use super::{literal_of, regex};
 use crate::codegen::Lowered;
 use crate::codegen::builder::Builder;
 use crate::codegen::value::Value;
@@ -92,6 +94,75 @@ pub(super) fn end(arguments: &mut Arguments, is_right: bool, to: &DataType) -> L
     let [text, count] = arguments.values()?;
     let function = if is_right { "rightmost" } else { "leftmost" };
     slice(arguments, function, &text, &[count], to)
+}
+
+/// `ltrim`, `rtrim` or `btrim`.
+pub(super) fn trim(
+    arguments: &mut Arguments,
+    [left, right]: [bool; 2],
+    to: &DataType,
+) -> Lowered<Value> {
+    let mut operands = arguments.strings()?;
+    if operands.len() == 1 {
+        operands.push(arguments.builder.literal(&ScalarValue::from(" "))?);
+    }
+    apply(
+        arguments.builder,
+        &format!("trimmed<{left}, {right}>"),
+        &operands,
+        to,
+    )
+}
+
+pub(super) fn strpos(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> {
+    let operands = arguments.strings()?;
+    apply(arguments.builder, "position", &operands, to)
+}
+
+pub(super) fn split_part(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> {
+    let operands = [
+        arguments.string(0)?,
+        arguments.string(1)?,
+        arguments.value(2)?,
+    ];
+    check(arguments, &operands[0], &operands[2..])?;
+    let field = apply(arguments.builder, "field", &operands, to)?;
+    arguments.builder.fail_if(&format!(
+        "{} & ({} == 0)",
+        field.is_valid(),
+        operands[2].code
+    ));
+    Ok(field)
+}
+
+pub(super) fn regexp_like(arguments: &mut Arguments, _: &DataType) -> Lowered<Value> {
+    let flags = arguments
+        .exprs
+        .get(2)
+        .map(|flags| literal_of(flags)?.try_as_str()?);
+    if flags.is_some_and(|flags| flags.is_none_or(|flags| flags.contains('g'))) {
+        return arguments.refuse_form("these flags");
+    }
+    let text = arguments.string(0)?;
+    regex::is_match(
+        arguments.builder,
+        &text,
+        &arguments.exprs[1],
+        flags.flatten(),
+    )
+}
+
+/// Applies a function of `kernels/sql/text_functions.cuh`.
+fn apply(
+    builder: &mut Builder,
+    function: &str,
+    operands: &[Value],
+    to: &DataType,
+) -> Lowered<Value> {
+    let codes = Vec::from_iter(operands.iter().map(|operand| operand.code.as_str()));
+    builder.include("text_functions.cuh");
+    let valid = builder.all(operands.iter().map(|operand| &operand.valid));
+    builder.value(to, format!("sql::{function}({})", codes.join(", ")), valid)
 }
 
 fn slice(

@@ -56,7 +56,8 @@ impl Accumulation {
             }
             programs.extend(adding(&code.table, &collector.fold));
         }
-        programs.push(code.finish.source());
+        programs.extend(code.programs().flat_map(Program::derived_sources));
+        programs.extend(code.finish.sources());
         programs
     }
 

@@ -103,7 +103,7 @@ async fn at_once(
     let (operator, query) = (Arc::clone(operator), query.clone());
     let work = move |stream: &Stream| {
         let mut accumulation = Accumulation::new(&operator.code);
-        accumulation.add(stream, &all, 0)?;
+        accumulation.add(stream, &operator.code.derive(stream, all)?, 0)?;
         let batch = accumulation
             .fold(stream)
             .and_then(|(groups, heaps)| operator.columns_of(stream, &groups, &heaps))?;

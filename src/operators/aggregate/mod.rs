@@ -97,6 +97,10 @@ impl DeviceOperator for Aggregate {
             .collect()
     }
 
+    fn is_optional(&self) -> bool {
+        false
+    }
+
     fn is_light(&self) -> Option<&'static str> {
         let aggregation = &self.aggregation;
         if self.is_sorted {
@@ -111,7 +115,7 @@ impl DeviceOperator for Aggregate {
         let code = Arc::new(Aggregation::new(&self.aggregation, input)?);
         if self.is_sorted && (!code.collectors.is_empty() || code.grouping_ids.len() > 1) {
             return Err(Unsupported(
-                "DISTINCT, percentiles and grouping sets do not stream on the device".into(),
+                "DISTINCT, percentiles, lists and grouping sets do not stream on the device".into(),
             ));
         }
         let having = (!self.having.is_empty()).then(|| {
@@ -153,13 +157,17 @@ impl BoundOperator for BoundAggregate {
 
     fn programs(&self, device: Device) -> Vec<String> {
         let mut programs = Accumulation::programs(&self.code, device);
-        programs.extend(self.having.iter().map(Materialize::source));
+        programs.extend(self.having.iter().flat_map(Materialize::sources));
         programs
     }
 
     fn supply(&self) -> Option<Supply> {
         let layouts = self.having.as_ref().unwrap_or(&self.code.finish).layouts();
-        Some(Supply {
+        let has_list = layouts
+            .iter()
+            .flatten()
+            .any(|layout| layout.data_type.is_nested());
+        (!has_list).then_some(Supply {
             layouts,
             most_rows: self.most_rows,
             is_resident: true,
@@ -181,7 +189,8 @@ impl BoundOperator for BoundAggregate {
 
 impl BoundAggregate {
     fn on_device(&self, stream: &Stream, morsel: &Morsel) -> Result<DeviceBatch> {
-        morsel.on_device(stream, &self.input_schema, &self.columns)
+        let batch = morsel.on_device(stream, &self.input_schema, &self.columns)?;
+        self.code.derive(stream, batch)
     }
 
     /// About the device memory that a row takes if it is a group of its own.

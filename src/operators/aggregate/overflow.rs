@@ -41,7 +41,7 @@ fn store(
     let shape = Shape {
         layout: table.layout(),
         group: keys.group.clone(),
-        shares: collector.map(|collector| collector.shares.clone()),
+        shares: collector.and_then(|collector| collector.shares.clone()),
     };
     Arc::new(Store::new(host, Arc::new(shape), 0))
 }
@@ -191,12 +191,13 @@ impl Overflow {
         let work = move |stream: &Stream, part: &Part| {
             let (code, collector) = (&this.operator.code, &this.operator.code.collectors[index]);
             let fold = || {
-                let pairs = match collector.sort {
+                let mut pairs = match collector.sort {
                     Some(_) => part
                         .load(stream)
                         .map(|(pairs, heaps)| (pairs, Heaps(heaps)))?,
                     None => merged(stream, &collector.pairs, part)?,
                 };
+                pairs.1.0.extend_from_slice(&this.heaps);
                 let mut table = GroupTable::new(&code.table);
                 fold_collector(stream, &mut table, collector, pairs, part.group_rows)?;
                 table.finish(stream)

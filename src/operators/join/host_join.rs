@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
 use datafusion::arrow::datatypes::Schema;
 use datafusion::common::{JoinSide, NullEquality, Result};
 use datafusion::physical_expr::expressions::Column;
@@ -10,12 +9,11 @@ use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::joins::utils::{JoinFilter, build_join_schema};
 use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec, PartitionMode};
-use futures::StreamExt;
 
 use super::{BoundJoin, LEFT, RIGHT};
 use crate::codegen::Expr;
 use crate::pipeline::{HostStream, Plan, Query, Rows};
-use crate::source::{execute, plan_of_streams, run_steps};
+use crate::source::{execute, plan_of_streams, run_steps, with_schema};
 
 impl BoundJoin {
     /// The columns that the join needs of the input `rows` of `side`, as the CPU computes them.
@@ -106,21 +104,8 @@ impl BoundJoin {
                 spec.is_null_aware,
             )?),
         };
-        let partitions = (0..plan.output_partitioning().partition_count()).map(|partition| {
-            let schema = Arc::clone(&spec.schema);
-            let renamed = move |batch: Result<RecordBatch>| {
-                let (_, columns, rows) = batch?.into_parts();
-                let options = RecordBatchOptions::new().with_row_count(Some(rows));
-                Ok(RecordBatch::try_new_with_options(
-                    Arc::clone(&schema),
-                    columns,
-                    &options,
-                )?)
-            };
-            execute(&plan, partition, &query.context)
-                .map(renamed)
-                .boxed()
-        });
+        let partitions = (0..plan.output_partitioning().partition_count())
+            .map(|partition| with_schema(execute(&plan, partition, &query.context), &spec.schema));
         Ok(Rows::on_host(partitions))
     }
 }

@@ -217,10 +217,6 @@ impl DeviceOperator for Join {
             .collect()
     }
 
-    fn is_light(&self) -> Option<&'static str> {
-        None
-    }
-
     /// The filter's bounds would hold for the last run's rows only.
     fn reset(&self) -> Option<Arc<dyn DeviceOperator>> {
         self.key_filter.as_ref().map(|_| {
@@ -324,7 +320,7 @@ impl BoundOperator for BoundJoin {
             .bounds
             .iter()
             .flat_map(|bounds| bounds.programs(device));
-        own.map(Materialize::source)
+        own.flat_map(Materialize::sources)
             .chain(bounds)
             .chain(JoinIndex::sources())
             .chain(gather_sources())

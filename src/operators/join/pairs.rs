@@ -194,7 +194,7 @@ impl Built {
             &DeviceBatch {
                 columns,
                 range: 0..pairs[0].count,
-                heaps,
+                ..DeviceBatch::of_heaps(heaps)
             },
             None,
         )?;
@@ -296,7 +296,7 @@ impl Built {
         Ok(DeviceBatch {
             columns,
             range: first..first + count,
-            heaps,
+            ..DeviceBatch::of_heaps(heaps)
         })
     }
 }

@@ -99,7 +99,7 @@ pub(crate) fn storing_sources(device: Device, schema: &Schema) -> Vec<String> {
                 .into_iter()
                 .flat_map(|k| order_sources(order, keys.code(), Some(k))),
         );
-        sources.extend(relocate_sources().into_iter().chain([gather.source()]));
+        sources.extend(relocate_sources().into_iter().chain(gather.sources()));
     }
     sources
 }

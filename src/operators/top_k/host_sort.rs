@@ -17,7 +17,7 @@ use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMerge
 use futures::StreamExt;
 
 use super::BoundTopK;
-use crate::codegen::{RankingSpec, Window, resolve};
+use crate::codegen::{PerGroup, RankingSpec, resolve};
 use crate::pipeline::{HostStream, Query};
 use crate::source::{plan_of_streams, run_steps};
 
@@ -114,7 +114,7 @@ struct Ranks {
 }
 
 impl Ranks {
-    fn new(keys: &[PhysicalSortExpr], window: Window, schema: &SchemaRef) -> Result<Self> {
+    fn new(keys: &[PhysicalSortExpr], window: PerGroup, schema: &SchemaRef) -> Result<Self> {
         Ok(Self {
             groups: Changes::new(&keys[..window.group_keys], schema)?,
             peers: window

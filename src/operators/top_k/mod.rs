@@ -112,6 +112,10 @@ impl DeviceOperator for TopK {
             .collect()
     }
 
+    fn is_optional(&self) -> bool {
+        false
+    }
+
     fn is_light(&self) -> Option<&'static str> {
         (self.ranking.window.is_none() && self.ranking.k <= LIGHT_K).then_some("it keeps few rows")
     }
@@ -146,6 +150,16 @@ impl BoundOperator for BoundTopK {
         true
     }
 
+    fn supply(&self) -> Option<Supply> {
+        let RankingSpec { k, window, .. } = self.spec.ranking;
+        let all = self.input.supply.most_rows;
+        self.input.supply.is_resident.then(|| Supply {
+            layouts: self.code.gather.layouts(),
+            most_rows: window.map_or(Some(k.min(all.unwrap_or(k))), |_| all),
+            is_resident: true,
+        })
+    }
+
     fn programs(&self, _: Device) -> Vec<String> {
         let Ranking {
             order,
@@ -156,7 +170,7 @@ impl BoundOperator for BoundTopK {
         let k = ranks.is_none().then_some(self.spec.ranking.k);
         let mut programs = order_sources(order, keys.code(), k);
         programs.extend(ranks.iter().map(|ranks| compact_source(ranks.code())));
-        programs.push(gather.source());
+        programs.extend(keys.derived_sources().chain(gather.sources()));
         programs
     }
 

@@ -24,8 +24,10 @@ use futures::future::{join, join_all};
 use self::projected::with_projected_scans;
 use self::provider::PinProvider;
 use self::scans::{replace_scans, scans_out_of_reach};
+use super::price::never_pays;
 use super::query_session::QuerySession;
 use super::recognise::only_passes_rows;
+use super::tuples::with_flat_keys;
 use super::{CudaRule, Report};
 use crate::cache::{Pin, Pins};
 use crate::pipeline::Plan;
@@ -48,9 +50,13 @@ impl PinPlanner {
     }
 
     async fn plan(&self, plan: &LogicalPlan, session: &dyn Session) -> Result<Plan> {
+        let flat;
         let plan = &*match CudaOptions::of(session.config_options()).mode {
             Mode::Off => Cow::Borrowed(plan),
-            _ => with_projected_scans(plan, session)?,
+            _ => {
+                flat = with_flat_keys(plan)?;
+                with_projected_scans(&flat, session)?
+            }
         };
         let may_be_sorted = plan.exists(|node| {
             Ok(matches!(
@@ -99,17 +105,26 @@ impl PinPlanner {
             Ok(TreeNodeRecursion::Continue)
         })?;
         let mut pins = HashMap::new();
-        if !changes_rows && CudaOptions::of(session.config_options()).mode != Mode::Off {
+        let (mode, mut rows) = (CudaOptions::of(session.config_options()).mode, 0_usize);
+        if !changes_rows && mode != Mode::Off {
             for (id, table, provider) in scans {
-                let Ok(provider) = provider else { continue };
-                let Some(pin) = self.pins.get(session, &table, &provider) else {
+                let pinned =
+                    |provider| Some((self.pins.get(session, &table, &provider)?, provider));
+                let Some((pin, provider)) = provider.ok().and_then(pinned) else {
+                    rows = usize::MAX;
                     continue;
                 };
+                rows = rows.saturating_add(pin.table.rows);
                 match pin.obstacle(&self.pins.gpu(session)) {
                     Some(cause) => note_unread(session, &pin, cause),
                     None => drop(pins.insert(id, (pin, provider))),
                 }
             }
+        }
+        // Planning would find that too, and then have to start again without them.
+        let cores = session.config().target_partitions();
+        if mode == Mode::Auto && never_pays(rows, cores) && report_of(session).is_none() {
+            pins.clear();
         }
         Ok(pins)
     }

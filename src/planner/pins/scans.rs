@@ -5,14 +5,11 @@ use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{LogicalPlan, TableScan};
 
 fn is_operator(node: &LogicalPlan) -> bool {
-    match node {
-        LogicalPlan::Aggregate(_)
-        | LogicalPlan::Window(_)
-        | LogicalPlan::Join(_)
-        | LogicalPlan::Union(_) => true,
-        LogicalPlan::Sort(sort) => sort.fetch.is_some(),
-        _ => false,
-    }
+    use LogicalPlan::{Aggregate, Join, Sort, Union, Window};
+    matches!(
+        node,
+        Aggregate(_) | Window(_) | Join(_) | Union(_) | Sort(_)
+    )
 }
 
 fn is_step(node: &LogicalPlan) -> bool {
@@ -23,7 +20,7 @@ fn is_step(node: &LogicalPlan) -> bool {
 }
 
 /// `plan`, with what `replace` gives for each scan that only filters and projections keep from an
-/// aggregate, a window, a join, a union or a top-k.
+/// aggregate, a window, a join, a union or a sort.
 pub(super) fn replace_scans(
     plan: &LogicalPlan,
     mut replace: impl FnMut(&TableScan) -> Result<Option<LogicalPlan>>,

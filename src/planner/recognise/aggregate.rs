@@ -19,6 +19,7 @@ use crate::codegen::{AggregationSpec, sums_floats};
 use crate::operators::Aggregate;
 use crate::pipeline::Plan;
 use crate::plan::Scope;
+use crate::planner::Extent;
 use crate::planner::needs::whole_properties;
 
 /// The stages of the aggregate that `last` ends, last first, if they reach down to its rows.
@@ -116,7 +117,7 @@ fn keys_together(first: &AggregateExec, last: &AggregateExec) -> Result<Option<P
 }
 
 impl Recogniser {
-    pub(super) fn aggregate(self, node: &Plan) -> Result<Option<Found>> {
+    pub(super) fn aggregate(self, node: &Plan, may_mix: bool) -> Result<Option<Found>> {
         let Some(last) = node.downcast_ref::<AggregateExec>() else {
             return Ok(None);
         };
@@ -137,7 +138,7 @@ impl Recogniser {
                 .filter(|_| !streams(last))
                 .map(|_| "it is a DISTINCT under a LIMIT, which the CPU stops early"),
         };
-        if self.may_mix_partitions(node)
+        if may_mix
             && let Some(stages) = stages(node)
             && let Some(first) = stages[stages.len() - 1].downcast_ref::<AggregateExec>()
         {
@@ -182,7 +183,12 @@ impl Recogniser {
                 is_sorted: false,
                 ..found
             };
-        } else if *last.input_order_mode() != InputOrderMode::Linear && !streams(last) {
+        } else if *last.input_order_mode() == InputOrderMode::Linear {
+            // Its other stages run in other tasks.
+            if may_mix && self.extent != Extent::Query {
+                (found.scope, found.properties) = (Scope::Whole, whole_properties(node, &[]));
+            }
+        } else if !streams(last) {
             // A stage that must keep an order, and cannot stream, has that order restored.
             let mut properties = PlanProperties::clone(node.properties());
             let mut equivalences = properties.eq_properties.clone();

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use datafusion::physical_expr::Partitioning;
 use datafusion::physical_expr::expressions::{CaseExpr, Column};
@@ -11,7 +12,6 @@ use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
-use datafusion::physical_plan::sorts::partitioned_topk::PartitionedTopKExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 
@@ -26,6 +26,30 @@ pub(in crate::planner) struct Fused {
     pub spread: Option<Partitioning>,
     /// The expressions that ended the fusion.
     pub left_to_cpu: Vec<String>,
+    pub demands: Demands,
+}
+
+/// Each pass that derives a column is a kernel to compile. Stock nodes compute what needs more than so many.
+const MOST_PASSES: usize = 32;
+
+/// What an operator's expressions need, beside its own kernels.
+#[derive(Default)]
+pub(in crate::planner) struct Demands {
+    passes: usize,
+    pub by_stock: Vec<String>,
+}
+
+impl Demands {
+    /// Adds those of `expr`, unless the operator cannot take it on.
+    fn admit(&mut self, expr: &Expr, schema: &SchemaRef) -> bool {
+        let support = check(expr, schema).ok();
+        let support = support.filter(|support| self.passes + support.passes <= MOST_PASSES);
+        let admitted = support.map(|support| {
+            self.passes += support.passes;
+            self.by_stock.extend(support.by_stock);
+        });
+        admitted.is_some()
+    }
 }
 
 /// The child of a node that only moves rows between partitions.
@@ -54,7 +78,7 @@ pub(super) fn without_arranging(mut plan: &Plan) -> &Plan {
     let mut below = plan;
     loop {
         let is_sort = plan.is::<SortExec>() || plan.is::<SortPreservingMergeExec>();
-        if (is_sort && plan.fetch().is_none()) || plan.is::<PartitionedTopKExec>() {
+        if is_sort && plan.fetch().is_none() {
             plan = plan.children()[0];
             below = plan;
         } else if let Some(child) = below_exchange(plan) {
@@ -68,7 +92,7 @@ pub(super) fn without_arranging(mut plan: &Plan) -> &Plan {
 /// `plan` without the full sorts at its top that leave each row in its partition.
 pub(super) fn without_sorts(mut plan: &Plan) -> &Plan {
     let sorts_apart = |sort: &SortExec| sort.preserve_partitioning() && sort.fetch().is_none();
-    while plan.downcast_ref().is_some_and(sorts_apart) || plan.is::<PartitionedTopKExec>() {
+    while plan.downcast_ref().is_some_and(sorts_apart) {
         plan = plan.children()[0];
     }
     plan
@@ -108,6 +132,7 @@ pub(in crate::planner) fn fuse(plan: &Plan, scope: Scope) -> Fused {
         steps: Vec::new(),
         spread: None,
         left_to_cpu: Vec::new(),
+        demands: Demands::default(),
     };
     loop {
         let source = &fused.source;
@@ -116,7 +141,7 @@ pub(in crate::planner) fn fuse(plan: &Plan, scope: Scope) -> Fused {
             let lacking = steps
                 .iter()
                 .flat_map(Step::computations)
-                .filter(|expr| check(expr, &schema).is_err());
+                .filter(|expr| !fused.demands.admit(expr, &schema));
             fused.left_to_cpu.extend(lacking.map(ToString::to_string));
             if !fused.left_to_cpu.is_empty() {
                 break;
@@ -137,14 +162,18 @@ pub(in crate::planner) fn fuse(plan: &Plan, scope: Scope) -> Fused {
 
 /// Those of an operator's `expressions` that the device lacks, each with a column for its values
 /// that follows the columns of `input`. Those that have no filter come first.
-pub(super) fn hoisted(input: &Plan, mut expressions: Vec<(Expr, Option<Expr>)>) -> Vec<Hoisted> {
+pub(super) fn hoisted(
+    input: &Plan,
+    mut expressions: Vec<(Expr, Option<Expr>)>,
+    demands: &mut Demands,
+) -> Vec<Hoisted> {
     let (schema, mut hoisted) = (input.schema(), Vec::<Hoisted>::new());
     expressions.sort_by_key(|(_, filter)| filter.is_some());
     for (expr, filter) in expressions {
         let is_new = !hoisted
             .iter()
             .any(|other| other.holds(&expr, filter.as_ref()));
-        if is_new && !expr.is::<Column>() && check(&expr, &schema).is_err() {
+        if is_new && !expr.is::<Column>() && !demands.admit(&expr, &schema) {
             let index = schema.fields().len() + hoisted.len();
             hoisted.push(Hoisted {
                 expr,

@@ -3,6 +3,8 @@
 mod aggregate;
 mod fuse;
 mod join;
+mod ranks;
+mod sort;
 mod top_k;
 mod union;
 mod window;
@@ -17,9 +19,10 @@ use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
 use self::fuse::{below_exchange, compute_on_host, hoisted};
 use super::Extent;
+use super::needs::Needs;
 use super::place::Placed;
 use super::scans::Offer;
-use super::streaming::Reading;
+use super::streaming::{Reading, streams};
 use crate::codegen::{Input, Lowered};
 use crate::pipeline::{DeviceOperator, Plan};
 use crate::plan::{Scope, chain};
@@ -59,6 +62,13 @@ pub(super) struct Found {
     pub stops_early: Option<&'static str>,
 }
 
+impl Found {
+    /// Whether it has no use for an order of its input, although the stock node may have.
+    fn takes_any_order(&self) -> bool {
+        self.scope == Scope::Whole && self.stops_early.is_none() && !streams(&self.node)
+    }
+}
+
 /// An operator, with the work below it divided between its kernels and the CPU.
 pub(super) struct Candidate {
     pub found: Found,
@@ -83,15 +93,15 @@ impl Candidate {
         for (input, child) in found.inputs.iter().zip(found.node.children()) {
             // The expressions of a join are of several inputs.
             let expressions = (found.inputs.len() == 1).then(|| found.operator.expressions());
-            let (hoisted, mut fused) = (
-                hoisted(input, expressions.unwrap_or_default()),
-                fuse(input, found.scope),
-            );
+            let (expressions, mut fused) =
+                (expressions.unwrap_or_default(), fuse(input, found.scope));
+            let hoisted = hoisted(input, expressions, &mut fused.demands);
             cpu_expressions.extend(
                 hoisted
                     .iter()
                     .map(|hoisted| hoisted.expr.to_string())
-                    .chain(fused.left_to_cpu),
+                    .chain(fused.left_to_cpu)
+                    .chain(fused.demands.by_stock),
             );
             if !hoisted.is_empty() {
                 fused.source = compute_on_host(Arc::clone(input), &hoisted)?;
@@ -159,6 +169,19 @@ impl Tree {
         self.scan.as_ref()?.as_ref().ok()
     }
 
+    /// Whether a placed node mixes partitions that a stock node relies on. In a query, an exchange restores them.
+    #[recursive::recursive]
+    pub fn moves_rows(&self, needs: Needs) -> bool {
+        let placed = self.placed.as_ref().and(self.candidate.as_ref());
+        if placed.is_some_and(|candidate| candidate.found.scope == Scope::Whole) {
+            let mut sources = self.feeds().map(|(_, source)| source);
+            return !may_mix(&self.stock, needs)
+                || sources.any(|source| source.moves_rows(Needs::default()));
+        }
+        let mut children = self.children.iter().zip(needs.of_children(&self.stock));
+        children.any(|(child, needs)| child.moves_rows(needs))
+    }
+
     /// The first node below that does more than pass rows on.
     pub fn below_steps(&self) -> &Self {
         let mut tree = self;
@@ -169,10 +192,22 @@ impl Tree {
     }
 }
 
+/// Whether the rows of `node` may be made all together, and spread over its partitions anew.
+fn may_mix(node: &Plan, needs: Needs) -> bool {
+    match node.output_partitioning().partition_count() {
+        0 => false,
+        partitions => partitions == 1 || !needs.partitioning,
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Recogniser {
     pub extent: Extent,
     pub repeatable_sums: bool,
+    pub is_auto: bool,
+    /// Whether a candidate that takes its input whole is counted on to run, so that the rows below it may
+    /// change their partitions. See [`Tree::moves_rows`].
+    pub trusts_readers: bool,
 }
 
 impl Recogniser {
@@ -180,34 +215,29 @@ impl Recogniser {
         self.visit(plan, reading, None, None)
     }
 
-    /// `node` is part of an operator above unless it is that one's `source`. A filter above passes no
-    /// row whose rank in the next window is over `bound`.
+    /// `node` lies below one feed of a `reader`, and is part of that operator unless it is the feed's source.
+    /// A filter above passes no row whose rank in the next window is over `bound`.
     #[recursive::recursive]
     fn visit(
         self,
         node: &Plan,
-        reading: Reading,
-        source: Option<&Plan>,
+        mut reading: Reading,
+        reader: Option<(&Candidate, usize)>,
         bound: Option<usize>,
     ) -> Result<Tree> {
-        let is_read_on_device = source.is_some();
-        let source = source.filter(|source| !Arc::ptr_eq(source, node));
-        let found = match (source, bound) {
-            (Some(_), _) => None,
-            (None, Some(k)) if window::is_window(node) => self.window(node, k)?,
-            // A stage's join or union must keep each row in its partition.
-            (None, _) if node.children().len() > 1 => match self.extent {
-                // Under a parent on the host, its rows would only pass through the device.
-                Extent::Query if is_union(node) => is_read_on_device.then(|| union::union(node)),
-                Extent::Query => join::join(node)?,
-                Extent::Stage => None,
-            },
-            (None, _) => self
-                .aggregate(node)?
-                .map_or_else(|| self.top_k(node), |found| Ok(Some(found)))?,
+        // If the reader stays on the CPU after all, it gets its order restored.
+        reading.needs.order &= !reader.is_some_and(|(reader, _)| reader.found.takes_any_order());
+        let is_whole = reader.is_some_and(|(reader, _)| reader.found.scope == Scope::Whole);
+        reading.needs.partitioning &= !(is_whole && self.trusts_readers);
+        let is_read_on_device = reader.is_some();
+        let reader =
+            reader.filter(|(reader, feed)| !Arc::ptr_eq(&reader.feeds[*feed].source, node));
+        let found = match reader {
+            Some(_) => None,
+            None => self.find(node, reading.needs, is_read_on_device, bound)?,
         };
         let candidate = found.map(Candidate::new).transpose()?;
-        let own_bound = window::bound_by(node);
+        let own_bound = ranks::bound_by(node);
         let passes_bound = node.is::<ProjectionExec>() || below_exchange(node).is_some();
         let bound = own_bound
             .map(|bound| bound.k)
@@ -218,10 +248,8 @@ impl Recogniser {
             .zip(reading.of_children(node))
             .enumerate();
         let children = children.map(|(index, (child, reading))| {
-            let own = candidate
-                .as_ref()
-                .map(|candidate| &candidate.feeds[index].source);
-            self.visit(child, reading, source.or(own), bound)
+            let own = candidate.as_ref().map(|candidate| (candidate, index));
+            self.visit(child, reading, reader.or(own), bound)
         });
         Ok(Tree {
             stock: Arc::clone(node),
@@ -235,8 +263,37 @@ impl Recogniser {
         })
     }
 
-    /// Whether the rows of `node` may be made all together, and spread over its partitions anew.
-    fn may_mix_partitions(self, node: &Plan) -> bool {
-        self.extent == Extent::Query || node.output_partitioning().partition_count() == 1
+    /// The operator whose top is `node`, if there is one.
+    fn find(
+        self,
+        node: &Plan,
+        needs: Needs,
+        is_read_on_device: bool,
+        bound: Option<usize>,
+    ) -> Result<Option<Found>> {
+        let is_query = self.extent == Extent::Query;
+        let may_mix = is_query || may_mix(node, needs);
+        if let Some(k) = bound.filter(|_| ranks::is_window(node))
+            && let Some(found) = ranks::top_k_per_group(node, k, may_mix)?
+        {
+            return Ok(Some(found));
+        }
+        if let Some(found) = self.aggregate(node, may_mix)? {
+            return Ok(Some(found));
+        }
+        if let Some(found) = self.top_k(node, may_mix)? {
+            return Ok(Some(found));
+        }
+        // Under a parent on the host, the rows of a union or a limit would only pass through the device.
+        let may_pass = is_query && is_read_on_device;
+        Ok(match node.children().len() {
+            _ if !may_mix => None,
+            _ if is_union(node) => may_pass.then(|| union::union(node)),
+            2 => join::join(node)?,
+            _ => self
+                .sort(node)?
+                .or_else(|| self.window(node, bound))
+                .or_else(|| sort::limit(node).filter(|_| may_pass)),
+        })
     }
 }

@@ -16,6 +16,7 @@ use crate::codegen::RankingSpec;
 use crate::operators::TopK;
 use crate::pipeline::Plan;
 use crate::plan::{CudaScanExec, Scope, with_bottom};
+use crate::planner::Extent;
 use crate::planner::needs::whole_properties;
 
 /// The first `k` rows in the order of `sort`, which is `node`, from all its partitions.
@@ -50,7 +51,7 @@ fn first_rows(node: &Plan, sort: &SortExec, k: usize, stock: Plan) -> Result<Fou
 }
 
 impl Recogniser {
-    pub(super) fn top_k(self, node: &Plan) -> Result<Option<Found>> {
+    pub(super) fn top_k(self, node: &Plan, may_mix: bool) -> Result<Option<Found>> {
         if let Some(merge) = node.downcast_ref::<SortPreservingMergeExec>() {
             return merged_top_k(merge);
         }
@@ -64,34 +65,61 @@ impl Recogniser {
             let source = fuse(sort.input(), Scope::Whole).source;
             source.is::<CudaScanExec>() || source.is::<AggregateExec>()
         };
-        if node.output_partitioning().partition_count() > 1
-            && !(self.may_mix_partitions(node) && may_be_on_device())
-        {
+        // The merge of a stage's rows is in the next stage.
+        let is_whole = may_mix && (self.extent != Extent::Query || may_be_on_device());
+        if node.output_partitioning().partition_count() != 1 && !is_whole {
             (found.scope, found.properties) = (Scope::Partition, Arc::clone(node.properties()));
         }
         Ok(Some(found))
     }
 }
 
-fn merged_top_k(merge: &SortPreservingMergeExec) -> Result<Option<Found>> {
+/// A sort and its merge.
+pub(super) struct Merged<'a> {
+    pub node: &'a Plan,
+    /// That sort, by all the keys of the merge.
+    pub sort: SortExec,
+    /// A merge right above it.
+    pub stock: Plan,
+}
+
+/// The sort below `merge`, if only projections lie between, and a merge below those would give the same order.
+pub(super) fn merged_sort(merge: &SortPreservingMergeExec) -> Result<Option<Merged<'_>>> {
     let mut node = merge.input();
     while let Some(projection) = node.downcast_ref::<ProjectionExec>() {
         node = projection.input();
     }
-    let (Some(sort), Some(k)) = (node.downcast_ref::<SortExec>(), merge.fetch()) else {
+    let Some(sort) = node.downcast_ref::<SortExec>() else {
         return Ok(None);
     };
-    if sort.fetch().is_none_or(|each| each < k) {
-        return Ok(None);
-    }
-    let stock = SortPreservingMergeExec::new(sort.expr().clone(), Arc::clone(node));
-    let stock: Plan = Arc::new(stock.with_fetch(Some(k)));
+    let merged = |sort: SortExec, sorted: Plan| {
+        let stock = SortPreservingMergeExec::new(sort.expr().clone(), sorted);
+        let stock = Arc::new(stock.with_fetch(merge.fetch()));
+        Merged { node, sort, stock }
+    };
+    let found = merged(sort.clone(), Arc::clone(node));
     // The merge may order by what is constant in each partition, and so not among the sort's keys.
-    let projected = with_bottom(merge.input(), node, Arc::clone(&stock))?;
-    let is_alike = projected
+    let projected = with_bottom(merge.input(), node, Arc::clone(&found.stock))?;
+    if projected
         .equivalence_properties()
-        .ordering_satisfy(merge.expr().clone())?;
-    is_alike
-        .then(|| first_rows(node, sort, k, stock))
-        .transpose()
+        .ordering_satisfy(merge.expr().clone())?
+    {
+        return Ok(Some(found));
+    }
+    Ok(Arc::ptr_eq(node, merge.input()).then(|| {
+        let whole = SortExec::new(merge.expr().clone(), Arc::clone(sort.input()));
+        let whole = whole
+            .with_preserve_partitioning(sort.preserve_partitioning())
+            .with_fetch(sort.fetch());
+        merged(whole.clone(), Arc::new(whole))
+    }))
+}
+
+fn merged_top_k(merge: &SortPreservingMergeExec) -> Result<Option<Found>> {
+    let Some(k) = merge.fetch() else {
+        return Ok(None);
+    };
+    let found = merged_sort(merge)?.filter(|found| found.node.fetch() >= Some(k));
+    let found = found.map(|Merged { node, sort, stock }| first_rows(node, &sort, k, stock));
+    found.transpose()
 }

@@ -10,6 +10,9 @@ pub unsafe trait Comparator<T: Element> {
     const NAME: &'static str;
     /// CUDA C++ that defines the struct.
     const DEFINITION: &'static str;
+    /// Whether the struct also has `static u64 word(T value)`, which lets the radix sort use it. That
+    /// must give a number of no more bytes than `T`, whose order is the value's.
+    const HAS_WORD: bool = false;
 }
 
 /// The least number first. Floats are in total order, as by [`f64::total_cmp`].
@@ -30,6 +33,7 @@ macro_rules! comparators {
         unsafe impl Comparator<$element> for $name {
             const NAME: &'static str = concat!(stringify!($name), "<", stringify!($element), ">");
             const DEFINITION: &'static str = "#include \"comparators.cuh\"\n";
+            const HAS_WORD: bool = true;
         }
     };
 }

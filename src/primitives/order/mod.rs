@@ -4,6 +4,7 @@ mod arrays;
 mod comparator;
 mod heap;
 mod queue;
+mod radix;
 mod sample;
 mod select;
 mod sorter;
@@ -11,6 +12,7 @@ mod sorter;
 pub use comparator::{Ascending, Comparator, Descending};
 pub use queue::PriorityQueue;
 
+pub(crate) use radix::{RadixSort, Values};
 pub(crate) use select::{OrderCode, order_sources, select, sort};
 
 #[cfg(test)]

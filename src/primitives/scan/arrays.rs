@@ -91,7 +91,11 @@ impl<T: Element> DeviceVec<T> {
         Ok(Self::from_buffer(prefixes, self.len()))
     }
 
-    fn check_same_len<U: Element>(&self, other: &DeviceVec<U>, what: &str) -> Result<()> {
+    pub(in crate::primitives) fn check_same_len<U: Element>(
+        &self,
+        other: &DeviceVec<U>,
+        what: &str,
+    ) -> Result<()> {
         if other.len() == self.len() {
             return Ok(());
         }

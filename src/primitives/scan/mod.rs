@@ -3,10 +3,12 @@
 mod arrays;
 mod by_key;
 mod prefix;
+mod range_fold;
 mod store;
 
 pub(crate) use by_key::reduce_by_key;
-pub(crate) use prefix::{exclusive_sum, exclusive_sum_source};
+pub(crate) use prefix::{Scan, exclusive_sum, exclusive_sum_source};
+pub(crate) use range_fold::RangeFold;
 pub(crate) use store::{compact, compact_source, for_each, for_each_source};
 
 pub(super) use arrays::{definitions, unzip};

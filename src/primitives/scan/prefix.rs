@@ -10,7 +10,7 @@ const SCAN_TILE_BYTES: usize = tuned("SCAN_TILE_BYTES");
 const SCAN_ITEMS: usize = tuned("SCAN_ITEMS");
 
 /// A scan's code.
-pub(super) struct Scan<'a> {
+pub(crate) struct Scan<'a> {
     /// Defines `Rows`, the value and the operation.
     pub source: &'a str,
     pub value: &'a str,
@@ -25,7 +25,7 @@ impl Scan<'_> {
         odd_share(SCAN_TILE_BYTES, SCAN_THREADS, self.value_bytes, SCAN_ITEMS)
     }
 
-    fn program(&self) -> String {
+    pub fn program(&self) -> String {
         let (
             Self {
                 source,

@@ -7,15 +7,15 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{FieldRef, Schema};
 use datafusion::common::{Result, ScalarValue, internal_datafusion_err};
 
-use super::format::Format;
-use super::header::{DELTA_LENGTH, DELTA_PREFIX, PageKind, SPLIT};
+use super::format::{Format, Storage};
+use super::header::{DELTA, DELTA_LENGTH, DELTA_PREFIX, PageKind, SPLIT};
 use super::pages::{Codec, Page, Pages};
 use crate::column::{DeviceBatch, DeviceColumn, Layout, StoredColumn, upload};
 use crate::device::{Block, Buffer, Stream, Uploader};
 use crate::primitives::tuned;
 
-pub(super) const INFLATE: &str = "#include \"inflate.cuh\"\n";
-pub(super) const DECODE: &str = "#include \"decode.cuh\"\n";
+const INFLATE: &str = "inflate.cuh";
+const DECODE: &str = "decode.cuh";
 const PAGE_THREADS: usize = tuned("PAGE_THREADS");
 const INFLATE_THREADS: usize = tuned("INFLATE_THREADS");
 
@@ -118,6 +118,23 @@ pub(super) fn decoding_bytes(chunks: &[Chunk], value_bytes: usize) -> usize {
     each.sum()
 }
 
+/// The program of `header`, for the usual pages or for any.
+fn program(header: &str, any_page: bool) -> String {
+    format!("constexpr bool ANY_PAGE = {any_page};\n#include \"{header}\"\n")
+}
+
+/// The programs that the usual pages need.
+pub(super) fn programs() -> [String; 2] {
+    [INFLATE, DECODE].map(|header| program(header, false))
+}
+
+impl DevicePage {
+    fn is_usual(&self) -> bool {
+        !matches!(self.encoding, DELTA | DELTA_LENGTH | DELTA_PREFIX | SPLIT)
+            && self.storage != Storage::Int96 as u32
+    }
+}
+
 /// Uploads all the pages in one copy, before any kernel that a later copy would have to wait for, and launches each kernel on its own.
 ///
 /// # Safety
@@ -128,7 +145,7 @@ unsafe fn launch(stream: &Stream, deflated: &[Deflated], rounds: &[&[DevicePage]
         table.extend_from_slice(bytemuck::cast_slice(pages));
     }
     let table = stream.upload(&table)?;
-    let run = |program, name, threads, pages: usize, first: usize| {
+    let run = |program: &str, name, threads, pages: usize, first: usize| {
         if pages == 0 {
             return Ok(());
         }
@@ -136,10 +153,12 @@ unsafe fn launch(stream: &Stream, deflated: &[Deflated], rounds: &[&[DevicePage]
         // SAFETY: the caller vouches for the pages, and each has a block.
         unsafe { stream.launch(&kernel, pages, &[&(table.address() + first as u64)]) }
     };
-    run(INFLATE, c"inflate", INFLATE_THREADS, deflated.len(), 0)?;
+    let inflate = program(INFLATE, deflated.iter().any(|page| page.is_lz4 != 0));
+    run(&inflate, c"inflate", INFLATE_THREADS, deflated.len(), 0)?;
     let mut first = size_of_val(deflated);
     for pages in rounds {
-        run(DECODE, c"decode", PAGE_THREADS, pages.len(), first)?;
+        let decode = program(DECODE, !pages.iter().all(DevicePage::is_usual));
+        run(&decode, c"decode", PAGE_THREADS, pages.len(), first)?;
         first += size_of_val(*pages);
     }
     Ok(())

@@ -331,10 +331,7 @@ impl Table for Files {
 
     fn programs(&self) -> Vec<String> {
         let uploads = upload_sources(&self.schema, &Vec::from_iter(0..self.columns.len()));
-        [decode::INFLATE.into(), decode::DECODE.into()]
-            .into_iter()
-            .chain(uploads)
-            .collect()
+        decode::programs().into_iter().chain(uploads).collect()
     }
 
     fn open(self: Arc<Self>, query: Query) -> BoxFuture<'static, Result<Arc<dyn Reader>>> {

@@ -54,6 +54,71 @@ fn sorts_any_arrangement() {
     }
 }
 
+fn check_pairs<T: Element + PartialEq, C: Comparator<T>, R: Ord>(
+    keys: &[T],
+    comparator: C,
+    rank: impl Fn(&T) -> R,
+) {
+    let (stream, mut ids) = (stream(), Vec::from_iter(0..keys.len() as u32));
+    let values = DeviceVec::from_slice(&stream, &ids).unwrap();
+    let input = DeviceVec::from_slice(&stream, keys).unwrap();
+    let (sorted, values) = input.sorted_pairs(&stream, &values, comparator).unwrap();
+    ids.sort_by_key(|id| rank(&keys[*id as usize]));
+    assert!(values.to_vec(&stream).unwrap() == ids, "{}", ids.len());
+    assert!(
+        sorted
+            .to_vec(&stream)
+            .unwrap()
+            .iter()
+            .eq(ids.iter().map(|id| &keys[*id as usize]))
+    );
+    assert_eq!(stream.count(Counter::RadixSort), u64::from(!ids.is_empty()));
+}
+
+#[test]
+fn the_radix_sort_is_stable() {
+    for len in [0, 1, 33, 6143, 6144, 6145, size(20_000, 3_000_000)] {
+        for keys in arrangements(len) {
+            check_pairs(&keys, Ascending, |key| *key);
+        }
+        let [keys, ..] = arrangements(len);
+        check_pairs(
+            &Vec::from_iter(keys.iter().map(|key| *key as i8)),
+            Descending,
+            |key| !*key,
+        );
+        let floats = Vec::from_iter(keys.iter().map(|key| *key as i16 as f32 / 8.));
+        check_pairs(&floats, Descending, |key| (key * -8.) as i32);
+    }
+}
+
+#[test]
+fn many_numbers_take_the_radix_sort() {
+    let (stream, [values, ..]) = (stream(), arrangements(70_000));
+    let mut values = Vec::from_iter(values.iter().map(|value| *value as u16));
+    let sorted = DeviceVec::from_slice(&stream, &values)
+        .unwrap()
+        .sorted(&stream, Ascending)
+        .unwrap();
+    values.sort();
+    assert!(sorted.to_vec(&stream).unwrap() == values);
+    assert_eq!(stream.count(Counter::RadixSort), 1);
+}
+
+#[test]
+fn the_radix_sort_refuses_what_it_cannot_take() {
+    let stream = stream();
+    let ids = DeviceVec::from_slice(&stream, &[0, 1]).unwrap();
+    let short = DeviceVec::from_slice(&stream, &[1u8])
+        .unwrap()
+        .sorted_pairs(&stream, &ids, Ascending);
+    assert!(short.unwrap_err().to_string().contains("values"));
+    let wordless = DeviceVec::from_slice(&stream, &Triple::random(2))
+        .unwrap()
+        .sorted_pairs(&stream, &ids, ByLastField);
+    assert!(wordless.unwrap_err().to_string().contains("words"));
+}
+
 /// Checks the top `k` against a stable sort by `rank`, and returns the kernels launched.
 fn check_top_k<T, C, R>(values: &[T], k: usize, comparator: C, rank: impl Fn(&T) -> R) -> u64
 where

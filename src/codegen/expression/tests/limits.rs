@@ -11,7 +11,9 @@ use super::numbers::table;
 use crate::codegen::Expr;
 
 fn refusal(expr: &Expr) -> String {
-    table().builder().evaluate(expr, None).unwrap_err().0
+    let mut builder = table().builder();
+    builder.may_visit_host = false;
+    builder.evaluate(expr, None).unwrap_err().0
 }
 
 fn source(sql: &str) -> String {
@@ -50,8 +52,8 @@ fn refusals_name_what_is_missing() {
         (nested, "expressions nested over 100 deep"),
         (table.plan("random()").unwrap(), "the function random"),
         (
-            table.plan("int8::varchar").unwrap(),
-            "casts from Int8 to Utf8View",
+            table.plan("f64::varchar").unwrap(),
+            "casts from Float64 to Utf8View",
         ),
     ];
     for (expr, what) in cases {

@@ -207,3 +207,34 @@ fn ranges_hold_through_random_arithmetic() {
         .collect();
     table().check(&all);
 }
+
+#[test]
+fn extremes_and_exact_functions() {
+    let mut all = fill(
+        &list("greatest(@, @_2); least(@, @_2); isnan(@)"),
+        "@",
+        &[&INTEGERS[..], &FLOATS, &DECIMALS].concat(),
+    );
+    let texts = list("@::varchar; concat(@, 'x'); TRY_CAST(@::varchar AS int)");
+    all.extend(fill(&texts, "@", &[&INTEGERS[..], &DECIMALS[..4]].concat()));
+    let of_floats = list(
+        "sqrt(@); signum(@); nanvl(@, @_2); trunc(@); trunc(@, 2); trunc(@, -1); degrees(@); radians(@);
+         isnan(ln(@)); ln(-abs(@)); log2(-abs(@)); log10(-abs(@)); asin(2 + abs(@)); acos(2 + abs(@));
+         power(-2, least(@, 0.5)) > 0; power(@, 2) >= 0; power(0, @); sin(@ / 0); cos(@ / 0); tan(@ / 0)",
+    );
+    all.extend(fill(&of_floats, "@", &FLOATS));
+    all.extend(fill(
+        &list("trunc(@); trunc(@, 1); trunc(@, -3); trunc(@, -40)"),
+        "@",
+        &DECIMALS,
+    ));
+    all.extend(list(
+        "make_date(int16, int8, uint8); make_date(int32, 2, 29); make_date(2023, 1 + uint8 % 12, 31);
+         to_unixtime(f64); to_unixtime(uint64); (int8, money) = (int8_2, money_2);
+         (int8, int16) IN ((1, 1), (2, NULL), (NULL, NULL), (7, 7))",
+    ));
+    table().check(&all);
+    table().by_stock().check(&list(
+        "gcd(int8, int64); factorial(int8); cot(f64); f64::varchar; fine::varchar",
+    ));
+}

@@ -27,6 +27,8 @@ const FAILURES_TRIED: usize = 6;
 pub struct Table {
     batch: RecordBatch,
     context: SessionContext,
+    /// Whether the expressions are to need stock DataFusion's help. Otherwise none may.
+    by_stock: bool,
 }
 
 impl Table {
@@ -47,6 +49,14 @@ impl Table {
         Self {
             batch: RecordBatch::try_from_iter(arrays).unwrap(),
             context: SessionContext::new(),
+            by_stock: false,
+        }
+    }
+
+    pub fn by_stock(self) -> Self {
+        Self {
+            by_stock: true,
+            ..self
         }
     }
 
@@ -148,6 +158,12 @@ impl Table {
             }
         });
         let values: Vec<Value> = values.collect();
+        assert_eq!(
+            !builder.by_stock.is_empty(),
+            self.by_stock,
+            "{:?}",
+            builder.by_stock
+        );
         let ranges = values.iter().map(|value| value.range).collect();
         (Materialize::plain(builder, &values).unwrap(), ranges)
     }

@@ -103,3 +103,55 @@ fn like_patterns() {
     ));
     table().check(&all);
 }
+
+#[test]
+fn new_text() {
+    let templates = list(
+        "@ || '-' || @_2; concat(@, 'é', @_2); concat_ws(@, @_2, pattern, 'z'); upper(@); lower(@); btrim(@);
+         ltrim(@, 'ab'); rtrim(@, @_2); btrim(@, 'é🙂'); replace(@, 'a', @_2); replace(@, @_2, 'é');
+         split_part(@, 'a', n); split_part(@, @_2, -2); strpos(@, @_2); lpad(@, 15); rpad(@, 20, @_2);
+         lpad(@, abs(n % 50), 'é🙂b'); rpad(@, -1); length(upper(@) || @)",
+    );
+    table().check(&fill(&templates, "@", &TYPES));
+    let others = list(r"reverse(@); @ ~ pattern; @ ~ '\btext\b'; levenshtein(@, @_2)");
+    table().by_stock().check(&fill(&others, "@", &TYPES[..3]));
+}
+
+#[test]
+fn regular_expressions() {
+    let patterns = list(
+        r"^a; ab$; (ab)+é?$; ^$; a*; [^a]{3}🙂; \w\s\d; ^b; (?m)^b; a.b; (?s)a.b; kis; (?-u:\b)text; a{2,}|日本",
+    );
+    let templates = list("s ~ '@'; v !~* '@'; regexp_like(large, '@', 's')");
+    table().check(&fill(&templates, "@", &patterns));
+}
+
+#[test]
+fn case_follows_unicode() {
+    let characters = Vec::from_iter(
+        ('\0'..'\u{1f000}')
+            .filter(|c| c.is_lowercase() || c.is_uppercase() || c.to_lowercase().ne([*c])),
+    );
+    let mut texts = Vec::from_iter(characters.chunks(25).map(String::from_iter));
+    texts.extend(
+        "Σ|ΑΣ|ΑΣΑ|ΑΣ Σ|Α.Σ|ΑΣ.|ΑΣ.Α|Α\u{301}Σ\u{301}|1Σ|ʰΣ|aʰΣʰ|@AZ[`az{ and so on"
+            .split('|')
+            .map(String::from),
+    );
+    let rows = texts.len() as u32 + 1;
+    Table::new(rows, vec![("s".into(), Arc::new(StringArray::from(texts)))])
+        .check(&list("upper(s); lower(s)"));
+}
+
+#[test]
+fn numerals() {
+    let texts = "0|-0|+7| 12 |127|128|-128|-129|1.|.5|-.5|1.50|0.125|1e3|12345678.91|9007199254740993|0.1234567|\
+        999999999999999999|18446744073709551615|00000000000000000001|1.2.3|-|nan|inf||2024-02-29|2023-02-29|\
+        0000-01-01|2024-2-9|20240229|2024-02-29 10:00:00|2024-13-01|2024/02/29|16777217|3.4";
+    let texts = StringArray::from(Vec::from_iter(texts.split('|')));
+    let types = list(
+        "tinyint; bigint; bigint unsigned; real; double; decimal(9, 2); decimal(38, 19); date",
+    );
+    let casts = fill(&list("CAST(s AS @); TRY_CAST(s AS @)"), "@", &types);
+    Table::new(40, vec![("s".into(), Arc::new(texts))]).check(&casts);
+}

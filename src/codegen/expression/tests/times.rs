@@ -150,3 +150,15 @@ fn intervals_and_differences() {
     ));
     table().check(&all);
 }
+
+#[test]
+fn conversions() {
+    let mut all = for_each_stamp(&list(
+        "to_unixtime(@); to_local_time(@); @ - @_2 > INTERVAL '90 minutes'",
+    ));
+    all.extend(list(
+        "to_unixtime(d); d::varchar; TRY_CAST(d::varchar AS date); secs - secs_2 <= INTERVAL '1 day';
+         INTERVAL '-1 month' < nanos - nanos_2",
+    ));
+    table().check(&all);
+}

@@ -4,6 +4,7 @@
 
 mod bucket;
 mod cast;
+mod convert;
 mod extract;
 mod interval;
 mod zone;
@@ -16,8 +17,9 @@ use crate::column::Range;
 
 pub(super) use bucket::{date_bin, date_trunc};
 pub(super) use cast::cast;
+pub(super) use convert::{interval_in_order, is_interval, make_date, to_local_time, to_unixtime};
 pub(super) use extract::date_part;
-pub(super) use interval::Interval;
+pub(in crate::codegen) use interval::Interval;
 
 const SECONDS_IN_DAY: i128 = 86_400;
 const NANOS_IN_SECOND: i128 = 1_000_000_000;

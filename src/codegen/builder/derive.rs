@@ -1,0 +1,125 @@
+//! The builder's part in derived columns, and in taking back code that proved of no use.
+
+use std::sync::Arc;
+
+use super::Builder;
+use crate::codegen::derived::Derived;
+use crate::codegen::program::{Argument, Program};
+use crate::codegen::{Lowered, Supply};
+use crate::column::Kind;
+
+impl Builder {
+    pub fn supply(&self) -> &Supply {
+        &self.supply
+    }
+
+    /// Runs `write`. If that gives nothing, the program is as it was before.
+    pub fn attempt<T>(
+        &mut self,
+        write: impl FnOnce(&mut Self) -> Lowered<Option<T>>,
+    ) -> Lowered<Option<T>> {
+        let (body, variables, raw_fields) =
+            (self.body.len(), self.variables.len(), self.raw_fields.len());
+        let (arguments, words) = (self.arguments.len(), self.argument_words);
+        let (faults, by_stock) = (self.deferred.as_ref().map(Vec::len), self.by_stock.len());
+        let (loaded, given) = (self.loaded.len(), self.given.len());
+        let result = write(self);
+        if !matches!(result, Ok(Some(_))) {
+            self.body.truncate(body);
+            if self.variables.len() > variables {
+                self.variables.retain(|_, number| *number < variables);
+            }
+            self.raw_fields.truncate(raw_fields);
+            self.arguments.truncate(arguments);
+            self.argument_words = words;
+            self.by_stock.truncate(by_stock);
+            self.loaded.truncate(loaded);
+            self.given.truncate(given);
+            if let Some((deferred, faults)) = self.deferred.as_mut().zip(faults) {
+                deferred.truncate(faults);
+            }
+        }
+        result
+    }
+
+    /// Runs `write`, whose value matters only on the rows where `condition` is true.
+    pub fn only_where<T>(&mut self, condition: String, write: impl FnOnce(&mut Self) -> T) -> T {
+        self.wanted.push(condition);
+        let result = write(self);
+        self.wanted.pop();
+        result
+    }
+
+    /// A copy of the program so far, which goes on with the rows whose next value matters.
+    pub fn pass(&self) -> Self {
+        let mut pass = self.clone();
+        for condition in self.guard.iter().chain(&self.wanted) {
+            pass.keep_if(condition);
+        }
+        pass
+    }
+
+    /// Ends a pass, which has stored all that it has to. A row may be evaluated twice, and then stores the same again.
+    pub fn finish_pass(self) -> Lowered<Program> {
+        let members = "  struct Output {};\n  INLINE void store(u64, const Output&) const {}\n";
+        // Its work is long, and copies of it for several rows would only take longer to compile.
+        self.finish(
+            "Output",
+            crate::primitives::RowCode::BYTES_IN_FLIGHT,
+            members,
+        )
+    }
+
+    /// C++ for the address of the values, or of the validity, of one column of `derived`.
+    pub fn derived_address(
+        &mut self,
+        derived: &Arc<Derived>,
+        column: usize,
+        is_validity: bool,
+    ) -> String {
+        self.argument(Argument::Derived {
+            derived: Arc::clone(derived),
+            column,
+            is_validity,
+        })
+    }
+
+    /// A variable that holds element `index` of one column of `derived`.
+    pub fn derived(
+        &mut self,
+        derived: &Arc<Derived>,
+        column: usize,
+        kind: Kind,
+        index: &str,
+    ) -> String {
+        let values = self.derived_address(derived, column, false);
+        self.element(
+            kind,
+            format!("sql::array<{}>({values})[{index}]", kind.name()),
+            index,
+        )
+    }
+
+    pub fn derived_validity(
+        &mut self,
+        derived: &Arc<Derived>,
+        column: usize,
+        index: &str,
+    ) -> String {
+        let validity = self.derived_address(derived, column, true);
+        self.element(
+            Kind::Bool,
+            format!("!{validity} || sql::array<bool>({validity})[{index}]"),
+            index,
+        )
+    }
+
+    fn element(&mut self, kind: Kind, code: String, index: &str) -> String {
+        let code = if index == "row" {
+            self.load(kind, code)
+        } else {
+            code
+        };
+        self.variable(kind, code)
+    }
+}

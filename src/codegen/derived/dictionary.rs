@@ -1,0 +1,211 @@
+//! An expression of columns that have small dictionaries. Stock DataFusion evaluates it for all their entries.
+//!
+//! Its results are the same for every batch, so text among them gets codes of its own, which group and sort as it does.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, LargeBinaryArray, RecordBatch, UInt32Array,
+};
+use datafusion::arrow::compute::{cast, concat, concat_batches, take};
+use datafusion::arrow::datatypes::{DataType, Field, Schema};
+use datafusion::common::Result;
+
+use super::stock::{Stock, upload_all};
+use super::{Derived, Recipe, Source};
+use crate::codegen::builder::Builder;
+use crate::codegen::value::{Codes, Value, kind_of};
+use crate::codegen::{Bindings, Expr, Lowered, Materialize, Program};
+use crate::column::{
+    DeviceBatch, DeviceColumn, Dictionary, Kind, download, relocate_sources, upload_sources,
+};
+use crate::device::{Counter, Stream};
+
+/// The most combinations of entries. A core takes some milliseconds for so many.
+const MOST_ENTRIES: usize = 1 << 14;
+/// The derived columns: for each combination, its value or the code of that, and whether it fails; for each code, its text.
+const VALUES: usize = 0;
+const FAILED: usize = 1;
+const TEXTS: usize = 2;
+
+#[derive(Debug)]
+struct Lookup {
+    stock: Stock,
+    /// Each operand's dictionary, and its values: one more, if it can be null.
+    operands: Vec<(Arc<Dictionary>, usize)>,
+    table: OnceLock<Vec<RecordBatch>>,
+}
+
+/// The value of `expr`, if all its columns have dictionaries that are small enough.
+pub(in crate::codegen) fn look_up(builder: &mut Builder, expr: &Expr) -> Lowered<Option<Value>> {
+    let (stock, values) = Stock::new(builder, expr)?;
+    let (mut operands, mut entries, mut entry) = (Vec::new(), 1_usize, "0".to_owned());
+    for value in &values {
+        let Some((code, Codes::Stored(dictionary))) = &value.coded else {
+            return Ok(None);
+        };
+        let count = dictionary.len + usize::from(value.valid.is_some());
+        entries = entries.saturating_mul(count);
+        let (all, valid) = (builder.word(count as u64), value.is_valid());
+        entry = builder.variable(
+            Kind::U64,
+            format!("{entry} * {all} + ({valid} ? {code} : {all} - 1)"),
+        );
+        operands.push((Arc::clone(dictionary), count));
+    }
+    if operands.is_empty() || entries > MOST_ENTRIES {
+        return Ok(None);
+    }
+    let data_type = stock.data_type.clone();
+    let derived = Derived::new(Lookup {
+        stock,
+        operands,
+        table: OnceLock::new(),
+    });
+    let failed = builder.derived(&derived, FAILED, Kind::Bool, &entry);
+    builder.fail_if(&failed);
+    let valid = Some(builder.derived_validity(&derived, VALUES, &entry));
+    let value = match kind_of(&data_type)? {
+        Kind::Text => {
+            let code = builder.derived(&derived, VALUES, Kind::U32, &entry);
+            builder.look_up(&data_type, &Codes::Derived(derived, entries), &code)?
+        }
+        kind => Value::new(
+            &data_type,
+            builder.derived(&derived, VALUES, kind, &entry),
+            None,
+        )?,
+    };
+    Ok(Some(Value { valid, ..value }))
+}
+
+/// C++ for the address of the texts that [`Codes::Derived`] stand for.
+pub(in crate::codegen) fn texts_of(builder: &mut Builder, derived: &Arc<Derived>) -> String {
+    builder.derived_address(derived, TEXTS, false)
+}
+
+/// Copies views, which it is given in the place of entries.
+static COPY: LazyLock<Materialize> = LazyLock::new(|| {
+    let mut builder = Builder::over_entries();
+    let views = builder.binding(crate::codegen::program::Binding::Target);
+    let text = builder.value(
+        &DataType::BinaryView,
+        format!("sql::array<sql::Text>({views})[row]"),
+        None,
+    );
+    text.and_then(|text| Materialize::plain(builder, &[text]))
+        .expect("text can be copied")
+});
+
+fn entries(
+    stream: &Stream,
+    batch: &DeviceBatch,
+    dictionary: &Dictionary,
+    field: &Field,
+) -> Result<ArrayRef> {
+    let rows = DeviceBatch {
+        range: 0..dictionary.len,
+        ..DeviceBatch::of_heaps(batch.heaps.clone())
+    };
+    dictionary.views.read_on(stream)?;
+    let bindings = Bindings {
+        target: Some(&dictionary.views),
+        ..Bindings::default()
+    };
+    // The text under a null need not be valid in the column's type, so it comes as bytes, and may turn null.
+    let schema = Arc::new(Schema::new(vec![Field::new(
+        "",
+        DataType::LargeBinary,
+        true,
+    )]));
+    let parts = download(
+        stream,
+        &COPY.run_with(stream, &rows, bindings)?,
+        &schema,
+        dictionary.len,
+    )?;
+    let bytes = concat(&Vec::from_iter(
+        parts.iter().map(|part| part.column(0).as_ref()),
+    ))?;
+    Ok(cast(&bytes, field.data_type())?)
+}
+
+impl Lookup {
+    /// The derived columns, on the host.
+    fn evaluate(&self, stream: &Stream, batch: &DeviceBatch) -> Result<Vec<RecordBatch>> {
+        let (schema, all) = (
+            self.stock.operands(),
+            self.operands.iter().map(|operand| operand.1).product(),
+        );
+        let (mut columns, mut run): (_, usize) = (Vec::new(), all);
+        for ((dictionary, count), field) in self.operands.iter().zip(schema.fields()) {
+            run /= count;
+            let codes = (0..all).map(|entry| Some((entry / run % count) as u32));
+            let codes = codes.map(|code| code.filter(|code| (*code as usize) < dictionary.len));
+            columns.push(take(
+                &entries(stream, batch, dictionary, field)?,
+                &UInt32Array::from_iter(codes),
+                None,
+            )?);
+        }
+        stream.add(Counter::HostValues, all as u64);
+        let (operands, mut results) = (RecordBatch::try_new(schema, columns)?, Vec::new());
+        self.stock
+            .evaluate(&operands, &AtomicUsize::new(0), &mut results)?;
+        let results = concat_batches(&self.stock.results(), &results)?;
+        if Kind::of(&self.stock.data_type) != Some(Kind::Text) {
+            return Ok(vec![results]);
+        }
+        let texts = cast(results.column(VALUES), &DataType::LargeBinary)?;
+        let texts = texts.as_binary::<i64>();
+        // Code 0 is that of the nulls too, so there must be one.
+        let distinct = BTreeSet::from_iter(texts.iter().map(Option::unwrap_or_default));
+        let distinct = Vec::from_iter(distinct);
+        let code = |text: Option<&[u8]>| {
+            distinct.partition_point(|other| *other < text.unwrap_or_default()) as u32
+        };
+        let codes = UInt32Array::new(texts.iter().map(code).collect(), texts.logical_nulls());
+        let distinct: ArrayRef = Arc::new(LargeBinaryArray::from_vec(distinct));
+        Ok(vec![
+            RecordBatch::try_from_iter([
+                ("", Arc::new(codes) as _),
+                ("", Arc::clone(results.column(FAILED))),
+            ])?,
+            RecordBatch::try_from_iter([("", distinct)])?,
+        ])
+    }
+}
+
+impl Recipe for Lookup {
+    fn is_by_row(&self) -> bool {
+        false
+    }
+
+    fn pass(&self) -> Option<&Program> {
+        None
+    }
+
+    fn sources(&self) -> Vec<String> {
+        let uploads = upload_sources(&self.stock.results(), &[VALUES]);
+        [COPY.sources(), relocate_sources().into(), uploads].concat()
+    }
+
+    fn make(&self, source: &mut Source) -> Result<Vec<Arc<DeviceColumn>>> {
+        let table = match self.table.get() {
+            Some(table) => table,
+            None => {
+                let table = self.evaluate(source.stream, &source.batch)?;
+                self.table.get_or_init(|| table)
+            }
+        };
+        let mut columns = Vec::new();
+        for part in table {
+            let part = upload_all(source.stream, std::slice::from_ref(part))?;
+            columns.extend(part.columns.into_iter().flatten());
+            source.batch.heaps.extend(part.heaps);
+        }
+        Ok(columns)
+    }
+}

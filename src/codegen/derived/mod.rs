@@ -1,0 +1,117 @@
+//! Columns that are made just before a row program runs, for what it cannot compute row by row.
+//!
+//! A row program has no memory of its own and cannot call the host. So text is built, and stock DataFusion
+//! evaluates what the device lacks, in a pass of their own. That pass is a copy of the program so far, which
+//! drops the same rows and ends by storing something.
+
+mod accumulated;
+mod dictionary;
+mod on_host;
+mod stock;
+mod text;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use datafusion::common::Result;
+
+use super::{Bindings, Program};
+use crate::column::{DerivedColumns, DeviceBatch, DeviceColumn};
+use crate::device::Stream;
+use crate::primitives::{for_each, for_each_source};
+
+pub(super) use accumulated::{accumulated, result_of_none};
+pub(super) use dictionary::{look_up, texts_of};
+pub(super) use on_host::by_stock;
+pub(super) use text::built_text;
+
+/// The recipe for some derived columns.
+#[derive(Debug)]
+pub(crate) struct Derived {
+    id: u64,
+    recipe: Box<dyn Recipe>,
+}
+
+pub(super) trait Recipe: std::fmt::Debug + Send + Sync {
+    /// Whether its columns have a value for each row of the program.
+    fn is_by_row(&self) -> bool;
+
+    /// The program that it runs over those rows, if any.
+    fn pass(&self) -> Option<&Program>;
+
+    /// The other kernels that it may launch.
+    fn sources(&self) -> Vec<String>;
+
+    /// Its columns, for the `rows` of a run. It adds the memory that their text points into to the batch's heaps.
+    fn make(&self, rows: &mut Source) -> Result<Vec<Arc<DeviceColumn>>>;
+}
+
+/// What one run of a program reads.
+pub(super) struct Source<'a> {
+    pub stream: &'a Stream,
+    pub batch: DeviceBatch,
+    pub bindings: Bindings<'a>,
+}
+
+impl Source<'_> {
+    pub fn rows(&self) -> usize {
+        let entries = self.bindings.entries;
+        entries.map_or(self.batch.rows(), |entries| entries.count)
+    }
+
+    /// Runs a recipe's pass. The rows on which it fails will fail in the whole program, which knows their errors.
+    pub fn run(&mut self, pass: &Program, outputs: &[DeviceColumn]) -> Result<()> {
+        let bindings = Bindings {
+            outputs,
+            ..self.bindings
+        };
+        let (rows, run) = pass.bind(self.stream, &self.batch, bindings)?;
+        for_each(self.stream, pass.code(), &rows)?;
+        self.batch.heaps = run.source.batch.heaps;
+        Ok(())
+    }
+
+    /// The columns of `derived`, which are made unless the batch has them, and the row of theirs that is its first.
+    pub fn columns_of(&mut self, derived: &Derived) -> Result<(&[Arc<DeviceColumn>], usize)> {
+        let start = self.batch.range.start;
+        let known = self
+            .batch
+            .derived
+            .iter()
+            .position(|made| made.id == derived.id);
+        if known.is_none() {
+            let made = DerivedColumns {
+                id: derived.id,
+                columns: derived.recipe.make(self)?,
+                first_row: derived.recipe.is_by_row().then_some(start),
+            };
+            self.batch.derived.push(made);
+        }
+        let made = &self.batch.derived[known.unwrap_or(self.batch.derived.len() - 1)];
+        Ok((
+            &made.columns,
+            made.first_row.map_or(0, |first| start - first),
+        ))
+    }
+}
+
+impl Derived {
+    pub(super) fn new(recipe: impl Recipe + 'static) -> Arc<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Arc::new(Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            recipe: Box::new(recipe),
+        })
+    }
+
+    pub(super) fn sources(&self) -> Vec<String> {
+        let pass = self.recipe.pass().map(|pass| for_each_source(pass.code()));
+        pass.into_iter().chain(self.recipe.sources()).collect()
+    }
+
+    pub(super) fn compile_seconds(&self) -> f64 {
+        /// What any kernel takes.
+        const KERNEL_SECONDS: f64 = 0.2;
+        self.recipe.pass().map_or(0., |_| KERNEL_SECONDS)
+    }
+}

@@ -1,0 +1,115 @@
+//! Full sorts. `docs/sorts.md` explains them.
+
+mod external;
+mod sorter;
+
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
+use datafusion::physical_plan::sorts::sort::sort_batch;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use crate::codegen::{Expr, Input, Lowered, SortSpec, Sorting, Supply};
+use crate::column::DeviceBatch;
+use crate::device::{Device, Stream};
+use crate::pipeline::{BoundOperator, DeviceOperator, Query, Rows, list, stream_of};
+use crate::source::with_schema;
+
+pub(super) use sorter::{Sorted, Sorter};
+
+/// The host should sort so many rows in about the time that the device's launches and waits take. It is not tuned.
+const FEW_ROWS: usize = 2048;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Sort {
+    pub order: Vec<PhysicalSortExpr>,
+    /// Whether few rows that are on their way to the host are sorted there.
+    pub spares_few_rows: bool,
+}
+
+#[derive(Debug)]
+struct BoundSort {
+    sorter: Arc<Sorter>,
+    /// The order, if the host may sort few rows.
+    of_few_rows: Option<LexOrdering>,
+}
+
+impl DeviceOperator for Sort {
+    fn names(&self) -> (&'static str, &'static str) {
+        ("CudaSortExec", "sort")
+    }
+
+    fn describe(&self) -> Vec<(&'static str, String)> {
+        vec![("expr", list(&self.order))]
+    }
+
+    fn expressions(&self) -> Vec<(Expr, Option<Expr>)> {
+        self.order
+            .iter()
+            .map(|key| (Arc::clone(&key.expr), None))
+            .collect()
+    }
+
+    fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
+        let spec = SortSpec {
+            order: self.order.clone(),
+            ..SortSpec::default()
+        };
+        let code = Sorting::new(&spec, &[], &inputs[0])?;
+        let is_spared = self.spares_few_rows && inputs[0].hoisted.is_empty();
+        Ok(Arc::new(BoundSort {
+            of_few_rows: LexOrdering::new(self.order.clone()).filter(|_| is_spared),
+            sorter: Sorter::new(spec, code, &inputs[0]),
+        }))
+    }
+}
+
+impl BoundSort {
+    fn sort(&self, query: &Query, stream: &Stream, rows: DeviceBatch) -> Result<Rows> {
+        let is_few = !query.feeds_device && rows.rows() <= FEW_ROWS;
+        if let Some(order) = self.of_few_rows.as_ref().filter(|_| is_few)
+            && let [all] = &query.download_batches(stream, self.sorter.output(rows.clone()))?[..]
+        {
+            return Ok(Rows::on_host([stream_of(vec![sort_batch(
+                all, order, None,
+            )?])]));
+        }
+        query.deliver(stream, self.sorter.sorted(stream, rows)?)
+    }
+}
+
+impl BoundOperator for BoundSort {
+    fn columns(&self, _: usize) -> &[usize] {
+        &self.sorter.columns
+    }
+
+    fn programs(&self, _: Device) -> Vec<String> {
+        self.sorter.code.sources()
+    }
+
+    fn compile_seconds(&self) -> f64 {
+        self.sorter.code.compile_seconds()
+    }
+
+    fn supply(&self) -> Option<Supply> {
+        Some(self.sorter.supply())
+    }
+
+    fn run(
+        self: Arc<Self>,
+        query: Query,
+        mut inputs: Vec<Rows>,
+    ) -> BoxFuture<'static, Result<Rows>> {
+        let (sorter, own_query) = (Arc::clone(&self.sorter), query.clone());
+        let work = move |stream: &Stream, rows| self.sort(&own_query, stream, rows);
+        async move {
+            Ok(match sorter.run(&query, inputs.remove(0), 0, work).await? {
+                Sorted::OnDevice(rows) => rows,
+                Sorted::Merged(rows) => Rows::on_host([with_schema(rows, &query.schema)]),
+            })
+        }
+        .boxed()
+    }
+}

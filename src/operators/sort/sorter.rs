@@ -1,0 +1,230 @@
+//! Gathers all of an input on the device, for a sort or a window, for as long as that has room.
+
+use std::sync::Arc;
+
+use datafusion::common::{Result, resources_err};
+use futures::StreamExt;
+
+use crate::codegen::{Input, SortSpec, Sorting, Supply};
+use crate::column::DeviceBatch;
+use crate::device::Stream;
+use crate::pipeline::{
+    Batch, Demand, Driver, HostStream, Morsel, Query, Rows, SLACK, Sink, if_room, in_parallel,
+    stream_of,
+};
+use crate::primitives::RadixSort;
+use crate::source::run_steps;
+
+/// A morsel of rows on the device takes one part in so many of the device's room.
+const ROOM_SHARE: usize = 16;
+/// A pass of the radix sort reads a word and a row's number, and has room for two more of each.
+const SORTING_BYTES: usize = 3 * 12;
+
+#[derive(Debug)]
+pub(in crate::operators) struct Sorter {
+    pub spec: SortSpec,
+    pub code: Sorting,
+    pub input: Input,
+    pub columns: Arc<[usize]>,
+}
+
+pub(in crate::operators) enum Sorted {
+    /// What the work on all the rows gave.
+    OnDevice(Rows),
+    /// They were too many for that. These are the rows after the input's steps, in order.
+    Merged(HostStream),
+}
+
+/// Keeps one stream's rows.
+struct Collect {
+    sorter: Arc<Sorter>,
+    /// Its schema is that of the rows after the input's steps.
+    query: Query,
+    kept: Vec<DeviceBatch>,
+    /// What it had no room for.
+    on_host: Vec<Batch>,
+}
+
+impl Sorter {
+    pub fn new(spec: SortSpec, code: Sorting, input: &Input) -> Arc<Self> {
+        Arc::new(Self {
+            columns: code.columns(),
+            input: input.clone(),
+            spec,
+            code,
+        })
+    }
+
+    /// The number of the columns that the stock input has.
+    fn width(&self) -> usize {
+        self.input.output_schema().fields().len() - self.input.hoisted.len()
+    }
+
+    /// How those lie.
+    pub fn supply(&self) -> Supply {
+        let mut supply = self.code.rows.supply.clone();
+        supply.layouts.truncate(self.width());
+        supply
+    }
+
+    /// Those of some collected `rows`.
+    pub fn output(&self, mut rows: DeviceBatch) -> DeviceBatch {
+        rows.columns.truncate(self.width());
+        rows
+    }
+
+    /// Those of some collected `rows`, in order.
+    pub fn sorted(&self, stream: &Stream, rows: DeviceBatch) -> Result<DeviceBatch> {
+        let (order, _) = self.code.words(stream, &rows)?.order(stream, None)?;
+        let rows = self.output(rows);
+        Ok(order
+            .map(|order| order.take_all(stream, &rows))
+            .transpose()?
+            .unwrap_or(rows))
+    }
+
+    /// The device memory that a collected row takes.
+    fn stored_bytes(&self) -> usize {
+        let layouts = self.code.rows.supply.layouts.iter().flatten();
+        layouts
+            .map(|layout| layout.stored().bytes() + 1)
+            .sum::<usize>()
+            .max(1)
+    }
+
+    /// The same, while it is sorted.
+    pub(super) fn row_bytes(&self) -> usize {
+        2 * self.stored_bytes() + 8 * self.code.bits.words.len() + SORTING_BYTES
+    }
+
+    pub(super) fn collect(&self, stream: &Stream, morsel: &Morsel) -> Result<DeviceBatch> {
+        let batch = morsel.on_device(stream, &self.input.schema, &self.columns)?;
+        self.code.collect(stream, &batch)
+    }
+
+    /// Gives all the collected rows of `input` to `work`, which takes `more_bytes` a row beside the sort's.
+    pub async fn run(
+        self: Arc<Self>,
+        query: &Query,
+        input: Rows,
+        more_bytes: usize,
+        work: impl FnOnce(&Stream, DeviceBatch) -> Result<Rows> + Send + 'static,
+    ) -> Result<Sorted> {
+        let rows_query = Query {
+            schema: self.input.output_schema(),
+            is_eager: false,
+            ..query.clone()
+        };
+        let (mut kept, mut on_host, mut unread) = (Vec::new(), Vec::new(), Vec::new());
+        let (worker, resident) = match input {
+            Rows::Resident(all) => (query.worker(0).await?, Some(all)),
+            Rows::Streams(streams) => {
+                let worker = query.measuring_worker().await?;
+                let drive = |(index, input)| {
+                    let sink = Collect {
+                        sorter: Arc::clone(&self),
+                        query: rows_query.clone(),
+                        kept: Vec::new(),
+                        on_host: Vec::new(),
+                    };
+                    async move {
+                        Driver::new(&sink.query.clone(), index, input, sink)
+                            .await?
+                            .drain()
+                            .await
+                    }
+                };
+                for driver in in_parallel(streams.into_iter().enumerate().map(drive)).await? {
+                    kept.push(std::mem::take(&mut driver.sink().kept));
+                    on_host.push(std::mem::take(&mut driver.sink().on_host));
+                    unread.push(driver.into_rest());
+                }
+                (worker, None)
+            }
+        };
+        if on_host.iter().all(Vec::is_empty) {
+            let (this, mut parts, resident) = (Arc::clone(&self), kept.concat(), resident.clone());
+            let rows: usize = parts.iter().chain(&resident).map(DeviceBatch::rows).sum();
+            let job = move |stream: &Stream| {
+                parts.extend(
+                    resident
+                        .map(|all| this.code.collect(stream, &all))
+                        .transpose()?,
+                );
+                let all = DeviceBatch::concatenate(stream, &this.code.layouts(), &parts)?;
+                drop(parts);
+                match all.rows() <= RadixSort::MOST_KEYS {
+                    true => work(stream, all),
+                    false => resources_err!("one sort takes {} rows", RadixSort::MOST_KEYS),
+                }
+            };
+            let bytes = rows.saturating_mul(self.row_bytes() + more_bytes) + 8 * SLACK;
+            if let Some(rows) = if_room(worker.run(bytes, job).await)? {
+                return Ok(Sorted::OnDevice(rows));
+            }
+        }
+        let unread = resident.map_or(unread, |all| {
+            Rows::Resident(all).into_streams(query.parallelism(), 0)
+        });
+        let (mut taken, schema) = (kept.into_iter().zip(on_host), &rows_query.schema);
+        let streams = unread.into_iter().enumerate().map(|(index, rest)| {
+            let (kept, on_host) = taken.next().unwrap_or_default();
+            let kept = kept
+                .into_iter()
+                .map(|rows| Batch::Device(self.after_steps(rows)))
+                .chain(on_host);
+            let rest = run_steps(
+                query.to_host(index, &self.input.schema, rest),
+                &self.input.steps,
+            );
+            query
+                .to_host(index, schema, stream_of(kept.collect()))
+                .chain(rest)
+                .boxed()
+        });
+        self.merge_runs(&rows_query, streams.collect())
+            .await
+            .map(Sorted::Merged)
+    }
+
+    /// Collected `rows` without the values that were computed for the sort.
+    pub(super) fn after_steps(&self, mut rows: DeviceBatch) -> DeviceBatch {
+        rows.columns
+            .truncate(self.input.output_schema().fields().len());
+        rows
+    }
+}
+
+impl Sink for Collect {
+    type Prepared = DeviceBatch;
+
+    fn demand(&self, room: usize) -> Demand {
+        let row_bytes = 2 * self.sorter.stored_bytes();
+        Demand {
+            columns: Arc::clone(&self.sorter.columns),
+            row_bytes,
+            most_device_rows: Some(room / ROOM_SHARE / row_bytes),
+            is_met: !self.on_host.is_empty(),
+            ..Demand::default()
+        }
+    }
+
+    fn prepare(&self, stream: &Stream, morsel: &Morsel) -> Result<DeviceBatch> {
+        let rows = self.sorter.collect(stream, morsel)?;
+        Ok(DeviceBatch::concatenate(
+            stream,
+            &self.sorter.code.layouts(),
+            &[rows],
+        )?)
+    }
+
+    fn commit(&mut self, stream: &Stream, rows: DeviceBatch) -> Result<()> {
+        if self.on_host.is_empty() && stream.account().try_keep() {
+            self.kept.push(rows);
+        } else {
+            self.on_host
+                .extend(self.query.download(stream, self.sorter.after_steps(rows))?);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,102 @@
+//! Recognises full sorts with their merge, and limits.
+
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use datafusion::physical_plan::ExecutionPlanProperties;
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
+
+use super::fuse::below_steps;
+use super::top_k::{Merged, merged_sort};
+use super::{Found, Recogniser};
+use crate::operators::{Limit, Sort};
+use crate::pipeline::Plan;
+use crate::plan::{Scope, chain, with_bottom};
+use crate::planner::Extent;
+use crate::planner::needs::whole_properties;
+use crate::planner::streaming::streams;
+
+impl Recogniser {
+    pub(super) fn sort(self, node: &Plan) -> Result<Option<Found>> {
+        let merged = match node.downcast_ref() {
+            _ if node.fetch().is_some() => None,
+            Some(merge) => merged_sort(merge)?,
+            None => node.downcast_ref::<SortExec>().map(|sort| Merged {
+                node,
+                sort: sort.clone(),
+                stock: Arc::clone(node),
+            }),
+        };
+        let merged = merged.filter(|Merged { node, stock, .. }| {
+            // The merge of a stage's rows is in the next stage.
+            (stock.output_partitioning().partition_count() == 1 || self.extent != Extent::Query)
+                && !streams(node)
+                && node.fetch().is_none()
+        });
+        Ok(merged.map(|Merged { node, sort, stock }| Found {
+            operator: Arc::new(Sort {
+                order: sort.expr().to_vec(),
+                spares_few_rows: self.is_auto,
+            }),
+            properties: whole_properties(&stock, &[sort.expr()]),
+            node: Arc::clone(node),
+            stock,
+            inputs: vec![Arc::clone(sort.input())],
+            scope: Scope::Whole,
+            is_sorted: false,
+            stops_early: None,
+        }))
+    }
+}
+
+/// A limit, with those that DataFusion has pushed below it.
+pub(super) fn limit(node: &Plan) -> Option<Found> {
+    let gathers = |node: &Plan| node.is::<CoalescePartitionsExec>();
+    let limit = Limit {
+        skip: match node.downcast_ref::<GlobalLimitExec>() {
+            Some(limit) => limit.skip(),
+            None => node.fetch().filter(|_| gathers(node)).and(Some(0))?,
+        },
+        fetch: node.fetch(),
+    };
+    let needed = limit
+        .fetch
+        .map_or(usize::MAX, |fetch| fetch.saturating_add(limit.skip));
+    let mut input = node.children()[0];
+    while (gathers(input) || input.is::<LocalLimitExec>())
+        && input.fetch().is_none_or(|own| own >= needed)
+    {
+        input = input.children()[0];
+    }
+    // The device keeps the order of its own sorts. Rows that come in order from elsewhere may be read in any.
+    let source = below_steps(input);
+    if input.equivalence_properties().output_ordering().is_some()
+        && !(source.is::<SortExec>() || source.is::<SortPreservingMergeExec>())
+    {
+        return None;
+    }
+    let limited = chain(input).find(|node| !node.is::<ProjectionExec>());
+    let limited = limited.filter(|node| node.is::<FilterExec>() && node.fetch() >= Some(needed));
+    let input = match limited {
+        Some(filter) => with_bottom(input, filter, filter.with_fetch(None)?).ok()?,
+        None => Arc::clone(input),
+    };
+    Some(Found {
+        operator: Arc::new(limit),
+        properties: whole_properties(
+            node,
+            &Vec::from_iter(node.output_ordering().map(|order| &order[..])),
+        ),
+        node: Arc::clone(node),
+        stock: Arc::clone(node),
+        inputs: vec![input],
+        scope: Scope::Whole,
+        is_sorted: false,
+        stops_early: Some("its input is not all on the device, so the CPU stops early"),
+    })
+}
