@@ -10,6 +10,7 @@ use ballista_core::execution_plans::{
     PartitionedBoundedWindowAggExec, RangeShuffleReaderExec, RuntimeStatsExec, ShuffleReaderExec,
     ShuffleWriterExec, SortShuffleWriterExec, compute_global_output_partition_ids,
 };
+use ballista_core::object_store::runtime_env_with_s3_support;
 use ballista_core::serde::protobuf::{ShuffleWritePartition, TaskColumnStats};
 use ballista_executor::execution_engine::{
     DefaultExecutionEngine, DefaultQueryStageExec, ExecutionEngine, QueryStageExecutor,
@@ -18,19 +19,19 @@ use ballista_executor::execution_engine::{
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::execution::TaskContext;
-use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::prelude::SessionConfig;
-use datafusion_cuda::distributed::stage_rule;
+use datafusion_cuda::distributed::StageRewriter;
 
 use crate::connections::Connections;
 use crate::metrics::by_stock_node;
+use crate::partitions::keeps_partitions;
 
 pub type Plan = Arc<dyn ExecutionPlan>;
 
 pub struct CudaEngine {
-    rule: Arc<dyn PhysicalOptimizerRule + Send + Sync>,
+    rewriter: StageRewriter,
     /// The settings that no client can change.
     own_settings: Vec<(&'static str, String)>,
     connections: Arc<dyn BallistaClientPool>,
@@ -39,13 +40,13 @@ pub struct CudaEngine {
 impl CudaEngine {
     pub fn new(own_settings: Vec<(&'static str, String)>, connections: Connections) -> Self {
         Self {
-            rule: stage_rule(),
+            rewriter: StageRewriter::default(),
             own_settings,
             connections: Arc::new(connections),
         }
     }
 
-    /// What lies below the writer of `stage`, before and after the rule, if that changes it.
+    /// What lies below the writer of `stage`, before and after rewriting, if that changes it.
     fn rewrite(
         &self,
         stage: &Plan,
@@ -78,7 +79,12 @@ impl CudaEngine {
         for (key, value) in &self.own_settings {
             options.set(key, value)?;
         }
-        let rewritten = self.rule.optimize(Arc::clone(&stock.data), &options)?;
+        // The task's own runtime is not at hand yet. This one finds the same stores.
+        let runtime = runtime_env_with_s3_support(config)?;
+        let (plan, keeps_partitions) = (Arc::clone(&stock.data), keeps_partitions(stage)?);
+        let rewritten = self
+            .rewriter
+            .rewrite(plan, keeps_partitions, &options, runtime)?;
         Ok((!Arc::ptr_eq(&rewritten, &stock.data)).then_some((stock.data, rewritten)))
     }
 }

@@ -25,11 +25,14 @@ pub struct Options {
     /// The most GPU memory that all its tasks hold together, such as 8G
     #[arg(long, value_name = "SIZE", default_value = "none")]
     cuda_memory_limit: String,
+    /// The most of that which keeps columns for later tasks: a size, or a percentage
+    #[arg(long, value_name = "SIZE", default_value = "50%")]
+    cuda_cache_limit: String,
     /// auto, always, strict or off, for tasks from a scheduler that passes no cuda.mode
     #[arg(long, value_name = "MODE", default_value = "auto")]
     cuda_mode: String,
     /// Leaves the plugin out, for a machine without a GPU
-    #[arg(long, conflicts_with_all = ["cuda_device", "cuda_memory_limit", "cuda_mode"])]
+    #[arg(long, conflicts_with_all = ["cuda_device", "cuda_memory_limit", "cuda_cache_limit", "cuda_mode"])]
     stock: bool,
     #[command(flatten)]
     ballista: Config,
@@ -46,13 +49,14 @@ impl Options {
             let own = vec![
                 ("cuda.device", self.cuda_device.to_string()),
                 ("cuda.memory_limit", self.cuda_memory_limit),
+                ("cuda.cache_limit", self.cuda_cache_limit),
             ];
             settings = with_settings(settings);
             for (key, value) in own.iter().chain([&("cuda.mode", self.cuda_mode)]) {
                 settings.options_mut().set(key, value)?;
             }
             match tokio::task::spawn_blocking(move || Device::open(self.cuda_device)).await? {
-                Ok(device) => log::info!("Aggregates and top-k run on {}", device.name()),
+                Ok(device) => log::info!("Tasks run on {}", device.name()),
                 Err(error) => return Err(format!("{error}. With --stock, none is needed").into()),
             }
             let connections = Connections::new(Duration::from_secs(process.client_ttl));

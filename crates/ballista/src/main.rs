@@ -7,6 +7,7 @@ mod local;
 mod loopback;
 mod losses;
 mod metrics;
+mod partitions;
 mod scheduler;
 
 use std::error::Error;

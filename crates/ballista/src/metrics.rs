@@ -7,11 +7,16 @@ use datafusion::physical_plan::metrics::MetricsSet;
 use crate::engine::Plan;
 
 fn stands_for(rewritten: &Plan, stock: &Plan) -> bool {
-    match rewritten.name() {
-        "CudaAggregateExec" => stock.name() == "AggregateExec",
-        "CudaTopKExec" => ["SortExec(TopK)", "BoundedWindowAggExec"].contains(&stock.name()),
-        name => name == stock.name() && rewritten.children().len() == stock.children().len(),
-    }
+    let names: &[&str] = match rewritten.name() {
+        "CudaAggregateExec" => &["AggregateExec"],
+        "CudaTopKExec" => &["SortExec(TopK)", "BoundedWindowAggExec"],
+        "CudaJoinExec" => &["HashJoinExec", "NestedLoopJoinExec", "CrossJoinExec"],
+        "CudaSortExec" => &["SortExec"],
+        "CudaWindowExec" => &["BoundedWindowAggExec", "WindowAggExec"],
+        "CudaParquetExec" | "CudaMemoryExec" => &["DataSourceExec"],
+        name => &[name],
+    };
+    names.contains(&stock.name()) && rewritten.children().len() == stock.children().len()
 }
 
 fn only_child(plan: &Plan) -> Option<&Plan> {

@@ -12,6 +12,7 @@ use crate::{Result, analyze, ran_on_device, rows, share, start, tpch};
 
 const FOLDER: &str = "datafusion/datafusion/sqllogictest/test_files/tpch/answers";
 const TABLES: &str = "customer lineitem nation orders part partsupp region supplier";
+const OPERATORS: [&str; 3] = ["AggregateExec", "HashJoinExec", "SortExec"];
 
 fn query_and_answer(file: &Path) -> Result<(String, Vec<String>)> {
     let records = parse_file::<DefaultColumnType>(file)?;
@@ -43,16 +44,15 @@ pub async fn check(outside: &Path, every: usize) -> Result {
         assert!(is_right, "q{number} gave {found:?}, and not {answer:?}");
 
         let nodes = analyze(&client, &sql).await?;
-        let used = nodes.iter().filter(|node| ran_on_device(node)).count();
+        let is_operator = |node: &&String| OPERATORS.iter().any(|name| node.starts_with(name));
+        let own = nodes.iter().filter(is_operator);
+        let used = own.clone().filter(|node| ran_on_device(node)).count();
         assert!(used > 0, "q{number} ran no kernel: {nodes:#?}");
-        let is_operator = |node: &&String| {
-            node.starts_with("AggregateExec") || node.starts_with("SortExec: TopK")
-        };
-        operators += nodes.iter().filter(is_operator).count();
+        operators += own.count();
         on_device += used;
     }
     println!(
-        "TPC-H on a cluster: {} passed, with {on_device} of {operators} aggregate and top-k nodes on the device",
+        "TPC-H on a cluster: {} passed, with {on_device} of {operators} aggregates, joins and sorts on the device",
         numbers.count()
     );
     Ok(())

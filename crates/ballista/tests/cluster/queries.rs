@@ -29,6 +29,8 @@ pub fn trials() -> Vec<Trial> {
     }
     trials![
         stages_run_on_the_device,
+        joins_sorts_and_windows_run_on_the_device,
+        executors_cache_what_they_decode,
         both_kinds_of_executor_share_each_stage,
         the_client_sets_the_mode_and_no_more,
         a_pin_on_the_client_changes_nothing,
@@ -41,10 +43,7 @@ pub fn trials() -> Vec<Trial> {
 }
 
 /// The table `t` in a session without the plugin, and as files for a cluster.
-pub struct Oracle(
-    pub SessionContext,
-    #[expect(dead_code, reason = "it holds the files")] TempDir,
-);
+pub struct Oracle(pub SessionContext, TempDir);
 
 impl Oracle {
     pub async fn beside(client: &SessionContext) -> Result<Self> {
@@ -69,20 +68,25 @@ fn on_device<'a>(nodes: &'a [String], name: &str) -> Vec<&'a String> {
     named.filter(|node| ran_on_device(node)).collect()
 }
 
-async fn stages_run_on_the_device() -> Result {
-    let (_cluster, client) = start(&[], &[&[], &[]]).await?;
-    let oracle = Oracle::beside(&client).await?;
-    // With no broadcast, a join relies on where the hash put the rows of its inputs.
-    let join = "SELECT t.k, n, count(*) FROM (SELECT k, count(*) AS n FROM t GROUP BY k) AS c \
-        JOIN t ON c.k = t.k GROUP BY t.k, n ORDER BY t.k";
+async fn broadcast_nothing(client: &SessionContext) -> Result {
     for setting in [
         "ballista.optimizer.broadcast_join_threshold_bytes",
         "ballista.optimizer.broadcast_join_threshold_rows",
         "datafusion.optimizer.hash_join_single_partition_threshold",
         "datafusion.optimizer.hash_join_single_partition_threshold_rows",
     ] {
-        rows(&client, &format!("SET {setting} = 0")).await?;
+        rows(client, &format!("SET {setting} = 0")).await?;
     }
+    Ok(())
+}
+
+async fn stages_run_on_the_device() -> Result {
+    let (_cluster, client) = start(&[], &[&[], &[]]).await?;
+    let oracle = Oracle::beside(&client).await?;
+    // With no broadcast, a join relies on where the hash put the rows of its inputs.
+    let join = "SELECT t.k, n, count(*) FROM (SELECT k, count(*) AS n FROM t GROUP BY k) AS c \
+        JOIN t ON c.k = t.k GROUP BY t.k, n ORDER BY t.k";
+    broadcast_nothing(&client).await?;
     let best_of_each = "SELECT k, id FROM t \
         QUALIFY row_number() OVER (PARTITION BY k ORDER BY v DESC, id) <= 2 ORDER BY k, id";
     for is_adaptive in [true, false] {
@@ -100,6 +104,79 @@ async fn stages_run_on_the_device() -> Result {
         }
         let without_state = "SELECT k, median(v), count(DISTINCT s) FROM t GROUP BY k ORDER BY k";
         oracle.check(&client, without_state).await?;
+    }
+    Ok(())
+}
+
+/// A stock executor takes some tasks of each stage, so rows must reach the partitions that it expects.
+async fn joins_sorts_and_windows_run_on_the_device() -> Result {
+    let (_cluster, client) = start(&[], &[&[], &[], &["--stock"]]).await?;
+    let oracle = Oracle::beside(&client).await?;
+    for setting in [
+        "ballista.planner.coalesce.enabled = false",
+        "datafusion.optimizer.prefer_hash_join = true",
+        "datafusion.execution.target_partitions = 8",
+    ] {
+        rows(&client, &format!("SET {setting}")).await?;
+    }
+    let counts = "(SELECT v, count(*) AS n FROM t WHERE v % 3 = 0 GROUP BY v) AS c";
+    let joined = |kind: &str, more: &str| {
+        format!(
+            "SELECT k, count(*), sum(n) FROM {counts} {kind} JOIN t ON c.v = t.v {more} \
+             GROUP BY k ORDER BY k"
+        )
+    };
+    let anti = "SELECT count(*), sum(id) FROM t WHERE NOT EXISTS \
+        (SELECT 1 FROM t AS u WHERE u.id = t.v AND u.k > 3)";
+    let window = "SELECT v, max(total) FROM (SELECT v, sum(v) OVER (PARTITION BY k ORDER BY id) AS total \
+        FROM t) GROUP BY v ORDER BY v";
+    let cases = [
+        (joined("INNER", ""), "HashJoinExec"),
+        (joined("LEFT", "AND k > n"), "HashJoinExec"),
+        (joined("FULL", ""), "HashJoinExec"),
+        (anti.into(), "HashJoinExec"),
+        ("SELECT id, s FROM t ORDER BY s, id".into(), "SortExec"),
+        (window.into(), "BoundedWindowAggExec"),
+    ];
+    for is_adaptive in [true, false] {
+        let setting = format!("SET ballista.planner.adaptive.enabled = {is_adaptive}");
+        rows(&client, &setting).await?;
+        for (sql, node) in &cases {
+            let nodes = oracle.check(&client, sql).await?;
+            assert!(!on_device(&nodes, node).is_empty(), "{nodes:#?}");
+        }
+        broadcast_nothing(&client).await?;
+        // The aggregate below a join that stays on the CPU must leave its groups where they are.
+        let volatile = joined("INNER", "AND n + k > random() - 5");
+        let nodes = oracle.check(&client, &volatile).await?;
+        assert!(on_device(&nodes, "HashJoinExec").is_empty(), "{nodes:#?}");
+        assert_eq!(on_device(&nodes, "AggregateExec").len(), 4, "{nodes:#?}");
+    }
+    Ok(())
+}
+
+async fn executors_cache_what_they_decode() -> Result {
+    for (flags, is_cached) in [(&[][..], true), (&["--cuda-cache-limit=0"], false)] {
+        let (_cluster, client) = start(&[], &[flags]).await?;
+        let oracle = Oracle::beside(&client).await?;
+        let nodes = oracle.check(&client, SUMS).await?;
+        let scan = nodes.iter().find(|node| node.starts_with("DataSourceExec"));
+        let scan = scan.ok_or("there is no scan")?;
+        let found = ["columns_cached=", "row_groups_decoded="].map(|name| scan.contains(name));
+        assert_eq!(found, [is_cached, !is_cached], "{scan}");
+
+        for file in std::fs::read_dir(oracle.1.path().join("t"))? {
+            let path = file?.path().display().to_string();
+            let copy = format!("COPY (SELECT * FROM t WHERE v > 5 LIMIT 900) TO '{path}'");
+            rows(&oracle.0, &copy).await?;
+        }
+        let folder = format!("{}/t/", oracle.1.path().display());
+        for ctx in [&client, &oracle.0] {
+            rows(ctx, "DROP TABLE t").await?;
+            ctx.register_parquet("t", &folder, Default::default())
+                .await?;
+        }
+        oracle.check(&client, SUMS).await?;
     }
     Ok(())
 }
@@ -175,7 +252,8 @@ async fn flags_apply_behind_a_stock_scheduler() -> Result {
     let (_cluster, client) = start(&["--stock"], &[&["--cuda-mode=always"]]).await?;
     let oracle = Oracle::beside(&client).await?;
     rows(&client, "SET cuda.mode = 'off'").await?;
-    assert_eq!(on_device(&oracle.check(&client, SUMS).await?, "").len(), 2);
+    let nodes = oracle.check(&client, SUMS).await?;
+    assert_eq!(on_device(&nodes, "AggregateExec").len(), 2);
     Ok(())
 }
 
@@ -206,6 +284,7 @@ async fn bad_flags_are_named() -> Result {
             "executor --cuda-memory-limit=lots",
             "cuda.memory_limit is a size",
         ),
+        ("executor --cuda-cache-limit=lots", "cuda.cache_limit is"),
         ("scheduler --bind-host=nowhere", "--bind-host nowhere"),
         (
             "local --cuda-devices=99 -c=SELECT(1)",
