@@ -1,81 +1,12 @@
-//! DataFusion's SQL shell, with the GPU plugin.
+//! The program `datafusion-cuda`.
 
-mod doctor;
-mod options;
-mod progress;
-mod prompt;
-mod script;
-mod session;
-mod shell;
-
-use std::error::Error;
 use std::process::ExitCode;
-
-use clap::Parser;
-use datafusion::DATAFUSION_VERSION;
-use datafusion::prelude::SessionContext;
-
-use datafusion_cuda::CudaSessionExt;
-
-use options::Options;
-use script::Script;
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-#[tokio::main]
-async fn main() -> ExitCode {
+fn main() -> ExitCode {
     let shown = env_logger::Env::new().default_filter_or("error,datafusion_cuda=warn");
     env_logger::init_from_env(shown);
-    let options = Options::parse();
-    let outcome = match options.doctor {
-        true => doctor::examine().await,
-        false => run(options).await,
-    };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("Error: {error}");
-            ExitCode::FAILURE
-        }
-    }
-}
-
-async fn run(options: Options) -> Result<()> {
-    // All are read first, so that a missing one stops the run before it has changed anything.
-    let scripts = options.scripts().into_iter().map(Script::read);
-    let scripts = scripts.collect::<Result<Vec<_>>>()?;
-    if let Some(folder) = &options.data_path {
-        std::env::set_current_dir(folder)
-            .map_err(|error| format!("{}: {error}", folder.display()))?;
-    }
-    let (ctx, mut printing) = session::start(&options).await?;
-    progress::show_pins(&ctx)?;
-    if !options.quiet {
-        println!("{}", banner(&ctx).await);
-    }
-    for script in scripts {
-        match script.run(&ctx, &printing).await {
-            Err(error) if options.is_interactive() => eprintln!("{error}"),
-            outcome => outcome?,
-        }
-    }
-    if options.is_interactive() {
-        return prompt::run(&ctx, &mut printing).await;
-    }
-    for sql in options.command {
-        shell::run(&ctx, &printing, sql).await?;
-    }
-    Ok(())
-}
-
-async fn banner(ctx: &SessionContext) -> String {
-    let place = match ctx.cuda_device().await {
-        Ok(device) => device.name().to_owned(),
-        Err(_) => "the CPU. `datafusion-cuda --doctor` says why no GPU is usable".into(),
-    };
-    let version = env!("CARGO_PKG_VERSION");
-    format!("datafusion-cuda {version} (DataFusion {DATAFUSION_VERSION}) on {place}")
+    datafusion_cuda_cli::run_shell(std::env::args_os()).into()
 }

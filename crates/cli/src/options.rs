@@ -10,7 +10,7 @@ use datafusion_cli::pool_type::PoolType;
 use datafusion_cli::print_format::PrintFormat;
 use datafusion_cli::print_options::MaxRows;
 
-/// DataFusion's SQL shell, with aggregates and top-k on an NVIDIA GPU.
+/// DataFusion's SQL shell, with its queries on an NVIDIA GPU.
 #[derive(Parser)]
 #[command(name = "datafusion-cuda", version)]
 pub struct Options {

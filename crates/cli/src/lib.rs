@@ -1,0 +1,77 @@
+//! DataFusion's SQL shell, with the GPU plugin. It is a library so that the Python wheel can hold it.
+
+mod doctor;
+mod options;
+mod progress;
+mod prompt;
+mod script;
+mod session;
+mod shell;
+
+use std::error::Error;
+use std::ffi::OsString;
+
+use clap::Parser;
+use datafusion::DATAFUSION_VERSION;
+use datafusion::prelude::SessionContext;
+
+use datafusion_cuda::CudaSessionExt;
+
+use options::Options;
+use script::Script;
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+/// Runs the shell with this command line, as a process's only task. Returns the exit status.
+#[tokio::main]
+pub async fn run_shell(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let options = Options::parse_from(arguments);
+    let outcome = match options.doctor {
+        true => doctor::examine().await,
+        false => run(options).await,
+    };
+    match outcome {
+        Ok(()) => 0,
+        Err(error) => {
+            eprintln!("Error: {error}");
+            1
+        }
+    }
+}
+
+async fn run(options: Options) -> Result<()> {
+    // All are read first, so that a missing one stops the run before it has changed anything.
+    let scripts = options.scripts().into_iter().map(Script::read);
+    let scripts = scripts.collect::<Result<Vec<_>>>()?;
+    if let Some(folder) = &options.data_path {
+        std::env::set_current_dir(folder)
+            .map_err(|error| format!("{}: {error}", folder.display()))?;
+    }
+    let (ctx, mut printing) = session::start(&options).await?;
+    progress::show_pins(&ctx)?;
+    if !options.quiet {
+        println!("{}", banner(&ctx).await);
+    }
+    for script in scripts {
+        match script.run(&ctx, &printing).await {
+            Err(error) if options.is_interactive() => eprintln!("{error}"),
+            outcome => outcome?,
+        }
+    }
+    if options.is_interactive() {
+        return prompt::run(&ctx, &mut printing).await;
+    }
+    for sql in options.command {
+        shell::run(&ctx, &printing, sql).await?;
+    }
+    Ok(())
+}
+
+async fn banner(ctx: &SessionContext) -> String {
+    let place = match ctx.cuda_device().await {
+        Ok(device) => device.name().to_owned(),
+        Err(_) => "the CPU. `datafusion-cuda --doctor` says why no GPU is usable".into(),
+    };
+    let version = env!("CARGO_PKG_VERSION");
+    format!("datafusion-cuda {version} (DataFusion {DATAFUSION_VERSION}) on {place}")
+}

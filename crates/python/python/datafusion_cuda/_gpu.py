@@ -1,0 +1,55 @@
+"""Finds NVRTC among pip's packages, and warns if there is no GPU to use."""
+
+import functools
+import importlib.metadata
+import logging
+import threading
+import warnings
+from contextlib import suppress
+
+from . import _native
+
+NVRTC_PACKAGES = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
+
+
+class NoGpuWarning(RuntimeWarning):
+    """There is no usable GPU, so queries run on the CPU."""
+
+
+def add_nvrtc() -> None:
+    for package in NVRTC_PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            for file in importlib.metadata.files(package) or ():
+                if file.name.startswith("libnvrtc.so."):
+                    _native.add_nvrtc(str(file.locate()))
+
+
+warned = threading.Lock()
+missing_gpu = functools.cache(_native.missing_gpu)
+
+
+def warn_once(message: str, stacklevel: int) -> None:
+    if warned.acquire(blocking=False):
+        warnings.warn(message, NoGpuWarning, stacklevel=stacklevel + 1)
+
+
+def warn_if_missing(stacklevel: int) -> None:
+    if cause := missing_gpu():
+        warn_once(f"queries run on the CPU: {cause}", stacklevel + 1)
+
+
+class LateWarnings(logging.Handler):
+    """Some faults show only when a query opens the card, such as a card that is too old."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            warn_once(record.getMessage(), 1)
+        except NoGpuWarning:
+            # Warnings are errors, and this thread has no caller to raise it to.
+            self.handleError(record)
+
+
+add_nvrtc()
+logger = logging.getLogger("datafusion_cuda.no_gpu")
+logger.addHandler(LateWarnings())
+logger.propagate = False

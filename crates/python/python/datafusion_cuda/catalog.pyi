@@ -1,0 +1,1 @@
+from datafusion.catalog import *

@@ -1,0 +1,1 @@
+from datafusion.functions import *

@@ -1,0 +1,1 @@
+from datafusion.io import *

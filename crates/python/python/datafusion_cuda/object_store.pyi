@@ -1,0 +1,1 @@
+from datafusion.object_store import *

@@ -1,0 +1,1 @@
+from datafusion.record_batch import *

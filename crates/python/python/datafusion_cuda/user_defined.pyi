@@ -1,0 +1,1 @@
+from datafusion.user_defined import *

@@ -1,0 +1,58 @@
+//! The native half of the Python package `datafusion_cuda`.
+//!
+//! The library holds two Python modules, over one copy of DataFusion: `_native`, which is here, and
+//! `_internal`, which the `datafusion-python` crate exports.
+
+mod context;
+mod exit;
+mod snapshot;
+mod stream;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::context::{
+        add_plugin, add_settings, cache, clear_cache, explain, is_off, memory_used, pin, tables,
+        unpin,
+    };
+    #[pymodule_export]
+    use super::exit::halt_tasks;
+    #[pymodule_export]
+    use super::snapshot::snapshot;
+    #[pymodule_export]
+    use super::stream::{close_streams, guard_stream};
+    #[pymodule_export]
+    use super::{add_nvrtc, leak, missing_gpu, shell};
+
+    #[pymodule_init]
+    fn init(_: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        super::exit::watch_tasks();
+        Ok(())
+    }
+}
+
+#[pyfunction]
+fn add_nvrtc(library: PathBuf) {
+    datafusion_cuda::add_nvrtc(library);
+}
+
+/// Why there is no GPU to use, if there is none.
+#[pyfunction]
+fn missing_gpu(py: Python) -> Option<String> {
+    py.detach(|| Some(datafusion_cuda::find_gpu().err()?.to_string()))
+}
+
+#[pyfunction]
+fn shell(py: Python, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| datafusion_cuda_cli::run_shell(arguments))
+}
+
+#[pyfunction]
+fn leak(object: Py<PyAny>) {
+    std::mem::forget(object);
+}
