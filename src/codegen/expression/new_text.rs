@@ -9,6 +9,7 @@ use datafusion::physical_expr::expressions::BinaryExpr;
 
 use super::exact::between;
 use super::function::Arguments;
+use super::text::listed;
 use super::{literal_of, lower, refuse};
 use crate::codegen::builder::Builder;
 use crate::codegen::derived::built_text;
@@ -82,13 +83,12 @@ fn written(
     to: &DataType,
 ) -> Lowered<Value> {
     builder.include("text_functions.cuh");
-    let valid = builder.all(operands.iter().map(|operand| &operand.valid));
-    let codes = Vec::from_iter(operands.iter().map(|operand| operand.code.as_str()));
+    let (operands, valid) = listed(builder, operands);
     built_text(
         builder,
         to,
         valid,
-        &[format!("sql::{function}(text, {})", codes.join(", "))],
+        &[format!("sql::{function}(text, {operands})")],
     )
 }
 

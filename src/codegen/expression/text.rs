@@ -152,6 +152,18 @@ pub(super) fn regexp_like(arguments: &mut Arguments, _: &DataType) -> Lowered<Va
     )
 }
 
+/// `operands` as a call's arguments, and the condition that none is null.
+pub(super) fn listed<'a>(
+    builder: &mut Builder,
+    operands: impl IntoIterator<Item = &'a Value>,
+) -> (String, Option<String>) {
+    let (codes, valid): (Vec<_>, Vec<_>) = operands
+        .into_iter()
+        .map(|operand| (operand.code.as_str(), &operand.valid))
+        .unzip();
+    (codes.join(", "), builder.all(valid))
+}
+
 /// Applies a function of `kernels/sql/text_functions.cuh`.
 fn apply(
     builder: &mut Builder,
@@ -159,10 +171,9 @@ fn apply(
     operands: &[Value],
     to: &DataType,
 ) -> Lowered<Value> {
-    let codes = Vec::from_iter(operands.iter().map(|operand| operand.code.as_str()));
     builder.include("text_functions.cuh");
-    let valid = builder.all(operands.iter().map(|operand| &operand.valid));
-    builder.value(to, format!("sql::{function}({})", codes.join(", ")), valid)
+    let (operands, valid) = listed(builder, operands);
+    builder.value(to, format!("sql::{function}({operands})"), valid)
 }
 
 fn slice(
@@ -173,12 +184,10 @@ fn slice(
     to: &DataType,
 ) -> Lowered<Value> {
     check(arguments, text, numbers)?;
-    let operands = || std::iter::once(text).chain(numbers);
-    let codes: Vec<_> = operands().map(|operand| operand.code.as_str()).collect();
     let builder = &mut *arguments.builder;
     builder.include("strings.cuh");
-    let valid = builder.all(operands().map(|operand| &operand.valid));
-    builder.value(to, format!("sql::{function}({})", codes.join(", ")), valid)
+    let (operands, valid) = listed(builder, std::iter::once(text).chain(numbers));
+    builder.value(to, format!("sql::{function}({operands})"), valid)
 }
 
 fn check(arguments: &Arguments, text: &Value, numbers: &[Value]) -> Lowered<()> {

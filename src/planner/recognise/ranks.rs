@@ -3,22 +3,18 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
-
 use datafusion::common::{Result, ScalarValue};
-use datafusion::functions_window::rank::rank_udwf;
-use datafusion::functions_window::row_number::row_number_udwf;
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::{BinaryExpr, Column, Literal, lit};
-use datafusion::physical_expr::window::StandardWindowExpr;
 use datafusion::physical_expr::{PhysicalSortExpr, split_conjunction};
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::projection::ProjectionExec;
-use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowUDFExpr};
+use datafusion::physical_plan::windows::BoundedWindowAggExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, PlanProperties};
 
 use super::Found;
 use super::fuse::{below_exchange, without_arranging, without_sorts};
-use crate::codegen::{Expr, PerGroup, RankingSpec};
+use crate::codegen::{Expr, PerGroup, RankingSpec, WindowFunction};
 use crate::operators::TopK;
 use crate::pipeline::Plan;
 use crate::plan::Scope;
@@ -97,15 +93,11 @@ fn window_of(mut plan: &Plan, mut column: usize) -> Option<&Plan> {
 
 fn ranking(window: &BoundedWindowAggExec, k: usize) -> Option<RankingSpec> {
     let call = &window.window_expr()[0];
-    let function = call
-        .as_any()
-        .downcast_ref::<StandardWindowExpr>()?
-        .get_standard_func_expr();
-    let function = function.as_any().downcast_ref::<WindowUDFExpr>()?.fun();
-    let keeps_ties = *function == rank_udwf();
-    if !keeps_ties && *function != row_number_udwf() {
-        return None;
-    }
+    let keeps_ties = match WindowFunction::of(call.as_ref()).ok()? {
+        WindowFunction::Rank => true,
+        WindowFunction::RowNumber => false,
+        _ => return None,
+    };
     // Any order of the groups is right, and the one that stock DataFusion has needs no restoring.
     let stock_order = window
         .input()
