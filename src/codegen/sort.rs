@@ -166,10 +166,12 @@ impl Sorting {
             .into_iter()
             .filter(|_| !self.texts.is_empty());
         let own = self.programs().flat_map(Materialize::sources);
-        own.chain(ranks)
-            .chain(sort_sources())
-            .chain(gather_sources())
-            .collect()
+        let mut sources = Vec::from_iter(own.chain(ranks));
+        // With no keys, the rows stay where they are.
+        if !self.bits.words.is_empty() {
+            sources.extend(sort_sources().chain(gather_sources()));
+        }
+        sources
     }
 
     pub fn compile_seconds(&self) -> f64 {
