@@ -23,11 +23,13 @@ pub(crate) fn gather_sources() -> [String; 2] {
     [GATHER.into(), compact_source(&number_rows())]
 }
 
+/// Launches the kernel `name` of `source`, whose threads stride over `count` rows.
+///
 /// # Safety
 /// As for [`Stream::launch`].
-unsafe fn launch(
+pub(super) unsafe fn launch(
     stream: &Stream,
-    name: &'static CStr,
+    (source, name): (&str, &'static CStr),
     count: usize,
     arguments: &[&dyn Parameter],
 ) -> Result<()> {
@@ -35,7 +37,7 @@ unsafe fn launch(
         return Ok(());
     }
     let kernel = stream
-        .module(GATHER)?
+        .module(source)?
         .kernel(name, Block::of(ROW_THREADS))?;
     // SAFETY: the caller vouches for the arguments.
     unsafe { stream.launch(&kernel, kernel.blocks_for(count, 1), arguments) }
@@ -128,7 +130,7 @@ impl RowNumbers {
             flags.values.read_on(stream)? + first as u64,
         );
         // SAFETY: the maker of the numbers vouches for them.
-        unsafe { launch(stream, c"flag_rows", self.count, &[&rows, &flags]) }
+        unsafe { launch(stream, (GATHER, c"flag_rows"), self.count, &[&rows, &flags]) }
     }
 
     /// These rows of the column at `index` of `batch`.
@@ -202,7 +204,7 @@ impl RowNumbers {
         unsafe {
             launch(
                 stream,
-                kernel,
+                (GATHER, kernel),
                 self.count,
                 &[&self.argument(stream)?, &columns],
             )
@@ -240,7 +242,7 @@ impl DeviceColumn {
         unsafe {
             launch(
                 stream,
-                c"flag_nonzero",
+                (GATHER, c"flag_nonzero"),
                 rows,
                 &[&words, &rows, &flags.address()],
             )?

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use super::gather::launch;
 use super::{DeviceBatch, DeviceColumn, Kind, RowNumbers};
-use crate::device::{Block, Counter, Result, Stream, Words};
+use crate::device::{Counter, Result, Stream, Words};
 use crate::primitives::{
-    Ascending, ROW_THREADS, RadixSort, RowCode, Rows, Scan, Values, compact, compact_source,
+    Ascending, RadixSort, RowCode, Rows, Scan, Values, compact, compact_source,
 };
 
 const RUNS: &str = "#include \"runs.cuh\"\n";
@@ -116,10 +117,8 @@ impl DeviceBatch {
     /// For sorted words, three columns. The first has the number of each row's partition in its high half, and that
     /// of its peers in the low one. The others have the first row of each of those, and then the number of rows.
     pub fn runs(&self, stream: &Stream, bits: &KeyBits) -> Result<[Arc<DeviceColumn>; 3]> {
-        let (count, module) = (self.rows(), stream.module(RUNS)?);
-        let kernel = |name| module.kernel(name, Block::of(ROW_THREADS));
-        let (marking, listing) = (kernel(c"mark_starts")?, kernel(c"list_starts")?);
-        let (marks, blocks) = (stream.zeroed(count)?, marking.blocks_for(count, 1));
+        let count = self.rows();
+        let marks = stream.zeroed(count)?;
         let starts = || stream.allocate(4 * (count + 1));
         let (partitions, peers) = (starts()?, starts()?);
         // SAFETY: each array has an element for each row, and there are no more runs than rows.
@@ -133,7 +132,12 @@ impl DeviceBatch {
                     count as u64,
                     marks.address(),
                 ];
-                stream.launch(&marking, blocks, &arguments.each_ref().map(|a| a as _))?;
+                launch(
+                    stream,
+                    (RUNS, c"mark_starts"),
+                    count,
+                    &arguments.each_ref().map(|a| a as _),
+                )?;
             }
             let numbers = NUMBERS.run(stream, &Rows::new(vec![marks.address()], count), true)?;
             let arguments = [
@@ -143,7 +147,12 @@ impl DeviceBatch {
                 partitions.address(),
                 peers.address(),
             ];
-            stream.launch(&listing, blocks, &arguments.each_ref().map(|a| a as _))?;
+            launch(
+                stream,
+                (RUNS, c"list_starts"),
+                count,
+                &arguments.each_ref().map(|a| a as _),
+            )?;
             numbers
         };
         Ok([
@@ -187,8 +196,6 @@ impl DeviceBatch {
             rest.into(),
             second[2],
         ];
-        let module = stream.module(RUNS)?;
-        let kernel = module.kernel(c"raise_bounds", Block::of(ROW_THREADS))?;
         let mut bounds = stream.zeroed(8 << bits.partition)?;
         // SAFETY: these are the fields of `Bounded` and `BoundedRows`. Each partition has a bound, and each row
         // room for its number.
@@ -197,8 +204,12 @@ impl DeviceBatch {
                 let mut next = stream.allocate(bounds.len())?;
                 stream.fill(&mut next, 0, bounds.len(), u8::MAX)?;
                 let rows = Words([&rows[..], &[bounds.address()]].concat());
-                let blocks = kernel.blocks_for(count, 1);
-                stream.launch(&kernel, blocks, &[&rows, &count, &next.address()])?;
+                launch(
+                    stream,
+                    (RUNS, c"raise_bounds"),
+                    count,
+                    &[&rows, &count, &next.address()],
+                )?;
                 bounds = next;
             }
             let kept = stream.allocate(4 * count)?;

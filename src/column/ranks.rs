@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use super::gather::launch;
 use super::{DeviceBatch, DeviceColumn, Kind, RowNumbers};
-use crate::device::{Block, Result, Stream, Words};
-use crate::primitives::{ROW_THREADS, RowCode, Rows, Scan, compact, compact_source};
+use crate::device::{Result, Stream, Words};
+use crate::primitives::{RowCode, Rows, Scan, compact, compact_source};
 
 const KERNELS: &str = "#include \"text_ranks.cuh\"\n";
 const STARTS: Scan = Scan {
@@ -36,7 +37,7 @@ impl DeviceBatch {
     pub fn text_ranks(&self, stream: &Stream, index: usize) -> Result<Arc<DeviceColumn>> {
         assert_eq!(self.column(index)?.layout.stored(), Kind::Text);
         self.read_heaps_on(stream)?;
-        let (mut count, module) = (self.rows(), stream.module(KERNELS)?);
+        let mut count = self.rows();
         let ranks = DeviceColumn::of_words(Kind::U32, stream.zeroed(4 * count)?);
         let (leaders, depths) = (stream.allocate(4 * count)?, stream.allocate(4 * count)?);
         let (texts, all_ranks) = (self.values(stream, index)?, Self::of(&ranks, count));
@@ -57,9 +58,12 @@ impl DeviceBatch {
                 let listed = rows.as_ref().map(|rows| rows.address(stream));
                 let mut arguments = ranking(listed.transpose()?.unwrap_or(0));
                 for name in [c"elect", c"find_depths"] {
-                    let kernel = module.kernel(name, Block::of(ROW_THREADS))?;
-                    let blocks = kernel.blocks_for(count, 1);
-                    stream.launch(&kernel, blocks, &[&Words(arguments.clone()), &count])?;
+                    launch(
+                        stream,
+                        (KERNELS, name),
+                        count,
+                        &[&Words(arguments.clone()), &count],
+                    )?;
                 }
                 let (kept, keys) = (stream.allocate(4 * count)?, stream.allocate(8 * count)?);
                 arguments.extend([kept.address(), keys.address()]);
@@ -75,10 +79,10 @@ impl DeviceBatch {
                 }
                 let arguments = ranking(sorted.address(stream)?);
                 let starts = STARTS.run(stream, &Rows::new(arguments.clone(), count), true)?;
-                let kernel = module.kernel(c"refine", Block::of(ROW_THREADS))?;
-                stream.launch(
-                    &kernel,
-                    kernel.blocks_for(count, 1),
+                launch(
+                    stream,
+                    (KERNELS, c"refine"),
+                    count,
                     &[&Words(arguments), &count, &starts.address()],
                 )?;
                 rows = Some(sorted);
