@@ -53,6 +53,10 @@ impl Unsupported {
     }
 }
 
+fn refuse<T>(what: impl fmt::Display) -> Lowered<T> {
+    Err(Unsupported(format!("the device lacks {what}")))
+}
+
 impl From<DataFusionError> for Unsupported {
     fn from(error: DataFusionError) -> Self {
         Self(error.strip_backtrace())

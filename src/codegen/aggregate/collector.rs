@@ -21,7 +21,7 @@ use crate::codegen::derived::accumulated;
 use crate::codegen::packing::Packing;
 use crate::codegen::program::Binding;
 use crate::codegen::value::Value;
-use crate::codegen::{Expr, Hoisted, Lowered, Program, Unsupported, resolve};
+use crate::codegen::{Expr, Hoisted, Lowered, Program, Unsupported, refuse, resolve};
 use crate::column::Kind;
 use crate::primitives::OrderCode;
 
@@ -176,10 +176,7 @@ impl CollectorBuilder {
                 }
                 None if argument.is::<Literal>() => {}
                 None => {
-                    return Err(Unsupported(format!(
-                        "the device lacks this form of {}",
-                        call.name()
-                    )));
+                    return refuse(format!("this form of {}", call.name()));
                 }
             }
         }
@@ -270,18 +267,14 @@ impl CollectorBuilder {
             _ if matches!(kind, Kind::I256 | Kind::Text | Kind::Bool)
                 || data_type != *call.field().data_type() =>
             {
-                return Err(Unsupported(format!(
-                    "the device lacks percentiles of {data_type}"
-                )));
+                return refuse(format!("percentiles of {data_type}"));
             }
             Function::Median => format!("{count} % 2 ? {low} : sql::midpoint({low}, {high})"),
             _ if matches!(data_type, DataType::Float32 | DataType::Float64) => {
                 format!("sql::interpolate({low}, {high}, {index})")
             }
             _ => {
-                return Err(Unsupported(format!(
-                    "the device lacks percentile_cont of {data_type}"
-                )));
+                return refuse(format!("percentile_cont of {data_type}"));
             }
         };
         builder.include("average.cuh");

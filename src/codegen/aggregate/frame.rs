@@ -10,7 +10,7 @@ use super::{argument, conform};
 use crate::codegen::builder::Builder;
 use crate::codegen::packing::Packing;
 use crate::codegen::value::Value;
-use crate::codegen::{Expr, Input, Lowered, Program, Unsupported};
+use crate::codegen::{Expr, Input, Lowered, Program, Unsupported, refuse};
 use crate::primitives::{GroupCode, RadixSort};
 
 /// A block of a tree holds so many words in registers, twice.
@@ -34,10 +34,7 @@ impl FrameFold {
         // A statistic is centred on a value of its group, which a frame does not have.
         let is_fold = function.has_state() && !matches!(function, Function::Statistic(_));
         if call.is_distinct() || !is_fold {
-            return Err(Unsupported(format!(
-                "the device lacks {} as a window function",
-                call.name()
-            )));
+            return refuse(format!("{} as a window function", call.name()));
         }
         Self::new(
             function,

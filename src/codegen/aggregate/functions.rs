@@ -14,7 +14,7 @@ use super::cells::Operation;
 use super::statistics::{self, Statistic};
 use crate::codegen::program::Binding;
 use crate::codegen::value::{Value, kind_of};
-use crate::codegen::{Lowered, Unsupported};
+use crate::codegen::{Lowered, Unsupported, refuse};
 use crate::column::Kind;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -119,9 +119,7 @@ impl Function {
             // `nth_value` does not heed it, and the others' accumulators see to it themselves.
             Self::Stock { .. } => Ok(false),
             Self::Statistic(Statistic::Variance { root: false, .. }) => Ok(true),
-            Self::Statistic(_) => Err(Unsupported(
-                "the device lacks DISTINCT in this statistic".into(),
-            )),
+            Self::Statistic(_) => refuse("DISTINCT in this statistic"),
             Self::Min | Self::Max | Self::And | Self::Or | Self::First | Self::Last | Self::Any => {
                 Ok(false)
             }
@@ -233,10 +231,7 @@ fn sum(call: &mut Call) -> Lowered<Finish> {
     let (value, data_type) = (call.argument(0)?, call.outputs[0].clone());
     let kind = kind_of(&data_type)?;
     if kind != value.kind || data_type == DataType::Interval(IntervalUnit::YearMonth) {
-        return Err(Unsupported(format!(
-            "the device lacks a sum of {}",
-            value.data_type
-        )));
+        return refuse(format!("a sum of {}", value.data_type));
     }
     let counts = call.counts([&value]);
     let (total, presence) = (
@@ -331,9 +326,7 @@ fn decimal_average(
         Decimal32(precision, scale) | Decimal64(precision, scale) | Decimal128(precision, scale),
     ) = (sum_type, data_type)
     else {
-        return Err(Unsupported(format!(
-            "the device lacks an average of type {data_type}"
-        )));
+        return refuse(format!("an average of type {data_type}"));
     };
     let sum = total.value(group, &Decimal256(76, 0), None)?.code;
     let (builder, sum_words) = (&mut *group.builder, kind_of(sum_type)?.bytes() / 8);
@@ -357,9 +350,7 @@ fn decimal_average(
 fn bitwise(call: &mut Call, function: Function) -> Lowered<Finish> {
     let (value, data_type) = (call.argument(0)?, call.outputs[0].clone());
     if value.kind != Kind::Bool && !data_type.is_integer() {
-        return Err(Unsupported(format!(
-            "the device lacks bitwise aggregates of {data_type}"
-        )));
+        return refuse(format!("bitwise aggregates of {data_type}"));
     }
     // AND is the complement of the OR of complements, whose identity is 0.
     let not = if function == Function::And { "~" } else { "" };

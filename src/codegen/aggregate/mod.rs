@@ -29,7 +29,7 @@ use super::expression::fields_of;
 use super::packing::Packing;
 use super::program::Binding;
 use super::value::Value;
-use super::{Expr, Input, Lowered, Materialize, Program, Unsupported, resolve};
+use super::{Expr, Input, Lowered, Materialize, Program, Unsupported, refuse, resolve};
 use crate::column::{DeviceBatch, Kind, Range};
 use crate::device::Stream;
 
@@ -302,10 +302,7 @@ impl Stages<'_> {
         let mut state = Vec::new();
         if spec.reads_state || spec.writes_state {
             if expr.is_distinct() || !function.has_state() {
-                return Err(Unsupported(format!(
-                    "the device lacks the partial state of {}",
-                    expr.name()
-                )));
+                return refuse(format!("the partial state of {}", expr.name()));
             }
             state.extend(
                 expr.state_fields()?
@@ -346,6 +343,8 @@ impl Stages<'_> {
                 .collect::<Lowered<_>>()?
         };
 
+        let is_stock = matches!(function, Function::Stock { .. });
+        let of_none = is_stock.then(|| result_of_none(expr)).transpose()?;
         let mut call = Call {
             builder: if stage == 0 {
                 &mut self.rows
@@ -356,10 +355,10 @@ impl Stages<'_> {
             stage,
             arguments,
             filter: passes,
-            outputs: match function {
+            outputs: match &of_none {
                 _ if spec.writes_state => state,
-                Function::Stock { .. } => vec![result_of_none(expr)?.data_type()],
-                _ => vec![expr.field().data_type().clone()],
+                Some(result) => vec![result.data_type()],
+                None => vec![expr.field().data_type().clone()],
             },
             reads_state: spec.reads_state,
             writes_state: spec.writes_state,
@@ -369,9 +368,9 @@ impl Stages<'_> {
             repeatable_sums: spec.repeatable_sums,
         };
         let finish = function.accumulate(&mut call, order, expr.ignore_nulls())?;
-        match function {
-            Function::Stock { .. } => Ok(or_else(finish, result_of_none(expr)?)),
-            _ => Ok(finish),
+        match of_none {
+            Some(result) => Ok(or_else(finish, result)),
+            None => Ok(finish),
         }
     }
 

@@ -13,18 +13,15 @@ impl Builder {
         &self.supply
     }
 
-    /// Runs `write`. If that gives nothing, the program is as it was before.
-    pub fn attempt<T>(
-        &mut self,
-        write: impl FnOnce(&mut Self) -> Lowered<Option<T>>,
-    ) -> Lowered<Option<T>> {
+    /// Runs `write`. If that refuses, the program is as it was before.
+    pub fn attempt<T>(&mut self, write: impl FnOnce(&mut Self) -> Lowered<T>) -> Lowered<T> {
         let (body, variables, raw_fields) =
             (self.body.len(), self.variables.len(), self.raw_fields.len());
         let (arguments, words) = (self.arguments.len(), self.argument_words);
         let (faults, by_stock) = (self.deferred.as_ref().map(Vec::len), self.by_stock.len());
         let (loaded, given) = (self.loaded.len(), self.given.len());
         let result = write(self);
-        if !matches!(result, Ok(Some(_))) {
+        if result.is_err() {
             self.body.truncate(body);
             if self.variables.len() > variables {
                 self.variables.retain(|_, number| *number < variables);

@@ -149,13 +149,13 @@ impl Builder {
                 for may_visit_host in [false, true] {
                     self.may_visit_host = may_visit_host;
                     for term in std::mem::take(&mut terms) {
-                        match self.attempt(|builder| expression::verdict(builder, term).map(Some)) {
-                            Ok(Some(verdict)) => {
+                        match self.attempt(|builder| expression::verdict(builder, term)) {
+                            Ok(verdict) => {
                                 self.keep_if(&verdict.stays);
                                 faults.extend(verdict.fails);
                             }
                             Err(reason) if may_visit_host => return Err(reason),
-                            _ => terms.push(term),
+                            Err(_) => terms.push(term),
                         }
                     }
                 }

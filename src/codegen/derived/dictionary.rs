@@ -17,7 +17,7 @@ use super::stock::{Stock, upload_all};
 use super::{Derived, Recipe, Source};
 use crate::codegen::builder::Builder;
 use crate::codegen::value::{Codes, Value, kind_of};
-use crate::codegen::{Bindings, Expr, Lowered, Materialize, Program};
+use crate::codegen::{Bindings, Expr, Lowered, Materialize, Program, refuse};
 use crate::column::{
     DeviceBatch, DeviceColumn, Dictionary, Kind, download, relocate_sources, upload_sources,
 };
@@ -39,12 +39,12 @@ struct Lookup {
 }
 
 /// The value of `expr`, if all its columns have dictionaries that are small enough.
-pub(in crate::codegen) fn look_up(builder: &mut Builder, expr: &Expr) -> Lowered<Option<Value>> {
+pub(in crate::codegen) fn look_up(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
     let (stock, values) = Stock::new(builder, expr)?;
     let (mut operands, mut entries, mut entry) = (Vec::new(), 1_usize, "0".to_owned());
     for value in &values {
         let Some((code, Codes::Stored(dictionary))) = &value.coded else {
-            return Ok(None);
+            return refuse("a table of values that have no dictionary");
         };
         let count = dictionary.len + usize::from(value.valid.is_some());
         entries = entries.saturating_mul(count);
@@ -56,7 +56,9 @@ pub(in crate::codegen) fn look_up(builder: &mut Builder, expr: &Expr) -> Lowered
         operands.push((Arc::clone(dictionary), count));
     }
     if operands.is_empty() || entries > MOST_ENTRIES {
-        return Ok(None);
+        return refuse(format!(
+            "a table of no columns, or over {MOST_ENTRIES} entries"
+        ));
     }
     let data_type = stock.data_type.clone();
     let derived = Derived::new(Lookup {
@@ -78,7 +80,7 @@ pub(in crate::codegen) fn look_up(builder: &mut Builder, expr: &Expr) -> Lowered
             None,
         )?,
     };
-    Ok(Some(Value { valid, ..value }))
+    Ok(Value { valid, ..value })
 }
 
 /// C++ for the address of the texts that [`Codes::Derived`] stand for.

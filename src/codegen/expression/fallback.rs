@@ -29,14 +29,14 @@ pub(super) fn from_dictionaries(builder: &mut Builder, expr: &Expr) -> Option<Va
     if !builder.supply().is_resident || !is_repeatable(expr) || !is_fixed() {
         return None;
     }
-    builder.attempt(|builder| look_up(builder, expr)).ok()?
+    builder.attempt(|builder| look_up(builder, expr)).ok()
 }
 
 /// The value of `expr`, which the device lacks, from stock DataFusion.
 pub(super) fn from_stock(builder: &mut Builder, expr: &Expr) -> Option<Value> {
     let value = from_dictionaries(builder, expr).or_else(|| {
-        let visit = |builder: &mut Builder| by_stock(builder, expr).map(Some);
-        (builder.may_visit_host && is_repeatable(expr)).then(|| builder.attempt(visit).ok()?)?
+        let may_visit = builder.may_visit_host && is_repeatable(expr);
+        may_visit.then(|| builder.attempt(|builder| by_stock(builder, expr)).ok())?
     })?;
     builder.by_stock.push(expr.to_string());
     Some(value)

@@ -44,7 +44,7 @@ pub(super) use self::time::Interval;
 pub(super) use self::tuple::fields_of;
 use super::builder::Builder;
 use super::value::{Value, plain};
-use super::{Expr, Lowered, Unsupported};
+use super::{Expr, Lowered, refuse};
 
 /// Bounds the stack that compiling takes. A chain such as `a OR b OR c` is one level.
 const MAX_DEPTH: usize = 100;
@@ -87,10 +87,8 @@ fn lower(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
     if let Some(value) = looked_up.flatten() {
         return Ok(value);
     }
-    match builder.attempt(|builder| compute(builder, expr).map(Some)) {
-        Ok(value) => Ok(value.expect("what is computed has a value")),
-        Err(reason) => fallback::from_stock(builder, expr).ok_or(reason),
-    }
+    let computed = builder.attempt(|builder| compute(builder, expr));
+    computed.or_else(|reason| fallback::from_stock(builder, expr).ok_or(reason))
 }
 
 /// Whether `expr` works through text, so that a table of its results beats computing it for each row.
@@ -166,10 +164,6 @@ impl Write for FirstWord {
         self.0.extend(letters);
         Err(fmt::Error)
     }
-}
-
-fn refuse<T>(what: impl fmt::Display) -> Lowered<T> {
-    Err(Unsupported(format!("the device lacks {what}")))
 }
 
 fn literal_of(expr: &Expr) -> Option<&ScalarValue> {

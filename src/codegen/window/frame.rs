@@ -10,7 +10,7 @@ use super::function::FAR;
 use crate::codegen::builder::Builder;
 use crate::codegen::expression::{Interval, choose};
 use crate::codegen::value::Value;
-use crate::codegen::{Lowered, Unsupported};
+use crate::codegen::{Lowered, refuse};
 use crate::column::Kind;
 
 /// A program over sorted rows, which the three columns of their runs follow.
@@ -127,9 +127,7 @@ impl Runs {
                 _,
             ) => (*count).min(FAR as u64) as i64,
             _ => {
-                return Err(Unsupported(format!(
-                    "the device lacks the frame bound {bound}"
-                )));
+                return refuse(format!("the frame bound {bound}"));
             }
         };
         let step = self
@@ -230,9 +228,7 @@ fn target(
     }
     let is_narrow_decimal = matches!(of, DataType::Decimal128(..=36, _));
     if distance.data_type() != *of || !(of.is_integer() || of.is_floating() || is_narrow_decimal) {
-        return Err(Unsupported(format!(
-            "the device lacks a RANGE of {distance:?} over {of}"
-        )));
+        return refuse(format!("a RANGE of {distance:?} over {of}"));
     }
     let distance = builder.literal(distance)?.code;
     let Some(all) = value.kind.range().filter(|_| of.is_integer()) else {

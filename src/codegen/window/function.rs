@@ -14,7 +14,7 @@ use datafusion::physical_expr::window::{
 };
 use datafusion::physical_plan::windows::WindowUDFExpr;
 
-use crate::codegen::{Expr, Lowered, Unsupported};
+use crate::codegen::{Expr, Lowered, refuse};
 
 #[derive(Clone, Debug)]
 pub(crate) enum WindowFunction {
@@ -39,10 +39,6 @@ pub(crate) enum WindowFunction {
 /// No partition has so many rows.
 pub(super) const FAR: i64 = 1 << 40;
 
-fn lacking<T>(what: impl std::fmt::Display) -> Lowered<T> {
-    Err(Unsupported(format!("the device lacks {what}")))
-}
-
 /// Whether the last fields of `value` are as `shown`. DataFusion has no getters for them.
 fn ends_with(value: &impl Debug, shown: &str) -> bool {
     format!("{value:?}").ends_with(shown)
@@ -62,10 +58,10 @@ impl WindowFunction {
                 .downcast_ref()
                 .map(StandardWindowExpr::get_standard_func_expr);
             let function = function.and_then(|function| function.as_any().downcast_ref());
-            return function.map_or_else(|| lacking("this kind of window function"), Self::of_udf);
+            return function.map_or_else(|| refuse("this kind of window function"), Self::of_udf);
         };
         aggregate.map_or_else(
-            || lacking("FILTER in a window"),
+            || refuse("FILTER in a window"),
             |call| Ok(Self::Aggregate(Box::new(call.clone()))),
         )
     }
@@ -75,7 +71,7 @@ impl WindowFunction {
         let flags = flags
             .find(|[a, b]| ends_with(call, &format!("is_reversed: {a}, ignore_nulls: {b} }}")));
         let (Some([is_reversed, skips_nulls]), function) = (flags, call.fun()) else {
-            return lacking("this form of window function");
+            return refuse("this form of window function");
         };
         // Making the evaluator has checked that these are literals of the right types.
         let literal = |index: usize| call.args().get(index)?.downcast_ref().map(Literal::value);
@@ -119,13 +115,13 @@ impl WindowFunction {
                     false => Self::Nth(value, if is_last { -1 } else { 1 }),
                 })
             }
-            _ if skips_nulls => lacking(format!("IGNORE NULLS in {}", function.name())),
+            _ if skips_nulls => refuse(format!("IGNORE NULLS in {}", function.name())),
             Some(value) if is(stock::nth_value::nth_value_udwf) => {
                 Ok(Self::Nth(value, sign * number(1).unwrap_or(0)))
             }
             Some(value) if is(stock::lead_lag::lead_udwf) => shift(value, number(1).unwrap_or(1)),
             Some(value) if is(stock::lead_lag::lag_udwf) => shift(value, -number(1).unwrap_or(1)),
-            _ => lacking(format!("the window function {}", function.name())),
+            _ => refuse(format!("the window function {}", function.name())),
         }
     }
 

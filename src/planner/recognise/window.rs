@@ -30,7 +30,7 @@ fn extend(
 }
 
 /// The order that `call` needs. Any order of the partitions is right, and the `stock` one needs no restoring.
-pub(super) fn sort_for(call: &dyn WindowExpr, stock: &[PhysicalSortExpr]) -> SortSpec {
+fn sort_for(call: &dyn WindowExpr, stock: &[PhysicalSortExpr]) -> SortSpec {
     let (mut order, keys) = (Vec::new(), call.partition_by());
     extend(
         &mut order,
