@@ -63,8 +63,12 @@ fn key(store_url: &ObjectStoreUrl, store: &dyn ObjectStore, meta: &ObjectMeta) -
 impl FileVersion {
     /// Whether two descriptions are of the same bytes.
     pub fn agree(a: &ObjectMeta, b: &ObjectMeta) -> bool {
+        let times = [a, b].map(|meta| meta.last_modified);
         // A listing of S3 has milliseconds, and a `head` has not.
-        let have_one_time = a.last_modified.timestamp() == b.last_modified.timestamp();
+        let have_one_time = match times.iter().any(|time| time.timestamp_subsec_nanos() == 0) {
+            true => times[0].timestamp() == times[1].timestamp(),
+            false => times[0] == times[1],
+        };
         // A plan loses its tags on the way to an executor.
         let tags = a.e_tag.as_ref().zip(b.e_tag.as_ref());
         a.size == b.size && tags.is_none_or(|(a, b)| a == b) && have_one_time
@@ -150,5 +154,28 @@ impl FileVersion {
             variants.push(variant);
             variants.len() - 1
         }) as u32
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use chrono::DateTime;
+
+    use super::*;
+
+    #[test]
+    fn with_no_tag_a_change_within_a_second_shows_in_the_time() {
+        let meta = |milliseconds, tag: Option<&str>| ObjectMeta {
+            location: "a.parquet".into(),
+            last_modified: DateTime::from_timestamp_millis(milliseconds).unwrap(),
+            size: 100,
+            e_tag: tag.map(Into::into),
+            version: None,
+        };
+        let agree = |listed, present| FileVersion::agree(&listed, &present);
+        assert!(agree(meta(7100, None), meta(7100, Some("a"))));
+        assert!(!agree(meta(7100, None), meta(7200, Some("a"))));
+        assert!(agree(meta(7100, Some("a")), meta(7000, Some("a"))));
+        assert!(!agree(meta(7100, Some("a")), meta(7000, Some("b"))));
     }
 }
