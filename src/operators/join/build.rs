@@ -17,6 +17,8 @@ use crate::primitives::{BuildRows, JoinIndex};
 
 /// A morsel of rows on the device takes one part in so many of the device's room.
 pub(super) const ROOM_SHARE: usize = 16;
+/// Beyond so many rows that build, one turn would reserve too much for those that a filter drops.
+const MOST_ONE_TURN_ROWS: usize = 1 << 24;
 
 /// The side that builds, and its index.
 pub(super) struct Built {
@@ -88,6 +90,12 @@ impl BoundJoin {
         )?)
     }
 
+    fn complete_key_filter(&self) {
+        if let Some(keys) = &self.spec.key_filter {
+            keys.filter.mark_complete();
+        }
+    }
+
     /// A query whose rows are the projected ones of `side`.
     fn query_of(&self, query: &Query, side: usize) -> Query {
         Query {
@@ -132,6 +140,30 @@ impl Sink for Collect {
     }
 }
 
+/// The join of the resident rows of `side` and of the other, unless it needs more memory or has too many pairs.
+async fn in_one_turn(
+    join: &Arc<BoundJoin>,
+    query: &Query,
+    side: usize,
+    inputs: [&DeviceBatch; 2],
+) -> Result<Option<Rows>> {
+    let (join, own_query, [own, other]) =
+        (Arc::clone(join), query.clone(), inputs.map(Clone::clone));
+    let bytes = own.rows() * (2 * join.sides[side].row_bytes() + JoinIndex::ROW_BYTES)
+        + other.rows() * join.probe_row_bytes(1 - side);
+    let work = move |stream: &Stream| {
+        let rows = join.read_to_build(stream, side, &Morsel::Device(own))?;
+        let built = Built::new(stream, join, side, &[rows], None)?;
+        let rows = if built.ignores_probes() {
+            0
+        } else {
+            usize::MAX
+        };
+        built.at_once(stream, &own_query, other.slice(0, rows))
+    };
+    Ok(if_room(query.worker(0).await?.run(SLACK + bytes, work).await)?.flatten())
+}
+
 pub(super) async fn join(join: Arc<BoundJoin>, query: Query, inputs: Vec<Rows>) -> Result<Rows> {
     let Ok(mut inputs) = <[Rows; 2]>::try_from(inputs) else {
         return internal_err!("a join takes two inputs");
@@ -143,6 +175,14 @@ pub(super) async fn join(join: Arc<BoundJoin>, query: Query, inputs: Vec<Rows>) 
     let side = if join.swaps(sizes) { RIGHT } else { LEFT };
     inputs.rotate_left(side);
     let ([build, probe], own_query) = (inputs, join.query_of(&query, side));
+    if let (Rows::Resident(own), Rows::Resident(other)) = (&build, &probe)
+        && own.rows() <= MOST_ONE_TURN_ROWS
+        && !query.is_eager
+        && let Some(rows) = in_one_turn(&join, &query, side, [own, other]).await?
+    {
+        join.complete_key_filter();
+        return Ok(rows);
+    }
     // Measuring takes as long as a small join, so it is for the one that has to wait for the host anyway.
     let worker = match sizes[side] {
         Some(_) => query.worker(0).await?,
@@ -191,10 +231,7 @@ pub(super) async fn join(join: Arc<BoundJoin>, query: Query, inputs: Vec<Rows>) 
             if let Some(bounds) = join.bounds.as_ref().filter(|_| side == LEFT) {
                 bounds.publish(&query, &built.rows).await?;
             }
-            join.spec
-                .key_filter
-                .iter()
-                .for_each(|filter| filter.filter.mark_complete());
+            join.complete_key_filter();
             return Arc::new(built).probe(query, probe, prefilter).await;
         }
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use datafusion::common::Result;
 use futures::{StreamExt, TryFutureExt, stream};
 
+use super::BoundJoin;
 use super::build::{Built, ROOM_SHARE};
 use super::pairs::Cursor;
 use crate::column::DeviceBatch;
@@ -32,9 +33,20 @@ struct Probe {
     ready: Vec<Batch>,
 }
 
+impl BoundJoin {
+    pub(super) fn probe_row_bytes(&self, side: usize) -> usize {
+        self.sides[side].row_bytes() + MATCH_BYTES
+    }
+}
+
 impl Built {
     fn probe_row_bytes(&self) -> usize {
-        self.join.sides[1 - self.side].row_bytes() + MATCH_BYTES
+        self.join.probe_row_bytes(1 - self.side)
+    }
+
+    /// Whether no row of the other side can count.
+    pub(super) fn ignores_probes(&self) -> bool {
+        self.rows.rows() == 0 && !self.join.spec.needs_unmatched(1 - self.side)
     }
 
     /// About the most device memory that a pair takes: its numbers twice, and its columns for the condition, for the output, and plain.
@@ -60,8 +72,7 @@ impl Built {
         input: Rows,
         prefilter: Option<Prefilter>,
     ) -> Result<Rows> {
-        let has_no_rows = self.rows.rows() == 0 && !self.join.spec.needs_unmatched(1 - self.side);
-        let input = if has_no_rows {
+        let input = if self.ignores_probes() {
             Rows::Streams(Vec::new())
         } else {
             input
@@ -129,7 +140,12 @@ impl Built {
     }
 
     /// The join's rows in one turn and one batch, unless they are too many.
-    fn at_once(&self, stream: &Stream, query: &Query, all: DeviceBatch) -> Result<Option<Rows>> {
+    pub(super) fn at_once(
+        &self,
+        stream: &Stream,
+        query: &Query,
+        all: DeviceBatch,
+    ) -> Result<Option<Rows>> {
         let most_pairs = MOST_GROWTH * MOST_PAIRS.max(all.rows()).max(self.rows.rows());
         let probed = self.look_up(stream, &Morsel::Device(all))?;
         if probed.pairs() > most_pairs {
