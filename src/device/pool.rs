@@ -43,7 +43,7 @@ impl Device {
         self.trim_to(bytes)
     }
 
-    /// The card's free bytes, and the pool's, used or not.
+    /// The card's free bytes, and the pool's, used or not. The card's budget is limited to their sum.
     fn free_and_pooled(&self) -> Result<(usize, usize)> {
         let _current = self.bind()?;
         let (mut free, mut total, mut pooled) = (0, 0, 0);
@@ -60,15 +60,14 @@ impl Device {
             );
             check(status, "measure its pool")?;
         }
+        let usable = (free + pooled as usize).min(self.0.memory_bytes);
+        self.0.budget.set_limit(Some(usable - usable / SPARE_SHARE));
         Ok((free, pooled as usize))
     }
 
     /// Limits the card's budget to what other programs leave of it now.
     pub(crate) fn measure_memory(&self) -> Result<()> {
-        let (free, pooled) = self.free_and_pooled()?;
-        let usable = (free + pooled).min(self.0.memory_bytes);
-        self.0.budget.set_limit(Some(usable - usable / SPARE_SHARE));
-        Ok(())
+        self.free_and_pooled().map(drop)
     }
 
     /// While the card is short of memory and no query is at work, gives back what is unused, then what is cached.

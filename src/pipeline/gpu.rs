@@ -62,7 +62,12 @@ impl Gpu {
 
     /// Whether the card has enough room to be of use.
     pub fn has_room(&self, device: Device) -> bool {
-        device.measure_memory().is_ok() && self.account(device).room() >= LEAST_USEFUL_ROOM
+        device.measure_memory().is_ok() && self.had_room(device)
+    }
+
+    /// The same, as it was last measured. Measuring takes as long as a small query.
+    pub fn had_room(&self, device: Device) -> bool {
+        self.account(device).room() >= LEAST_USEFUL_ROOM
     }
 
     /// Says, once for the process, why queries stay on the CPU.

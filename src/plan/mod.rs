@@ -57,6 +57,11 @@ pub(crate) trait DeviceNode {
         true
     }
 
+    /// Whether all the rows that it starts from are on the device already.
+    fn is_cached(&self) -> bool {
+        true
+    }
+
     /// Loads such scans, for a query that is starting or, if that is for `Later`, as a rehearsal.
     fn load(
         &self,

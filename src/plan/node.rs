@@ -175,6 +175,10 @@ impl DeviceNode for CudaExec {
         self.subtree().is_settled()
     }
 
+    fn is_cached(&self) -> bool {
+        self.subtree().is_cached()
+    }
+
     fn load(
         &self,
         context: &Arc<TaskContext>,

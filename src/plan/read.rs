@@ -172,6 +172,10 @@ impl DeviceNode for CudaReadExec {
         !self.reading.is_resident || self.reading.scan.is_cached()
     }
 
+    fn is_cached(&self) -> bool {
+        self.reading.is_resident && self.reading.scan.is_cached()
+    }
+
     fn load(
         &self,
         context: &Arc<TaskContext>,

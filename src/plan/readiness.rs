@@ -14,7 +14,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, try_join_all};
 use parking_lot::Mutex;
 
-use super::{Scope, device_input};
+use super::{DeviceNode, Scope, device_input};
 use crate::codegen::Supply;
 use crate::column::upload_sources;
 use crate::device::{Device, Urgency};
@@ -107,6 +107,14 @@ impl Subtree {
             .all(|node| node.is_settled())
     }
 
+    pub fn is_cached(&self) -> bool {
+        let mut nodes = self
+            .inputs
+            .iter()
+            .map(|input| device_input(input, self.scope));
+        nodes.all(|node| node.is_some_and(DeviceNode::is_cached))
+    }
+
     /// Loads the scans below, and binds each node to what it will get. Its kernels are asked for at once.
     pub fn load(
         &self,
@@ -195,7 +203,8 @@ impl Subtree {
                     .as_ref()
                     .is_some_and(|programs| Gpu::preload(device, programs, Urgency::Later))
             {
-                return gpu.has_room(device);
+                // While anything is cached, the card is measured in the background.
+                return (self.is_cached() && gpu.had_room(device)) || gpu.has_room(device);
             } else if programs.is_some() {
                 return false;
             }
