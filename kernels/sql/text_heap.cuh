@@ -1,4 +1,4 @@
-// Row programs that make the views of a heap, and that move long strings into one new heap.
+// Row programs that make the views of a heap, and that move strings into one new heap.
 #pragma once
 #include "text.cuh"
 
@@ -31,10 +31,10 @@ struct ViewsOfEnds {
   INLINE void store(u64 row, const Output& text) const { views[row] = text; }
 };
 
-// Views that lie `step` words apart.
+// Views that lie `step` words apart. The strings of `least` bytes or more go to the heap.
 struct Views {
   u64* first;
-  u64 step;
+  u64 step, least;
   typedef sql::Text Raw;
   INLINE Raw load(u64 row) const { return sql::text_at(first + row * step); }
 };
@@ -42,26 +42,29 @@ struct Views {
 // The bytes that each string takes in the heap.
 struct HeapBytes : Views {
   INLINE bool eval(const Raw& text, u64, u64& bytes) const {
-    bytes = text.is_inline() ? 0 : text.length();
+    bytes = text.length() < least ? 0 : text.length();
     return true;
   }
 };
 
-// Copies each long string to its offset, and if `repoints`, makes its view point there.
+// Copies each such string to its offset, and if `repoints`, makes its view point there. If there
+// are `ends`, it notes its own.
 struct HeapCopy : Views {
   const u64* offsets;
   u8* heap;
   u64 repoints;
+  u32* ends;
   typedef sql::Text Output;
 
   INLINE bool eval(const Raw& text, u64, Output& output) const {
     output = text;
-    return !text.is_inline();
+    return text.length() >= least;
   }
 
   INLINE void store(u64 row, const Output& text) const {
     u8* target = heap + offsets[row];
-    for (u32 i = 0; i < text.length(); i++) target[i] = text.bytes()[i];
+    for (u32 i = 0; i < text.length(); i++) target[i] = text.byte(i);
+    if (ends) ends[row] = offsets[row] + text.length();
     if (repoints) first[row * step + 1] = (u64)target;
   }
 };

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
-    Array, ArrayData, ArrayRef, BinaryViewArray, BooleanArray, MAX_INLINE_VIEW_LEN, RecordBatch,
-    RecordBatchOptions, StringArray, make_array, new_null_array,
+    Array, ArrayData, ArrayRef, BinaryViewArray, BooleanArray, RecordBatch, RecordBatchOptions,
+    make_array, new_null_array,
 };
-use datafusion::arrow::buffer::{BooleanBuffer, Buffer, MutableBuffer, NullBuffer, OffsetBuffer};
+use datafusion::arrow::buffer::{BooleanBuffer, Buffer, MutableBuffer, NullBuffer};
 use datafusion::arrow::compute::{CastOptions, cast_with_options};
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::{Result, internal_err};
@@ -14,11 +14,13 @@ use datafusion::common::{Result, internal_err};
 use super::batch::DeviceBatch;
 use super::layout::Kind;
 use super::opaque::from_opaque;
-use super::text::{Views, heap_bytes};
-use crate::device::Stream;
+use super::text::{Strings, Views, heap_bytes};
+use crate::device::{self, Stream};
 
 /// The most text that an Arrow array with 32-bit offsets holds, with room for the inline strings.
 const MAX_HEAP_BYTES: usize = 1 << 30;
+/// From so many rows on, the device turns views into offsets, which costs a wait.
+const FLAT_FROM_ROWS: usize = 1 << 14;
 
 /// The rows of `batch`, whose columns are plain, in batches of at most `batch_rows` rows.
 pub(crate) fn download(
@@ -64,13 +66,60 @@ pub(crate) fn download(
     batches.collect()
 }
 
-/// A column's values and validity on the host, as the device stores them.
+/// A column on the host, as the device stores it. If it `is_flat`, its values are offsets into `text`.
 struct Fetched<'a> {
     stream: &'a Stream,
     batch: &'a DeviceBatch,
     index: usize,
+    is_flat: bool,
     values: MutableBuffer,
     validity: MutableBuffer,
+    text: MutableBuffer,
+}
+
+/// # Safety
+/// The column at `index` must be text.
+unsafe fn measure<'a>(
+    stream: &'a Stream,
+    batch: &'a DeviceBatch,
+    index: usize,
+    strings: Strings,
+) -> device::Result<Views<'a>> {
+    batch.read_heaps_on(stream)?;
+    // SAFETY: the column and the batch's heaps were given out for this stream.
+    unsafe {
+        Views::measure(
+            stream,
+            (batch.values(stream, index)?, 2),
+            batch.rows(),
+            strings,
+        )
+    }
+}
+
+/// The offsets of a column and its bytes, and how many those are, if the device should lay them out and has the room.
+fn flatten(
+    stream: &Stream,
+    batch: &DeviceBatch,
+    index: usize,
+    data_type: &DataType,
+) -> Result<Option<([device::Buffer; 2], usize)>> {
+    if !matches!(data_type, DataType::Utf8 | DataType::Binary)
+        || batch.column(index)?.layout.stored() != Kind::Text
+        || batch.rows() < FLAT_FROM_ROWS
+    {
+        return Ok(None);
+    }
+    // SAFETY: the column is text.
+    let flat = unsafe { measure(stream, batch, index, Strings::All) }.and_then(|views| {
+        let fits = views.heap_bytes <= MAX_HEAP_BYTES;
+        fits.then(|| Ok((views.flatten()?, views.heap_bytes)))
+            .transpose()
+    });
+    match flat {
+        Err(device::Error::OutOfMemory(_)) => Ok(None),
+        flat => Ok(flat?),
+    }
 }
 
 /// Copies all the columns at once, so that a small result costs one wait.
@@ -79,27 +128,43 @@ fn fetch<'a>(
     batch: &'a DeviceBatch,
     schema: &SchemaRef,
 ) -> Result<Vec<Fetched<'a>>> {
+    let fields = schema.fields().iter().enumerate();
+    let flats = fields.map(|(index, field)| flatten(stream, batch, index, field.data_type()));
+    let flats = flats.collect::<Result<Vec<_>>>()?;
     let (mut fetched, mut ranges, rows) = (Vec::new(), Vec::new(), &batch.range);
-    for index in 0..schema.fields().len() {
+    for (index, flat) in flats.iter().enumerate() {
         let column = batch.column(index)?;
-        let bytes = column.layout.kind.bytes();
-        let values = (&column.values, rows.start * bytes..rows.end * bytes);
+        let (bytes, nothing) = (column.layout.kind.bytes(), (&column.values, 0..0));
         let validity = match &column.validity {
             Some(validity) => (validity, rows.clone()),
-            None => (&column.values, 0..0),
+            None => nothing.clone(),
+        };
+        let (values, text) = match flat {
+            Some(([offsets, text], bytes)) => ((offsets, 0..offsets.len()), (text, 0..*bytes)),
+            None => (
+                (&column.values, rows.start * bytes..rows.end * bytes),
+                nothing,
+            ),
         };
         fetched.push(Fetched {
             stream,
             batch,
             index,
+            is_flat: flat.is_some(),
             values: MutableBuffer::with_capacity(values.1.len()),
             validity: MutableBuffer::with_capacity(validity.1.len()),
+            text: MutableBuffer::with_capacity(text.1.len()),
         });
-        ranges.extend([values, validity]);
+        ranges.extend([values, validity, text]);
     }
-    stream.download_all(&ranges, |range, bytes| match range % 2 {
-        0 => fetched[range / 2].values.extend_from_slice(bytes),
-        _ => fetched[range / 2].validity.extend_from_slice(bytes),
+    stream.download_all(&ranges, |range, bytes| {
+        let Fetched {
+            values,
+            validity,
+            text,
+            ..
+        } = &mut fetched[range / 3];
+        [values, validity, text][range % 3].extend_from_slice(bytes);
     })?;
     Ok(fetched)
 }
@@ -122,6 +187,15 @@ impl Fetched<'_> {
                 (DataType::Dictionary(_, values), _) => return self.into_array(values),
                 (DataType::Null, _) => new_null_array(data_type, rows),
                 (_, Kind::Bool) => Arc::new(BooleanArray::new(bits(&self.values), nulls())),
+                (_, Kind::Text) if self.is_flat => {
+                    let data = ArrayData::builder(data_type.clone())
+                        .len(rows)
+                        .nulls(nulls())
+                        .buffers(vec![self.values.into(), self.text.into()]);
+                    // SAFETY: the offsets ascend from 0 to the end of the bytes, and a string on the
+                    // device is an uploaded one, or whole characters of one.
+                    make_array(unsafe { data.build_unchecked() })
+                }
                 (_, Kind::Text) => {
                     let nulls = nulls();
                     return self.into_text(nulls);
@@ -146,10 +220,8 @@ impl Fetched<'_> {
             return Ok(None);
         }
         if bytes > 0 {
-            self.batch.read_heaps_on(self.stream)?;
-            let address = self.batch.values(self.stream, self.index)?;
-            // SAFETY: the column and the batch's heaps were given out for this stream.
-            let measured = unsafe { Views::measure(self.stream, address, 2, views.len())? };
+            // SAFETY: the column is text.
+            let measured = unsafe { measure(self.stream, self.batch, self.index, Strings::Long)? };
             let heap = self
                 .stream
                 .download::<u8>(&measured.copy_to_heap(false)?, 0, bytes)?;
@@ -164,26 +236,6 @@ impl Fetched<'_> {
         // in the one buffer.
         let array = unsafe { BinaryViewArray::new_unchecked(self.values.into(), heaps, nulls) };
         Ok(Some(Arc::new(array)))
-    }
-}
-
-/// Arrow's cast to `Utf8` for views that are all inline, with copies of one fixed size.
-fn short_strings(array: &BinaryViewArray) -> StringArray {
-    const MOST: usize = MAX_INLINE_VIEW_LEN as usize;
-    let total: usize = array.lengths().map(|length| length as usize).sum();
-    let (mut bytes, mut end) = (vec![0; total + MOST], 0);
-    let mut offsets = vec![0; array.len() + 1];
-    for (offset, view) in offsets[1..].iter_mut().zip(array.views().iter()) {
-        bytes[end..][..MOST].copy_from_slice(&view.to_le_bytes()[size_of::<u32>()..]);
-        end += *view as u32 as usize;
-        *offset = end as i32;
-    }
-    bytes.truncate(total);
-    // SAFETY: the offsets ascend to the end of the bytes, and a string on the device is an uploaded
-    // one, or whole characters of one.
-    unsafe {
-        let offsets = OffsetBuffer::new_unchecked(offsets.into());
-        StringArray::new_unchecked(offsets, bytes.into(), array.nulls().cloned())
     }
 }
 
@@ -213,9 +265,6 @@ fn convert(array: ArrayRef, data_type: &DataType) -> Result<ArrayRef> {
                 .into_builder()
                 .data_type(data_type.clone());
             Ok(make_array(data.add_child_data(values.into_data()).build()?))
-        }
-        (Utf8, Some(views)) if views.data_buffers().is_empty() => {
-            Ok(Arc::new(short_strings(views)))
         }
         (Utf8View | Utf8 | LargeUtf8, Some(views)) => {
             // SAFETY: a string on the device is an uploaded one, or whole characters of one.

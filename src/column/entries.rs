@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 
-use super::text::{Views, heap_bytes};
+use super::text::{Strings, Views, heap_bytes};
 use crate::device::{Buffer, Stream, Uploader};
 
 /// The words of an entry, and where views lie in it.
@@ -54,7 +54,8 @@ impl EntryLayout {
                 .try_for_each(|heap| heap.read_on(stream).map(drop))?;
             let address = buffer.read_on(stream)? + 8 * *word as u64;
             // SAFETY: the entries and the heaps were given out for this stream, and are borrowed.
-            let views = unsafe { Views::measure(stream, address, self.words, count)? };
+            let views =
+                unsafe { Views::measure(stream, (address, self.words), count, Strings::Long)? };
             if views.heap_bytes > most_text && count > 1 {
                 return Ok(None);
             }

@@ -35,11 +35,18 @@ pub(super) fn heap_bytes(view: u128) -> usize {
     }
 }
 
-/// Views on the device, and the place of each long one in a heap that would hold them in order.
+/// The strings that go to a heap.
+#[derive(Clone, Copy)]
+pub(super) enum Strings {
+    Long,
+    All,
+}
+
+/// Views on the device, and the places of some strings in a heap that would hold them in order.
 pub(super) struct Views<'a> {
     stream: &'a Stream,
-    /// The first one's address, and the words from one to the next.
-    arguments: [u64; 2],
+    /// The first one's address, the words from one to the next, and the least length in the heap.
+    arguments: [u64; 3],
     count: usize,
     offsets: Buffer,
     pub heap_bytes: usize,
@@ -59,11 +66,15 @@ impl<'a> Views<'a> {
     /// must be readable on `stream` while the result lives.
     pub unsafe fn measure(
         stream: &'a Stream,
-        address: u64,
-        step: usize,
+        (address, step): (u64, usize),
         count: usize,
+        strings: Strings,
     ) -> Result<Self> {
-        let arguments = [address, step as u64];
+        let least = match strings {
+            Strings::Long => MAX_INLINE_VIEW_LEN + 1,
+            Strings::All => 0,
+        };
+        let arguments = [address, step as u64, least.into()];
         // SAFETY: these are the fields of `HeapBytes`, and the caller vouches for the memory.
         let rows = unsafe { Rows::new(arguments.to_vec(), count) };
         let (offsets, bytes) = exclusive_sum(stream, &heap_code("HeapBytes"), &rows)?;
@@ -78,13 +89,30 @@ impl<'a> Views<'a> {
 
     /// Queues a copy of the long strings to a new heap.
     pub fn copy_to_heap(&self, repoints: bool) -> Result<Buffer> {
+        self.copy(repoints, 0)
+    }
+
+    /// Queues a copy of all strings as Arrow lays them out: 32-bit offsets, and the bytes.
+    pub fn flatten(&self) -> Result<[Buffer; 2]> {
+        let offsets = self.stream.zeroed(size_of::<i32>() * (self.count + 1))?;
+        let heap = self.copy(false, offsets.address() + size_of::<i32>() as u64)?;
+        Ok([offsets, heap])
+    }
+
+    /// `ends` is 0, or the address of an offset for each view.
+    fn copy(&self, repoints: bool, ends: u64) -> Result<Buffer> {
         let bytes = self.heap_bytes.next_multiple_of(8);
         let mut heap = self.stream.allocate(bytes)?;
         if bytes > self.heap_bytes {
             // Kernels load text by whole words.
             self.stream.fill(&mut heap, bytes - 8, 8, 0)?;
         }
-        let arguments = [self.offsets.address(), heap.address(), repoints.into()];
+        let arguments = [
+            self.offsets.address(),
+            heap.address(),
+            repoints.into(),
+            ends,
+        ];
         // SAFETY: these are the fields of `HeapCopy`, and the heap has room for what was measured.
         let rows = unsafe { Rows::new([&self.arguments[..], &arguments].concat(), self.count) };
         if self.heap_bytes > 0 {
@@ -114,8 +142,9 @@ pub(crate) fn relocate_text(
         .try_for_each(|heap| heap.read_on(stream).map(drop))?;
     let (address, mut heaps) = (entries.write_on(stream)?, Vec::new());
     for word in text_words.iter().filter(|_| !old.is_empty()) {
+        let first = address + 8 * *word as u64;
         // SAFETY: the entries and the old heaps were given out for this stream, and are borrowed.
-        let views = unsafe { Views::measure(stream, address + 8 * *word as u64, words, count)? };
+        let views = unsafe { Views::measure(stream, (first, words), count, Strings::Long)? };
         if views.heap_bytes > 0 {
             heaps.push(Arc::new(views.copy_to_heap(true)?));
         }

@@ -10,10 +10,10 @@ use futures::{StreamExt, TryFutureExt, TryStreamExt};
 use super::driver::push;
 use super::{Batch, BatchStream, Demand, Driver, HostStream, Morsel, Query, Rows, Sink, stream_of};
 use crate::codegen::{Input, Materialize};
-use crate::column::{DeviceBatch, Encoding, download};
+use crate::column::{DeviceBatch, Encoding, Kind, download};
 use crate::device::Stream;
 
-/// The rows that one turn downloads. A result of fewer goes to the first partition alone.
+/// A result of so many rows or fewer goes to the first partition alone, and one turn downloads as many.
 pub(crate) const DOWNLOAD_ROWS: usize = 1 << 17;
 /// The device memory that a download reserves for each row, if it must decode or gather text.
 const ROW_BYTES: usize = 256;
@@ -40,7 +40,11 @@ impl Download {
             schema: input.schema,
             batch_rows: query.batch_rows(),
             decode: decode.transpose()?,
-            has_text: !batch.heaps.is_empty(),
+            has_text: batch
+                .layouts()
+                .iter()
+                .flatten()
+                .any(|layout| layout.kind == Kind::Text),
             ready: Vec::new(),
         })
     }
