@@ -19,6 +19,9 @@ trials![
     rows_past_the_cutoff_stay_on_the_host,
     a_row_past_the_cutoff_still_fails,
     text_uploads_little_beside_its_bytes,
+    a_top_k_of_few_groups_bounds_them_first,
+    a_top_k_of_many_groups_ranks_streamed_rows_once,
+    much_text_comes_back_as_offsets,
 ];
 
 const ROWS: usize = 200_000;
@@ -207,6 +210,67 @@ async fn text_uploads_little_beside_its_bytes() -> Result {
         let run = session.same_by(Route::Streamed, sql).await?;
         let bytes = run.metric("bytes_to_device") as f64;
         assert!(bytes < bytes_a_row * ROWS as f64, "{length}\n{run}");
+    }
+    Ok(())
+}
+
+async fn a_top_k_of_few_groups_bounds_them_first() -> Result {
+    let table = "CREATE TABLE t AS SELECT value AS id, nullif(value % 300, 7) AS k, \
+        nullif(value * 7919 % 41, 6) / 2.0 AS x, 'a rather long name ' || (value % 11) AS s FROM range(20000)";
+    let session = session(table).await?;
+    for (call, order) in [
+        ("rank", "x DESC"),
+        ("rank", "s, x"),
+        ("row_number", "x, id"),
+    ] {
+        let sql = format!(
+            "SELECT *, {call}() OVER (PARTITION BY k ORDER BY {order}) AS n FROM t WHERE id % 9 > 0 QUALIFY n <= 3"
+        );
+        let run = session.same_by(Route::Pinned, &sql).await?;
+        assert_eq!(run.count("CudaTopKExec"), 1, "{run}");
+        run.ensure_counted(&["strategy_bounded_ranks"])?;
+    }
+    Ok(())
+}
+
+async fn a_top_k_of_many_groups_ranks_streamed_rows_once() -> Result {
+    let session = session(&table(60_000, 15_013)).await?;
+    let sql = "SELECT v, k + 1, row_number() OVER (PARTITION BY k ORDER BY v) AS n FROM t \
+        WHERE v % 9 > 0 QUALIFY n <= 2";
+    let run = session.same_by(Route::Streamed, sql).await?;
+    // Only the result comes back, and no row's number.
+    let result = run.rows().len() * (3 * 8 + 3);
+    assert!(run.metric("bytes_to_host") < result + 1000, "{run}");
+    for limit in ["8M", "4M"] {
+        session.set("cuda.memory_limit", limit)?;
+        session.same_by(Route::Streamed, sql).await?;
+    }
+    Ok(())
+}
+
+async fn much_text_comes_back_as_offsets() -> Result {
+    const ROWS: usize = 40_000;
+    for (data_type, text) in [
+        (
+            "Utf8",
+            "substr('ünïcödé, and then rather more', 1, value % 29)",
+        ),
+        ("Binary", "nullif(CAST(value % 99 AS VARCHAR), '5')"),
+        ("Utf8", "nullif(left('a', value % 2), 'a')"),
+    ] {
+        let table = format!(
+            "CREATE TABLE t AS SELECT value AS k, arrow_cast({text}, '{data_type}') AS s FROM range({ROWS})"
+        );
+        let session = session(&table).await?;
+        let bytes = "SELECT sum(octet_length(CAST(s AS VARCHAR))) FROM t";
+        let bytes: usize = session.run_stock(bytes).await?.rows()[0].parse()?;
+        for run in session
+            .same_both_ways("SELECT k, s FROM t GROUP BY k, s")
+            .await?
+        {
+            let views = 16 * ROWS;
+            assert!(run.metric("bytes_to_host") < views + bytes, "{run}");
+        }
     }
     Ok(())
 }

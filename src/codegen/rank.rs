@@ -10,7 +10,7 @@ use super::program::Binding;
 use super::value::Value;
 use super::{Input, Lowered, Materialize, Program, Unsupported};
 use crate::column::Kind;
-use crate::primitives::OrderCode;
+use crate::primitives::{OrderCode, compact_source, order_sources};
 
 /// Which rows a top-k keeps.
 #[derive(Clone, Debug)]
@@ -93,6 +93,15 @@ impl Ranking {
             )?,
             ranks: ranks.transpose()?,
         })
+    }
+
+    /// The kernels that keep `k` rows.
+    pub fn sources(&self, k: usize) -> Vec<String> {
+        let k = self.ranks.is_none().then_some(k);
+        let mut sources = order_sources(&self.order, self.keys.code(), k);
+        sources.extend(self.ranks.iter().map(|ranks| compact_source(ranks.code())));
+        sources.extend(self.keys.derived_sources().chain(self.gather.sources()));
+        sources
     }
 }
 

@@ -161,12 +161,23 @@ impl Sorting {
             .chain((!self.bits.words.is_empty()).then_some(&self.words))
     }
 
-    pub fn sources(&self) -> Vec<String> {
+    /// Whether [`Self::words`] has to sort text.
+    pub fn ranks_text(&self) -> bool {
+        !self.texts.is_empty()
+    }
+
+    /// The kernels of [`Self::collect`] and [`Self::words`].
+    pub fn key_sources(&self) -> Vec<String> {
         let ranks = text_rank_sources()
             .into_iter()
-            .filter(|_| !self.texts.is_empty());
+            .filter(|_| self.ranks_text());
         let own = self.programs().flat_map(Materialize::sources);
-        let mut sources = Vec::from_iter(own.chain(ranks));
+        own.chain(ranks).collect()
+    }
+
+    /// The same, and those that put the rows in order.
+    pub fn sources(&self) -> Vec<String> {
+        let mut sources = self.key_sources();
         // With no keys, the rows stay where they are.
         if !self.bits.words.is_empty() {
             sources.extend(sort_sources().chain(gather_sources()));

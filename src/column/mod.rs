@@ -23,7 +23,7 @@ pub(crate) use entries::{EntryLayout, HostEntries};
 pub(crate) use gather::{RowNumbers, gather_sources};
 pub(crate) use layout::{Dictionary, Encoding, Kind, Layout, Range};
 pub(crate) use opaque::to_opaque;
-pub(crate) use order::{KeyBits, run_sources, sort_sources};
+pub(crate) use order::{KeyBits, bounding_sources, run_sources, sort_sources};
 pub(crate) use ranks::text_rank_sources;
 pub(crate) use recode::{RECODE, Stretch};
 pub(crate) use text::{relocate_sources, relocate_text, view_of};

@@ -32,6 +32,14 @@ pub(crate) struct KeyBits {
 }
 
 impl KeyBits {
+    /// Whether [`DeviceBatch::leading_rows`] finds so many `ranks`.
+    pub fn can_bound(&self, ranks: usize) -> bool {
+        let pays = ranks <= MOST_BOUNDED_RANKS && self.partition <= MOST_BOUNDED_BITS;
+        // Bits beyond those of the peers would split their runs.
+        pays && self.words.first() >= Some(&self.partition)
+            && self.peers == self.words.iter().sum::<u32>()
+    }
+
     /// Those of the first `bits` that lie in the word at `index`.
     fn mask(&self, index: usize, bits: u32) -> u64 {
         let (before, own) = (self.words[..index].iter().sum(), self.words[index]);
@@ -60,13 +68,14 @@ pub(crate) fn sort_sources() -> impl Iterator<Item = String> {
     sorts.map(RadixSort::into_source)
 }
 
-/// The kernels of [`DeviceBatch::runs`] and [`DeviceBatch::leading_rows`].
-pub(crate) fn run_sources() -> [String; 3] {
-    [
-        RUNS.into(),
-        NUMBERS.program(),
-        compact_source(&bounded_rows()),
-    ]
+/// The kernels of [`DeviceBatch::runs`].
+pub(crate) fn run_sources() -> [String; 2] {
+    [RUNS.into(), NUMBERS.program()]
+}
+
+/// The kernels of [`DeviceBatch::leading_rows`].
+pub(crate) fn bounding_sources() -> [String; 2] {
+    [RUNS.into(), compact_source(&bounded_rows())]
 }
 
 /// These take a batch whose columns are all words, of `u32` or `u64`, the first foremost.
@@ -169,16 +178,10 @@ impl DeviceBatch {
         bits: &KeyBits,
         ranks: usize,
     ) -> Result<Option<RowNumbers>> {
-        let rest = bits
-            .words
-            .first()
-            .and_then(|all| all.checked_sub(bits.partition));
-        let pays = ranks <= MOST_BOUNDED_RANKS && bits.partition <= MOST_BOUNDED_BITS;
-        // Bits beyond those of the peers would split their runs.
-        let Some(rest) = rest.filter(|_| pays && bits.peers == bits.words.iter().sum::<u32>())
-        else {
+        if !bits.can_bound(ranks) {
             return Ok(None);
-        };
+        }
+        let rest = bits.words[0] - bits.partition;
         stream.note(Counter::BoundedRanks);
         let word = |index: usize| -> Result<[u64; 3]> {
             let Some(bits) = bits.words.get(index) else {

@@ -12,7 +12,7 @@ use futures::future::BoxFuture;
 
 use super::sort::{Sorted, Sorter};
 use crate::codegen::{Expr, Input, Lowered, Supply, Unsupported, WindowColumn, WindowSpec};
-use crate::column::{DeviceBatch, run_sources};
+use crate::column::{DeviceBatch, bounding_sources, run_sources};
 use crate::device::{Device, Stream};
 use crate::pipeline::{BoundOperator, DeviceOperator, HostStream, Plan, Query, Rows, list};
 use crate::source::{execute, plan_of_sorted, with_schema};
@@ -138,8 +138,10 @@ impl BoundOperator for BoundWindow {
 
     fn programs(&self, _: Device) -> Vec<String> {
         let own = self.columns.iter().flat_map(WindowColumn::sources);
+        let bounding = self.window.greatest_rank.map(|_| bounding_sources());
         own.chain(self.sorter.code.sources())
             .chain(run_sources())
+            .chain(bounding.into_iter().flatten())
             .collect()
     }
 

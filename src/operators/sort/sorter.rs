@@ -35,6 +35,14 @@ pub(in crate::operators) enum Sorted {
     Merged(HostStream),
 }
 
+/// The outcome of gathering an input.
+pub(in crate::operators) enum Gathered {
+    /// What the work on all the rows gave.
+    Whole(Rows),
+    /// They were too many for that. These are the rows after the input's steps.
+    TooMany(Vec<HostStream>),
+}
+
 /// Keeps one stream's rows.
 struct Collect {
     sorter: Arc<Sorter>,
@@ -102,7 +110,16 @@ impl Sorter {
         self.code.collect(stream, &batch)
     }
 
-    /// Gives all the collected rows of `input` to `work`, which takes `more_bytes` a row beside the sort's.
+    /// A query whose rows are those after the input's steps.
+    fn rows_query(&self, query: &Query) -> Query {
+        Query {
+            schema: self.input.output_schema(),
+            is_eager: false,
+            ..query.clone()
+        }
+    }
+
+    /// As [`Self::gather`], but rows that are too many are sorted in runs.
     pub async fn run(
         self: Arc<Self>,
         query: &Query,
@@ -110,11 +127,23 @@ impl Sorter {
         more_bytes: usize,
         work: impl FnOnce(&Stream, DeviceBatch) -> Result<Rows> + Send + 'static,
     ) -> Result<Sorted> {
-        let rows_query = Query {
-            schema: self.input.output_schema(),
-            is_eager: false,
-            ..query.clone()
-        };
+        Ok(match self.gather(query, input, more_bytes, work).await? {
+            Gathered::Whole(rows) => Sorted::OnDevice(rows),
+            Gathered::TooMany(rows) => {
+                Sorted::Merged(self.merge_runs(&self.rows_query(query), rows).await?)
+            }
+        })
+    }
+
+    /// Gives all the collected rows of `input` to `work`, which takes `more_bytes` a row beside the sort's.
+    pub async fn gather(
+        self: &Arc<Self>,
+        query: &Query,
+        input: Rows,
+        more_bytes: usize,
+        work: impl FnOnce(&Stream, DeviceBatch) -> Result<Rows> + Send + 'static,
+    ) -> Result<Gathered> {
+        let rows_query = self.rows_query(query);
         let (mut kept, mut on_host, mut unread) = (Vec::new(), Vec::new(), Vec::new());
         let (worker, resident) = match input {
             Rows::Resident(all) => (query.worker(0).await?, Some(all)),
@@ -122,7 +151,7 @@ impl Sorter {
                 let worker = query.measuring_worker().await?;
                 let drive = |(index, input)| {
                     let sink = Collect {
-                        sorter: Arc::clone(&self),
+                        sorter: Arc::clone(self),
                         query: rows_query.clone(),
                         kept: Vec::new(),
                         on_host: Vec::new(),
@@ -143,7 +172,7 @@ impl Sorter {
             }
         };
         if on_host.iter().all(Vec::is_empty) {
-            let (this, mut parts, resident) = (Arc::clone(&self), kept.concat(), resident.clone());
+            let (this, mut parts, resident) = (Arc::clone(self), kept.concat(), resident.clone());
             let rows: usize = parts.iter().chain(&resident).map(DeviceBatch::rows).sum();
             let job = move |stream: &Stream| {
                 parts.extend(
@@ -160,7 +189,7 @@ impl Sorter {
             };
             let bytes = rows.saturating_mul(self.row_bytes() + more_bytes) + 8 * SLACK;
             if let Some(rows) = if_room(worker.run(bytes, job).await)? {
-                return Ok(Sorted::OnDevice(rows));
+                return Ok(Gathered::Whole(rows));
             }
         }
         let unread = resident.map_or(unread, |all| {
@@ -182,9 +211,7 @@ impl Sorter {
                 .chain(rest)
                 .boxed()
         });
-        self.merge_runs(&rows_query, streams.collect())
-            .await
-            .map(Sorted::Merged)
+        Ok(Gathered::TooMany(streams.collect()))
     }
 
     /// Collected `rows` without the values that were computed for the sort.

@@ -1,5 +1,6 @@
 //! Top-k, of all rows or of each group.
 
+mod groups;
 mod host_sort;
 mod kth_row;
 mod streamed;
@@ -14,11 +15,12 @@ use datafusion::physical_expr::expressions::DynamicFilterPhysicalExpr;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
+use self::groups::Groups;
 use crate::codegen::{Bindings, Entries, Expr, Input, Lowered, Ranking, RankingSpec, Step, Supply};
 use crate::column::DeviceBatch;
 use crate::device::{Device, Stream};
 use crate::pipeline::{BoundOperator, DeviceOperator, Query, Rows, SLACK, if_room, list};
-use crate::primitives::{compact, compact_source, order_sources, select, sort};
+use crate::primitives::{compact, select, sort};
 
 /// Up to this k, stock DataFusion drops nearly every row with one comparison.
 const LIGHT_K: usize = 256;
@@ -38,6 +40,8 @@ pub(crate) struct TopK {
 struct BoundTopK {
     spec: TopK,
     code: Ranking,
+    /// Another way for a window, if the device can take all its columns.
+    groups: Option<Arc<Groups>>,
     input: Input,
     columns: Arc<[usize]>,
 }
@@ -131,8 +135,9 @@ impl DeviceOperator for TopK {
     }
 
     fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
-        let input = &inputs[0];
-        Ok(BoundTopK::new(self, input.clone())?)
+        let mut bound = BoundTopK::new(self, inputs[0].clone())?;
+        bound.groups = Groups::new(&bound).map(Arc::new);
+        Ok(Arc::new(bound))
     }
 }
 
@@ -161,17 +166,11 @@ impl BoundOperator for BoundTopK {
     }
 
     fn programs(&self, _: Device) -> Vec<String> {
-        let Ranking {
-            order,
-            keys,
-            ranks,
-            gather,
-        } = &self.code;
-        let k = ranks.is_none().then_some(self.spec.ranking.k);
-        let mut programs = order_sources(order, keys.code(), k);
-        programs.extend(ranks.iter().map(|ranks| compact_source(ranks.code())));
-        programs.extend(keys.derived_sources().chain(gather.sources()));
-        programs
+        let groups = self.groups.as_ref();
+        match groups.filter(|_| self.input.supply.is_resident) {
+            Some(groups) => groups.programs(),
+            None => self.code.sources(self.spec.ranking.k),
+        }
     }
 
     fn run(
@@ -183,9 +182,10 @@ impl BoundOperator for BoundTopK {
         async move {
             let reads_all = query.partition.is_none() || query.input_partitions == 1;
             let filter = self.spec.filter.clone().filter(|_| reads_all);
-            let rows = match input {
-                Rows::Resident(all) => self.of_resident(query, all).await?,
-                streams => self.of_streams(query, streams).await?,
+            let rows = match (input, self.groups.clone()) {
+                (all @ Rows::Resident(_), Some(groups)) => groups.rank(query, all).await?,
+                (Rows::Resident(all), None) => self.of_resident(query, all).await?,
+                (streams, _) => self.of_streams(query, streams).await?,
             };
             filter.iter().for_each(|filter| filter.mark_complete());
             Ok(rows)
@@ -195,17 +195,18 @@ impl BoundOperator for BoundTopK {
 }
 
 impl BoundTopK {
-    fn new(spec: &TopK, input: Input) -> Lowered<Arc<Self>> {
+    fn new(spec: &TopK, input: Input) -> Lowered<Self> {
         let code = Ranking::new(&spec.ranking, &input)?;
         let columns = BTreeSet::from_iter(code.keys.columns())
             .into_iter()
             .collect();
-        Ok(Arc::new(Self {
+        Ok(Self {
             spec: spec.clone(),
             code,
+            groups: None,
             input,
             columns,
-        }))
+        })
     }
 
     /// The device memory that ranking one row takes.
@@ -229,7 +230,7 @@ impl BoundTopK {
             supply: Supply::on_host(&self.input.schema),
             ..self.input.clone()
         };
-        Self::new(&self.spec, input)?
+        Arc::new(Self::new(&self.spec, input)?)
             .of_streams(query, Rows::Resident(all))
             .await
     }

@@ -20,6 +20,10 @@ use crate::pipeline::{
     Batch, Demand, Driver, Morsel, Query, Rows, SLACK, Sink, if_room, in_parallel, stream_of,
 };
 
+/// A window that keeps so many rows of a morsel, and one in so many, is ranked once, on the device.
+const MANY_KEPT: usize = 1 << 13;
+const KEPT_SHARE: usize = 8;
+
 /// Rows of the input, best first, and their ranks if a window asks for them.
 #[derive(Default)]
 struct Kept {
@@ -87,7 +91,7 @@ impl Sink for Best {
             let bytes = kept.rows.iter().map(RecordBatch::get_array_memory_size);
             self.memory.try_resize(bytes.sum()).is_ok()
         };
-        let kept = if_room(self.top_k.keep(stream, &all, self.batch_rows))?;
+        let kept = if_room(self.top_k.keep(stream, &all, self.batch_rows))?.flatten();
         Ok(kept
             .filter(is_held)
             .map_or(Ranked::Left(batches), Ranked::Kept))
@@ -163,11 +167,18 @@ impl BoundTopK {
                         .run(bytes, move |stream| this.keep(stream, &all, batch_rows))
                         .await,
                 )?
+                .flatten()
             }
         };
         let Some(Kept { rows, ranks }) = best else {
             unranked.push(stream_of(all));
-            return Ok(Rows::on_host([self.sort_on_host(&query, unranked)?]));
+            return match self.groups.clone() {
+                Some(groups) => {
+                    drop(held);
+                    groups.rank(query, Rows::on_host(unranked)).await
+                }
+                None => Ok(Rows::on_host([self.sort_on_host(&query, unranked)?])),
+            };
         };
         let mut ranks = ranks.into_iter();
         let output = rows
@@ -188,9 +199,18 @@ impl BoundTopK {
         batches.iter().map(bytes).sum()
     }
 
-    fn keep(&self, stream: &Stream, batches: &[RecordBatch], batch_rows: usize) -> Result<Kept> {
+    /// The best rows of `batches`, unless they are so many that the device should have all rows.
+    fn keep(
+        &self,
+        stream: &Stream,
+        batches: &[RecordBatch],
+        batch_rows: usize,
+    ) -> Result<Option<Kept>> {
         let uploaded = upload(stream, &self.input.schema, batches, &self.columns)?;
         let best = keep_best(stream, &self.code, self.spec.ranking.k, &uploaded)?;
+        if self.groups.is_some() && best.rows() > MANY_KEPT.max(uploaded.rows() / KEPT_SHARE) {
+            return Ok(None);
+        }
         let schema = Arc::new(Schema::new(vec![
             Field::new("", DataType::UInt64, false);
             best.columns.len()
@@ -219,7 +239,7 @@ impl BoundTopK {
                 .push(take_rows(&self.input.schema, batches, rows)?);
             kept.ranks.extend(numbers.columns().get(1).cloned());
         }
-        Ok(kept)
+        Ok(Some(kept))
     }
 }
 
