@@ -1,6 +1,7 @@
 //! One file of a scan: the row groups that are to be read, and how each column is.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -116,7 +117,32 @@ fn physical_schema(table: &Files, footer: &Arc<ParquetMetaData>) -> Result<Schem
     Ok(schema)
 }
 
+impl fmt::Debug for File {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.place.fmt(f)
+    }
+}
+
 impl File {
+    /// What planning made of the same footer and version, or else a new one.
+    pub fn open(
+        table: &Files,
+        place: &Place,
+        footer: Arc<ParquetMetaData>,
+        version: Option<Arc<FileVersion>>,
+    ) -> Result<Arc<Self>> {
+        let is_same = |file: &&Arc<Self>| {
+            file.place == *place
+                && Arc::ptr_eq(&file.footer, &footer)
+                && file.cached_as.as_ref().map(|own| Arc::as_ptr(&own.0))
+                    == version.as_ref().map(Arc::as_ptr)
+        };
+        match table.surveyed.iter().find(is_same) {
+            Some(file) => Ok(Arc::clone(file)),
+            None => Self::new(table, place, footer, version).map(Arc::new),
+        }
+    }
+
     pub fn new(
         table: &Files,
         place: &Place,

@@ -30,6 +30,7 @@ use datafusion::physical_optimizer::pruning::{PruningPredicate, PruningPredicate
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
+use self::file::File;
 use super::scan::{Reader, Scan, Surroundings, Table, check_types};
 use crate::codegen::{Expr, Lowered, Step, Unsupported, check};
 use crate::column::upload_sources;
@@ -46,10 +47,12 @@ struct Files {
     dynamic: Option<Expr>,
     /// The files that their statistics do not rule out.
     files: Vec<Place>,
+    /// Those of them that planning has looked into.
+    surveyed: Vec<Arc<File>>,
 }
 
 /// Where a scan lists a file. Ranges of it that follow each other count as one.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 struct Place {
     group: usize,
     index: usize,
@@ -192,11 +195,13 @@ impl Files {
             predicate: conjunction_opt(settled),
             dynamic: conjunction_opt(dynamic),
             files: Vec::new(),
+            surveyed: Vec::new(),
         };
         table.files = table.places();
         if table.files.is_empty() {
             return Err(Unsupported("it has no file that might hold a row".into()));
         }
+        table.surveyed = table.sample_at_hand(surroundings);
         Ok(Scan {
             survey: table.survey(surroundings),
             table: Arc::new(table),

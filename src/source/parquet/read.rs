@@ -40,7 +40,7 @@ const LEAST_SHARE_BYTES: usize = 12 << 20;
 struct Groups {
     table: Arc<Files>,
     factory: Arc<dyn ParquetFileReaderFactory>,
-    files: Vec<File>,
+    files: Vec<Arc<File>>,
     /// The file and the row group of each piece, and its rows.
     pieces: Vec<(usize, usize)>,
     rows: Vec<usize>,
@@ -121,7 +121,7 @@ pub(super) async fn open(table: Arc<Files>, query: Query) -> Result<Arc<dyn Read
             version
                 .iter()
                 .for_each(|version| drop(version.footer.set(Arc::clone(&footer) as _)));
-            File::new(&table, &place, footer, version)
+            File::open(&table, &place, footer, version)
         });
         async {
             task.await
@@ -135,7 +135,7 @@ pub(super) async fn open(table: Arc<Files>, query: Query) -> Result<Arc<dyn Read
         .execution
         .meta_fetch_concurrency
         .get();
-    let files: Vec<File> = stream::iter(table.files.clone())
+    let files: Vec<_> = stream::iter(table.files.clone())
         .map(open)
         .buffered(at_once)
         .try_collect()

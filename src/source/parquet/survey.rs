@@ -125,19 +125,22 @@ impl Files {
         File::new(self, place, footer?, version).ok()
     }
 
+    pub(super) fn sample_at_hand(&self, surroundings: &Surroundings) -> Vec<Arc<File>> {
+        sample(&self.files, SAMPLED_FILES)
+            .filter_map(|place| self.at_hand(place, surroundings).map(Arc::new))
+            .collect()
+    }
+
     pub(super) fn survey(&self, surroundings: &Surroundings) -> Survey {
         let (config, size) = (
             self.parts().0,
             self.files.iter().map(|place| self.size(place)).sum::<f64>(),
         );
-        let files = Vec::from_iter(
-            sample(&self.files, SAMPLED_FILES)
-                .filter_map(|place| self.at_hand(place, surroundings)),
-        );
+        let files = &self.surveyed;
         let groups = Vec::from_iter(
             files
                 .iter()
-                .flat_map(|file| file.groups.iter().map(move |group| (file, *group))),
+                .flat_map(|file| file.groups.iter().map(move |group| (&**file, *group))),
         );
         let (statistics, width) = (
             config.statistics(),
@@ -236,14 +239,14 @@ impl Files {
             rows: rows.min((1_u64 << 48) as f64) as usize,
             pieces,
             files: self.files.len(),
-            stock_share: self.stock_share(&files, pieces.max(1) as f64),
+            stock_share: self.stock_share(files, pieces.max(1) as f64),
             pruned_by: self.pruned_by(&groups),
             columns: columns.collect(),
         }
     }
 
     /// How much of so many `groups` page indexes and Bloom filters leave to read.
-    fn stock_share(&self, files: &[File], groups: f64) -> f64 {
+    fn stock_share(&self, files: &[Arc<File>], groups: f64) -> f64 {
         let (Some(predicate), Some(file)) = (
             &self.predicate,
             files.iter().find(|file| !file.groups.is_empty()),
