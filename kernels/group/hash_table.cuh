@@ -39,6 +39,8 @@ struct Table : Memory {
   typedef typename Memory::Word Word;
   static constexpr Word EMPTY = 0, BUSY = 1, FIRST_ID = 2;
   static constexpr int ID_BITS = Memory::ID_BITS;
+  // A search starts at a multiple of so many slots, and tries them all before it jumps.
+  static constexpr Word BUCKET = Memory::BUCKET;
 
   // Where the search for one key stands.
   struct Search {
@@ -55,11 +57,44 @@ struct Table : Memory {
       return {(small + over * 0x9e5) & this->last_slot, 0, small << ID_BITS, EMPTY};
     }
     u64 hash = hash_key<Group>(key);
-    return {(Word)hash >> 16 & this->last_slot, 0, (Word)hash << ID_BITS, EMPTY};
+    // Were it 0, a glance would take an empty tag for the key's.
+    Word check = ((Word)hash | (BUCKET > 1)) << ID_BITS;
+    return {(Word)hash >> 16 & this->last_slot & -BUCKET, 0, check, EMPTY};
   }
 
-  // Steps of 1, 2, 3 and so on visit every slot of a power of two.
-  INLINE void advance(Search& at) const { at.slot = (at.slot + ++at.step) & this->last_slot; }
+  // Steps of 1, 2, 3 and so on visit every bucket of a power of two.
+  INLINE void jump(Search& at) const {
+    at.step += BUCKET;
+    at.slot = ((at.slot & -BUCKET) + at.step) & this->last_slot;
+  }
+
+  INLINE void advance(Search& at) const {
+    if ((at.slot + 1) % BUCKET) {
+      at.slot++;
+    } else {
+      jump(at);
+    }
+  }
+
+  INLINE bool holds(Word id, const u64* key) const {
+    u64 held[Group::KEY_WORDS];
+    load_words<Group::KEY_WORDS>(this->key(id), held);
+    return same_key<Group>(held, key);
+  }
+
+  // Looks at whole buckets, as a warp is as slow as its longest search. It may miss the key.
+  INLINE bool glance(const u64* key, Search at, Word& id) const {
+    for (;; jump(at)) {
+      Word tags[BUCKET];
+      Memory::load_bucket(this->index + at.slot, tags);
+      id = ~Word(0);
+#pragma unroll
+      for (Word tag : tags) id = lesser(id, tag ^ at.check);
+      if (lesser(id, tags[BUCKET - 1]) >> ID_BITS == 0) break;
+    }
+    id -= FIRST_ID;
+    return id < this->capacity && holds(id, key);
+  }
 
   // Goes on to the key's tag and returns true, or stops at a tag that is empty or busy.
   INLINE bool find(const u64* key, Search& at) const {
@@ -67,11 +102,7 @@ struct Table : Memory {
       at.tag = Memory::load_tag(this->index + at.slot);
       // An empty tag, a busy one, and one of another hash all give a number that is too great.
       bool found = at.id() < this->capacity;
-      if (!Memory::TAG_IS_KEY && found) {
-        u64 held[Group::KEY_WORDS];
-        load_words<Group::KEY_WORDS>(this->key(at.id()), held);
-        found = same_key<Group>(held, key);
-      }
+      if (!Memory::TAG_IS_KEY && found) found = holds(at.id(), key);
       if (found | (at.tag < FIRST_ID)) return found;
     }
   }
@@ -80,13 +111,17 @@ struct Table : Memory {
   // gets false if the table is full. A new entry's value is zero.
   INLINE bool claim(bool wanted, const u64* key, Word& id) const {
     Search at = {0, 0, 0, FIRST_ID};
-    if (wanted) {
-      at = search(key);
-      find(key, at);
+    if (wanted) at = search(key);
+    if constexpr (BUCKET > 1) {
+      id = 0;
+      bool found = !wanted || glance(key, at, id);
+      if (!__any_sync(ALL_LANES, !found)) return true;
+      if (found) at.tag = at.tag_of(id);
     }
-    while (__any_sync(ALL_LANES, at.tag < FIRST_ID)) {
-      if (!insert(key, at)) return false;
+    for (;;) {
       if (at.tag < FIRST_ID) find(key, at);
+      if (!__any_sync(ALL_LANES, at.tag < FIRST_ID)) break;
+      if (!insert(key, at)) return false;
     }
     id = at.id();
     return true;
@@ -138,7 +173,7 @@ struct Table : Memory {
 template <class Group>
 struct GlobalMemory {
   typedef u64 Word;
-  static constexpr int ID_BITS = 40;
+  static constexpr int ID_BITS = 40, BUCKET = 1;
   static constexpr bool TAG_IS_KEY = false;
 
   u64* index;

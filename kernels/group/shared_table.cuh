@@ -16,6 +16,7 @@ struct SharedMemory {
   typedef u32 Word;
   static constexpr int ID_BITS = 16, KEY_WORDS = Group::KEY_WORDS, VALUE_WORDS = Group::VALUE_WORDS;
   static constexpr bool TAG_IS_KEY = KEYS_FIT_IN_TAGS;
+  static constexpr int BUCKET = TAG_IS_KEY ? 1 : 4;
 
   u32* index;
   u32 last_slot, capacity, copies;
@@ -28,6 +29,17 @@ struct SharedMemory {
   }
 
   static INLINE u32 load_tag(const u32* slot) { return peek(slot); }
+
+  static INLINE void load_bucket(const u32* first, u32 (&tags)[4]) {
+#ifdef __CUDACC_RTC__
+    asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(tags[0]), "=r"(tags[1]), "=r"(tags[2]), "=r"(tags[3])
+                 : "r"((u32)__cvta_generic_to_shared(first))
+                 : "memory");
+#else
+    for (int i = 0; i < 4; i++) tags[i] = peek(first + i);
+#endif
+  }
 
   // Makes an empty table of `bytes` bytes for at least `wanted` keys, which must be able to fit.
   // The whole block calls it.
