@@ -13,8 +13,10 @@ use crate::codegen::{Input, Materialize};
 use crate::column::{DeviceBatch, Encoding, Kind, download};
 use crate::device::Stream;
 
-/// A result of so many rows or fewer goes to the first partition alone, and one turn downloads as many.
+/// A result of so many rows or fewer goes to the first partition alone.
 pub(crate) const DOWNLOAD_ROWS: usize = 1 << 17;
+/// One turn downloads so many. With fewer, the partitions queue for the driver's allocator.
+const TURN_ROWS: usize = 1 << 20;
 /// The device memory that a download reserves for each row, if it must decode or gather text.
 const ROW_BYTES: usize = 256;
 
@@ -55,7 +57,7 @@ impl Sink for Download {
 
     fn demand(&self, _: usize) -> Demand {
         Demand {
-            most_device_rows: Some(DOWNLOAD_ROWS),
+            most_device_rows: Some(TURN_ROWS),
             ..Demand::default()
         }
     }
