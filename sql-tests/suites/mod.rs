@@ -12,7 +12,9 @@ mod workloads;
 
 use std::num::NonZero;
 use std::panic::AssertUnwindSafe;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
+use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use datafusion_cuda::CudaSessionExt;
@@ -21,6 +23,9 @@ use parking_lot::Mutex;
 use sqllogictest::harness::Trial;
 
 use crate::harness::{Result, Session, block_on, ensure, trial};
+
+/// Work that takes longer is named, as it may never end.
+const SLOW: Duration = Duration::from_secs(60);
 
 #[derive(Subcommand)]
 pub enum Suite {
@@ -127,6 +132,12 @@ fn in_parallel<T: Sync>(
         for _ in 0..jobs.get() {
             scope.spawn(|| {
                 while let Some((name, item)) = next() {
+                    let (_running, ended) = mpsc::channel::<()>();
+                    scope.spawn(move || {
+                        if ended.recv_timeout(SLOW) == Err(RecvTimeoutError::Timeout) {
+                            eprintln!("{name} has run for {SLOW:?}");
+                        }
+                    });
                     let outcome = block_on(AssertUnwindSafe(work(item)).catch_unwind());
                     if let Err(error) = outcome.unwrap_or_else(|_| Err("it panicked".into())) {
                         println!("FAILED {name}: {error}\n");

@@ -14,6 +14,7 @@ use super::pick;
 use super::query::Query;
 use crate::harness::Result;
 
+const MOST_TUPLES: usize = 35_000;
 const INTEGERS: &str = "Int8; Int16; Int32; Int64; UInt8; UInt16; UInt32; UInt64";
 const FLOATS: &str = "Float32; Float64";
 const TEXT: &str = "Utf8; LargeUtf8; Utf8View; Dictionary(Int32, Utf8)";
@@ -66,6 +67,11 @@ pub fn table(
         35..88 => random.random_range(200..5000),
         88..97 => random.random_range(40_000..70_000),
         _ => random.random_range(130_000..200_000),
+    };
+    // Stock counts distinct tuples that hold views in quadratic time.
+    let rows = match query.sql.contains("DISTINCT (") {
+        true => rows.min(MOST_TUPLES),
+        false => rows,
     };
     let named = |field: &&Field| field.name() == "id" || query.sql.contains(field.name());
     let fields: Vec<_> = columns.iter().filter(named).cloned().collect();
