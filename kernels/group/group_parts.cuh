@@ -2,6 +2,8 @@
 // The program defines Group and ITEMS.
 #pragma once
 #include "parts.cuh"
+
+constexpr bool SEARCHES_BUCKETS = false;
 #include "shared_table.cuh"
 
 // Counts the keys of part 0, a fair sample of all keys, by the bits that they set in a clear map.

@@ -2,6 +2,8 @@
 // The program defines Group, Rows, THREADS and ITEMS.
 #pragma once
 #include "progress.cuh"
+
+constexpr bool SEARCHES_BUCKETS = true;
 #include "shared_table.cuh"
 
 // Applies all of a block's groups to the global table, or none if it lacks the room: every key is

@@ -1,4 +1,5 @@
-// A block's own hash table, in dynamic shared memory. The program defines KEYS_FIT_IN_TAGS.
+// A block's own hash table, in dynamic shared memory. The program defines KEYS_FIT_IN_TAGS and
+// SEARCHES_BUCKETS, which pays where most keys are found.
 #pragma once
 #include "hash_table.cuh"
 #include "row_batch.cuh"
@@ -16,7 +17,7 @@ struct SharedMemory {
   typedef u32 Word;
   static constexpr int ID_BITS = 16, KEY_WORDS = Group::KEY_WORDS, VALUE_WORDS = Group::VALUE_WORDS;
   static constexpr bool TAG_IS_KEY = KEYS_FIT_IN_TAGS;
-  static constexpr int BUCKET = TAG_IS_KEY ? 1 : 4;
+  static constexpr int BUCKET = SEARCHES_BUCKETS && !TAG_IS_KEY ? 4 : 1;
 
   u32* index;
   u32 last_slot, capacity, copies;
