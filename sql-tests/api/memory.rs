@@ -15,6 +15,7 @@ use crate::harness::{Result, Route, Run, Session, compare, ensure_says, trials};
 trials![
     groups_move_to_the_host,
     groups_that_take_a_fifth_of_the_limit_stay,
+    rows_that_hardly_repeat_move_ungrouped,
     text_moves_with_its_groups,
     distinct_values_and_percentiles_move_to_the_host,
     one_group_is_too_large_to_sort,
@@ -74,6 +75,30 @@ async fn groups_move_to_the_host() -> Result {
         "SELECT k, max(v) FROM t GROUP BY k HAVING max(v) % 9 = 0",
     ];
     spills(&[&table(ROWS, 70_001)], &queries).await
+}
+
+async fn rows_that_hardly_repeat_move_ungrouped() -> Result {
+    const UNGROUPED: &str = "strategy_ungrouped";
+    let session = Session::with(&[&table(ROWS, 70_001)]).await?;
+    for sql in [
+        "SELECT k, count(*), sum(v / 4.0), last_value(v ORDER BY v) FROM t WHERE v % 11 <> 0 GROUP BY k",
+        "SELECT k, v, min('a text of over twelve bytes ' || v) FROM t GROUP BY GROUPING SETS (k, v)",
+    ] {
+        within(&session, 1 << 20, sql, UNGROUPED).await?;
+    }
+    let runs_of_keys = "CREATE TABLE t AS SELECT value / 4 * 7919 AS k FROM range(300000)";
+    let session = Session::with(&[runs_of_keys]).await?;
+    for run in within(
+        &session,
+        1 << 20,
+        "SELECT k, count(*) FROM t GROUP BY k",
+        MOVED,
+    )
+    .await?
+    {
+        assert_eq!(run.metric(UNGROUPED), 0);
+    }
+    Ok(())
 }
 
 async fn text_moves_with_its_groups() -> Result {

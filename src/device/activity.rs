@@ -44,11 +44,13 @@ pub enum Counter {
     BoundedRanks,
     /// Rows, or distinct values, for which the host evaluated an expression amid work on the device.
     HostValues,
+    /// Inputs that were spilled as they came, since their keys hardly repeated.
+    Ungrouped,
 }
 
 /// The values of all counters.
 #[derive(Debug, Default)]
-pub(super) struct Activity([AtomicU64; Counter::HostValues as usize + 1]);
+pub(super) struct Activity([AtomicU64; Counter::Ungrouped as usize + 1]);
 
 impl Activity {
     pub fn add(&self, counter: Counter, amount: u64) {

@@ -21,7 +21,7 @@ const MAX_ROWS: usize = 1 << 21;
 const MAX_BYTES: usize = 64 << 20;
 const GROWTH: usize = 8;
 /// A morsel takes one part in so many of the device's room, so that many streams work at once.
-const ROOM_SHARE: usize = 32;
+const ROOM_SHARE: usize = 16;
 /// An upload holds a column packed and unpacked, and the ends of strings beside their views.
 const UPLOAD_COPIES: usize = 2;
 

@@ -15,7 +15,7 @@ use super::host_memory::StagingShare;
 use crate::cancel::Waiter;
 use crate::device::{Account, Counter, Stream};
 
-const COUNTS: [(Counter, &str); 17] = [
+const COUNTS: [(Counter, &str); 18] = [
     (Counter::KernelLaunches, "kernel_launches"),
     (Counter::BytesToDevice, "bytes_to_device"),
     (Counter::BytesToHost, "bytes_to_host"),
@@ -24,6 +24,7 @@ const COUNTS: [(Counter, &str); 17] = [
     (Counter::SharedTable, "strategy_shared_table"),
     (Counter::GlobalTable, "strategy_global_table"),
     (Counter::Partitioned, "strategy_partitioned"),
+    (Counter::Ungrouped, "strategy_ungrouped"),
     (Counter::PriorityQueue, "strategy_priority_queue"),
     (Counter::Sort, "strategy_sort"),
     (Counter::DenseJoin, "strategy_dense_join"),
@@ -50,6 +51,16 @@ pub(crate) enum Attempt<T> {
     Done(T),
     /// It lacked memory, and changed nothing.
     Full(DataFusionError),
+}
+
+impl<T> Attempt<T> {
+    /// Goes on with work that cannot be tried again.
+    pub fn and_then<U>(self, work: impl FnOnce(T) -> Result<U>) -> Result<Attempt<U>> {
+        match self {
+            Self::Done(done) => work(done).map(Attempt::Done),
+            Self::Full(full) => Ok(Attempt::Full(full)),
+        }
+    }
 }
 
 pub(crate) fn attempt<T>(result: Result<T>) -> Result<Attempt<T>> {

@@ -19,7 +19,7 @@ pub use operator::{Max, Min, Operator, Sum};
 pub use order::{Ascending, Comparator, Descending, PriorityQueue};
 pub use vec::{DeviceVec, Element};
 
-pub(crate) use group::{Aggregator, GroupCode, SPLIT_PARTS, split};
+pub(crate) use group::{Aggregator, GroupCode, SPLIT_PARTS, list_entries, split};
 pub(crate) use join::{BuildRows, JoinIndex, Matches};
 pub(crate) use order::{OrderCode, RadixSort, Values, order_sources, select, sort};
 pub(crate) use rows::{RowCode, Rows};

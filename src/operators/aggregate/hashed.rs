@@ -129,12 +129,11 @@ impl Sink for Feed {
     }
 
     fn reservation(&self, rows: usize, room: usize) -> usize {
-        let row_bytes = self.groups.operator.row_bytes();
         match self.groups.overflow.get() {
-            Some(_) => rows
-                .saturating_mul(row_bytes)
+            Some(overflow) => rows
+                .saturating_mul(overflow.row_bytes())
                 .min(Overflow::slice_bytes(room)),
-            None => FEW_GROUPS_ROWS * row_bytes,
+            None => FEW_GROUPS_ROWS * self.groups.operator.row_bytes(),
         }
     }
 

@@ -1,9 +1,11 @@
 //! An aggregate whose groups the device cannot hold.
 //!
-//! Each slice of rows is aggregated alone, and its groups are spilled. At the end the collectors come
-//! back part by part and add to the groups, and then the groups come back and are merged.
+//! Each slice of rows is aggregated alone, and its groups are spilled. Where that hardly makes them fewer, the
+//! next slices are spilled ungrouped. At the end the collectors come back part by part and add to the groups,
+//! and then the groups come back and are merged.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use datafusion::common::Result;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -11,15 +13,19 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::BoundAggregate;
 use super::accumulation::{Accumulation, fold_collector};
 use super::table::{GroupTable, Heaps};
-use crate::codegen::{Collector, Entries, TableCode};
+use crate::codegen::{Bindings, Collector, Entries, TableCode};
 use crate::column::DeviceBatch;
 use crate::device::{Buffer, Stream};
 use crate::operators::spill::{Host, Part, Queue, Shape, Store};
 use crate::pipeline::{Attempt, Query, Rows, SLACK, attempt, in_parallel};
+use crate::primitives::list_entries;
 
 /// A slice reserves one part in so many of the device's room, and at most for so many bytes.
 const ROOM_SHARE: usize = 8;
 const MOST_SLICE_BYTES: usize = 256 << 20;
+/// After a slice that has over so many groups for each 100 rows, so many slices stay ungrouped.
+const MOST_GROUPS_PERCENT: usize = 80;
+const UNGROUPED_SLICES: usize = 64;
 
 pub(super) struct Overflow {
     operator: Arc<BoundAggregate>,
@@ -29,6 +35,7 @@ pub(super) struct Overflow {
     collectors: Vec<Arc<Store>>,
     /// What the input's dictionaries point into.
     heaps: Vec<Arc<Buffer>>,
+    ungrouped_slices: AtomicUsize,
 }
 
 /// A store for the entries of `table`, split by a key of `keys`.
@@ -89,12 +96,22 @@ impl Overflow {
             },
             host,
             heaps,
+            ungrouped_slices: AtomicUsize::new(0),
         })
     }
 
     /// The most device memory that one slice should have, out of `room`.
     pub fn slice_bytes(room: usize) -> usize {
         (room / ROOM_SHARE).min(MOST_SLICE_BYTES)
+    }
+
+    /// The device memory that a row of the next slice needs.
+    pub fn row_bytes(&self) -> usize {
+        let code = &self.operator.code;
+        match self.ungrouped_slices.load(Relaxed) {
+            0 => self.operator.row_bytes(),
+            _ => 2 * 8 * code.table.entry_words() * code.grouping_ids.len(),
+        }
     }
 
     pub fn add_groups(&self, stream: &Stream, entries: &Entries, heaps: &Heaps) -> Result<()> {
@@ -110,25 +127,74 @@ impl Overflow {
 
     /// Adds a batch whose first row has the number `first_row`.
     pub fn add(&self, stream: &Stream, batch: &DeviceBatch, first_row: u64) -> Result<()> {
-        let mut most = stream.account().available() / self.operator.row_bytes();
+        let mut most = stream.account().available() / self.row_bytes();
         let mut first = 0;
         while first < batch.rows() {
-            let slice = batch.slice(first, most.max(1));
-            let aggregate = || {
-                let mut accumulation = Accumulation::new(&self.operator.code);
-                accumulation.add(stream, &slice, first_row + first as u64)?;
-                Ok(accumulation)
+            let (slice, first_row) = (batch.slice(first, most.max(1)), first_row + first as u64);
+            let take_one = |left: usize| left.checked_sub(1);
+            let added = match self
+                .ungrouped_slices
+                .fetch_update(Relaxed, Relaxed, take_one)
+            {
+                Ok(_) => self.add_ungrouped(stream, &slice, first_row)?,
+                Err(_) => self.add_grouped(stream, &slice, first_row)?,
             };
-            match leaving_slack(stream, aggregate)? {
-                Attempt::Done(accumulation) => {
-                    self.spill(stream, accumulation)?;
-                    first += slice.rows();
-                }
+            match added {
+                Attempt::Done(()) => first += slice.rows(),
                 Attempt::Full(full) if slice.rows() == 1 => return Err(full),
                 Attempt::Full(_) => most = slice.rows() / 2,
             }
         }
         Ok(())
+    }
+
+    fn add_grouped(
+        &self,
+        stream: &Stream,
+        slice: &DeviceBatch,
+        first_row: u64,
+    ) -> Result<Attempt<()>> {
+        let code = &self.operator.code;
+        let aggregate = || {
+            let mut accumulation = Accumulation::new(code);
+            accumulation.add(stream, slice, first_row)?;
+            Ok(accumulation)
+        };
+        leaving_slack(stream, aggregate)?.and_then(|accumulation| {
+            let rows = slice.rows() * code.grouping_ids.len();
+            if code.collectors.is_empty()
+                && code.table.group.key_words > 0
+                && 100 * accumulation.groups() > MOST_GROUPS_PERCENT * rows
+            {
+                self.ungrouped_slices.store(UNGROUPED_SLICES, Relaxed);
+            }
+            self.spill(stream, accumulation)
+        })
+    }
+
+    fn add_ungrouped(
+        &self,
+        stream: &Stream,
+        slice: &DeviceBatch,
+        first_row: u64,
+    ) -> Result<Attempt<()>> {
+        let code = &self.operator.code;
+        let list = |&grouping_id| {
+            let bindings = Bindings {
+                grouping_id,
+                first_row,
+                ..Bindings::default()
+            };
+            code.rows.run(stream, slice, bindings, |program, rows| {
+                list_entries(stream, &code.table.group, (program, rows))
+            })
+        };
+        let lists = leaving_slack(stream, || code.grouping_ids.iter().map(list).collect())?;
+        lists.and_then(|lists: Vec<_>| {
+            lists
+                .into_iter()
+                .try_for_each(|(entries, heaps)| self.groups.add(stream, &entries.into(), &heaps))
+        })
     }
 
     /// The aggregate's rows, in streams that share the work.
@@ -177,13 +243,9 @@ impl Overflow {
                 std::mem::replace(&mut pairs, Arc::clone(&by_key)),
                 collector.pairs.clone(),
             );
-            let work = move |stream: &Stream, part: &Part| match leaving_slack(stream, || {
-                merged(stream, &table, part)
-            })? {
-                Attempt::Done((entries, heaps)) => {
-                    by_key.add(stream, &entries, &heaps.0).map(Attempt::Done)
-                }
-                Attempt::Full(full) => Ok(Attempt::Full(full)),
+            let work = move |stream: &Stream, part: &Part| {
+                leaving_slack(stream, || merged(stream, &table, part))?
+                    .and_then(|(entries, heaps)| by_key.add(stream, &entries, &heaps.0))
             };
             self.for_each_part(&distinct, work).await?;
         }
@@ -202,12 +264,8 @@ impl Overflow {
                 fold_collector(stream, &mut table, collector, pairs, part.group_rows)?;
                 table.finish(stream)
             };
-            match leaving_slack(stream, fold)? {
-                Attempt::Done((entries, heaps)) => {
-                    this.add_groups(stream, &entries, &heaps).map(Attempt::Done)
-                }
-                Attempt::Full(full) => Ok(Attempt::Full(full)),
-            }
+            leaving_slack(stream, fold)?
+                .and_then(|(entries, heaps)| this.add_groups(stream, &entries, &heaps))
         };
         self.for_each_part(&pairs, work).await
     }
