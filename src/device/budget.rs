@@ -93,8 +93,8 @@ impl Budget {
         (ledger.allocated - ledger.cached).max(0) as usize
     }
 
-    pub(super) fn has_turns(&self) -> bool {
-        self.ledger.lock().turns > 0
+    pub(super) fn turns(&self) -> usize {
+        self.ledger.lock().turns
     }
 
     pub fn limit(&self) -> Option<usize> {
@@ -221,6 +221,11 @@ impl Account {
     /// The memory that nothing but the cache holds, within the session's limit and the card's.
     pub fn free(&self) -> usize {
         self.least(|ledger| (ledger.limit() - ledger.allocated + ledger.cached).max(0))
+    }
+
+    /// The same, without the cache's.
+    pub(super) fn unallocated(&self) -> usize {
+        self.least(|ledger| (ledger.limit() - ledger.allocated).max(0))
     }
 
     /// The memory that the session may use, and that all on the card may.
@@ -489,6 +494,12 @@ impl Drop for Turn {
             ledger.promised -= self.promised;
             ledger.turns -= 1;
         });
+        let device = self.account.device;
+        if device.0.budget.turns() == 0
+            && let Err(error) = device.limit_spares(0)
+        {
+            log::debug!("{error}");
+        }
         FREED.notify_waiters();
     }
 }

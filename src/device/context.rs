@@ -15,6 +15,7 @@ use super::error::{Error, Result, Status, check, lost};
 use super::{exit, libraries};
 
 use super::nvrtc::Nvrtc;
+use super::spares::Spares;
 use super::staging::{Staging, StagingPools};
 use super::stream::{Queue, Stream};
 
@@ -37,6 +38,7 @@ pub(super) struct Context {
     pub programs: Programs,
     pub staging: StagingPools,
     pub budget: Budget,
+    pub spares: Spares,
     pub launches: AtomicU64,
     /// The greatest rate of an upload so far, in bytes a second.
     pub link_rate: AtomicU64,
@@ -196,6 +198,7 @@ impl Context {
             programs: Programs::default(),
             staging: StagingPools::default(),
             budget: Budget::default(),
+            spares: Spares::default(),
             launches: AtomicU64::new(0),
             link_rate: AtomicU64::new(0),
             idle_queues: Mutex::default(),

@@ -33,40 +33,47 @@ fn padded(bytes: usize) -> usize {
 impl Stream {
     /// Allocates `bytes` of uninitialised memory.
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        let queue = self.bind()?;
         let (context, size) = (self.device().0, padded(bytes));
         if size > context.memory_bytes {
             let needed = format_args!("{size} more bytes are needed");
             return Err(self.account().refusal(needed));
         }
         self.account().take(size)?;
+        let spare = context.spares.take(size, self.queue());
+        match spare.map_or_else(|| self.allocate_from_pool(size), Ok) {
+            Ok(address) => Ok(Buffer {
+                address,
+                bytes,
+                home: self.clone(),
+                readers: Mutex::default(),
+                payer: Mutex::default(),
+            }),
+            Err(error) => {
+                self.account().give_back(size);
+                let Error::OutOfMemory(_) = error else {
+                    return Err(error);
+                };
+                // Another program has taken memory since it was last measured.
+                self.device().measure_memory()?;
+                if self.device().evict(None) || self.device().limit_spares(0)? {
+                    self.device().release(0)?;
+                    return self.allocate(bytes);
+                }
+                let needed = format_args!("the driver refused {size} more bytes");
+                Err(self.account().refusal(needed))
+            }
+        }
+    }
+
+    fn allocate_from_pool(&self, size: usize) -> Result<u64> {
+        let (queue, device) = (self.bind()?, self.device());
+        device.limit_spares(self.account().unallocated())?;
         let mut address = 0;
         // SAFETY: both handles live for ever, and the call writes one address.
-        let status =
-            unsafe { driver::cuMemAllocFromPoolAsync(&mut address, size, context.pool, queue.raw) };
-        if let Err(error) = check(status, "allocate memory") {
-            self.account().give_back(size);
-            return Err(match error {
-                Error::OutOfMemory(_) => {
-                    self.device().measure_memory()?;
-                    // Another program has taken memory since it was last measured.
-                    if self.device().evict(None) {
-                        self.device().release(0)?;
-                        return self.allocate(bytes);
-                    }
-                    let needed = format_args!("the driver refused {size} more bytes");
-                    self.account().refusal(needed)
-                }
-                other => other,
-            });
-        }
-        Ok(Buffer {
-            address,
-            bytes,
-            home: self.clone(),
-            readers: Mutex::default(),
-            payer: Mutex::default(),
-        })
+        let status = unsafe {
+            driver::cuMemAllocFromPoolAsync(&mut address, size, device.0.pool, queue.raw)
+        };
+        check(status, "allocate memory").map(|()| address)
     }
 
     /// Allocates `bytes` of zeros.
@@ -198,9 +205,8 @@ impl Buffer {
 
     fn free(&mut self) -> Result<()> {
         self.wait_for_readers()?;
-        // SAFETY: the home stream follows every use of the buffer, and nothing uses it later.
-        let status = unsafe { driver::cuMemFreeAsync(self.address, self.home.bind()?.raw) };
-        check(status, "free memory")
+        let (device, queue) = (self.home.device(), self.home.queue());
+        device.free(self.address, padded(self.bytes), queue)
     }
 }
 

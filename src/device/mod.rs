@@ -20,6 +20,7 @@ mod module;
 mod nvrtc;
 mod pool;
 mod setup;
+mod spares;
 mod staging;
 mod stream;
 

@@ -34,6 +34,7 @@ impl Device {
     /// The same, after a wait for the frees of streams that have ended. Until then they count as in use.
     pub(crate) fn release(&self, bytes: usize) -> Result<()> {
         let _current = self.bind()?;
+        self.limit_spares(0)?;
         let queues = self.0.idle_queues.lock().clone();
         for queue in queues {
             // SAFETY: the handle lives for ever.
@@ -73,7 +74,7 @@ impl Device {
     /// While the card is short of memory and no query is at work, gives back what is unused, then what is cached.
     pub(crate) fn relieve(&self) -> Result<()> {
         let least = self.0.memory_bytes / SHORT_SHARE;
-        while !self.0.budget.has_turns()
+        while self.0.budget.turns() == 0
             && let (free, pooled) = self.free_and_pooled()?
             && free < least
         {

@@ -110,8 +110,8 @@ impl Page {
 }
 
 impl StagingPool {
-    /// A page whose copy is over, else a new one, else the one that will be free first.
-    fn take(&self) -> Result<Page> {
+    /// A page whose copy is over, else a new one, else the one that will be free first. It says whether it is free.
+    fn take(&self) -> Result<(Page, bool)> {
         let (mut state, mut most_pages) = (self.state.lock(), self.most_pages);
         loop {
             let free = state
@@ -122,7 +122,7 @@ impl StagingPool {
             if free.is_none() && state.pages < most_pages {
                 state.pages += 1;
                 let error = match MutexGuard::unlocked(&mut state, || Page::new(self.page_bytes)) {
-                    Ok(page) => return Ok(page),
+                    Ok(page) => return Ok((page, true)),
                     Err(error) => error,
                 };
                 state.pages -= 1;
@@ -133,7 +133,7 @@ impl StagingPool {
                 most_pages = 1;
             }
             match state.idle.remove(free.unwrap_or(0)) {
-                Some(page) => return Ok(page),
+                Some(page) => return Ok((page, free.is_some())),
                 None => self.returned.wait(&mut state),
             }
         }
@@ -150,8 +150,8 @@ struct Loan<'a> {
 impl<'a> Loan<'a> {
     fn new(stream: &'a Stream) -> Result<Self> {
         let _current = stream.bind()?;
-        let page = stream.staging().take()?;
-        let copied = page.copied.wait();
+        let (page, is_free) = stream.staging().take()?;
+        let copied = if is_free { Ok(()) } else { page.copied.wait() };
         let loan = Self {
             stream,
             memory: page.memory,

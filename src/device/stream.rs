@@ -1,6 +1,7 @@
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
@@ -43,6 +44,9 @@ pub(super) struct Queue {
     launched: Mutex<Vec<Arc<Module>>>,
     marker: Mutex<Event>,
     idle_timers: Mutex<Vec<Event>>,
+    /// The waits for it that have begun, and the number of the last of those that has ended.
+    waits: AtomicU64,
+    waited: AtomicU64,
 }
 
 impl Queue {
@@ -56,7 +60,19 @@ impl Queue {
             launched: Mutex::default(),
             marker: Mutex::new(Event::new(false)?),
             idle_timers: Mutex::default(),
+            waits: AtomicU64::new(0),
+            waited: AtomicU64::new(0),
         })
+    }
+
+    /// Stands for all the work that is queued so far.
+    pub fn mark(&self) -> u64 {
+        self.waits.load(SeqCst)
+    }
+
+    /// Whether the work of `mark` is known to be over.
+    pub fn has_passed(&self, mark: u64) -> bool {
+        self.waited.load(SeqCst) > mark
     }
 
     /// Makes this queue's later work wait for all that `other` has queued so far.
@@ -129,11 +145,12 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         let queue = self.bind()?;
         let _launched = std::mem::take(&mut *queue.launched.lock());
+        let wait = queue.waits.fetch_add(1, SeqCst) + 1;
         // SAFETY: the handle lives for ever.
-        check(
-            unsafe { driver::cuStreamSynchronize(queue.raw) },
-            "finish its work",
-        )
+        let status = unsafe { driver::cuStreamSynchronize(queue.raw) };
+        check(status, "finish its work")?;
+        queue.waited.fetch_max(wait, SeqCst);
+        Ok(())
     }
 
     /// What `counter` has come to on this stream.
