@@ -73,8 +73,8 @@ async fn first_in_auto(stock: &SessionContext, ctx: &SessionContext, cases: &[Ca
             Run::new(ctx, &sql).await?;
         }
     }
-    set_mode(ctx, "auto").await?;
     for Case { name, sql } in cases {
+        set_mode(ctx, "auto").await?;
         let answer = Run::new(stock, sql).await?.checksum()?;
         let (stock_ms, first) = (Run::new(stock, sql).await?.ms, Run::new(ctx, sql).await?);
         if !first.checksum()?.matches(&answer) {
@@ -84,6 +84,9 @@ async fn first_in_auto(stock: &SessionContext, ctx: &SessionContext, cases: &[Ca
             "first_{name},stock,{stock_ms:.3}\nfirst_{name},cached,{:.3}",
             first.ms
         );
+        // This waits for the compiler, which would slow the next query's stock runs.
+        set_mode(ctx, "always").await?;
+        Run::new(ctx, sql).await?;
     }
     Ok(())
 }

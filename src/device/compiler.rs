@@ -19,8 +19,10 @@ use super::{cache, exit};
 /// Beyond so many programs on a card, the quarter that has been unused longest is unloaded.
 /// Unloading waits for the whole device, so it must be rare.
 const MOST_PROGRAMS: usize = 4096;
-/// Compiles that no query waits for take one part in so many of the cores.
+/// Compiles that no query waits for take one part in so many of the cores, or of the second while
+/// a stock plan stands in for the device.
 const BACKGROUND_SHARE: usize = 4;
+const STANDING_IN_SHARE: usize = 16;
 /// NVRTC recurses over long expressions.
 const STACK_BYTES: usize = 16 << 20;
 
@@ -56,6 +58,7 @@ struct Program {
 struct Backlog<T> {
     waiting: [VecDeque<T>; 3],
     threads: usize,
+    stand_ins: usize,
 }
 
 impl<T> Backlog<T> {
@@ -63,11 +66,13 @@ impl<T> Backlog<T> {
         Self {
             waiting: [const { VecDeque::new() }; 3],
             threads: 0,
+            stand_ins: 0,
         }
     }
 
-    fn most_threads(urgency: Urgency, cores: usize) -> usize {
+    fn most_threads(&self, urgency: Urgency, cores: usize) -> usize {
         match urgency {
+            Urgency::Later if self.stand_ins > 0 => cores.div_ceil(STANDING_IN_SHARE),
             Urgency::Later => cores.div_ceil(BACKGROUND_SHARE),
             _ => cores,
         }
@@ -76,8 +81,18 @@ impl<T> Backlog<T> {
     /// Says whether a thread is to start.
     fn push(&mut self, work: T, urgency: Urgency, cores: usize) -> bool {
         self.waiting[urgency as usize].push_back(work);
-        let starts = self.threads < Self::most_threads(urgency, cores);
+        let starts = self.threads < self.most_threads(urgency, cores);
         self.threads += usize::from(starts);
+        starts
+    }
+
+    /// Says how many threads are to start.
+    fn end_stand_in(&mut self, cores: usize) -> usize {
+        self.stand_ins -= 1;
+        let allowed = self.most_threads(Urgency::Later, cores);
+        let waiting = self.waiting[Urgency::Later as usize].len();
+        let starts = allowed.saturating_sub(self.threads).min(waiting);
+        self.threads += starts;
         starts
     }
 
@@ -85,10 +100,36 @@ impl<T> Backlog<T> {
     fn pop(&mut self, cores: usize) -> Option<T> {
         let work = [Urgency::Now, Urgency::Soon, Urgency::Later]
             .into_iter()
-            .filter(|urgency| self.threads <= Self::most_threads(*urgency, cores))
-            .find_map(|urgency| self.waiting[urgency as usize].pop_front());
+            .find_map(|urgency| {
+                let is_allowed = self.threads <= self.most_threads(urgency, cores);
+                self.waiting[urgency as usize].pop_front_if(|_| is_allowed)
+            });
         self.threads -= usize::from(work.is_none());
         work
+    }
+}
+
+/// While one lives, compiles that no query waits for leave nearly all cores to a stock plan.
+pub(crate) struct StandingIn(());
+
+impl StandingIn {
+    pub fn start() -> Self {
+        BACKLOG.lock().stand_ins += 1;
+        Self(())
+    }
+}
+
+impl Drop for StandingIn {
+    fn drop(&mut self) {
+        let starts = BACKLOG.lock().end_stand_in(*CORES);
+        (0..starts).for_each(|_| start_thread());
+    }
+}
+
+fn start_thread() {
+    let thread = thread::Builder::new().name("cuda-compiler".into());
+    if thread.stack_size(STACK_BYTES).spawn(work).is_err() {
+        work();
     }
 }
 
@@ -165,9 +206,8 @@ impl Device {
         };
         drop(programs);
         let starts = BACKLOG.lock().push(Arc::clone(&program), urgency, *CORES);
-        let thread = thread::Builder::new().name("cuda-compiler".into());
-        if starts && thread.stack_size(STACK_BYTES).spawn(work).is_err() {
-            work();
+        if starts {
+            start_thread();
         }
         program
     }
@@ -213,6 +253,17 @@ mod tests {
         assert!((0..115).all(|work| backlog.pop(8) == Some(work)));
         assert!((0..6).all(|_| backlog.pop(8).is_none()));
         assert_eq!((backlog.pop(8), backlog.threads), (Some(200), 2));
+    }
+
+    #[test]
+    fn a_stock_plan_that_stands_in_keeps_all_cores_but_one_until_it_ends() {
+        let mut backlog = Backlog::new();
+        backlog.stand_ins = 2;
+        let started = (0..9).filter(|work| backlog.push(*work, Urgency::Later, 16));
+        assert_eq!(started.count(), 1);
+        assert!(backlog.push(9, Urgency::Now, 16));
+        assert_eq!((backlog.pop(16), backlog.pop(16)), (Some(9), None));
+        assert_eq!((backlog.end_stand_in(16), backlog.end_stand_in(16)), (0, 3));
     }
 
     #[test]

@@ -33,7 +33,7 @@ pub use stream::Stream;
 
 pub(crate) use budget::{Account, Budget, LEAST_ROOM, Pinned};
 pub(crate) use cache::LONG_PROGRAM;
-pub(crate) use compiler::Urgency;
+pub(crate) use compiler::{StandingIn, Urgency};
 pub(crate) use error::{Result, lost};
 pub(crate) use memory::Buffer;
 pub(crate) use module::{Block, Kernel, Module, Parameter, Words};

@@ -17,7 +17,7 @@ use datafusion::physical_plan::{
     InputDistributionRequirements, PlanProperties,
 };
 use futures::future::{self, BoxFuture};
-use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
 use super::fallback::{Fallback, Restart, StandIn};
@@ -26,7 +26,7 @@ use super::shared_run::SharedRun;
 use super::{DeviceNode, Position, Scope, counted, device_input, write_parts};
 use crate::codegen::{Expr, Step, Supply};
 
-use crate::device::{Device, Urgency};
+use crate::device::{Device, StandingIn, Urgency};
 use crate::pipeline::{HostStream, Opened, Pipeline, Plan, Query, list};
 use crate::source::{execute, open_on_host};
 
@@ -311,12 +311,21 @@ impl ExecutionPlan for CudaExec {
                 self.name()
             );
         }
+        let standing_in = StandingIn::start();
         if let Some(stock) = self.stand_in(&context)? {
             MetricBuilder::new(&self.metrics)
                 .counter("strategy_stock", partition)
                 .add(1);
-            return stock.execute(partition, context);
+            let batches = stock.execute(partition, context)?;
+            let schema = batches.schema();
+            let end =
+                stream::once(async move { drop(standing_in) }).filter_map(|()| async { None });
+            return Ok(Box::pin(RecordBatchStreamAdapter::new(
+                schema,
+                batches.chain(end),
+            )));
         }
+        drop(standing_in);
         let query = self.query(partition, Arc::clone(&context));
         let (rows, restart) = if self.is_whole() {
             let (rows, restart) = self
