@@ -30,7 +30,7 @@ pub fn stage_rule() -> Arc<dyn PhysicalOptimizerRule + Send + Sync> {
 
 /// As [`stage_rule`], for an engine that knows what reads a stage's rows.
 ///
-/// Joins, sorts, windows and Parquet scans take all of a task's partitions at once. So they move
+/// Joins, sorts, windows, and Parquet scans with their filters take all of a task's partitions at once. So they move
 /// only where no later node relies on which partition a row is in.
 #[derive(Clone, Debug)]
 pub struct StageRewriter(CudaRule);

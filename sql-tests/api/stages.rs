@@ -6,9 +6,9 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::{ExecutionPlan, collect, collect_partitioned};
-use datafusion_cuda::distributed::stage_rule;
+use datafusion_cuda::distributed::{StageRewriter, stage_rule};
 
-use crate::harness::{Result, Run, Session, cells, compare, ensure, trials};
+use crate::harness::{Result, Run, Session, cells, compare, ensure, ensure_says, trials};
 use crate::plan::{metric, nodes};
 
 trials![
@@ -18,7 +18,8 @@ trials![
     distinct,
     logic_and_text,
     moments,
-    each_partition_of_a_stage_keeps_its_rows
+    each_partition_of_a_stage_keeps_its_rows,
+    a_lone_filter_takes_the_device_where_its_rows_may_move
 ];
 
 type Plan = Arc<dyn ExecutionPlan>;
@@ -134,4 +135,52 @@ async fn each_partition_of_a_stage_keeps_its_rows() -> Result {
         assert!(metric(&plan, "kernel_launches") > 0, "{sql}");
     }
     Ok(())
+}
+
+async fn a_lone_filter_takes_the_device_where_its_rows_may_move() -> Result {
+    let folder = tempfile::tempdir()?;
+    let location = folder.path().display();
+    let copies = [0, 1, 2].map(|file| format!("COPY t TO '{location}/{file}.parquet'"));
+    let files = format!("CREATE EXTERNAL TABLE p STORED AS PARQUET LOCATION '{location}/'");
+    let session = Session::with(&[TABLE, &copies[0], &copies[1], &copies[2], &files]).await?;
+    let (state, stock) = (session.ctx.state(), session.stock_state());
+    let rewriter = StageRewriter::default();
+    let run = async |sql: &str, keeps_partitions| {
+        let logical = stock.create_logical_plan(sql).await?;
+        let (plan, runtime) = (
+            stock.create_physical_plan(&logical).await?,
+            state.runtime_env(),
+        );
+        let options = state.config_options();
+        let plan = rewriter.rewrite(plan, keeps_partitions, options, runtime.clone())?;
+        let batches = collect(plan.clone(), state.task_ctx()).await?;
+        Result::Ok(Run {
+            batches,
+            plan,
+            logical,
+        })
+    };
+    let every_column = "SELECT * FROM p WHERE v % 7 = 1 OR v IS NULL";
+    for (sql, keeps_partitions, is_on_device) in [
+        (every_column, false, true),
+        (every_column, true, false),
+        (
+            "SELECT upper(s), d * 2 FROM p WHERE s LIKE '%9%' AND k > 1",
+            false,
+            true,
+        ),
+        ("SELECT 1 FROM p WHERE v * v = 4", false, true),
+        ("SELECT s FROM p WHERE v * v < 0", false, true),
+        ("SELECT s FROM p WHERE v > random() - 1000", false, false),
+        ("SELECT k FROM p WHERE k * k = 4 LIMIT 3", false, false),
+    ] {
+        let run = run(sql, keeps_partitions).await?;
+        compare::answers(&stock, &session.run_stock(sql).await?, &run).await?;
+        ensure!(run.used_device() == is_on_device, "{sql}:\n{run}");
+    }
+    let failure = run("SELECT s FROM p WHERE 5 / v > 1", false).await.err();
+    ensure_says(
+        &failure.ok_or("it did not fail")?.to_string(),
+        &["Divide by zero"],
+    )
 }

@@ -1,6 +1,7 @@
 //! The work that ends a pipeline: aggregates, top-k, sorts, windows, joins, unions, limits, and the loading of resident rows.
 
 mod aggregate;
+mod filter;
 mod join;
 mod limit;
 mod load;
@@ -11,6 +12,7 @@ mod union;
 mod window;
 
 pub(crate) use aggregate::Aggregate;
+pub(crate) use filter::Filter;
 pub(crate) use join::{Join, KeyFilter, LEFT, RIGHT};
 pub(crate) use limit::Limit;
 pub(crate) use load::{load_pin, load_scan, storing_sources};

@@ -17,6 +17,8 @@ use crate::pipeline::{
 
 /// A morsel of rows on the device takes one part in so many of the device's room.
 const ROOM_SHARE: usize = 16;
+/// Resident rows that go to the host make several streams, of at least so many rows.
+const LEAST_STREAM_ROWS: usize = 1 << 20;
 
 #[derive(Debug)]
 pub(crate) struct Union {
@@ -94,8 +96,13 @@ impl BoundOperator for BoundUnion {
     }
 
     fn run(self: Arc<Self>, query: Query, inputs: Vec<Rows>) -> BoxFuture<'static, Result<Rows>> {
+        let streams = if query.feeds_device {
+            1
+        } else {
+            query.parallelism()
+        };
         let inputs = self.branches.iter().zip(inputs).flat_map(|(branch, rows)| {
-            rows.into_streams(1, 0)
+            rows.into_streams(streams, LEAST_STREAM_ROWS)
                 .into_iter()
                 .map(move |input| (branch, input))
         });

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::windows::BoundedWindowAggExec;
 
 use super::Report;
@@ -232,7 +233,7 @@ impl Placer<'_> {
         let (inputs, taken) = inputs_of(tree, candidate);
         let has_device_input = !taken.is_empty();
         let has_device_child = taken.iter().any(|source| source.placed.is_some());
-        if is_union(&found.node) && !has_device_input {
+        if (is_union(&found.node) || found.node.is::<FilterExec>()) && !has_device_input {
             return refuse("none of its inputs is on the device");
         }
         let is_resident = has_device_input && inputs.iter().all(|input| input.supply.is_resident);

@@ -4,6 +4,7 @@
 
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::execution_plan::EmissionType;
+use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, InputOrderMode};
 
@@ -18,9 +19,11 @@ pub(super) struct Reading {
     pub may_stop: bool,
 }
 
-/// Whether `node` gives rows before it has read all its input.
+/// Whether `node` gives rows before it has read all its input, where the device would gather them.
 pub(super) fn streams(node: &Plan) -> bool {
-    node.pipeline_behavior() != EmissionType::Final && !is_sorted_by_constants(node)
+    node.pipeline_behavior() != EmissionType::Final
+        && !is_sorted_by_constants(node)
+        && !node.is::<FilterExec>()
 }
 
 /// Whether `node` is an aggregate that DataFusion calls sorted, as a filter has left one value of some keys.

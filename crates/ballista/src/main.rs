@@ -1,4 +1,4 @@
-//! Apache Ballista's scheduler and executor, with each stage's aggregates and top-k on a GPU.
+//! Apache Ballista's scheduler and executor, with each stage's work on a GPU.
 
 mod connections;
 mod engine;
@@ -23,7 +23,7 @@ const STACK_BYTES: usize = 32 << 20;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Apache Ballista, with aggregates and top-k on NVIDIA GPUs.
+/// Apache Ballista, with scans, joins, aggregates and sorts on NVIDIA GPUs.
 #[derive(Parser)]
 #[command(version)]
 enum Command {

@@ -11,6 +11,7 @@ fn stands_for(rewritten: &Plan, stock: &Plan) -> bool {
         "CudaAggregateExec" => &["AggregateExec"],
         "CudaTopKExec" => &["SortExec(TopK)", "BoundedWindowAggExec"],
         "CudaJoinExec" => &["HashJoinExec", "NestedLoopJoinExec", "CrossJoinExec"],
+        "CudaFilterExec" => &["FilterExec"],
         "CudaSortExec" => &["SortExec"],
         "CudaWindowExec" => &["BoundedWindowAggExec", "WindowAggExec"],
         "CudaParquetExec" | "CudaMemoryExec" => &["DataSourceExec"],

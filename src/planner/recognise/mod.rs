@@ -1,6 +1,7 @@
 //! The first pass: finds the stock subplans that one device node could replace.
 
 mod aggregate;
+mod filter;
 mod fuse;
 mod join;
 mod ranks;
@@ -234,7 +235,7 @@ impl Recogniser {
             reader.filter(|(reader, feed)| !Arc::ptr_eq(&reader.feeds[*feed].source, node));
         let found = match reader {
             Some(_) => None,
-            None => self.find(node, reading.needs, is_read_on_device, bound)?,
+            None => self.find(node, reading, is_read_on_device, bound)?,
         };
         let candidate = found.map(Candidate::new).transpose()?;
         let own_bound = ranks::bound_by(node);
@@ -267,12 +268,12 @@ impl Recogniser {
     fn find(
         self,
         node: &Plan,
-        needs: Needs,
+        reading: Reading,
         is_read_on_device: bool,
         bound: Option<usize>,
     ) -> Result<Option<Found>> {
         let is_query = self.extent == Extent::Query;
-        let may_mix = is_query || may_mix(node, needs);
+        let may_mix = is_query || may_mix(node, reading.needs);
         if let Some(k) = bound.filter(|_| ranks::is_window(node))
             && let Some(found) = ranks::top_k_per_group(node, k, may_mix)?
         {
@@ -286,6 +287,8 @@ impl Recogniser {
         }
         // Under a parent on the host, the rows of a union or a limit would only pass through the device.
         let may_pass = is_query && is_read_on_device;
+        // In a query, stock gives a filter's first rows sooner. A stage's are read only once it has ended.
+        let may_filter = !is_query && !is_read_on_device && !reading.may_stop;
         Ok(match node.children().len() {
             _ if !may_mix => None,
             _ if is_union(node) => may_pass.then(|| union::union(node)),
@@ -293,7 +296,8 @@ impl Recogniser {
             _ => self
                 .sort(node)?
                 .or_else(|| self.window(node, bound))
-                .or_else(|| sort::limit(node).filter(|_| may_pass)),
+                .or_else(|| sort::limit(node).filter(|_| may_pass))
+                .or_else(|| may_filter.then(|| filter::filter(node))?),
         })
     }
 }

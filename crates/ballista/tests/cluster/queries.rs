@@ -7,7 +7,7 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_cuda::{CudaExt, CudaSessionExt};
 use sqllogictest::harness::Trial;
 use tempfile::TempDir;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::losses::{a_lost_executor_ends_a_static_query, a_lost_executor_ends_an_adaptive_query};
 use crate::{Result, analyze, block_on, program, ran_on_device, rows, share, start};
@@ -30,6 +30,7 @@ pub fn trials() -> Vec<Trial> {
     trials![
         stages_run_on_the_device,
         joins_sorts_and_windows_run_on_the_device,
+        a_stage_that_only_filters_runs_on_the_device,
         executors_cache_what_they_decode,
         both_kinds_of_executor_share_each_stage,
         the_client_sets_the_mode_and_no_more,
@@ -155,10 +156,27 @@ async fn joins_sorts_and_windows_run_on_the_device() -> Result {
     Ok(())
 }
 
+async fn a_stage_that_only_filters_runs_on_the_device() -> Result {
+    let (_cluster, client) = start(&[], &[&[], &[]]).await?;
+    let oracle = Oracle::beside(&client).await?;
+    broadcast_nothing(&client).await?;
+    let join = "SELECT t.k, count(*), max(u.s) FROM t JOIN t AS u ON t.id = u.v \
+        WHERE t.x > 3 AND u.s LIKE '%7%' GROUP BY t.k ORDER BY t.k";
+    for is_adaptive in [true, false] {
+        let setting = format!("SET ballista.planner.adaptive.enabled = {is_adaptive}");
+        rows(&client, &setting).await?;
+        let nodes = oracle.check(&client, join).await?;
+        assert_eq!(on_device(&nodes, "FilterExec").len(), 2, "{nodes:#?}");
+    }
+    Ok(())
+}
+
 async fn executors_cache_what_they_decode() -> Result {
     for (flags, is_cached) in [(&[][..], true), (&["--cuda-cache-limit=0"], false)] {
         let (_cluster, client) = start(&[], &[flags]).await?;
         let oracle = Oracle::beside(&client).await?;
+        // A file that was only just written is not cached.
+        sleep(Duration::from_millis(50)).await;
         let nodes = oracle.check(&client, SUMS).await?;
         let scan = nodes.iter().find(|node| node.starts_with("DataSourceExec"));
         let scan = scan.ok_or("there is no scan")?;
