@@ -116,12 +116,14 @@ struct Table : Memory {
       id = 0;
       bool found = !wanted || glance(key, at, id);
       if (!__any_sync(ALL_LANES, !found)) return true;
+      // The others try their first slot, which is empty only if the key is absent.
       if (found) at.tag = at.tag_of(id);
+    } else if (wanted) {
+      find(key, at);
     }
-    for (;;) {
-      if (at.tag < FIRST_ID) find(key, at);
-      if (!__any_sync(ALL_LANES, at.tag < FIRST_ID)) break;
+    while (__any_sync(ALL_LANES, at.tag < FIRST_ID)) {
       if (!insert(key, at)) return false;
+      if (at.tag < FIRST_ID) find(key, at);
     }
     id = at.id();
     return true;
