@@ -17,7 +17,7 @@ use crate::device::{Device, Stream};
 use crate::pipeline::{BoundOperator, DeviceOperator, Query, Rows, list, stream_of};
 use crate::source::with_schema;
 
-pub(super) use sorter::{Gathered, Sorted, Sorter};
+pub(super) use sorter::{Collected, Sorted, Sorter};
 
 /// The host should sort so many rows in about the time that the device's launches and waits take. It is not tuned.
 const FEW_ROWS: usize = 2048;

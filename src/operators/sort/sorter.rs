@@ -36,7 +36,7 @@ pub(in crate::operators) enum Sorted {
 }
 
 /// The outcome of gathering an input.
-pub(in crate::operators) enum Gathered {
+pub(in crate::operators) enum Collected {
     /// What the work on all the rows gave.
     Whole(Rows),
     /// They were too many for that. These are the rows after the input's steps.
@@ -128,8 +128,8 @@ impl Sorter {
         work: impl FnOnce(&Stream, DeviceBatch) -> Result<Rows> + Send + 'static,
     ) -> Result<Sorted> {
         Ok(match self.gather(query, input, more_bytes, work).await? {
-            Gathered::Whole(rows) => Sorted::OnDevice(rows),
-            Gathered::TooMany(rows) => {
+            Collected::Whole(rows) => Sorted::OnDevice(rows),
+            Collected::TooMany(rows) => {
                 Sorted::Merged(self.merge_runs(&self.rows_query(query), rows).await?)
             }
         })
@@ -142,7 +142,7 @@ impl Sorter {
         input: Rows,
         more_bytes: usize,
         work: impl FnOnce(&Stream, DeviceBatch) -> Result<Rows> + Send + 'static,
-    ) -> Result<Gathered> {
+    ) -> Result<Collected> {
         let rows_query = self.rows_query(query);
         let (mut kept, mut on_host, mut unread) = (Vec::new(), Vec::new(), Vec::new());
         let (worker, resident) = match input {
@@ -189,7 +189,7 @@ impl Sorter {
             };
             let bytes = rows.saturating_mul(self.row_bytes() + more_bytes) + 8 * SLACK;
             if let Some(rows) = if_room(worker.run(bytes, job).await)? {
-                return Ok(Gathered::Whole(rows));
+                return Ok(Collected::Whole(rows));
             }
         }
         let unread = resident.map_or(unread, |all| {
@@ -211,7 +211,7 @@ impl Sorter {
                 .chain(rest)
                 .boxed()
         });
-        Ok(Gathered::TooMany(streams.collect()))
+        Ok(Collected::TooMany(streams.collect()))
     }
 
     /// Collected `rows` without the values that were computed for the sort.

@@ -10,7 +10,7 @@ use super::{BoundTopK, TopK, keep_best};
 use crate::codegen::{Input, Ranking, SortSpec, Sorting};
 use crate::column::{DeviceBatch, bounding_sources, gather_sources};
 use crate::device::{Stream, Urgency};
-use crate::operators::sort::{Gathered, Sorter};
+use crate::operators::sort::{Collected, Sorter};
 use crate::pipeline::{Gpu, Query, Rows};
 
 #[derive(Debug)]
@@ -73,8 +73,8 @@ impl Groups {
                 .gather(&query, input, self.row_bytes, work)
                 .await?
             {
-                Gathered::Whole(rows) => Ok(rows),
-                Gathered::TooMany(rows) => {
+                Collected::Whole(rows) => Ok(rows),
+                Collected::TooMany(rows) => {
                     let input = Input::on_host(self.sorter.input.output_schema(), Vec::new());
                     let streamed = Arc::new(BoundTopK::new(&self.spec, input)?);
                     streamed.of_streams(query, Rows::on_host(rows)).await
