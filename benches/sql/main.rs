@@ -5,6 +5,7 @@ mod clients;
 mod everyday;
 mod first_runs;
 mod first_use;
+mod on_demand;
 mod paths;
 mod plan;
 mod timing;
@@ -90,6 +91,9 @@ struct Options {
     /// Or one of those that time TPC-H's first runs.
     #[arg(long, hide = true)]
     first_run: Option<String>,
+    /// Times the statements of standard input, for `benches/python_tpch.py`.
+    #[arg(long, hide = true)]
+    on_demand: bool,
     /// Prints the plan of the last run, with its metrics.
     #[arg(long)]
     analyze: bool,
@@ -117,6 +121,9 @@ impl Options {
         }
         if let Some(name) = &self.first_run {
             return first_runs::in_fresh_process(self, name).await;
+        }
+        if self.on_demand {
+            return on_demand::serve(self).await;
         }
         if let Some(folder) = &self.write_tpch_queries {
             std::fs::create_dir_all(folder)?;

@@ -3,6 +3,7 @@
 mod answers;
 mod losses;
 mod queries;
+mod speed;
 
 #[path = "../../../../sql-tests/harness/cells.rs"]
 mod cells;
@@ -44,6 +45,8 @@ enum Suite {
         #[arg(long, value_name = "N", default_value = "1")]
         every: NonZero<usize>,
     },
+    /// Times queries on stock executors and on the GPU's, and compares their answers.
+    Speed(speed::Options),
 }
 
 fn main() -> Result<ExitCode> {
@@ -53,6 +56,7 @@ fn main() -> Result<ExitCode> {
         Some(Suite::Tpch { outside, every }) => {
             block_on(answers::check(&outside, every.get())).map(|()| ExitCode::SUCCESS)
         }
+        Some(Suite::Speed(speed)) => block_on(speed.measure()).map(|()| ExitCode::SUCCESS),
     }
 }
 
