@@ -6,7 +6,7 @@ use datafusion::arrow::array::{
     Array, ArrayData, ArrayRef, BinaryViewArray, BooleanArray, RecordBatch, RecordBatchOptions,
     make_array, new_null_array,
 };
-use datafusion::arrow::buffer::{BooleanBuffer, Buffer, MutableBuffer, NullBuffer};
+use datafusion::arrow::buffer::{BooleanBuffer, Buffer, MutableBuffer, NullBuffer, ScalarBuffer};
 use datafusion::arrow::compute::{CastOptions, cast_with_options};
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::{Result, internal_err};
@@ -33,15 +33,6 @@ pub(crate) fn download(
     if rows == 0 {
         return Ok(Vec::new());
     }
-    let mut columns = Vec::new();
-    for (field, column) in schema.fields().iter().zip(fetch(stream, batch, schema)?) {
-        let Some(column) = column.into_array(field.data_type())? else {
-            let half =
-                |first, rows| download(stream, &batch.slice(first, rows), schema, batch_rows);
-            return Ok([half(0, rows / 2)?, half(rows / 2, rows)?].concat());
-        };
-        columns.push(column);
-    }
     // A dictionary's keys must number the rows of a batch.
     let key_limits = schema
         .fields()
@@ -51,19 +42,35 @@ pub(crate) fn download(
             _ => None,
         });
     let batch_rows = key_limits.fold(batch_rows, usize::min).max(1);
-    let batches = (0..rows).step_by(batch_rows).map(|first| {
-        let rows = batch_rows.min(rows - first);
-        let slices = columns.iter().zip(schema.fields());
-        let slices =
-            slices.map(|(column, field)| convert(column.slice(first, rows), field.data_type()));
-        let options = RecordBatchOptions::new().with_row_count(Some(rows));
-        Ok(RecordBatch::try_new_with_options(
-            Arc::clone(schema),
-            slices.collect::<Result<_>>()?,
-            &options,
-        )?)
-    });
+    let mut columns = Vec::new();
+    for (field, column) in schema.fields().iter().zip(fetch(stream, batch, schema)?) {
+        let Some(arrays) = column.into_arrays(field.data_type(), batch_rows)? else {
+            let half =
+                |first, rows| download(stream, &batch.slice(first, rows), schema, batch_rows);
+            return Ok([half(0, rows / 2)?, half(rows / 2, rows)?].concat());
+        };
+        columns.push(arrays);
+    }
+    let batches = parts(rows, batch_rows)
+        .enumerate()
+        .map(|(part, (_, rows))| {
+            let arrays = columns.iter().zip(schema.fields());
+            let arrays =
+                arrays.map(|(arrays, field)| convert(Arc::clone(&arrays[part]), field.data_type()));
+            let options = RecordBatchOptions::new().with_row_count(Some(rows));
+            Ok(RecordBatch::try_new_with_options(
+                Arc::clone(schema),
+                arrays.collect::<Result<_>>()?,
+                &options,
+            )?)
+        });
     batches.collect()
+}
+
+/// The first row of each batch, and its number of rows.
+fn parts(rows: usize, batch_rows: usize) -> impl Iterator<Item = (usize, usize)> {
+    let firsts = (0..rows).step_by(batch_rows);
+    firsts.map(move |first| (first, batch_rows.min(rows - first)))
 }
 
 /// A column on the host, as the device stores it. If it `is_flat`, its values are offsets into `text`.
@@ -174,44 +181,50 @@ fn bits(bytes: &[u8]) -> BooleanBuffer {
 }
 
 impl Fetched<'_> {
-    /// An array that [`convert`] takes, unless the text is too much for one.
-    fn into_array(self, data_type: &DataType) -> Result<Option<ArrayRef>> {
+    /// An array that [`convert`] takes for each batch, unless the text is too much for one heap.
+    fn into_arrays(self, data_type: &DataType, batch_rows: usize) -> Result<Option<Vec<ArrayRef>>> {
         let rows = self.batch.rows();
         let nulls = || {
             self.validity
                 .contains(&0)
                 .then(|| bits(&self.validity).into())
         };
-        Ok(Some(
-            match (data_type, self.batch.column(self.index)?.layout.kind) {
-                (DataType::Dictionary(_, values), _) => return self.into_array(values),
-                (DataType::Null, _) => new_null_array(data_type, rows),
-                (_, Kind::Bool) => Arc::new(BooleanArray::new(bits(&self.values), nulls())),
-                (_, Kind::Text) if self.is_flat => {
-                    let data = ArrayData::builder(data_type.clone())
-                        .len(rows)
-                        .nulls(nulls())
-                        .buffers(vec![self.values.into(), self.text.into()]);
-                    // SAFETY: the offsets ascend from 0 to the end of the bytes, and a string on the
-                    // device is an uploaded one, or whole characters of one.
-                    make_array(unsafe { data.build_unchecked() })
-                }
-                (_, Kind::Text) => {
-                    let nulls = nulls();
-                    return self.into_text(nulls);
-                }
-                _ => {
-                    let data = ArrayData::builder(data_type.clone())
-                        .len(rows)
-                        .nulls(nulls());
-                    make_array(data.add_buffer(self.values.into()).build()?)
-                }
-            },
-        ))
+        let array: ArrayRef = match (data_type, self.batch.column(self.index)?.layout.kind) {
+            (DataType::Dictionary(_, values), _) => return self.into_arrays(values, batch_rows),
+            (DataType::Null, _) => new_null_array(data_type, rows),
+            (_, Kind::Bool) => Arc::new(BooleanArray::new(bits(&self.values), nulls())),
+            (_, Kind::Text) if self.is_flat => {
+                let data = ArrayData::builder(data_type.clone())
+                    .len(rows)
+                    .nulls(nulls())
+                    .buffers(vec![self.values.into(), self.text.into()]);
+                // SAFETY: the offsets ascend from 0 to the end of the bytes, and a string on the
+                // device is an uploaded one, or whole characters of one.
+                make_array(unsafe { data.build_unchecked() })
+            }
+            (_, Kind::Text) => {
+                let nulls = nulls();
+                return self.into_text(nulls, batch_rows);
+            }
+            _ => {
+                let data = ArrayData::builder(data_type.clone())
+                    .len(rows)
+                    .nulls(nulls());
+                make_array(data.add_buffer(self.values.into()).build()?)
+            }
+        };
+        let slices = parts(rows, batch_rows).map(|(first, rows)| array.slice(first, rows));
+        Ok(Some(slices.collect()))
     }
 
-    fn into_text(mut self, nulls: Option<NullBuffer>) -> Result<Option<ArrayRef>> {
-        let (views, mut heaps) = (self.values.typed_data_mut::<u128>(), Vec::new());
+    /// Each array has only its own part of the heap. Arrow's IPC writes all of a view array's buffers, so a shuffle or
+    /// a spill would else repeat the heap with every batch.
+    fn into_text(
+        mut self,
+        nulls: Option<NullBuffer>,
+        batch_rows: usize,
+    ) -> Result<Option<Vec<ArrayRef>>> {
+        let views = self.values.typed_data_mut::<u128>();
         let bytes: usize = views.iter().copied().map(heap_bytes).sum();
         if bytes > 0 && self.batch.heaps.is_empty() {
             return internal_err!("text on the device has lost its heap");
@@ -219,23 +232,36 @@ impl Fetched<'_> {
         if bytes > MAX_HEAP_BYTES && views.len() > 1 {
             return Ok(None);
         }
+        let mut heap = Buffer::default();
         if bytes > 0 {
             // SAFETY: the column is text.
             let measured = unsafe { measure(self.stream, self.batch, self.index, Strings::Long)? };
-            let heap = self
-                .stream
-                .download::<u8>(&measured.copy_to_heap(false)?, 0, bytes)?;
-            heaps.push(Buffer::from_vec(heap));
+            let copy = measured.copy_to_heap(false)?;
+            heap = Buffer::from_vec(self.stream.download::<u8>(&copy, 0, bytes)?);
+        }
+        let heaps = Vec::from_iter(views.chunks_mut(batch_rows).map(|views| {
             let mut offset = 0;
             for view in views.iter_mut().filter(|view| heap_bytes(**view) > 0) {
-                *view = u128::from(*view as u64) | offset << 96;
-                offset += heap_bytes(*view) as u128;
+                *view = u128::from(*view as u64) | (offset as u128) << 96;
+                offset += heap_bytes(*view);
             }
-        }
-        // SAFETY: a device's view is Arrow's but for the address, which is now the string's offset
-        // in the one buffer.
-        let array = unsafe { BinaryViewArray::new_unchecked(self.values.into(), heaps, nulls) };
-        Ok(Some(Arc::new(array)))
+            let own = (offset > 0).then(|| heap.slice_with_length(0, offset));
+            heap.advance(offset);
+            Vec::from_iter(own)
+        }));
+        let views = ScalarBuffer::<u128>::from(self.values);
+        let arrays = parts(views.len(), batch_rows)
+            .zip(heaps)
+            .map(|((first, rows), heap)| {
+                let nulls = nulls.as_ref().map(|nulls| nulls.slice(first, rows));
+                // SAFETY: a device's view is Arrow's but for the address, which is now the string's offset
+                // in the one buffer of its batch.
+                let array = unsafe {
+                    BinaryViewArray::new_unchecked(views.slice(first, rows), heap, nulls)
+                };
+                Arc::new(array) as ArrayRef
+            });
+        Ok(Some(arrays.collect()))
     }
 }
 

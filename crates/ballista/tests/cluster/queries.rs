@@ -31,6 +31,7 @@ pub fn trials() -> Vec<Trial> {
         stages_run_on_the_device,
         joins_sorts_and_windows_run_on_the_device,
         a_stage_that_only_filters_runs_on_the_device,
+        a_batch_carries_only_its_own_text,
         executors_cache_what_they_decode,
         both_kinds_of_executor_share_each_stage,
         the_client_sets_the_mode_and_no_more,
@@ -168,6 +169,17 @@ async fn a_stage_that_only_filters_runs_on_the_device() -> Result {
         let nodes = oracle.check(&client, join).await?;
         assert_eq!(on_device(&nodes, "FilterExec").len(), 2, "{nodes:#?}");
     }
+    Ok(())
+}
+
+/// All the text is twice as much as a message of Ballista's takes.
+async fn a_batch_carries_only_its_own_text() -> Result {
+    let (_cluster, client) = start(&[], &[&[]]).await?;
+    let oracle = Oracle::beside(&client).await?;
+    rows(&client, "SET datafusion.execution.batch_size = 1000").await?;
+    let sorted = "SELECT arrow_cast(repeat(s, 50), 'Utf8View') AS long FROM t ORDER BY long";
+    let nodes = oracle.check(&client, sorted).await?;
+    assert!(!on_device(&nodes, "SortExec").is_empty(), "{nodes:#?}");
     Ok(())
 }
 
