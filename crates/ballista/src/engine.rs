@@ -27,6 +27,7 @@ use datafusion_cuda::distributed::StageRewriter;
 use crate::connections::Connections;
 use crate::metrics::by_stock_node;
 use crate::partitions::keeps_partitions;
+use crate::text::compact_text;
 
 pub type Plan = Arc<dyn ExecutionPlan>;
 
@@ -46,7 +47,22 @@ impl CudaEngine {
         }
     }
 
-    /// What lies below the writer of `stage`, before and after rewriting, if that changes it.
+    fn with_readers_bound(&self, plan: &Plan, work_dir: &str) -> Result<Plan> {
+        let bound = Arc::clone(plan).transform_up(|node| {
+            let (folder, pool) = (work_dir.to_owned(), Arc::clone(&self.connections));
+            let reader: Plan = if let Some(reader) = node.downcast_ref::<ShuffleReaderExec>() {
+                Arc::new(reader.with_work_dir(folder).with_client_pool(pool))
+            } else if let Some(reader) = node.downcast_ref::<RangeShuffleReaderExec>() {
+                Arc::new(reader.with_work_dir(folder).with_client_pool(pool))
+            } else {
+                return Ok(Transformed::no(node));
+            };
+            Ok(Transformed::yes(reader))
+        })?;
+        Ok(bound.data)
+    }
+
+    /// What lies below the writer of `stage`, before and after rewriting, unless Ballista must run it as planned.
     fn rewrite(
         &self,
         stage: &Plan,
@@ -55,9 +71,7 @@ impl CudaEngine {
     ) -> Result<Option<(Plan, Plan)>> {
         // Ballista's parallel windows collect state by walking a plan that they expect to be stock.
         let is_parallel_window = |node: &Plan| {
-            Ok(node.is::<RuntimeStatsExec>()
-                || node.is::<PartitionedBoundedWindowAggExec>()
-                || node.is::<RangeShuffleReaderExec>())
+            Ok(node.is::<RuntimeStatsExec>() || node.is::<PartitionedBoundedWindowAggExec>())
         };
         let has_plain_writer =
             stage.is::<ShuffleWriterExec>() || stage.is::<SortShuffleWriterExec>();
@@ -65,27 +79,21 @@ impl CudaEngine {
             return Ok(None);
         }
         // A device node that is given a new child loses the stock plan that `auto` falls back on.
-        let stock = Arc::clone(stage.children()[0]).transform_up(|node| {
-            Ok(match node.downcast_ref::<ShuffleReaderExec>() {
-                Some(reader) => {
-                    let reader = reader.with_work_dir(work_dir.to_owned());
-                    let reader = reader.with_client_pool(Arc::clone(&self.connections));
-                    Transformed::yes(Arc::new(reader) as Plan)
-                }
-                None => Transformed::no(node),
-            })
-        })?;
+        let stock = self.with_readers_bound(stage.children()[0], work_dir)?;
+        if stock.exists(|node| Ok(node.is::<RangeShuffleReaderExec>()))? {
+            return Ok(Some((Arc::clone(&stock), stock)));
+        }
         let mut options = config.options().as_ref().clone();
         for (key, value) in &self.own_settings {
             options.set(key, value)?;
         }
         // The task's own runtime is not at hand yet. This one finds the same stores.
         let runtime = runtime_env_with_s3_support(config)?;
-        let (plan, keeps_partitions) = (Arc::clone(&stock.data), keeps_partitions(stage)?);
+        let (plan, keeps_partitions) = (Arc::clone(&stock), keeps_partitions(stage)?);
         let rewritten = self
             .rewriter
             .rewrite(plan, keeps_partitions, &options, runtime)?;
-        Ok((!Arc::ptr_eq(&rewritten, &stock.data)).then_some((stock.data, rewritten)))
+        Ok(Some((stock, rewritten)))
     }
 }
 
@@ -100,38 +108,42 @@ impl ExecutionEngine for CudaEngine {
         work_dir: &str,
         config: &SessionConfig,
     ) -> Result<Arc<dyn QueryStageExecutor>> {
-        if let Some((stock, rewritten)) = self.rewrite(&stage, work_dir, config)? {
-            let (job, input, folder) = (job.clone(), Arc::clone(&rewritten), work_dir.to_owned());
-            let writer = match stage.downcast_ref::<SortShuffleWriterExec>() {
-                Some(planned) => {
-                    let hash = planned.shuffle_output_partitioning().clone();
-                    let tuning = planned.config().clone();
-                    let writer =
-                        SortShuffleWriterExec::try_new(job, stage_id, input, folder, hash, tuning)?
-                            .with_task_id(task)
-                            .with_global_output_partition_ids(partitions.clone());
-                    Some(ShuffleWriterVariant::Sort(writer))
-                }
-                None => {
-                    let writer = ShuffleWriterExec::try_new(job, stage_id, input, folder)?
-                        .with_task_id(task)
-                        .with_global_output_partition_ids(partitions.clone());
-                    // This writer numbers its files by the exchanges that it finds below it.
-                    let plan: Plan = Arc::new(writer.clone());
-                    (compute_global_output_partition_ids(&plan, &partitions) == partitions)
-                        .then_some(ShuffleWriterVariant::Passthrough(writer))
-                }
+        let Some((stock, mut rewritten)) = self.rewrite(&stage, work_dir, config)? else {
+            return DefaultExecutionEngine::with_client_pool(Arc::clone(&self.connections))
+                .create_query_stage_exec(job, stage_id, task, partitions, stage, work_dir, config);
+        };
+        let writer = if let Some(planned) = stage.downcast_ref::<SortShuffleWriterExec>() {
+            let (input, folder) = (Arc::clone(&rewritten), work_dir.to_owned());
+            let hash = planned.shuffle_output_partitioning().clone();
+            let tuning = planned.config().clone();
+            let writer =
+                SortShuffleWriterExec::try_new(job, stage_id, input, folder, hash, tuning)?;
+            ShuffleWriterVariant::Sort(
+                writer
+                    .with_task_id(task)
+                    .with_global_output_partition_ids(partitions),
+            )
+        } else {
+            let writer_of = |input: &Plan| -> Result<ShuffleWriterExec> {
+                let input = compact_text(Arc::clone(input))?;
+                let writer =
+                    ShuffleWriterExec::try_new(job.clone(), stage_id, input, work_dir.to_owned())?;
+                Ok(writer
+                    .with_task_id(task)
+                    .with_global_output_partition_ids(partitions.clone()))
             };
-            if let Some(writer) = writer {
-                return Ok(Arc::new(CudaStage {
-                    writer: DefaultQueryStageExec::new(writer),
-                    stock,
-                    rewritten,
-                }));
+            // This writer numbers its files by the exchanges that it finds below it.
+            let trial: Plan = Arc::new(writer_of(&rewritten)?);
+            if compute_global_output_partition_ids(&trial, &partitions) != partitions {
+                rewritten = Arc::clone(&stock);
             }
-        }
-        DefaultExecutionEngine::with_client_pool(Arc::clone(&self.connections))
-            .create_query_stage_exec(job, stage_id, task, partitions, stage, work_dir, config)
+            ShuffleWriterVariant::Passthrough(writer_of(&rewritten)?)
+        };
+        Ok(Arc::new(CudaStage {
+            writer: DefaultQueryStageExec::new(writer),
+            stock,
+            rewritten,
+        }))
     }
 }
 

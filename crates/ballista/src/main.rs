@@ -9,6 +9,7 @@ mod losses;
 mod metrics;
 mod partitions;
 mod scheduler;
+mod text;
 
 use std::error::Error;
 use std::process::ExitCode;

@@ -89,7 +89,7 @@ fn jobs(executor: &Node) -> impl Iterator<Item = PathBuf> + use<> {
 }
 
 /// A folder that the executor has just cleaned away has none.
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+pub fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.map(|entry| entry.path())
 }

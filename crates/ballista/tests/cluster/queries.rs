@@ -1,5 +1,6 @@
 //! Clusters of every make-up give stock DataFusion's answers.
 
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -9,7 +10,9 @@ use sqllogictest::harness::Trial;
 use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
 
-use crate::losses::{a_lost_executor_ends_a_static_query, a_lost_executor_ends_an_adaptive_query};
+use crate::losses::{
+    a_lost_executor_ends_a_static_query, a_lost_executor_ends_an_adaptive_query, entries,
+};
 use crate::{Result, analyze, block_on, program, ran_on_device, rows, share, start};
 
 /// Long enough for the emulator on a busy machine with an empty cache.
@@ -172,14 +175,31 @@ async fn a_stage_that_only_filters_runs_on_the_device() -> Result {
     Ok(())
 }
 
-/// All the text is twice as much as a message of Ballista's takes.
+fn bytes_below(path: &Path) -> u64 {
+    let own = path.metadata().map_or(0, |about| about.len());
+    own + entries(path).map(|path| bytes_below(&path)).sum::<u64>()
+}
+
+/// A sort's or a merge's batch of views would else carry the text of many others.
 async fn a_batch_carries_only_its_own_text() -> Result {
-    let (_cluster, client) = start(&[], &[&[]]).await?;
-    let oracle = Oracle::beside(&client).await?;
-    rows(&client, "SET datafusion.execution.batch_size = 1000").await?;
-    let sorted = "SELECT arrow_cast(repeat(s, 50), 'Utf8View') AS long FROM t ORDER BY long";
-    let nodes = oracle.check(&client, sorted).await?;
-    assert!(!on_device(&nodes, "SortExec").is_empty(), "{nodes:#?}");
+    // The rows are in no order of their text, which hardly compresses.
+    let sorted = "SELECT arrow_cast(md5(id::text) || md5((-id)::text), 'Utf8View') AS hash \
+        FROM t ORDER BY id * 7919 % 40009";
+    let (text_bytes, view_bytes) = (40_000 * 64, 40_000 * 16);
+    for mode in ["always", "off"] {
+        let (cluster, client) = start(&[], &[&[]]).await?;
+        let oracle = Oracle::beside(&client).await?;
+        rows(&client, "SET datafusion.execution.batch_size = 1000").await?;
+        rows(&client, &format!("SET cuda.mode = '{mode}'")).await?;
+        assert_eq!(rows(&client, sorted).await?, rows(&oracle.0, sorted).await?);
+        // The last stage's files stay for the client. Those of the one before may not have gone yet.
+        let written = bytes_below(cluster.executors[0].folder.path());
+        let expected = text_bytes / 2..2 * (text_bytes + 2 * view_bytes);
+        assert!(expected.contains(&written), "{written} bytes in {mode}");
+        let nodes = analyze(&client, sorted).await?;
+        let is_stock = on_device(&nodes, "SortExec").is_empty();
+        assert_eq!(is_stock, mode == "off", "{nodes:#?}");
+    }
     Ok(())
 }
 
