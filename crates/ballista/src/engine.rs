@@ -31,18 +31,19 @@ use crate::text::compact_text;
 
 pub type Plan = Arc<dyn ExecutionPlan>;
 
-pub struct CudaEngine {
-    rewriter: StageRewriter,
-    /// The settings that no client can change.
-    own_settings: Vec<(&'static str, String)>,
+/// The settings of an executor that no client can change.
+pub type Settings = Vec<(&'static str, String)>;
+
+pub struct Engine {
+    /// None with `--stock`.
+    gpu: Option<(StageRewriter, Settings)>,
     connections: Arc<dyn BallistaClientPool>,
 }
 
-impl CudaEngine {
-    pub fn new(own_settings: Vec<(&'static str, String)>, connections: Connections) -> Self {
+impl Engine {
+    pub fn new(gpu: Option<Settings>, connections: Connections) -> Self {
         Self {
-            rewriter: StageRewriter::default(),
-            own_settings,
+            gpu: gpu.map(|settings| (StageRewriter::default(), settings)),
             connections: Arc::new(connections),
         }
     }
@@ -80,24 +81,23 @@ impl CudaEngine {
         }
         // A device node that is given a new child loses the stock plan that `auto` falls back on.
         let stock = self.with_readers_bound(stage.children()[0], work_dir)?;
-        if stock.exists(|node| Ok(node.is::<RangeShuffleReaderExec>()))? {
+        let merges = stock.exists(|node| Ok(node.is::<RangeShuffleReaderExec>()))?;
+        let Some((rewriter, own_settings)) = self.gpu.as_ref().filter(|_| !merges) else {
             return Ok(Some((Arc::clone(&stock), stock)));
-        }
+        };
         let mut options = config.options().as_ref().clone();
-        for (key, value) in &self.own_settings {
+        for (key, value) in own_settings {
             options.set(key, value)?;
         }
         // The task's own runtime is not at hand yet. This one finds the same stores.
         let runtime = runtime_env_with_s3_support(config)?;
         let (plan, keeps_partitions) = (Arc::clone(&stock), keeps_partitions(stage)?);
-        let rewritten = self
-            .rewriter
-            .rewrite(plan, keeps_partitions, &options, runtime)?;
+        let rewritten = rewriter.rewrite(plan, keeps_partitions, &options, runtime)?;
         Ok(Some((stock, rewritten)))
     }
 }
 
-impl ExecutionEngine for CudaEngine {
+impl ExecutionEngine for Engine {
     fn create_query_stage_exec(
         &self,
         job: JobId,
@@ -139,7 +139,7 @@ impl ExecutionEngine for CudaEngine {
             }
             ShuffleWriterVariant::Passthrough(writer_of(&rewritten)?)
         };
-        Ok(Arc::new(CudaStage {
+        Ok(Arc::new(Stage {
             writer: DefaultQueryStageExec::new(writer),
             stock,
             rewritten,
@@ -148,20 +148,20 @@ impl ExecutionEngine for CudaEngine {
 }
 
 #[derive(Debug)]
-struct CudaStage {
+struct Stage {
     writer: DefaultQueryStageExec,
     stock: Plan,
     rewritten: Plan,
 }
 
-impl fmt::Display for CudaStage {
+impl fmt::Display for Stage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.writer.fmt(f)
     }
 }
 
 #[async_trait]
-impl QueryStageExecutor for CudaStage {
+impl QueryStageExecutor for Stage {
     async fn execute_query_stage(
         &self,
         task: usize,

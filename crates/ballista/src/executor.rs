@@ -13,7 +13,7 @@ use datafusion_cuda::primitives::Device;
 use tokio::sync::oneshot;
 
 use crate::connections::Connections;
-use crate::engine::CudaEngine;
+use crate::engine::Engine;
 use crate::scheduler::address;
 use crate::{Result, start_log};
 
@@ -45,6 +45,7 @@ impl Options {
         let health_address = address(&ballista.bind_host, ballista.bind_health_port)?;
         let mut process = ExecutorProcessConfig::try_from(ballista)?;
         let mut settings = session_config_with_s3_support();
+        let mut gpu = None;
         if !self.stock {
             let own = vec![
                 ("cuda.device", self.cuda_device.to_string()),
@@ -59,9 +60,10 @@ impl Options {
                 Ok(device) => log::info!("Tasks run on {}", device.name()),
                 Err(error) => return Err(format!("{error}. With --stock, none is needed").into()),
             }
-            let connections = Connections::new(Duration::from_secs(process.client_ttl));
-            process.override_execution_engine = Some(Arc::new(CudaEngine::new(own, connections)));
+            gpu = Some(own);
         }
+        let connections = Connections::new(Duration::from_secs(process.client_ttl));
+        process.override_execution_engine = Some(Arc::new(Engine::new(gpu, connections)));
         process.override_config_producer = Some(Arc::new(move || settings.clone()));
         process.override_runtime_producer = Some(Arc::new(runtime_env_with_s3_support));
 

@@ -186,19 +186,18 @@ async fn a_batch_carries_only_its_own_text() -> Result {
     let sorted = "SELECT arrow_cast(md5(id::text) || md5((-id)::text), 'Utf8View') AS hash \
         FROM t ORDER BY id * 7919 % 40009";
     let (text_bytes, view_bytes) = (40_000 * 64, 40_000 * 16);
-    for mode in ["always", "off"] {
-        let (cluster, client) = start(&[], &[&[]]).await?;
+    for flags in [&[][..], &["--stock"]] {
+        let (cluster, client) = start(&[], &[flags]).await?;
         let oracle = Oracle::beside(&client).await?;
         rows(&client, "SET datafusion.execution.batch_size = 1000").await?;
-        rows(&client, &format!("SET cuda.mode = '{mode}'")).await?;
         assert_eq!(rows(&client, sorted).await?, rows(&oracle.0, sorted).await?);
         // The last stage's files stay for the client. Those of the one before may not have gone yet.
         let written = bytes_below(cluster.executors[0].folder.path());
         let expected = text_bytes / 2..2 * (text_bytes + 2 * view_bytes);
-        assert!(expected.contains(&written), "{written} bytes in {mode}");
+        assert!(expected.contains(&written), "{written} bytes, {flags:?}");
         let nodes = analyze(&client, sorted).await?;
-        let is_stock = on_device(&nodes, "SortExec").is_empty();
-        assert_eq!(is_stock, mode == "off", "{nodes:#?}");
+        let is_on_device = !on_device(&nodes, "SortExec").is_empty();
+        assert_eq!(is_on_device, flags.is_empty(), "{nodes:#?}");
     }
     Ok(())
 }
