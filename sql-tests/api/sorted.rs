@@ -39,9 +39,9 @@ fn session(mode: &str, partitions: usize) -> Result<Session> {
     Ok(session)
 }
 
-/// Runs `sql`, which must use the device in `strict`, and give stock's rows in stock's order.
+/// Runs `sql`, which must use the device in `strict`, and give stock's rows in stock's order, optimized once or twice.
 async fn in_order(sql: &str, prepare: impl Fn(&Session)) -> Result<Vec<String>> {
-    let mut rows = Vec::new();
+    let (mut rows, mut second_passes) = (Vec::new(), 0);
     for (mode, partitions) in [("strict", 1), ("strict", 4), ("always", 1), ("always", 4)] {
         let session = session(mode, partitions)?;
         prepare(&session);
@@ -49,7 +49,16 @@ async fn in_order(sql: &str, prepare: impl Fn(&Session)) -> Result<Vec<String>> 
         assert!(run.used_device() || mode == "always", "{run}");
         rows = run.rows();
         assert!(rows == session.run_stock(sql).await?.rows(), "{sql}\n{run}");
+        // Not all of stock's own plans survive a second pass.
+        let (stock, state) = (session.stock_state(), session.ctx.state());
+        let stock = session.run_optimized_twice(&stock, sql).await;
+        if stock.is_ok_and(|stock| stock.rows() == rows) {
+            let again = session.run_optimized_twice(&state, sql).await?;
+            assert!(again.rows() == rows, "{sql}\n{again}");
+            second_passes += 1;
+        }
     }
+    assert!(second_passes > 0, "{sql}");
     Ok(rows)
 }
 

@@ -19,6 +19,7 @@ mod node;
 mod position;
 mod read;
 mod readiness;
+mod require_order;
 mod scan;
 mod shared_run;
 
@@ -42,6 +43,7 @@ pub(crate) use fallback::{Fallback, StandIn};
 pub(crate) use node::CudaExec;
 pub(crate) use position::{Position, Requirements, Scope};
 pub(crate) use read::{CudaReadExec, Reading};
+pub(crate) use require_order::RequireOrderExec;
 pub(crate) use scan::CudaScanExec;
 
 /// A node that can hand all its rows to a parent without leaving the device.

@@ -27,7 +27,7 @@ use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
 use crate::pipeline::Plan;
-use crate::plan::{ordered, partitioned, takes_device_input};
+use crate::plan::{RequireOrderExec, ordered, partitioned, takes_device_input};
 
 /// What the nodes above rely on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -137,7 +137,8 @@ pub(super) fn whole_properties(
     Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative))
 }
 
-pub(super) fn restore(mut plan: Plan, stock: &Plan, needs: Needs) -> Result<Plan> {
+pub(super) fn restore(device: Plan, stock: &Plan, needs: Needs) -> Result<Plan> {
+    let mut plan = Arc::clone(&device);
     if needs.partitioning
         && matches!(
             plan.output_partitioning(),
@@ -146,8 +147,12 @@ pub(super) fn restore(mut plan: Plan, stock: &Plan, needs: Needs) -> Result<Plan
     {
         plan = partitioned(plan, stock.output_partitioning(), needs.order)?;
     }
-    match needs.order {
-        true => ordered(plan, stock.properties()),
-        false => Ok(plan),
-    }
+    let Some(order) = stock.output_ordering().filter(|_| needs.order).cloned() else {
+        return Ok(plan);
+    };
+    let input = ordered(plan, stock.properties())?;
+    Ok(match Arc::ptr_eq(&input, &device) {
+        true => input,
+        false => Arc::new(RequireOrderExec { input, order }),
+    })
 }

@@ -45,7 +45,7 @@ const SHAPES_AN_ANALYSIS: u64 = 2;
 const MOST_PAIRS: usize = 100_000;
 /// A limit on device memory leaves this much for each row, which is too little for many groups.
 const ROOM_BYTES_A_ROW: usize = 100;
-const STRATEGIES: [&str; 21] = [
+const STRATEGIES: [&str; 22] = [
     "strategy_reduce",
     "strategy_global_table",
     "strategy_shared_table",
@@ -56,6 +56,7 @@ const STRATEGIES: [&str; 21] = [
     "strategy_sort",
     "strategy_host_sort",
     "spilled_to_host_bytes",
+    "strategy_ungrouped",
     "strategy_dense_join",
     "strategy_hashed_join",
     "strategy_repeated_keys",
