@@ -23,6 +23,7 @@ use crate::harness::{Result, Route, Run, Session, ensure_says, trials};
 trials![
     an_offset_gets_its_order,
     unnest_and_async_functions_pass_an_order_on,
+    an_order_by_expressions_is_sorted_once,
     a_users_node_gets_the_order_that_it_had,
     a_limit_ends_what_stock_streams,
     a_constant_key_is_no_order,
@@ -108,6 +109,25 @@ async fn unnest_and_async_functions_pass_an_order_on() -> Result {
         let sql = format!("SELECT k, {column} FROM ({GROUPS}) ORDER BY k");
         let rows = in_order(&sql, |session| session.ctx.register_udf(later.clone())).await?;
         assert!(rows.into_iter().eq((0..5000).map(|k| format!("{k} {k}"))));
+    }
+    Ok(())
+}
+
+/// DataFusion does not see that rows in this order are in this order.
+async fn an_order_by_expressions_is_sorted_once() -> Result {
+    // It refuses its own plan if that has a merge.
+    let session = session("strict", 1)?;
+    let table = "CREATE TABLE t AS SELECT value AS id, value % 3 AS k, CAST(value % 50 AS DECIMAL(9, 2)) AS d, \
+        value * 7919 % 10007 AS v, arrow_cast(value % 90, 'UInt32') AS w FROM range(3000)";
+    session.run(table).await?;
+    for limit in ["", "LIMIT 100 OFFSET 5"] {
+        let sql = format!(
+            "SELECT id FROM t WHERE id <> 5 ORDER BY k, d + v DESC NULLS LAST, w / 5 <= 7 {limit}"
+        );
+        for route in [Route::Streamed, Route::Cached] {
+            let run = session.same_by(route, &sql).await?;
+            assert_eq!(run.count("SortExec"), 0, "{run}");
+        }
     }
     Ok(())
 }

@@ -53,10 +53,11 @@ pub(crate) fn ordered(plan: Plan, wanted: &PlanProperties) -> Result<Plan> {
     let Some(order) = wanted.output_ordering() else {
         return Ok(plan);
     };
+    let given = plan.equivalence_properties();
     for alternative in wanted.equivalence_properties().oeq_class().iter() {
-        if !plan
-            .equivalence_properties()
-            .ordering_satisfy(alternative.clone())?
+        // Some orders by expressions do not satisfy themselves.
+        if !given.oeq_class().contains(alternative)
+            && !given.ordering_satisfy(alternative.clone())?
         {
             let sort = SortExec::new(order.clone(), plan);
             return Ok(Arc::new(sort.with_preserve_partitioning(true)));

@@ -151,8 +151,14 @@ pub(super) fn restore(device: Plan, stock: &Plan, needs: Needs) -> Result<Plan> 
         return Ok(plan);
     };
     let input = ordered(plan, stock.properties())?;
-    Ok(match Arc::ptr_eq(&input, &device) {
-        true => input,
-        false => Arc::new(RequireOrderExec { input, order }),
-    })
+    // Some orders by expressions do not satisfy themselves, and DataFusion refuses a plan that requires one.
+    let can_be_required = || {
+        input
+            .equivalence_properties()
+            .ordering_satisfy(order.clone())
+    };
+    if Arc::ptr_eq(&input, &device) || !can_be_required()? {
+        return Ok(input);
+    }
+    Ok(Arc::new(RequireOrderExec { input, order }))
 }
