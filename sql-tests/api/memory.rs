@@ -17,6 +17,7 @@ trials![
     groups_that_take_a_fifth_of_the_limit_stay,
     rows_that_hardly_repeat_move_ungrouped,
     text_moves_with_its_groups,
+    new_text_leaves_groups_room,
     distinct_values_and_percentiles_move_to_the_host,
     one_group_is_too_large_to_sort,
     grouping_sets_and_stacked_operators_overflow,
@@ -107,6 +108,19 @@ async fn text_moves_with_its_groups() -> Result {
         FROM range(50000)";
     let queries = ["SELECT k, name, min(s), max(s), count(DISTINCT s) FROM t GROUP BY k, name"];
     spills(&[text], &queries).await
+}
+
+/// At some of these limits, the text that is made for a morsel all but fills the memory.
+async fn new_text_leaves_groups_room() -> Result {
+    let text = "CREATE TABLE t AS SELECT repeat('word ', value % 9) || value AS s, value AS v FROM range(5000)";
+    let sql =
+        "SELECT strpos(upper(s) || '-' || s, '7'), count(DISTINCT v), min(v) FROM t GROUP BY 1";
+    let session = Session::with(&[text]).await?;
+    for limit in (300..1000).step_by(25) {
+        session.set("cuda.memory_limit", format!("{limit}K"))?;
+        session.same_by(Route::Streamed, sql).await?;
+    }
+    Ok(())
 }
 
 async fn distinct_values_and_percentiles_move_to_the_host() -> Result {

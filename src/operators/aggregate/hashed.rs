@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use datafusion::common::Result;
+use datafusion::common::{Result, resources_err};
 use parking_lot::Mutex;
 
 use super::BoundAggregate;
@@ -138,7 +138,14 @@ impl Sink for Feed {
     }
 
     fn prepare(&self, stream: &Stream, morsel: &Morsel) -> Result<DeviceBatch> {
-        self.groups.operator.on_device(stream, morsel)
+        let batch = self.groups.operator.on_device(stream, morsel)?;
+        // Derived text can fill the turn, and a commit that cannot spill one row fails the query.
+        // A turn may get no more than half of a small room.
+        let account = stream.account();
+        if batch.rows() > 1 && !account.secure(SLACK.min(account.room() * 2 / 5)) {
+            return resources_err!("a morsel leaves its groups no GPU memory");
+        }
+        Ok(batch)
     }
 
     fn commit(&mut self, stream: &Stream, batch: DeviceBatch) -> Result<()> {
