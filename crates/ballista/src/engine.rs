@@ -132,12 +132,13 @@ impl ExecutionEngine for Engine {
                     .with_task_id(task)
                     .with_global_output_partition_ids(partitions.clone()))
             };
+            let mut writer = writer_of(&rewritten)?;
             // This writer numbers its files by the exchanges that it finds below it.
-            let trial: Plan = Arc::new(writer_of(&rewritten)?);
-            if compute_global_output_partition_ids(&trial, &partitions) != partitions {
-                rewritten = Arc::clone(&stock);
+            let plan: Plan = Arc::new(writer.clone());
+            if compute_global_output_partition_ids(&plan, &partitions) != partitions {
+                (writer, rewritten) = (writer_of(&stock)?, Arc::clone(&stock));
             }
-            ShuffleWriterVariant::Passthrough(writer_of(&rewritten)?)
+            ShuffleWriterVariant::Passthrough(writer)
         };
         Ok(Arc::new(Stage {
             writer: DefaultQueryStageExec::new(writer),
