@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use datafusion::arrow::array::AsArray;
 use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion_cuda::CudaSessionExt;
@@ -10,6 +11,7 @@ use super::table;
 use crate::harness::{Result, Route, Run, Session, ensure, trials};
 
 trials![
+    a_downloaded_batch_holds_only_its_own_text,
     nans_of_both_signs_go_to_the_ends,
     nulls_go_last_in_merges_too,
     any_keys_in_any_direction,
@@ -208,5 +210,22 @@ async fn strict_allows_a_sort_on_the_cpu() -> Result {
         operators,
         [("sort", false), ("window", false), ("scan", false)]
     );
+    Ok(())
+}
+
+/// A spill writes all the buffers of each batch.
+async fn a_downloaded_batch_holds_only_its_own_text() -> Result {
+    let table = "CREATE TABLE t AS SELECT arrow_cast('over twelve bytes ' || value, 'Utf8View') AS s \
+        FROM range(5000)";
+    let session = Session::with(&[table]).await?;
+    session.set("datafusion.execution.batch_size", 500)?;
+    let sql = "SELECT s FROM t ORDER BY s";
+    let run = session.same_by(Route::Streamed, sql).await?;
+    assert!(run.batches.len() >= 10, "{run}");
+    for batch in &run.batches {
+        let views = batch.column(0).as_string_view();
+        let held: usize = views.data_buffers().iter().map(|text| text.len()).sum();
+        assert_eq!(held, views.total_buffer_bytes_used(), "{run}");
+    }
     Ok(())
 }
