@@ -147,14 +147,17 @@ impl Program {
         static WARNED: Once = Once::new();
         let context = self.device.0;
         let compiling = exit::Compiling::start();
-        let cubin = cache::cubin(context.nvrtc, context.architecture, &self.source);
+        let cubin = match compiling {
+            Some(_) => cache::cubin(context.nvrtc, context.architecture, &self.source),
+            None => Err(Error::Compile("the program is exiting".into())),
+        };
         let module = cubin.and_then(|cubin| Module::load(self.device, &cubin));
         match &module {
             Ok(_) => context.programs.keep_at_most(MOST_PROGRAMS),
             Err(error) => {
                 // The next query tries again.
                 let failed = context.programs.0.lock().remove(&self.source);
-                if failed.is_some_and(|failed| failed.2 == Urgency::Later) {
+                if failed.is_some_and(|failed| failed.2 == Urgency::Later) && !exit::is_exiting() {
                     WARNED.call_once(|| log::warn!("a query stays on the CPU: {error}"));
                 }
             }

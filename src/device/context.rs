@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int};
-use std::fmt;
+use std::{fmt, mem};
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::budget::{Account, Budget};
 use super::compiler::Programs;
 use super::current::Current;
-use super::driver::{self, Handle};
+use super::driver::{Handle, call, sys};
 use super::error::{Error, Result, Status, check, lost};
 use super::{exit, libraries};
 
@@ -29,9 +29,9 @@ static OPENED: Mutex<BTreeMap<usize, Result<Device>>> = Mutex::new(BTreeMap::new
 pub struct Device(pub(super) &'static Context);
 
 pub(super) struct Context {
-    raw: Handle,
+    raw: Handle<sys::CUctx_st>,
     ordinal: usize,
-    pub pool: Handle,
+    pub pool: Handle<sys::CUmemPoolHandle_st>,
     pub nvrtc: &'static Nvrtc,
     /// The one that suits the card, such as 90 for `sm_90`.
     pub architecture: i32,
@@ -152,12 +152,14 @@ impl fmt::Debug for Device {
 
 impl Context {
     fn new(ordinal: usize) -> Result<Self> {
+        use sys::CUdevice_attribute::*;
+
         libraries::load()?;
         let card = Card::find(ordinal)?;
         let name = card.name()?;
         let capability = (
-            card.attribute(driver::CAPABILITY_MAJOR)?,
-            card.attribute(driver::CAPABILITY_MINOR)?,
+            card.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            card.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
         );
         if capability < OLDEST_CAPABILITY {
             return Err(Error::Unavailable(format!(
@@ -165,7 +167,7 @@ impl Context {
                 capability.0, capability.1, OLDEST_CAPABILITY.0, OLDEST_CAPABILITY.1
             )));
         }
-        if card.attribute(driver::HAS_MEMORY_POOLS)? == 0 {
+        if card.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
             return Err(Error::Unavailable(format!(
                 "{name} does not offer stream-ordered memory allocation"
             )));
@@ -178,11 +180,11 @@ impl Context {
             // SAFETY: the card is valid, and each call writes only the value passed to it.
             unsafe {
                 check(
-                    driver::cuDeviceTotalMem_v2(&mut memory_bytes, card.0),
+                    call!(cuDeviceTotalMem_v2(&mut memory_bytes, card.0)),
                     "read the memory size",
                 )?;
                 check(
-                    driver::cuDevicePrimaryCtxRetain(&mut raw, card.0),
+                    call!(cuDevicePrimaryCtxRetain(&mut raw.0, card.0)),
                     "create a context",
                 )
             }
@@ -204,8 +206,8 @@ impl Context {
             idle_queues: Mutex::default(),
             name,
             capability,
-            multiprocessors: count(driver::MULTIPROCESSOR_COUNT)?,
-            shared_bytes: count(driver::MOST_SHARED_MEMORY)?,
+            multiprocessors: count(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: count(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             memory_bytes,
         })
     }
@@ -219,10 +221,10 @@ impl Card {
     pub fn count() -> Result<usize> {
         let mut count = 0;
         // SAFETY: the call takes no memory.
-        match unsafe { driver::cuInit(0) } {
+        match unsafe { call!(cuInit(0)) } {
             Status::SUCCESS => {
                 // SAFETY: the call writes one integer.
-                let status = unsafe { driver::cuDeviceGetCount(&mut count) };
+                let status = unsafe { call!(cuDeviceGetCount(&mut count)) };
                 check(status, "count the GPUs")?;
             }
             Status::NO_DEVICE => {}
@@ -249,7 +251,7 @@ impl Card {
             )));
         }
         // SAFETY: the call writes one integer.
-        let status = unsafe { driver::cuDeviceGet(&mut card, ordinal as i32) };
+        let status = unsafe { call!(cuDeviceGet(&mut card, ordinal as i32)) };
         check(status, "find the GPU").map(|()| Self(card))
     }
 
@@ -258,31 +260,42 @@ impl Card {
         // SAFETY: the driver writes at most 255 bytes, so the last one still ends the string.
         unsafe {
             check(
-                driver::cuDeviceGetName(name.as_mut_ptr(), 255, self.0),
+                call!(cuDeviceGetName(name.as_mut_ptr(), 255, self.0)),
                 "name the GPU",
             )?;
             Ok(CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned())
         }
     }
 
-    fn attribute(&self, attribute: c_int) -> Result<i32> {
+    fn attribute(&self, attribute: sys::CUdevice_attribute) -> Result<i32> {
         let mut value = 0;
         // SAFETY: the call writes one integer.
-        let status = unsafe { driver::cuDeviceGetAttribute(&mut value, attribute, self.0) };
+        let status = unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, self.0)) };
         check(status, "describe the GPU").map(|()| value)
     }
 
     /// A pool of our own, which keeps freed memory: mapping it again would cost more than a query.
-    fn memory_pool(&self) -> Result<Handle> {
-        let (mut pool, properties) = (Handle::default(), driver::PoolProperties::on(self.0));
-        // SAFETY: the card is valid, and the first call writes one handle.
+    fn memory_pool(&self) -> Result<Handle<sys::CUmemPoolHandle_st>> {
+        let (mut pool, mut threshold) = (Handle::default(), u64::MAX);
+        let on_card = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as c_int;
+        // SAFETY: zeros are valid properties. A location is its type and its id in every version of the bindings,
+        // though they declare the id in different ways. The card is valid, and the first call writes one handle.
         unsafe {
+            let properties = sys::CUmemPoolProps {
+                allocType: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+                location: mem::transmute::<[c_int; 2], sys::CUmemLocation>([on_card, self.0]),
+                ..mem::zeroed()
+            };
             check(
-                driver::cuMemPoolCreate(&mut pool, &properties),
+                call!(cuMemPoolCreate(&mut pool.0, &properties)),
                 "create a memory pool",
             )?;
-            let status =
-                driver::cuMemPoolSetAttribute(pool, driver::POOL_RELEASE_THRESHOLD, &u64::MAX);
+            let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+            let status = call!(cuMemPoolSetAttribute(
+                pool.0,
+                attribute,
+                (&raw mut threshold).cast()
+            ));
             check(status, "set up a memory pool")?;
         }
         Ok(pool)

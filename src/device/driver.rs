@@ -1,125 +1,142 @@
-//! The driver's functions, found when the program runs.
+//! Calls the driver through cudarc's bindings, without the panics of their loader.
 //!
-//! These are not cudarc's: its features choose one CUDA version and one way of linking for a whole
-//! program, and so would clash with a program that uses it too.
+//! cudarc panics on a missing library or function, so each function is looked up here first. It also tries
+//! `libcuda.so` before `libcuda.so.1`, and a toolkit has a stub of the first name. Where cudarc would load such a
+//! stub, the real driver's function is called with the type that cudarc declares.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_int, c_void};
 use std::sync::LazyLock;
+use std::{mem, ptr};
 
 use libloading::Library;
 
 use super::error::Status;
 
+pub(super) use cudarc::driver::sys;
+
 /// A context, pool, stream, event, module or function.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[repr(transparent)]
-pub(super) struct Handle(usize);
+pub(super) struct Handle<T>(pub *mut T);
 
-pub(super) const MULTIPROCESSOR_COUNT: c_int = 16;
-pub(super) const CAPABILITY_MAJOR: c_int = 75;
-pub(super) const CAPABILITY_MINOR: c_int = 76;
-pub(super) const MOST_SHARED_MEMORY: c_int = 97;
-pub(super) const HAS_MEMORY_POOLS: c_int = 115;
-pub(super) const POOL_RELEASE_THRESHOLD: c_int = 4;
-pub(super) const POOL_RESERVED_BYTES: c_int = 5;
-pub(super) const FUNCTION_SHARED_MEMORY: c_int = 8;
-pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
-pub(super) const EVENT_WITHOUT_TIMING: c_uint = 2;
+// SAFETY: any thread may pass a handle to the driver, and nothing else dereferences it.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
 
-/// `CUmemPoolProps`.
-#[repr(C)]
-pub(super) struct PoolProperties {
-    allocation_type: c_int,
-    handle_types: c_int,
-    location_type: c_int,
-    card: c_int,
-    reserved: [u64; 9],
-}
-
-impl PoolProperties {
-    /// For plain memory on `card`.
-    pub fn on(card: c_int) -> Self {
-        Self {
-            allocation_type: 1,
-            handle_types: 0,
-            location_type: 1,
-            card,
-            reserved: [0; 9],
-        }
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        *self
     }
 }
 
-static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
-    // SAFETY: the driver's initialisers are sound to run.
+impl<T> Copy for Handle<T> {}
+
+impl<T> Default for Handle<T> {
+    fn default() -> Self {
+        Self(ptr::null_mut())
+    }
+}
+
+struct Driver {
+    library: Library,
+    /// Whether cudarc's loader finds this library too.
+    is_cudarcs: bool,
+}
+
+fn address_in(library: &Library, function: &str) -> Option<usize> {
+    // SAFETY: the symbol is only taken as an address.
+    unsafe { library.get::<usize>(function) }.ok().map(|it| *it)
+}
+
+static DRIVER: LazyLock<Option<Driver>> = LazyLock::new(|| {
+    // SAFETY: the initialisers of the driver, and of its stub, are sound to run.
     let open = |name| unsafe { Library::new(name) }.ok();
-    open("libcuda.so").or_else(|| open("libcuda.so.1"))
+    let library = open("libcuda.so.1").or_else(|| open("libcuda.so"))?;
+    let is_same = |other| address_in(&other, "cuInit") == address_in(&library, "cuInit");
+    Some(Driver {
+        is_cudarcs: open("libcuda.so").is_none_or(is_same),
+        library,
+    })
 });
 
 pub(super) fn is_installed() -> bool {
-    LIBRARY.is_some()
+    DRIVER.is_some()
 }
 
-/// Each function is safe on the terms of NVIDIA's documentation.
-macro_rules! functions {
-    ($($name:ident($($parameter:ident: $type:ty),*);)*) => {$(
-        #[allow(non_snake_case, clippy::too_many_arguments)]
-        pub(super) unsafe fn $name($($parameter: $type),*) -> Status {
-            type Function = unsafe extern "C" fn($($type),*) -> Status;
-            static FUNCTION: LazyLock<Option<Function>> = LazyLock::new(|| {
-                // SAFETY: this is the function's documented type, and the library stays loaded.
-                unsafe { LIBRARY.as_ref()?.get(stringify!($name)).ok().map(|found| *found) }
-            });
-            // SAFETY: the caller vouches for the arguments.
-            FUNCTION.map_or(Status::NOT_FOUND, |function| unsafe { function($($parameter),*) })
+/// The address of one of the driver's functions, and whether cudarc's binding calls that one.
+pub(super) fn find(function: &str) -> Option<(usize, bool)> {
+    let driver = DRIVER.as_ref()?;
+    Some((address_in(&driver.library, function)?, driver.is_cudarcs))
+}
+
+/// The type of one of cudarc's bindings.
+pub(super) trait Binding: Sized {
+    /// The type of the C function that it calls.
+    type Function;
+
+    /// # Safety
+    /// `address` must be that of the C function.
+    unsafe fn at(self, address: usize) -> Self::Function {
+        // SAFETY: a function pointer is an address, and the caller vouches for its type.
+        unsafe { mem::transmute_copy(&address) }
+    }
+}
+
+macro_rules! bindings {
+    ($(($($parameter:ident)*))*) => {$(
+        impl<$($parameter),*> Binding for unsafe fn($($parameter),*) -> sys::CUresult {
+            type Function = unsafe extern "C" fn($($parameter),*) -> c_int;
         }
     )*};
 }
+bindings!((A) (A B) (A B C) (A B C D) (A B C D E F G H I J K));
 
-functions! {
-    cuInit(flags: c_uint);
-    cuDriverGetVersion(version: &mut c_int);
-    cuGetErrorName(status: Status, name: &mut *const c_char);
-    cuDeviceGetCount(count: &mut c_int);
-    cuDeviceGet(card: &mut c_int, ordinal: c_int);
-    cuDeviceGetName(name: *mut c_char, bytes: c_int, card: c_int);
-    cuDeviceGetAttribute(value: &mut c_int, attribute: c_int, card: c_int);
-    cuDeviceTotalMem_v2(bytes: &mut usize, card: c_int);
-    cuDevicePrimaryCtxRetain(context: &mut Handle, card: c_int);
-    cuCtxGetCurrent(context: &mut Handle);
-    cuCtxSetCurrent(context: Handle);
+/// Calls a function of [`sys`], and gives its [`Status`]. It is safe on the terms of NVIDIA's documentation.
+macro_rules! call {
+    (@inferred $argument:expr) => { _ };
+    ($name:ident($($argument:expr),* $(,)?)) => {{
+        use $crate::device::{driver, error::Status};
+        static FOUND: std::sync::LazyLock<Option<(usize, bool)>> =
+            std::sync::LazyLock::new(|| driver::find(stringify!($name)));
+        let binding: unsafe fn($(driver::call!(@inferred $argument)),*) -> _ = driver::sys::$name;
+        match *FOUND {
+            None => Status::NOT_FOUND,
+            Some((_, true)) => Status(binding($($argument),*) as std::ffi::c_int),
+            Some((address, false)) => Status(driver::Binding::at(binding, address)($($argument),*)),
+        }
+    }};
+}
+pub(super) use call;
 
-    cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
-    cuMemPoolCreate(pool: &mut Handle, properties: &PoolProperties);
-    cuMemPoolGetAttribute(pool: Handle, attribute: c_int, value: &mut u64);
-    cuMemPoolSetAttribute(pool: Handle, attribute: c_int, value: &u64);
-    cuMemPoolTrimTo(pool: Handle, bytes: usize);
-    cuMemAllocFromPoolAsync(address: &mut u64, bytes: usize, pool: Handle, stream: Handle);
-    cuMemFreeAsync(address: u64, stream: Handle);
-    cuMemHostAlloc(memory: &mut *mut u8, bytes: usize, flags: c_uint);
-    cuMemsetD8Async(to: u64, value: u8, bytes: usize, stream: Handle);
-    cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: Handle);
-    cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, bytes: usize, stream: Handle);
-    cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, bytes: usize, stream: Handle);
+/// A function that cudarc cannot give on every driver.
+///
+/// # Safety
+/// `Function` must be the type of the driver's function at `found`.
+unsafe fn unbound<Function>(found: Option<(usize, bool)>) -> Option<Function> {
+    // SAFETY: the caller vouches for the type, and the library stays loaded.
+    found.map(|(address, _)| unsafe { mem::transmute_copy(&address) })
+}
 
-    cuStreamCreate(stream: &mut Handle, flags: c_uint);
-    cuStreamSynchronize(stream: Handle);
-    cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
-    cuEventCreate(event: &mut Handle, flags: c_uint);
-    cuEventRecord(event: Handle, stream: Handle);
-    cuEventQuery(event: Handle);
-    cuEventSynchronize(event: Handle);
-    cuEventElapsedTime(milliseconds: &mut f32, start: Handle, end: Handle);
+/// The driver's name for `status`. cudarc's binding takes an enum, which cannot hold a code that it does not know.
+pub(super) fn name_of(status: Status) -> Option<String> {
+    type Function = unsafe extern "C" fn(c_int, &mut *const std::ffi::c_char) -> c_int;
+    let mut name = ptr::null();
+    // SAFETY: this is the function's type. On success, it has pointed `name` at one of its own C strings.
+    unsafe {
+        let is_known = unbound::<Function>(find("cuGetErrorName"))?(status.0, &mut name) == 0;
+        is_known.then(|| {
+            std::ffi::CStr::from_ptr(name)
+                .to_string_lossy()
+                .into_owned()
+        })
+    }
+}
 
-    cuModuleLoadData(module: &mut Handle, image: *const u8);
-    cuModuleUnload(module: Handle);
-    cuModuleGetFunction(function: &mut Handle, module: Handle, name: *const c_char);
-    cuFuncSetAttribute(function: Handle, attribute: c_int, value: c_int);
-    cuOccupancyMaxActiveBlocksPerMultiprocessor(
-        blocks: &mut c_int, function: Handle, threads: c_int, shared_bytes: usize
-    );
-    cuLaunchKernel(
-        function: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
-        block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint,
-        stream: Handle, arguments: *const *const c_void, extra: *const c_void
-    );
+/// The milliseconds between two events that are over. For CUDA 13, cudarc has only a later version of the
+/// function, which drivers before 12.8 lack.
+pub(super) fn milliseconds_between(events: [Handle<sys::CUevent_st>; 2]) -> Option<f32> {
+    type Function = unsafe extern "C" fn(&mut f32, *mut c_void, *mut c_void) -> c_int;
+    static FOUND: LazyLock<Option<(usize, bool)>> = LazyLock::new(|| find("cuEventElapsedTime"));
+    let (mut time, [start, end]) = (0., events.map(|event| event.0.cast()));
+    // SAFETY: this is the function's type, and events are never destroyed.
+    unsafe { (unbound::<Function>(*FOUND)?(&mut time, start, end) == 0).then_some(time) }
 }

@@ -1,6 +1,6 @@
-use std::ffi::{CStr, c_int};
+use std::ffi::c_int;
+use std::fmt;
 use std::sync::OnceLock;
-use std::{fmt, ptr};
 
 use super::driver;
 
@@ -29,8 +29,7 @@ pub(crate) type Result<T> = std::result::Result<T, Error>;
 
 /// What a call into the driver came to.
 #[derive(Clone, Copy, PartialEq)]
-#[repr(transparent)]
-pub(super) struct Status(c_int);
+pub(super) struct Status(pub c_int);
 
 impl Status {
     pub const SUCCESS: Self = Self(0);
@@ -51,13 +50,9 @@ impl Status {
 
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut name = ptr::null();
-        // SAFETY: on success, the driver has pointed `name` at one of its own C strings.
-        unsafe {
-            match driver::cuGetErrorName(*self, &mut name) {
-                Self::SUCCESS => f.write_str(&CStr::from_ptr(name).to_string_lossy()),
-                _ => write!(f, "error {}", self.0),
-            }
+        match driver::name_of(*self) {
+            Some(name) => f.write_str(&name),
+            None => write!(f, "error {}", self.0),
         }
     }
 }

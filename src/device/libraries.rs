@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use libloading::Library;
 use parking_lot::Mutex;
 
-use super::driver;
+use super::driver::{self, call};
 use super::error::{Error, Result, check};
 use super::nvrtc::Nvrtc;
 
@@ -76,7 +76,7 @@ pub(super) fn driver_version() -> Result<i32> {
     }
     let mut version = 0;
     // SAFETY: the call writes one integer, and is allowed before `cuInit`.
-    let status = unsafe { driver::cuDriverGetVersion(&mut version) };
+    let status = unsafe { call!(cuDriverGetVersion(&mut version)) };
     check(status, "report its version")
         .map_err(|error| Error::Unavailable(format!("{error}. Reinstall the NVIDIA driver")))?;
     if version / 1000 < OLDEST_CUDA {

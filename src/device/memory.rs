@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::budget::Budget;
-use super::driver;
+use super::driver::call;
 use super::error::{Error, Result, check};
 use super::stream::{Queue, Stream};
 
@@ -71,7 +71,12 @@ impl Stream {
         let mut address = 0;
         // SAFETY: both handles live for ever, and the call writes one address.
         let status = unsafe {
-            driver::cuMemAllocFromPoolAsync(&mut address, size, device.0.pool, queue.raw)
+            call!(cuMemAllocFromPoolAsync(
+                &mut address,
+                size,
+                device.0.pool.0,
+                queue.raw.0
+            ))
         };
         check(status, "allocate memory").map(|()| address)
     }
@@ -97,7 +102,7 @@ impl Stream {
         }
         let address = target.write_on(self)? + offset as u64;
         // SAFETY: the range lies in the buffer, which is freed after this work.
-        let status = unsafe { driver::cuMemsetD8Async(address, value, bytes, self.bind()?.raw) };
+        let status = unsafe { call!(cuMemsetD8Async(address, value, bytes, self.bind()?.raw.0)) };
         check(status, "clear memory")
     }
 
@@ -116,7 +121,7 @@ impl Stream {
         let from = source.read_on(self)? + from as u64;
         let to = target.write_on(self)? + to as u64;
         // SAFETY: both ranges lie in their buffers, which are freed after this work.
-        let status = unsafe { driver::cuMemcpyDtoDAsync_v2(to, from, bytes, self.bind()?.raw) };
+        let status = unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.bind()?.raw.0)) };
         check(status, "copy device memory")
     }
 }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::activity::Counter;
 use super::context::Device;
-use super::driver::{self, Handle};
+use super::driver::{Handle, call, sys};
 use super::error::{Result, check};
 use super::stream::Stream;
 
@@ -21,19 +21,19 @@ const DEFAULT_SHARED_BYTES: usize = 48 << 10;
 /// A loaded program.
 pub(crate) struct Module {
     device: Device,
-    raw: Handle,
+    raw: Handle<sys::CUmod_st>,
     /// For each name and shape of block.
     kernels: Mutex<HashMap<(&'static CStr, Block), Function>>,
 }
 
 /// A function, and its resident blocks.
-type Function = (Handle, usize);
+type Function = (Handle<sys::CUfunc_st>, usize);
 
 /// An entry point of a [`Module`], with the shape of its blocks.
 #[derive(Clone)]
 pub(crate) struct Kernel {
     module: Arc<Module>,
-    raw: Handle,
+    raw: Handle<sys::CUfunc_st>,
     block: Block,
     resident_blocks: usize,
 }
@@ -81,7 +81,7 @@ impl Module {
         let _current = device.bind()?;
         let mut raw = Handle::default();
         // SAFETY: the image is whole, and the call writes one handle.
-        let status = unsafe { driver::cuModuleLoadData(&mut raw, cubin.as_ptr()) };
+        let status = unsafe { call!(cuModuleLoadData(&mut raw.0, cubin.as_ptr().cast())) };
         check(status, "load a kernel")?;
         Ok(Self {
             device,
@@ -111,30 +111,30 @@ impl Module {
     }
 
     /// A function that has been `allowed` so much shared memory so far, and its resident blocks.
-    fn find(&self, name: &CStr, block: Block, allowed: usize) -> Result<(Handle, usize)> {
+    fn find(&self, name: &CStr, block: Block, allowed: usize) -> Result<Function> {
         let _current = self.device.bind()?;
         let (mut raw, mut resident) = (Handle::default(), 0);
         // SAFETY: the module is loaded, and each call writes only the value passed to it.
         unsafe {
             check(
-                driver::cuModuleGetFunction(&mut raw, self.raw, name.as_ptr()),
+                call!(cuModuleGetFunction(&mut raw.0, self.raw.0, name.as_ptr())),
                 "find a kernel",
             )?;
             // Static shared memory counts towards the default too, so ask well before reaching it.
             if block.shared_bytes > allowed.max(DEFAULT_SHARED_BYTES / 4) {
-                let status = driver::cuFuncSetAttribute(
-                    raw,
-                    driver::FUNCTION_SHARED_MEMORY,
+                let status = call!(cuFuncSetAttribute(
+                    raw.0,
+                    sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                     block.shared_bytes as i32,
-                );
+                ));
                 check(status, "give a kernel its shared memory")?;
             }
-            let status = driver::cuOccupancyMaxActiveBlocksPerMultiprocessor(
+            let status = call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
                 &mut resident,
-                raw,
+                raw.0,
                 block.threads as i32,
                 block.shared_bytes,
-            );
+            ));
             check(status, "size a launch")?;
         }
         Ok((
@@ -148,7 +148,7 @@ impl Drop for Module {
     fn drop(&mut self) {
         let unload = |_current| {
             // SAFETY: no kernel of the module is held, and no stream may still be running one.
-            let status = unsafe { driver::cuModuleUnload(self.raw) };
+            let status = unsafe { call!(cuModuleUnload(self.raw.0)) };
             check(status, "unload a kernel")
         };
         if let Err(error) = self.device.bind().and_then(unload) {
@@ -193,8 +193,8 @@ impl Stream {
         self.timed(Counter::KernelTime, |stream| {
             // SAFETY: the caller vouches for the arguments, which the driver copies at once.
             let status = unsafe {
-                driver::cuLaunchKernel(
-                    kernel.raw,
+                call!(cuLaunchKernel(
+                    kernel.raw.0,
                     u32::try_from(blocks).unwrap_or(u32::MAX),
                     1,
                     1,
@@ -203,9 +203,9 @@ impl Stream {
                     1,
                     kernel.block.shared_bytes as u32,
                     stream,
-                    pointers.as_ptr(),
-                    ptr::null(),
-                )
+                    pointers.as_ptr().cast_mut().cast(),
+                    ptr::null_mut(),
+                ))
             };
             self.queue().hold(&kernel.module);
             check(status, "launch a kernel")

@@ -1,4 +1,6 @@
 //! Compiles CUDA C++ with NVRTC.
+//!
+//! These bindings are our own, as cudarc loads NVRTC only by name, and so finds none in a pip package.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr;
@@ -15,6 +17,8 @@ type GetBytes = unsafe extern "C" fn(Program, *mut u8) -> c_int;
 type Create =
     unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int;
 
+type Callback = extern "C" fn(*mut c_void, *mut c_void) -> c_int;
+
 /// A loaded NVRTC.
 pub(super) struct Nvrtc {
     pub version: (c_int, c_int),
@@ -23,6 +27,8 @@ pub(super) struct Nvrtc {
     create: Create,
     compile: unsafe extern "C" fn(Program, c_int, Texts) -> c_int,
     destroy: unsafe extern "C" fn(*mut Program) -> c_int,
+    /// From NVRTC 12.8 on, a compile asks a callback between its phases whether to stop.
+    set_callback: Option<unsafe extern "C" fn(Program, Callback, *mut c_void) -> c_int>,
     log: (GetSize, GetBytes),
     cubin: (GetSize, GetBytes),
     _libraries: Vec<Library>,
@@ -53,6 +59,7 @@ impl Nvrtc {
                 create: *library.get("nvrtcCreateProgram")?,
                 compile: *library.get("nvrtcCompileProgram")?,
                 destroy: *library.get("nvrtcDestroyProgram")?,
+                set_callback: library.get("nvrtcSetFlowCallback").ok().map(|found| *found),
                 log: (
                     *library.get("nvrtcGetProgramLogSize")?,
                     *library.get("nvrtcGetProgramLog")?,
@@ -90,6 +97,9 @@ impl Nvrtc {
             if status != 0 {
                 return Err(Error::Compile(format!("NVRTC gave status {status}")));
             }
+            if let Some(set_callback) = self.set_callback {
+                set_callback(program, is_cancelled, ptr::null_mut());
+            }
             let read = |(size, bytes): (GetSize, GetBytes)| {
                 let mut length = 0;
                 size(program, &mut length);
@@ -110,6 +120,10 @@ impl Nvrtc {
             result
         }
     }
+}
+
+extern "C" fn is_cancelled(_: *mut c_void, _: *mut c_void) -> c_int {
+    super::exit::is_exiting().into()
 }
 
 /// An array of C strings.

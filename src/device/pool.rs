@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::budget::Budget;
 use super::context::Device;
-use super::driver;
+use super::driver::{call, sys};
 use super::error::{Result, check};
 
 /// One part in so many of the card's memory is left for kernels' code and for gaps in the pool.
@@ -27,7 +27,7 @@ impl Device {
     pub(super) fn trim_to(&self, bytes: usize) -> Result<()> {
         let _current = self.bind()?;
         // SAFETY: the pool is valid, and trimming leaves live allocations alone.
-        let status = unsafe { driver::cuMemPoolTrimTo(self.0.pool, bytes) };
+        let status = unsafe { call!(cuMemPoolTrimTo(self.0.pool.0, bytes)) };
         check(status, "trim its pool")
     }
 
@@ -38,7 +38,7 @@ impl Device {
         let queues = self.0.idle_queues.lock().clone();
         for queue in queues {
             // SAFETY: the handle lives for ever.
-            let status = unsafe { driver::cuStreamSynchronize(queue.raw) };
+            let status = unsafe { call!(cuStreamSynchronize(queue.raw.0)) };
             check(status, "finish its work")?;
         }
         self.trim_to(bytes)
@@ -47,18 +47,18 @@ impl Device {
     /// The card's free bytes, and the pool's, used or not. The card's budget is limited to their sum.
     fn free_and_pooled(&self) -> Result<(usize, usize)> {
         let _current = self.bind()?;
-        let (mut free, mut total, mut pooled) = (0, 0, 0);
+        let (mut free, mut total, mut pooled) = (0, 0, 0_u64);
         // SAFETY: the pool is valid, and each call writes only the values passed to it.
         unsafe {
             check(
-                driver::cuMemGetInfo_v2(&mut free, &mut total),
+                call!(cuMemGetInfo_v2(&mut free, &mut total)),
                 "measure its memory",
             )?;
-            let status = driver::cuMemPoolGetAttribute(
-                self.0.pool,
-                driver::POOL_RESERVED_BYTES,
-                &mut pooled,
-            );
+            let status = call!(cuMemPoolGetAttribute(
+                self.0.pool.0,
+                sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+                (&raw mut pooled).cast()
+            ));
             check(status, "measure its pool")?;
         }
         let usable = (free + pooled as usize).min(self.0.memory_bytes);

@@ -9,7 +9,7 @@ use std::ptr;
 use parking_lot::Mutex;
 
 use super::context::Device;
-use super::driver;
+use super::driver::call;
 use super::error::{Result, check};
 use super::stream::Queue;
 
@@ -83,7 +83,7 @@ impl Device {
     fn return_to_pool(&self, spare: &Spare) -> Result<()> {
         let _current = self.bind()?;
         // SAFETY: the queue follows every use of the block, and nothing uses it later.
-        let status = unsafe { driver::cuMemFreeAsync(spare.address, spare.queue.raw) };
+        let status = unsafe { call!(cuMemFreeAsync(spare.address, spare.queue.raw.0)) };
         check(status, "free memory")
     }
 }

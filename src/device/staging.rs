@@ -12,7 +12,7 @@ use bytemuck::Pod;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::activity::Counter;
-use super::driver;
+use super::driver::call;
 use super::error::{Result, check};
 use super::event::Event;
 use super::memory::{Buffer, GRAIN};
@@ -100,12 +100,15 @@ impl Page {
         // SAFETY: the call writes one pointer, to as many bytes as are then zeroed.
         unsafe {
             check(
-                driver::cuMemHostAlloc(&mut memory, bytes, 0),
+                call!(cuMemHostAlloc(&mut memory, bytes, 0)),
                 "page-lock host memory",
             )?;
-            memory.write_bytes(0, bytes);
+            memory.cast::<u8>().write_bytes(0, bytes);
         }
-        Ok(Self { memory, copied })
+        Ok(Self {
+            memory: memory.cast(),
+            copied,
+        })
     }
 }
 
@@ -260,7 +263,8 @@ impl<'a> Uploader<'a> {
         self.stream.timed(Counter::CopyTime, |raw| {
             // SAFETY: the range lies in the buffer, and the page is not lent again before the copy
             // is over.
-            let status = unsafe { driver::cuMemcpyHtoDAsync_v2(target, loan.memory, bytes, raw) };
+            let status =
+                unsafe { call!(cuMemcpyHtoDAsync_v2(target, loan.memory.cast(), bytes, raw)) };
             check(status, "copy to the GPU")
         })?;
         self.stream.add(Counter::BytesToDevice, bytes as u64);
@@ -328,7 +332,7 @@ impl Stream {
                     // read, or lent again, before the copy is over.
                     let status = unsafe {
                         let to = loan.memory.add(place.start);
-                        driver::cuMemcpyDtoHAsync_v2(to, *from, place.len(), raw)
+                        call!(cuMemcpyDtoHAsync_v2(to.cast(), *from, place.len(), raw))
                     };
                     check(status, "copy from the GPU")
                 })

@@ -9,7 +9,7 @@ use super::activity::{Activity, Counter};
 use super::budget::Account;
 use super::context::Device;
 use super::current::Current;
-use super::driver::{self, Handle};
+use super::driver::{Handle, call, sys};
 use super::error::{Result, check};
 use super::event::Event;
 use super::module::Module;
@@ -39,7 +39,7 @@ struct Span {
 
 /// One of the driver's streams. Queues are pooled and never destroyed.
 pub(super) struct Queue {
-    pub raw: Handle,
+    pub raw: Handle<sys::CUstream_st>,
     /// The programs whose kernels may still be running here, and so must stay loaded.
     launched: Mutex<Vec<Arc<Module>>>,
     marker: Mutex<Event>,
@@ -53,7 +53,12 @@ impl Queue {
     fn new() -> Result<Self> {
         let mut raw = Handle::default();
         // SAFETY: the call writes one handle.
-        let status = unsafe { driver::cuStreamCreate(&mut raw, driver::STREAM_NON_BLOCKING) };
+        let status = unsafe {
+            call!(cuStreamCreate(
+                &mut raw.0,
+                sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32
+            ))
+        };
         check(status, "create a stream")?;
         Ok(Self {
             raw,
@@ -81,7 +86,7 @@ impl Queue {
         marker.record(other)?;
         // SAFETY: both handles live for ever.
         check(
-            unsafe { driver::cuStreamWaitEvent(self.raw, marker.0, 0) },
+            unsafe { call!(cuStreamWaitEvent(self.raw.0, marker.0.0, 0)) },
             "order two streams",
         )
     }
@@ -147,7 +152,7 @@ impl Stream {
         let _launched = std::mem::take(&mut *queue.launched.lock());
         let wait = queue.waits.fetch_add(1, SeqCst) + 1;
         // SAFETY: the handle lives for ever.
-        let status = unsafe { driver::cuStreamSynchronize(queue.raw) };
+        let status = unsafe { call!(cuStreamSynchronize(queue.raw.0)) };
         check(status, "finish its work")?;
         queue.waited.fetch_max(wait, SeqCst);
         Ok(())
@@ -199,14 +204,14 @@ impl Stream {
     pub(super) fn timed(
         &self,
         counter: Counter,
-        work: impl FnOnce(Handle) -> Result<()>,
+        work: impl FnOnce(sys::CUstream) -> Result<()>,
     ) -> Result<()> {
         let queue = self.bind()?;
         let Some(spans) = &self.0.spans else {
-            return work(queue.raw);
+            return work(queue.raw.0);
         };
         let start = queue.timer()?;
-        work(queue.raw)?;
+        work(queue.raw.0)?;
         let end = queue.timer()?;
         spans.lock().push(Span {
             counter,
