@@ -16,6 +16,9 @@ const STARTS: Scan = Scan {
     in_flight: 2,
 };
 
+/// Ordinary text is settled after so many rounds. Every other round after them has pivots.
+const PLAIN_ROUNDS: usize = 3;
+
 fn unsettled() -> RowCode {
     RowCode {
         source: format!("{KERNELS}typedef UnsettledRows Rows;"),
@@ -41,23 +44,31 @@ impl DeviceBatch {
         let ranks = DeviceColumn::of_words(Kind::U32, stream.zeroed(4 * count)?);
         let (leaders, depths) = (stream.allocate(4 * count)?, stream.allocate(4 * count)?);
         let (texts, all_ranks) = (self.values(stream, index)?, Self::of(&ranks, count));
-        let ranking = |rows: u64| {
+        let ranking = |rows: u64, has_pivots: bool| {
             vec![
                 texts,
                 ranks.values.address(),
                 leaders.address(),
                 depths.address(),
                 rows,
+                has_pivots.into(),
             ]
         };
-        let mut rows = None::<RowNumbers>;
+        let (mut rows, mut round) = (None::<RowNumbers>, 0);
         // SAFETY: each launch gets the fields of `Ranking`, whose arrays have an element for each row
         // or rank, and then those that its own struct or kernel adds. All hold `count` elements.
         unsafe {
             while count > 0 {
+                round += 1;
+                let has_pivots = round > PLAIN_ROUNDS && round % 2 == 0;
                 let listed = rows.as_ref().map(|rows| rows.address(stream));
-                let mut arguments = ranking(listed.transpose()?.unwrap_or(0));
-                for name in [c"elect", c"find_depths"] {
+                let mut arguments = ranking(listed.transpose()?.unwrap_or(0), has_pivots);
+                let names = [
+                    Some(c"elect"),
+                    has_pivots.then_some(c"draw_pivots"),
+                    Some(c"find_depths"),
+                ];
+                for name in names.into_iter().flatten() {
                     launch(
                         stream,
                         (KERNELS, name),
@@ -77,7 +88,7 @@ impl DeviceBatch {
                     let keys = Self::of(&sorted.take(stream, &all_ranks, 0)?, count);
                     (sorted, _) = keys.sort_word(stream, 0, Some(&sorted))?;
                 }
-                let arguments = ranking(sorted.address(stream)?);
+                let arguments = ranking(sorted.address(stream)?, has_pivots);
                 let starts = STARTS.run(stream, &Rows::new(arguments.clone(), count), true)?;
                 launch(
                     stream,
