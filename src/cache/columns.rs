@@ -3,7 +3,7 @@
 //! A column's rows come in *pieces*: a file's row groups, or the arrays of a table in memory. An entry
 //! holds the pieces that one scan read, as one array, and counts against the session that used it last.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
@@ -68,6 +68,8 @@ pub(super) struct Entry {
     pub pieces: Pieces,
     places: OnceLock<HashMap<PieceId, Range<usize>>>,
     payer: Arc<Budget>,
+    /// The sessions that have read it, each with the rows that it has read. No other may learn of those.
+    pub readers: Vec<(Weak<Budget>, BTreeSet<(usize, usize)>)>,
     used: Instant,
 }
 
@@ -122,6 +124,32 @@ impl Entry {
             self.pieces.ids.iter().copied().zip(ranges).collect()
         });
         places.get(id).cloned()
+    }
+
+    fn all_rows(&self) -> Range<usize> {
+        0..self.pieces.rows.iter().sum()
+    }
+
+    /// The ranges of rows that `session` has read, unless it has read none.
+    pub fn read_by(&self, session: &Arc<Budget>) -> Option<&BTreeSet<(usize, usize)>> {
+        let own = self
+            .readers
+            .iter()
+            .find(|reader| reader.0.as_ptr() == Arc::as_ptr(session));
+        own.map(|reader| &reader.1)
+    }
+
+    fn note_read(&mut self, session: &Arc<Budget>, rows: Range<usize>) {
+        if self.read_by(session).is_none() {
+            self.readers.retain(|reader| reader.0.strong_count() > 0);
+            self.readers
+                .push((Arc::downgrade(session), BTreeSet::new()));
+        }
+        let own = self
+            .readers
+            .iter_mut()
+            .find(|reader| reader.0.as_ptr() == Arc::as_ptr(session));
+        own.map(|reader| reader.1.insert((rows.start, rows.end)));
     }
 
     fn is_idle(&self) -> bool {
@@ -270,6 +298,8 @@ impl Cache {
         };
         let is_whole = |entry: &Entry| entry.may_hold(device, field) && entry.pieces.ids == ids;
         if let Some(index) = state.entries.iter().position(is_whole) {
+            let all = state.entries[index].all_rows();
+            state.entries[index].note_read(session, all);
             return Found::Whole(take(&mut state, index));
         }
         let (mut columns, mut places) = (Vec::new(), vec![None; ids.len()]);
@@ -287,7 +317,10 @@ impl Cache {
                 *place = state.entries[index]
                     .place(id)
                     .map(|rows| (columns.len(), rows));
-                is_used |= place.is_some();
+                if let Some((_, rows)) = place {
+                    state.entries[index].note_read(session, rows.clone());
+                    is_used = true;
+                }
             }
             columns.extend(is_used.then(|| take(&mut state, index)));
         }
@@ -329,17 +362,20 @@ impl Cache {
             (Some(session), most),
             (None, self.limit.of(card).max(card / 2)),
         ];
-        let entry = Entry {
+        let mut entry = Entry {
             device,
             name: name.to_owned(),
             stored: stored.clone(),
             pieces,
             places: OnceLock::new(),
             payer: Arc::clone(session),
+            readers: Vec::new(),
             used: Instant::now(),
         };
+        entry.note_read(session, entry.all_rows());
         let (bytes, mut state) = (stored.bytes(), STATE.lock());
-        if bytes > most || state.users == 0 {
+        // A read that found another version of a file has given rows that are not those of its pieces.
+        if bytes > most || state.users == 0 || !entry.pieces.owners.iter().all(Owner::is_alive) {
             return;
         }
         state.sweep();
@@ -372,16 +408,18 @@ impl Cache {
         }
     }
 
-    /// Empties the cache of the session's card, and gives the bytes that it held.
+    /// Drops the columns that the session has used, and gives the bytes that they held.
     pub fn clear(&self) -> usize {
-        let (device, mut state) = (self.account.device, STATE.lock());
-        let bytes = state.bytes(device, None);
-        state.entries.retain(|entry| entry.device != device);
-        bytes
+        let (device, session) = (self.account.device, &self.account.session);
+        let mut state = STATE.lock();
+        let own = state.entries.extract_if(.., |entry| {
+            entry.device == device && entry.read_by(session).is_some()
+        });
+        own.map(|entry| entry.stored.bytes()).sum()
     }
 
-    pub(super) fn device(&self) -> Device {
-        self.account.device
+    pub(super) fn account(&self) -> &Account {
+        &self.account
     }
 }
 

@@ -1,29 +1,38 @@
-//! Names the contents of files, so that the cache never takes one for another.
+//! Names the contents of files, so that the cache and pins never take one for another.
+//!
+//! Each query reads the end of each file through its own store, which shows that it may read the file. The answer names
+//! the version. Nothing rests on what the store says of itself, as it may be any wrapper of any other.
 
 use std::any::Any;
 use std::collections::HashMap;
-use std::os::unix::fs::MetadataExt;
+use std::fs::Metadata;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
+use bytes::Bytes;
 use datafusion::arrow::datatypes::DataType;
-use datafusion::common::ScalarValue;
+use datafusion::common::{Result, ScalarValue};
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::object_store::local::LocalFileSystem;
-use datafusion::object_store::{ObjectMeta, ObjectStore};
+use datafusion::object_store::{GetOptions, GetResult, GetResultPayload, ObjectMeta, ObjectStore};
 use parking_lot::Mutex;
 
-/// A file that is written twice within one tick of the file system's clock keeps its time, so a
-/// younger one is not cached. A time in whole seconds shows a coarse clock.
+use crate::pipeline::blocking;
+
+/// A file that is written twice within one tick of its clock keeps its time, so a younger one is not cached. A time in
+/// whole seconds shows a coarse clock.
 const TICK: Duration = Duration::from_millis(20);
 const COARSE_TICK: Duration = Duration::from_secs(2);
+/// So many of a file's last bytes are part of its version. In Parquet they hold statistics and sizes.
+const END_BYTES: u64 = 1024;
 
-/// The latest version of each file that is in use or cached, by its store and by each spelling of its path.
-static VERSIONS: LazyLock<Mutex<HashMap<Name, Weak<FileVersion>>>> = LazyLock::new(Mutex::default);
-
-/// A store, and a URL in it.
-type Name = (String, String);
+/// The latest version of each file that is in use or cached, by each spelling of its URL.
+static VERSIONS: LazyLock<Mutex<HashMap<String, Weak<FileVersion>>>> =
+    LazyLock::new(Mutex::default);
 
 /// All that settles the values of a table's column, given the file.
 #[derive(Debug, PartialEq)]
@@ -36,28 +45,71 @@ pub(crate) struct Variant {
     pub int96: [Option<String>; 2],
 }
 
+/// What any read of a file says of its version.
+#[derive(Debug)]
+struct Stamp {
+    meta: ObjectMeta,
+    /// The device and the number of a local file's inode, and its time of change, which no program can set back.
+    inode: Option<(u64, u64, SystemTime)>,
+    /// Whether the store gave an open file, and not a stream of bytes.
+    is_open: bool,
+}
+
+impl Stamp {
+    /// It blocks. The inode is that of the file that was opened, wherever a link points by now.
+    fn of(store_url: &ObjectStoreUrl, read: &GetResult) -> Self {
+        let inode = match &read.payload {
+            GetResultPayload::File(file, _) => file.metadata().ok(),
+            GetResultPayload::Stream(_) => {
+                local_path(store_url, read).and_then(|path| path.metadata().ok())
+            }
+        };
+        let identity = |inode: Metadata| {
+            let changed = Duration::new(inode.ctime().max(0) as u64, inode.ctime_nsec() as u32);
+            (inode.dev(), inode.ino(), SystemTime::UNIX_EPOCH + changed)
+        };
+        Self {
+            meta: read.meta.clone(),
+            inode: inode.map(identity),
+            is_open: matches!(read.payload, GetResultPayload::File(..)),
+        }
+    }
+
+    fn is_same(&self, other: &Self) -> bool {
+        let (a, b) = (&self.meta, &other.meta);
+        (self.inode, self.is_open) == (other.inode, other.is_open)
+            && (a.size, a.last_modified, &a.e_tag, &a.version)
+                == (b.size, b.last_modified, &b.e_tag, &b.version)
+    }
+}
+
+fn local_path(store_url: &ObjectStoreUrl, read: &GetResult) -> Option<PathBuf> {
+    match &read.payload {
+        GetResultPayload::File(_, path) => Some(path.clone()),
+        _ if *store_url != ObjectStoreUrl::local_filesystem() => None,
+        GetResultPayload::Stream(_) => LocalFileSystem::new()
+            .path_to_filesystem(&read.meta.location)
+            .ok(),
+    }
+}
+
 /// One content of one file.
 #[derive(Debug)]
 pub(crate) struct FileVersion {
     pub url: String,
     pub(super) serial: u64,
-    meta: ObjectMeta,
-    /// When a local file's inode last changed, which no program can set back.
-    changed: Option<(i64, i64)>,
+    stamp: Stamp,
+    /// The bytes of [`Self::end_of`].
+    pub end: Bytes,
+    first_seen: Instant,
     is_stale: AtomicBool,
     variants: Mutex<Vec<Variant>>,
     /// What its reader keeps of it.
     pub footer: OnceLock<Arc<dyn Any + Send + Sync>>,
 }
 
-fn key(store_url: &ObjectStoreUrl, store: &dyn ObjectStore, meta: &ObjectMeta) -> Name {
-    let store_url = store_url.as_str().trim_end_matches('/');
-    let store_url = if store_url == "file:" {
-        "file://"
-    } else {
-        store_url
-    };
-    (store.to_string(), format!("{store_url}/{}", meta.location))
+fn url_of(store_url: &ObjectStoreUrl, meta: &ObjectMeta) -> String {
+    format!("{store_url}{}", meta.location)
 }
 
 impl FileVersion {
@@ -74,50 +126,58 @@ impl FileVersion {
         a.size == b.size && tags.is_none_or(|(a, b)| a == b) && have_one_time
     }
 
-    /// The version that a `head` through `store` has just described, unless a change might not show. It blocks.
-    pub fn present(
+    /// The last bytes of a file that was so `listed`.
+    pub fn end_of(listed: &ObjectMeta) -> Range<u64> {
+        listed.size.saturating_sub(END_BYTES)..listed.size
+    }
+
+    /// The version that `store` gives now of a file that it has `listed`.
+    pub async fn present(
         store_url: &ObjectStoreUrl,
         store: &dyn ObjectStore,
-        meta: ObjectMeta,
-    ) -> Option<Arc<Self>> {
-        static SERIAL: AtomicU64 = AtomicU64::new(0);
-        meta.e_tag.as_ref()?;
-        let spelt = key(store_url, store, &meta);
-        let (mut name, mut changed, local) = (spelt.clone(), None, LocalFileSystem::new());
-        if name.0 == local.to_string() {
-            let path = local
-                .path_to_filesystem(&meta.location)
-                .ok()?
-                .canonicalize()
-                .ok()?;
-            let inode = path.metadata().ok()?;
-            let time = SystemTime::UNIX_EPOCH
-                + Duration::new(inode.ctime().try_into().ok()?, inode.ctime_nsec() as u32);
-            let tick = if inode.ctime_nsec() == 0 {
-                COARSE_TICK
-            } else {
-                TICK
-            };
-            time.elapsed().ok().filter(|age| *age > tick)?;
-            (name.1, changed) = (
-                format!("file://{}", path.display()),
-                Some((inode.ctime(), inode.ctime_nsec())),
+        listed: &ObjectMeta,
+    ) -> Result<Arc<Self>> {
+        let range = Some(Self::end_of(listed)).filter(|range| !range.is_empty());
+        let read = store
+            .get_opts(&listed.location, GetOptions::new().with_range(range))
+            .await?;
+        let (store_url, spelt) = (store_url.clone(), url_of(store_url, listed));
+        let describe = move |read: &GetResult| {
+            let path = local_path(&store_url, read).and_then(|path| path.canonicalize().ok());
+            let url = path.map_or_else(
+                || spelt.clone(),
+                |path| format!("file://{}", path.display()),
             );
-        }
+            ([url, spelt], Stamp::of(&store_url, read))
+        };
+        let ((urls, stamp), end) = match read.payload {
+            GetResultPayload::Stream(_) => (describe(&read), read.bytes().await?),
+            GetResultPayload::File(..) => {
+                blocking(move || Ok((describe(&read), read_at(&read, read.range.clone())?))).await?
+            }
+        };
+        Ok(Self::named(urls, stamp, end))
+    }
+
+    fn named(urls: [String; 2], stamp: Stamp, end: Bytes) -> Arc<Self> {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
         let mut versions = VERSIONS.lock();
-        let known = versions.get(&name).and_then(Weak::upgrade).filter(|known| {
-            let is_same = Self::agree(&known.meta, &meta)
-                && (known.meta.last_modified, &known.meta.version, known.changed)
-                    == (meta.last_modified, &meta.version, changed);
-            known.is_stale.store(!is_same, Ordering::Relaxed);
-            is_same
-        });
+        let known = versions
+            .get(&urls[0])
+            .and_then(Weak::upgrade)
+            .filter(|known| {
+                let has_changed = !known.stamp.is_same(&stamp) || known.end != end;
+                known.is_stale.fetch_or(has_changed, Ordering::Relaxed);
+                !known.is_stale()
+            });
         let version = known.unwrap_or_else(|| {
             Arc::new(Self {
-                url: name.1.clone(),
+                url: urls[0].clone(),
                 serial: SERIAL.fetch_add(1, Ordering::Relaxed),
-                meta,
-                changed,
+                stamp,
+                // The store's bytes may be part of a much larger buffer.
+                end: Bytes::copy_from_slice(&end),
+                first_seen: Instant::now(),
                 is_stale: false.into(),
                 variants: Mutex::default(),
                 footer: OnceLock::new(),
@@ -128,21 +188,52 @@ impl FileVersion {
             let kept = versions.len();
             versions.reserve(kept);
         }
-        versions.extend([name, spelt].map(|name| (name, Arc::downgrade(&version))));
-        Some(version)
+        versions.extend(urls.map(|url| (url, Arc::downgrade(&version))));
+        version
     }
 
     /// The version that a listing seems to describe. It serves estimates, and nothing is read by it.
-    pub fn listed(
-        store_url: &ObjectStoreUrl,
-        store: &dyn ObjectStore,
-        meta: &ObjectMeta,
-    ) -> Option<Arc<Self>> {
-        let known = VERSIONS.lock().get(&key(store_url, store, meta))?.upgrade();
-        known.filter(|known| Self::agree(&known.meta, meta))
+    pub fn listed(store_url: &ObjectStoreUrl, meta: &ObjectMeta) -> Option<Arc<Self>> {
+        let known = VERSIONS.lock().get(&url_of(store_url, meta))?.upgrade();
+        known.filter(|known| !known.is_stale() && Self::agree(&known.stamp.meta, meta))
     }
 
-    pub(super) fn is_stale(&self) -> bool {
+    /// How long from now another write might not show. Bytes that are read before then are not surely this version's.
+    pub fn youth(&self) -> Duration {
+        let written = self
+            .stamp
+            .inode
+            .map_or(self.stamp.meta.last_modified.into(), |inode| inode.2);
+        let is_coarse = written
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .is_ok_and(|time| time.subsec_nanos() == 0);
+        // The store's clock may be ahead of ours.
+        let age = written
+            .elapsed()
+            .unwrap_or_default()
+            .max(self.first_seen.elapsed());
+        (if is_coarse { COARSE_TICK } else { TICK }).saturating_sub(age)
+    }
+
+    /// Whether columns of a file that was so `listed` may be cached as this version's.
+    pub fn can_be_cached(&self, listed: &ObjectMeta) -> bool {
+        let Stamp { meta, inode, .. } = &self.stamp;
+        (meta.e_tag.is_some() || inode.is_some())
+            && Self::agree(listed, meta)
+            && self.youth().is_zero()
+    }
+
+    /// Takes note of a `read` of the file. If that found another version, this one is of no more use.
+    pub(super) fn check(&self, store_url: &ObjectStoreUrl, read: &GetResult) {
+        let has_changed = !self.stamp.is_same(&Stamp::of(store_url, read));
+        self.is_stale.fetch_or(has_changed, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_opened_locally(&self) -> bool {
+        self.stamp.is_open
+    }
+
+    pub fn is_stale(&self) -> bool {
         self.is_stale.load(Ordering::Relaxed)
     }
 
@@ -155,6 +246,16 @@ impl FileVersion {
             variants.len() - 1
         }) as u32
     }
+}
+
+/// A `range` of the local file that `read` has opened. It blocks.
+pub(super) fn read_at(read: &GetResult, range: Range<u64>) -> std::io::Result<Bytes> {
+    let GetResultPayload::File(file, _) = &read.payload else {
+        return Err(std::io::ErrorKind::Unsupported.into());
+    };
+    let mut bytes = vec![0; (range.end - range.start) as usize];
+    file.read_exact_at(&mut bytes, range.start)?;
+    Ok(bytes.into())
 }
 
 #[cfg(test)]

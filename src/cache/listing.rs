@@ -19,7 +19,7 @@ pub struct CachedColumn {
 }
 
 impl Cache {
-    /// All that the card's cache holds, by source and column.
+    /// What the card's cache holds of all that the session has read, by source and column.
     pub fn list(&self) -> Vec<CachedColumn> {
         let (mut state, mut sizes) = (STATE.lock(), BTreeMap::<_, (usize, f64)>::new());
         state.sweep();
@@ -27,14 +27,22 @@ impl Cache {
             .entries
             .iter()
             .enumerate()
-            .filter(|(_, entry)| entry.device == self.device())
+            .filter(|(_, entry)| entry.device == self.account().device)
         {
+            let Some(read) = entry.read_by(&self.account().session) else {
+                continue;
+            };
             let Pieces { rows, owners, .. } = &entry.pieces;
-            let row_bytes = entry.stored.bytes() as f64 / rows.iter().sum::<usize>() as f64;
+            let (all, mut end) = (rows.iter().sum(), 0);
+            let mut was_read = |rows: usize| {
+                end += rows;
+                read.contains(&(0, all)) || read.contains(&(end - rows, end))
+            };
+            let row_bytes = entry.stored.bytes() as f64 / all as f64;
             for (rows, owner) in rows
                 .iter()
                 .zip(owners)
-                .filter(|(_, owner)| owner.is_alive())
+                .filter(|(rows, owner)| was_read(**rows) && owner.is_alive())
             {
                 let key = match owner {
                     Owner::File(file) => (file.url.as_str(), &entry.name, 0),

@@ -2,14 +2,17 @@
 
 mod columns;
 mod files;
+mod folders;
 mod listing;
 mod memory_table;
 mod pins;
 mod progress;
 mod version;
+mod watched;
 
 pub(crate) use columns::{Cache, CacheUser, Found, Owner, PieceId, Pieces};
 pub(crate) use files::{FileVersion, Variant};
+pub(crate) use folders::keep_listings_fresh;
 pub use listing::CachedColumn;
 pub(crate) use memory_table::{MANY_ARRAYS, map_partitions};
 pub use pins::PinnedTable;
@@ -17,3 +20,4 @@ pub(crate) use pins::{Pin, Pins, find, look_up};
 pub use progress::PinProgress;
 pub(crate) use progress::{Reporter, Watcher};
 pub(crate) use version::Version;
+pub(crate) use watched::WatchedStore;

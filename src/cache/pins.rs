@@ -30,6 +30,8 @@ pub struct PinnedTable {
     pub columns: Vec<String>,
     /// The columns that were left out, because the device does not hold their type.
     pub skipped_columns: Vec<String>,
+    /// Whether a change from outside the session drops the pin. It does if the table's scan reads files or batches.
+    pub notices_changes: bool,
 }
 
 #[derive(Debug)]
@@ -42,6 +44,9 @@ pub(crate) struct Pin {
     pub schema: SchemaRef,
     pub gpu: Gpu,
     pub columns: Vec<Option<StoredColumn>>,
+    /// Those of the table's own scan, and whether that can be split into more. DataFusion's plan depends on them.
+    pub partitions: usize,
+    pub can_split: bool,
     pub share: Pinned,
 }
 

@@ -154,6 +154,48 @@ impl Materialize {
     }
 }
 
+/// Makes any number of columns plain, with a program for each few.
+#[derive(Debug)]
+pub(crate) struct Decode(Vec<Materialize>);
+
+impl Decode {
+    /// Far fewer than the limit on a program's size allows, as it holds a value of each at once.
+    const COLUMNS: usize = 128;
+
+    /// For the columns at `indices` of an `input` that has no steps.
+    pub fn new(input: &Input, indices: &[usize]) -> Lowered<Self> {
+        let programs = indices
+            .chunks(Self::COLUMNS)
+            .map(|indices| Materialize::columns(input, indices.iter().copied()));
+        programs.collect::<Lowered<_>>().map(Self)
+    }
+
+    /// For all the columns of `input`, unless they are plain already.
+    pub fn if_needed(input: &Input) -> Lowered<Option<Self>> {
+        let mut layouts = input.supply.layouts.iter().flatten();
+        let is_encoded = layouts.any(|layout| layout.encoding != Encoding::Plain);
+        let all = || Self::new(input, &Vec::from_iter(0..input.schema.fields().len()));
+        is_encoded.then(all).transpose()
+    }
+
+    pub fn programs(&self) -> &[Materialize] {
+        &self.0
+    }
+
+    pub fn run(&self, stream: &Stream, batch: &DeviceBatch) -> Result<DeviceBatch> {
+        let mut plain = DeviceBatch {
+            range: 0..batch.rows(),
+            ..DeviceBatch::of_heaps(batch.heaps.clone())
+        };
+        for program in &self.0 {
+            plain
+                .columns
+                .extend(program.run(stream, batch, None)?.columns);
+        }
+        Ok(plain)
+    }
+}
+
 /// `value` as a column that takes no more bytes than it needs, if it may be `encoded`.
 pub(super) fn narrowest(
     builder: &mut Builder,

@@ -31,8 +31,9 @@ use crate::column::{Encoding, Layout};
 
 pub(crate) use aggregate::{Aggregation, AggregationSpec, Collector, TableCode, sums_floats};
 
+pub(crate) use expression::type_name_of;
 pub(crate) use join::{JoinKeys, Keep, fit_in_a_word, join_input};
-pub(crate) use materialize::Materialize;
+pub(crate) use materialize::{Decode, Materialize};
 pub(crate) use program::{Bindings, Entries, Program};
 pub(crate) use rank::{PerGroup, Ranking, RankingSpec};
 pub(crate) use sort::{SortSpec, Sorting};

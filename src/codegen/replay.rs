@@ -7,7 +7,7 @@ use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err, internal_datafusion_err};
 use datafusion::physical_plan::filter::batch_filter;
 
-use super::{Expr, Input, Materialize, Step};
+use super::{Decode, Expr, Input, Step};
 use crate::column::{DeviceBatch, download};
 use crate::device::Stream;
 
@@ -70,8 +70,7 @@ impl Trace {
         let present: Vec<usize> = (0..row.columns.len())
             .filter(|i| row.columns[*i].is_some())
             .collect();
-        let decoded =
-            Materialize::columns(&input, present.iter().copied())?.run(stream, row, None)?;
+        let decoded = Decode::new(&input, &present)?.run(stream, row)?;
         let schema = nullable(&self.schema);
         let values = download(stream, &decoded, &Arc::new(schema.project(&present)?), 1)?;
         let mut columns: Vec<_> = schema

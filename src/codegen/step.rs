@@ -1,8 +1,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
-use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion::common::Result;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_plan::filter::batch_filter;
@@ -47,11 +47,22 @@ impl Step {
                 let columns = expressions
                     .iter()
                     .map(|expr| expr.evaluate(batch)?.into_array(rows));
+                let columns = columns.collect::<Result<Vec<_>>>()?;
+                // A column that no kernel reads may have been replaced with nulls, and passes through as such.
+                let is_blank = |(field, column): (&FieldRef, &ArrayRef)| {
+                    column.data_type().is_null() && !field.data_type().is_null()
+                };
+                let mut schema = Arc::clone(schema);
+                if schema.fields().iter().zip(&columns).any(is_blank) {
+                    let blank = Arc::new(Field::new("", DataType::Null, true));
+                    let fields = schema.fields().iter().zip(&columns);
+                    let fields =
+                        fields.map(|pair| Arc::clone(if is_blank(pair) { &blank } else { pair.0 }));
+                    schema = Arc::new(Schema::new(Vec::from_iter(fields)));
+                }
                 let options = RecordBatchOptions::new().with_row_count(Some(rows));
                 Ok(RecordBatch::try_new_with_options(
-                    Arc::clone(schema),
-                    columns.collect::<Result<_>>()?,
-                    &options,
+                    schema, columns, &options,
                 )?)
             }
         }

@@ -4,7 +4,9 @@
 //! is a 16-byte view that holds a short string, or points into a heap; `kernels/sql/text.cuh` has it.
 
 mod batch;
+mod dictionaries;
 mod download;
+mod download_text;
 mod entries;
 mod gather;
 mod layout;
@@ -18,7 +20,9 @@ mod upload;
 mod upload_text;
 
 pub(crate) use batch::{DerivedColumns, DeviceBatch, DeviceColumn, StoredColumn};
-pub(crate) use download::download;
+pub(crate) use dictionaries::Dictionaries;
+pub(crate) use download::{download, download_with};
+pub(crate) use download_text::{copied_text_bytes, copies_text};
 pub(crate) use entries::{EntryLayout, HostEntries};
 pub(crate) use gather::{RowNumbers, gather_sources};
 pub(crate) use layout::{Dictionary, Encoding, Kind, Layout, Range};

@@ -45,6 +45,10 @@ impl DeviceOperator for Limit {
         Vec::new()
     }
 
+    fn fetch(&self) -> Option<usize> {
+        self.fetch
+    }
+
     fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
         let steps = Sorting::new(&SortSpec::default(), &[], &inputs[0])?;
         Ok(Arc::new(BoundLimit {

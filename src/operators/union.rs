@@ -12,8 +12,9 @@ use crate::codegen::{Expr, Input, Lowered, Materialize, Supply};
 use crate::column::DeviceBatch;
 use crate::device::{Device, Stream};
 use crate::pipeline::{
-    Batch, BoundOperator, Demand, DeviceOperator, Driver, Morsel, Query, Rows, Sink,
+    Batch, BatchStream, BoundOperator, Demand, DeviceOperator, Driver, Morsel, Query, Rows, Sink,
 };
+use crate::source::{run_steps, with_schema};
 
 /// A morsel of rows on the device takes one part in so many of the device's room.
 const ROOM_SHARE: usize = 16;
@@ -33,7 +34,7 @@ struct BoundUnion {
 
 #[derive(Debug)]
 struct Branch {
-    schema: SchemaRef,
+    input: Input,
     columns: Arc<[usize]>,
     /// Runs the input's steps, and writes plain columns.
     program: Materialize,
@@ -59,7 +60,7 @@ impl DeviceOperator for Union {
                 .into_iter()
                 .collect();
             Ok(Arc::new(Branch {
-                schema: Arc::clone(&input.schema),
+                input: input.clone(),
                 columns,
                 program,
             }))
@@ -148,11 +149,15 @@ impl Sink for Pass {
 
     fn prepare(&self, stream: &Stream, morsel: &Morsel) -> Result<DeviceBatch> {
         let Branch {
-            schema,
+            input,
             columns,
             program,
         } = &*self.branch;
-        program.run(stream, &morsel.on_device(stream, schema, columns)?, None)
+        program.run(
+            stream,
+            &morsel.on_device(stream, &input.schema, columns)?,
+            None,
+        )
     }
 
     fn commit(&mut self, stream: &Stream, rows: DeviceBatch) -> Result<()> {
@@ -161,5 +166,13 @@ impl Sink for Pass {
 
     fn output(&mut self) -> Option<&mut Vec<Batch>> {
         Some(&mut self.ready)
+    }
+
+    fn hand_over(&mut self, rest: BatchStream) -> Option<Result<BatchStream>> {
+        let Input { schema, steps, .. } = &self.branch.input;
+        let rows = run_steps(self.query.to_host(0, schema, rest), steps);
+        Some(Ok(
+            Rows::on_host([with_schema(rows, &self.query.schema)]).into_stream()
+        ))
     }
 }

@@ -5,9 +5,10 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use datafusion::common::Result;
-use futures::future::BoxFuture;
+use futures::FutureExt;
+use futures::future::{BoxFuture, try_join_all};
 
-use super::{Opened, Query, Rows};
+use super::{Opened, Opening, Query, Rows};
 use crate::codegen::{Expr, Input, Lowered, Supply};
 use crate::device::Device;
 
@@ -24,6 +25,11 @@ pub(crate) trait DeviceOperator: Any + Debug + Send + Sync {
 
     /// Why the CPU does this work about as fast as it could copy the input, if it does.
     fn is_light(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// The most rows that it gives, if it takes the place of a node with a `fetch`.
+    fn fetch(&self) -> Option<usize> {
         None
     }
 
@@ -59,6 +65,15 @@ pub(crate) trait BoundOperator: Debug + Send + Sync {
     /// How its rows lie, if a parent can take them on the device.
     fn supply(&self) -> Option<Supply> {
         None
+    }
+
+    /// Opens its inputs, but none that the stock node would never poll.
+    fn open(
+        self: Arc<Self>,
+        _: Query,
+        inputs: Vec<Opening>,
+    ) -> BoxFuture<'static, Result<Vec<Opened>>> {
+        try_join_all(inputs.into_iter().map(|input| input.rows)).boxed()
     }
 
     fn run(self: Arc<Self>, query: Query, inputs: Vec<Rows>) -> BoxFuture<'static, Result<Rows>>;
@@ -100,7 +115,8 @@ impl Pipeline {
         Self::bind(Arc::clone(&self.operator), inputs.collect())
     }
 
-    pub async fn run(self, query: Query, inputs: Vec<Opened>) -> Result<Opened> {
+    pub async fn run(self, query: Query, inputs: Vec<Opening>) -> Result<Opened> {
+        let inputs = Arc::clone(&self.bound).open(query.clone(), inputs).await?;
         let (supplies, inputs) = inputs
             .into_iter()
             .map(|input| (input.supply, input.rows))

@@ -3,27 +3,34 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::common::{Result, internal_err};
+use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::{Result, internal_err, resources_err};
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
 
 use super::driver::push;
 use super::{Batch, BatchStream, Demand, Driver, HostStream, Morsel, Query, Rows, Sink, stream_of};
-use crate::codegen::{Input, Materialize};
-use crate::column::{DeviceBatch, Encoding, Kind, download};
+use crate::codegen::{Decode, Input};
+use crate::column::{
+    DeviceBatch, Dictionaries, Kind, copied_text_bytes, copies_text, download_with,
+};
 use crate::device::Stream;
 
 /// A result of so many rows or fewer goes to the first partition alone.
 pub(crate) const DOWNLOAD_ROWS: usize = 1 << 17;
 /// One turn downloads so many. With fewer, the partitions queue for the driver's allocator.
 const TURN_ROWS: usize = 1 << 20;
+/// Nor does it copy more text than this, unless one batch has.
+const TURN_TEXT_BYTES: usize = 64 << 20;
 /// The device memory that a download reserves for each row, if it must decode or gather text.
 const ROW_BYTES: usize = 256;
 
 struct Download {
     schema: SchemaRef,
     batch_rows: usize,
-    decode: Option<Materialize>,
+    dictionaries: Arc<Dictionaries>,
+    /// Whether each morsel's rows are read before the next is downloaded.
+    is_streamed: bool,
+    decode: Option<Decode>,
     has_text: bool,
     ready: Vec<Batch>,
 }
@@ -31,17 +38,12 @@ struct Download {
 impl Download {
     fn new(query: &Query, schema: &SchemaRef, batch: &DeviceBatch) -> Result<Self> {
         let input = Input::of_layouts(Arc::clone(schema), batch.layouts());
-        let is_encoded = input
-            .supply
-            .layouts
-            .iter()
-            .flatten()
-            .any(|layout| layout.encoding != Encoding::Plain);
-        let decode = is_encoded.then(|| Materialize::columns(&input, 0..schema.fields().len()));
         Ok(Self {
+            decode: Decode::if_needed(&input)?,
             schema: input.schema,
             batch_rows: query.batch_rows(),
-            decode: decode.transpose()?,
+            dictionaries: Arc::clone(&query.dictionaries),
+            is_streamed: false,
             has_text: batch
                 .layouts()
                 .iter()
@@ -69,10 +71,22 @@ impl Sink for Download {
     fn prepare(&self, stream: &Stream, morsel: &Morsel) -> Result<Vec<RecordBatch>> {
         let plain = match (morsel, &self.decode) {
             (Morsel::Host(batches), _) => return Ok(batches.clone()),
-            (Morsel::Device(batch), Some(decode)) => &decode.run(stream, batch, None)?,
+            (Morsel::Device(batch), Some(decode)) => &decode.run(stream, batch)?,
             (Morsel::Device(batch), None) => batch,
         };
-        download(stream, plain, &self.schema, self.batch_rows)
+        if self.is_streamed
+            && plain.rows() > self.batch_rows
+            && copied_text_bytes(stream, plain, &self.schema)? > TURN_TEXT_BYTES
+        {
+            return resources_err!("a download has over {TURN_TEXT_BYTES} bytes of text");
+        }
+        download_with(
+            stream,
+            plain,
+            &self.schema,
+            self.batch_rows,
+            &self.dictionaries,
+        )
     }
 
     fn commit(&mut self, _: &Stream, batches: Vec<RecordBatch>) -> Result<()> {
@@ -100,7 +114,7 @@ impl Query {
         let mut sink = Download::new(self, &self.schema, &batch)?;
         let mut left = vec![Morsel::Device(batch)];
         while !left.is_empty() {
-            push(&mut sink, stream, &mut left)?;
+            push(&mut sink, stream, &mut left)?.map_or(Ok(()), Err)?;
         }
         Ok(sink.ready)
     }
@@ -117,10 +131,19 @@ impl Query {
             .collect()
     }
 
+    /// Whether a download of `batch` might copy far more text than the device holds, and so should go in parts.
+    fn may_copy_much_text(&self, batch: &DeviceBatch) -> bool {
+        let mut types = self.schema.fields().iter().map(|field| field.data_type());
+        batch.rows() > self.batch_rows() && !batch.heaps.is_empty() && types.any(copies_text)
+    }
+
     /// Leaves the node's rows on the device if they are many, or the parent takes them there, and if
-    /// they may stay. Otherwise they come to the host at once.
+    /// they may stay. Otherwise they come to the host at once, as do rows with a dictionary, which only then is the same for all.
     pub fn deliver(&self, stream: &Stream, batch: DeviceBatch) -> Result<Rows> {
-        match (self.feeds_device || batch.rows() > DOWNLOAD_ROWS) && stream.account().try_keep() {
+        let mut types = self.schema.fields().iter().map(|field| field.data_type());
+        let is_large = (batch.rows() > DOWNLOAD_ROWS || self.may_copy_much_text(&batch))
+            && !types.any(|of| matches!(of, DataType::Dictionary(..)));
+        match (self.feeds_device || is_large) && stream.account().try_keep() {
             true => Ok(Rows::Resident(batch)),
             false => Ok(Rows::Streams(vec![stream_of(
                 self.download(stream, batch)?,
@@ -136,7 +159,8 @@ impl Query {
         parts: Vec<DeviceBatch>,
         ready: &mut Vec<Batch>,
     ) -> Result<()> {
-        let stays = self.feeds_device && stream.account().try_keep();
+        let is_large = parts.iter().any(|part| self.may_copy_much_text(part));
+        let stays = (self.feeds_device || is_large) && stream.account().try_keep();
         for part in parts.into_iter().filter(|part| part.rows() > 0) {
             match stays {
                 true => ready.push(Batch::Device(part)),
@@ -156,7 +180,10 @@ impl Query {
             };
             let (query, schema) = (query.clone(), Arc::clone(&schema));
             let driver = async move {
-                let sink = Download::new(&query, &schema, &batch)?;
+                let sink = Download {
+                    is_streamed: true,
+                    ..Download::new(&query, &schema, &batch)?
+                };
                 Driver::new(&query, index, stream_of(vec![Batch::Device(batch)]), sink).await
             };
             driver

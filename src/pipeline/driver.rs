@@ -7,7 +7,7 @@ use futures::{StreamExt, stream};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::morsels::{Gathered, Morsel, Morsels};
-use super::{Batch, BatchStream, Query, SLACK, Worker};
+use super::{Batch, BatchStream, Query, SLACK, Worker, stream_of};
 use crate::device::Stream;
 
 /// What a sink asks of its next morsel.
@@ -61,11 +61,22 @@ pub(crate) trait Sink: Send + 'static {
     fn output(&mut self) -> Option<&mut Vec<Batch>> {
         None
     }
+
+    /// Has stock's operator take the `rest` of the input, after a row for which the device has no memory. Rows may
+    /// have gone out already, so the query cannot start again.
+    fn hand_over(&mut self, _rest: BatchStream) -> Option<Result<BatchStream>> {
+        None
+    }
 }
 
 /// Gives `sink` the morsels that are `left`, last first, in as small parts as memory needs, until it has
-/// output. If a row fails, all batches before its own are committed.
-pub(super) fn push(sink: &mut impl Sink, stream: &Stream, left: &mut Vec<Morsel>) -> Result<()> {
+/// output. If a row fails, that sink gets all the rows before it, which a limit may be content with. The morsel that
+/// could not be prepared stays in `left`, and its error is the result.
+pub(super) fn push(
+    sink: &mut impl Sink,
+    stream: &Stream,
+    left: &mut Vec<Morsel>,
+) -> Result<Option<DataFusionError>> {
     while let Some(morsel) = left.pop() {
         let error = match sink.prepare(stream, &morsel) {
             Ok(prepared) => {
@@ -80,15 +91,21 @@ pub(super) fn push(sink: &mut impl Sink, stream: &Stream, left: &mut Vec<Morsel>
             }
             Err(error) => error,
         };
-        let halves = match error {
-            DataFusionError::External(_) => None,
-            _ if sink.is_amid_morsel() => None,
-            DataFusionError::ResourcesExhausted(_) => morsel.halves(),
-            _ => morsel.halves_between_batches(),
+        let may_halve = match error {
+            _ if sink.is_amid_morsel() => false,
+            DataFusionError::External(_) => false,
+            DataFusionError::ResourcesExhausted(_) => true,
+            _ => sink.output().is_some(),
         };
-        left.extend(halves.ok_or(error)?.into_iter().rev());
+        match may_halve.then(|| morsel.clone().halves()).flatten() {
+            Some(halves) => left.extend(halves.into_iter().rev()),
+            None => {
+                left.push(morsel);
+                return Ok(Some(error));
+            }
+        }
     }
-    Ok(())
+    Ok(None)
 }
 
 pub(crate) struct Driver<S> {
@@ -97,6 +114,8 @@ pub(crate) struct Driver<S> {
     morsels: Morsels,
     /// What is left of the last morsel.
     begun: Option<Gathered>,
+    /// Whether the last turn failed before it had changed anything, so that `begun` starts with its rows.
+    is_intact: bool,
 }
 
 impl<S: Sink> Driver<S> {
@@ -109,6 +128,7 @@ impl<S: Sink> Driver<S> {
             worker,
             morsels,
             begun: None,
+            is_intact: false,
         })
     }
 
@@ -138,11 +158,13 @@ impl<S: Sink> Driver<S> {
         let rows = next.morsels.last().map_or(0, Morsel::rows);
         let bytes = SLACK + next.device_bytes + self.sink().reservation(rows, room);
         let work = move |stream: &Stream| {
-            push(&mut *sink.lock(), stream, &mut next.morsels)?;
-            Ok((!next.morsels.is_empty()).then_some(next))
+            let failure = push(&mut *sink.lock(), stream, &mut next.morsels)?;
+            Ok(((!next.morsels.is_empty()).then_some(next), failure))
         };
-        self.begun = self.worker.run(bytes, work).await?;
-        Ok(true)
+        let failure;
+        (self.begun, failure) = self.worker.run(bytes, work).await?;
+        self.is_intact = failure.is_some() && !self.sink().is_amid_morsel();
+        failure.map_or(Ok(true), Err)
     }
 
     /// Feeds the sink until the input ends, or its demand is met.
@@ -153,7 +175,25 @@ impl<S: Sink> Driver<S> {
 
     /// The rows that the sink has not had.
     pub fn into_rest(self) -> BatchStream {
-        self.morsels.into_rest()
+        let begun = self
+            .begun
+            .into_iter()
+            .flat_map(|begun| begun.morsels.into_iter().rev());
+        stream_of(begun.flat_map(Morsel::into_batches).collect())
+            .chain(self.morsels.into_rest())
+            .boxed()
+    }
+
+    /// What follows the sink's output once a turn has failed with `error`.
+    fn after(self, error: DataFusionError) -> BatchStream {
+        let sink = Arc::clone(&self.sink);
+        let lacks_memory =
+            self.is_intact && matches!(error, DataFusionError::ResourcesExhausted(_));
+        let rest = lacks_memory
+            .then(|| sink.lock().hand_over(self.into_rest()))
+            .flatten();
+        rest.unwrap_or(Err(error))
+            .unwrap_or_else(|error| stream::iter([Err(error)]).boxed())
     }
 
     /// The sink's output, for which it is fed. A limit may be content with what comes before an error.
@@ -168,8 +208,11 @@ impl<S: Sink> Driver<S> {
                 .into_iter()
                 .flatten()
                 .map(Ok);
-            let driver = matches!(outcome, Ok(true)).then_some(driver);
-            Some((stream::iter(ready.chain(outcome.err().map(Err))), driver))
+            let (rest, driver) = match outcome {
+                Ok(has_more) => (stream::empty().boxed(), has_more.then_some(driver)),
+                Err(error) => (driver.after(error), None),
+            };
+            Some((stream::iter(ready).chain(rest), driver))
         });
         turns.flatten().boxed()
     }

@@ -13,7 +13,7 @@ use crate::device::Staging;
 const OPTIONAL_SHARE: usize = 8;
 
 /// The most that staging may take of `pool`, and so may the batches that wait for it.
-pub(super) fn optional_bytes(pool: &Arc<dyn MemoryPool>) -> usize {
+pub(crate) fn optional_bytes(pool: &Arc<dyn MemoryPool>) -> usize {
     match pool.memory_limit() {
         MemoryLimit::Finite(bytes) => bytes / OPTIONAL_SHARE,
         MemoryLimit::Infinite | MemoryLimit::Unknown => usize::MAX,

@@ -20,19 +20,23 @@ use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricBuilder, MetricType};
+use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
 use crate::codegen::Supply;
-use crate::column::DeviceBatch;
+use crate::column::{DeviceBatch, Dictionaries};
 use crate::device::Error;
 
 pub(crate) use bind::{BoundOperator, DeviceOperator, Pipeline, list};
 pub(crate) use download::DOWNLOAD_ROWS;
 pub(crate) use driver::{Demand, Driver, Sink};
 pub(crate) use gpu::Gpu;
+pub(crate) use host_memory::optional_bytes;
 pub(crate) use morsels::Morsel;
-pub(crate) use worker::{ALONE, Attempt, SLACK, Worker, attempt, blocking, if_room, in_parallel};
+pub(crate) use worker::{
+    ALONE, Attempt, SLACK, Worker, attempt, blocking, if_room, in_parallel, pause,
+};
 
 pub(crate) type Plan = Arc<dyn ExecutionPlan>;
 pub(crate) type HostStream = BoxStream<'static, Result<RecordBatch>>;
@@ -58,6 +62,23 @@ pub(crate) struct Opened {
     pub rows: Rows,
 }
 
+/// An input that is yet to be opened.
+pub(crate) struct Opening {
+    pub rows: BoxFuture<'static, Result<Opened>>,
+    pub effect: Effect,
+}
+
+/// What opening an input does.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Effect {
+    /// Next to nothing: its rows are on the device, or are read only when they are polled.
+    None,
+    /// It works on scans that the plugin reads itself. That can be dropped, and nothing else sees it.
+    Work,
+    /// It polls stock nodes, which may never end, or call the user's code.
+    Reads,
+}
+
 /// One run of one node.
 #[derive(Clone)]
 pub(crate) struct Query {
@@ -73,6 +94,8 @@ pub(crate) struct Query {
     pub is_eager: bool,
     /// Whether the parent takes the rows on the device.
     pub feeds_device: bool,
+    /// Those of the batches that it downloads.
+    pub dictionaries: Arc<Dictionaries>,
 }
 
 pub(crate) fn stream_of<T: Send + 'static>(items: Vec<T>) -> BoxStream<'static, Result<T>> {
@@ -122,6 +145,7 @@ impl Query {
             input_partitions: 1,
             is_eager: false,
             feeds_device: false,
+            dictionaries: Arc::default(),
         }
     }
 
@@ -164,4 +188,23 @@ impl From<Error> for DataFusionError {
             _ => Self::External(Box::new(error)),
         }
     }
+}
+
+/// Whether the card, the driver or the compiler has failed, and not a row or an allocation.
+pub(crate) fn is_device_fault(error: &DataFusionError) -> bool {
+    matches!(error.find_root(), DataFusionError::External(cause) if cause.is::<Error>())
+}
+
+/// Input that DataFusion's own reader must not be given, as it would do harm. The error is the last word.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct HarmfulInput(pub String);
+
+/// Whether an object store has refused a request, or failed it.
+pub(crate) fn is_store_error(error: &DataFusionError) -> bool {
+    let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| {
+        error.source()
+    });
+    matches!(error.find_root(), DataFusionError::ObjectStore(_))
+        || causes.any(|cause| cause.is::<datafusion::object_store::Error>())
 }

@@ -26,6 +26,7 @@ const ROOM_SHARE: usize = 16;
 const UPLOAD_COPIES: usize = 2;
 
 /// The rows of one turn.
+#[derive(Clone)]
 pub(crate) enum Morsel {
     Host(Vec<RecordBatch>),
     Device(DeviceBatch),
@@ -52,7 +53,14 @@ impl Morsel {
         }
     }
 
-    pub(super) fn halves_between_batches(self) -> Option<[Self; 2]> {
+    pub fn into_batches(self) -> Vec<Batch> {
+        match self {
+            Self::Host(batches) => batches.into_iter().map(Batch::Host).collect(),
+            Self::Device(batch) => vec![Batch::Device(batch)],
+        }
+    }
+
+    fn halves_between_batches(self) -> Option<[Self; 2]> {
         let Self::Host(mut first) = self else {
             return None;
         };
@@ -60,6 +68,7 @@ impl Morsel {
         (!first.is_empty()).then_some([first, second].map(Self::Host))
     }
 
+    /// It is cut between batches, while it has several.
     pub(super) fn halves(self) -> Option<[Self; 2]> {
         let rows = self.rows();
         let halves = [(0, rows / 2), (rows / 2, rows - rows / 2)];

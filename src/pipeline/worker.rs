@@ -1,6 +1,7 @@
 //! Runs device work off Tokio's workers, and counts it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
@@ -180,7 +181,7 @@ impl Metrics {
             }
         }
         for (nanoseconds, time) in times.into_iter().zip(&self.times) {
-            time.add_duration(std::time::Duration::from_nanos(nanoseconds));
+            time.add_duration(Duration::from_nanos(nanoseconds));
         }
     }
 }
@@ -191,6 +192,15 @@ pub(crate) async fn blocking<T: Send + 'static>(
     let waiter = Waiter::default();
     let token = waiter.token();
     joined(SpawnedTask::spawn_blocking(|| token.run(job))).await
+}
+
+/// Waits, on a runtime that need not have a timer.
+pub(crate) async fn pause(time: Duration) -> Result<()> {
+    blocking(move || {
+        std::thread::sleep(time);
+        Ok(())
+    })
+    .await
 }
 
 async fn joined<T: 'static>(task: SpawnedTask<Result<T>>) -> Result<T> {

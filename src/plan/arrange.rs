@@ -12,10 +12,11 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
+use super::RequireOrderExec;
 use crate::pipeline::Plan;
 
 /// Whether `partitioning` places rows by keys that are still among their columns.
-fn is_by_keys(partitioning: &Partitioning) -> bool {
+pub(crate) fn is_by_keys(partitioning: &Partitioning) -> bool {
     match partitioning {
         Partitioning::Hash(keys, _) => !keys.iter().any(|key| key.is::<UnKnownColumn>()),
         Partitioning::Range(_) => true,
@@ -23,8 +24,16 @@ fn is_by_keys(partitioning: &Partitioning) -> bool {
     }
 }
 
+/// Whether exchanges made the partitioning by keys that `plan` declares.
+#[recursive::recursive]
+pub(crate) fn is_by_exchange(plan: &Plan) -> bool {
+    let mut by_keys = plan.children();
+    by_keys.retain(|child| is_by_keys(child.output_partitioning()));
+    plan.is::<RepartitionExec>() || (!by_keys.is_empty() && by_keys.into_iter().all(is_by_exchange))
+}
+
 /// Whether rows that are spread as `given` serve a parent that was planned for `wanted`.
-pub(super) fn serves(given: &Partitioning, wanted: &Partitioning) -> bool {
+pub(crate) fn serves(given: &Partitioning, wanted: &Partitioning) -> bool {
     given.partition_count() == wanted.partition_count()
         && (wanted.partition_count() == 1 || !is_by_keys(wanted) || given == wanted)
 }
@@ -34,6 +43,11 @@ pub(crate) fn partitioned(plan: Plan, wanted: &Partitioning, in_order: bool) -> 
     if serves(plan.output_partitioning(), wanted) {
         return Ok(plan);
     }
+    exchanged(plan, wanted, in_order)
+}
+
+/// The same, whatever `plan` declares.
+pub(super) fn exchanged(plan: Plan, wanted: &Partitioning, in_order: bool) -> Result<Plan> {
     let order = plan.output_ordering().filter(|_| in_order).cloned();
     let spread = match (wanted.partition_count(), order) {
         (1, Some(order)) => return Ok(Arc::new(SortPreservingMergeExec::new(order, plan))),
@@ -48,22 +62,36 @@ pub(crate) fn partitioned(plan: Plan, wanted: &Partitioning, in_order: bool) -> 
     }))
 }
 
-/// The rows of `plan`, with each partition in all the orders of `wanted`.
-pub(crate) fn ordered(plan: Plan, wanted: &PlanProperties) -> Result<Plan> {
-    let Some(order) = wanted.output_ordering() else {
-        return Ok(plan);
-    };
+/// Whether each partition of `plan` is in all the orders of `wanted`, or has been sorted by all their keys.
+pub(crate) fn is_in_order(plan: &Plan, wanted: &PlanProperties) -> Result<bool> {
+    let top = chain(plan).find(|node| !node.is::<RequireOrderExec>());
+    let sort = top.and_then(|top| top.downcast_ref::<SortExec>());
+    if wanted
+        .output_ordering()
+        .is_none_or(|order| sort.is_some_and(|sort| sort.expr() == order))
+    {
+        return Ok(true);
+    }
     let given = plan.equivalence_properties();
     for alternative in wanted.equivalence_properties().oeq_class().iter() {
         // Some orders by expressions do not satisfy themselves.
         if !given.oeq_class().contains(alternative)
             && !given.ordering_satisfy(alternative.clone())?
         {
-            let sort = SortExec::new(order.clone(), plan);
-            return Ok(Arc::new(sort.with_preserve_partitioning(true)));
+            return Ok(false);
         }
     }
-    Ok(plan)
+    Ok(true)
+}
+
+/// The rows of `plan`, with each partition in all the orders of `wanted`.
+pub(crate) fn ordered(plan: Plan, wanted: &PlanProperties) -> Result<Plan> {
+    match wanted.output_ordering() {
+        Some(order) if !is_in_order(&plan, wanted)? => Ok(Arc::new(
+            SortExec::new(order.clone(), plan).with_preserve_partitioning(true),
+        )),
+        _ => Ok(plan),
+    }
 }
 
 /// The rows of `plan`, spread and ordered as `wanted`.

@@ -1,34 +1,23 @@
-//! The stock plan that a device node replaced. It runs while the device is not ready, and when the
-//! node runs out of memory before its first row.
+//! The stock plan that a device node replaced. It runs while the device is not ready, and has the last word when the
+//! node fails before its first row.
 
-use std::any::Any;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
 
-use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::config::ConfigOptions;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DataFusionError, Result};
-use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::datasource::source::DataSourceExec;
-use datafusion::execution::memory_pool::MemoryPool;
-use datafusion::physical_expr::Partitioning;
-use datafusion::physical_expr::expressions::{Column, DynamicFilterPhysicalExpr, lit};
-use datafusion::physical_plan::PlanProperties;
-use datafusion::physical_plan::empty::EmptyExec;
-use datafusion::physical_plan::execution_plan::{replace_children_if_necessary, reset_plan_states};
-use datafusion::physical_plan::joins::HashJoinExec;
-use datafusion::physical_plan::memory::LazyMemoryExec;
-use datafusion::physical_plan::placeholder_row::PlaceholderRowExec;
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::projection::ProjectionExec;
-use futures::{StreamExt, TryStreamExt, future, stream};
+use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
-use super::arrange::{arranged, partitioned};
-use super::{CudaReadExec, CudaScanExec};
+use super::arrange::{arranged, exchanged, is_by_exchange, is_by_keys};
+use super::rerun::{can_run_again, rerun};
 use crate::codegen::Expr;
-use crate::pipeline::{HostStream, Plan, blocking};
-use crate::source::MemorySource;
-
-const LONGEST_WINDING_DOWN: Duration = Duration::from_secs(1);
+use crate::pipeline::{HarmfulInput, Plan, is_device_fault, is_store_error};
+use crate::settings::Mode;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Fallback {
@@ -37,6 +26,7 @@ pub(crate) struct Fallback {
     sources: Vec<(Plan, bool)>,
     /// Whether the device node still has the input that it was planned with.
     is_current: bool,
+    mode: Mode,
     pub stands_in: Option<StandIn>,
 }
 
@@ -50,11 +40,17 @@ pub(crate) struct StandIn {
 }
 
 impl Fallback {
-    pub fn new(plan: &Plan, sources: Vec<(Plan, bool)>, stands_in: Option<StandIn>) -> Self {
+    pub fn new(
+        plan: &Plan,
+        sources: Vec<(Plan, bool)>,
+        mode: Mode,
+        stands_in: Option<StandIn>,
+    ) -> Self {
         Self {
             plan: Arc::clone(plan),
             sources,
             is_current: true,
+            mode,
             stands_in,
         }
     }
@@ -91,45 +87,60 @@ impl Fallback {
                 let sources =
                     Vec::from_iter(self.sources.iter().map(|source| Arc::clone(&source.0)));
                 arranged(
-                    rebuilt(&self.plan, &sources, &self.inputs(inputs)?)?,
+                    rebuilt(&self.plan, &sources, &self.inputs(inputs)?, false)?,
                     properties,
                 )
             }
         }
     }
 
-    /// As [`Self::plan`], but in one partition, for `inputs` that have been read in part. There is
-    /// none unless all their rows can be read again.
+    /// As [`Self::plan`], for `inputs` that have been read in part. There is none unless all their rows can be read again.
     pub(super) fn plan_again(
         &self,
         inputs: &[Plan],
         properties: &PlanProperties,
+        options: &ConfigOptions,
     ) -> Result<Option<Plan>> {
-        for source in self.inputs(inputs)? {
-            if source.exists(|node| Ok(!can_run_again(node)))? {
-                return Ok(None);
+        match self.inputs(inputs)?.iter().all(can_run_again) {
+            true => rerun(self.plan(inputs, properties)?, &self.plan, options),
+            false => Ok(None),
+        }
+    }
+
+    /// Whether the stock plan has the last word after `error`. It may never read the row that failed, or need less memory.
+    /// If it `may_stop`, a limit above may need only its first rows.
+    pub(super) fn decides(&self, error: &DataFusionError, may_stop: bool) -> bool {
+        match error.find_root() {
+            _ if is_device_fault(error) => self.mode == Mode::Auto,
+            DataFusionError::External(cause) if cause.is::<HarmfulInput>() => false,
+            // A store is not asked twice for what the stock plan is sure to ask for too.
+            _ if is_store_error(error) => {
+                may_stop
+                    || self
+                        .plan
+                        .exists(|node| Ok(may_skip_rows(node)))
+                        .unwrap_or(true)
             }
+            DataFusionError::ResourcesExhausted(_) | DataFusionError::Internal(_) => {
+                self.mode != Mode::Strict
+            }
+            _ => true,
         }
-        // Scans still hold the bounds that the first run gave them.
-        for plan in inputs.iter().chain([&self.plan]) {
-            plan.apply(|node| {
-                for filter in node.dynamic_expressions_produced() {
-                    let filter = filter as Arc<dyn Any + Send + Sync>;
-                    if let Some(filter) = filter.downcast_ref::<DynamicFilterPhysicalExpr>() {
-                        filter.update(lit(true))?;
-                    }
-                }
-                Ok(TreeNodeRecursion::Continue)
-            })?;
-        }
-        let plan = reset_plan_states(self.plan(inputs, properties)?)?;
-        let in_order = properties.output_ordering().is_some();
-        partitioned(plan, &Partitioning::UnknownPartitioning(1), in_order).map(Some)
     }
 }
 
+/// Whether `node` may leave some of its input, or of its files, unread.
+fn may_skip_rows(node: &Plan) -> bool {
+    let source = node.downcast_ref().map(DataSourceExec::data_source);
+    let files = source.and_then(|source| source.downcast_ref::<FileScanConfig>());
+    node.children().len() > 1
+        || node.fetch().is_some()
+        || files.is_some_and(|files| files.file_source.filter().is_some())
+}
+
 /// The stock `node` in a fresh state, with `inputs` in the place of its `sources`. It has one child, or one for each source.
-fn rebuilt(node: &Plan, sources: &[Plan], inputs: &[Plan]) -> Result<Plan> {
+/// If it `has_neighbour`, the same keys must lie in the same partitions of another input.
+fn rebuilt(node: &Plan, sources: &[Plan], inputs: &[Plan], has_neighbour: bool) -> Result<Plan> {
     if let ([source], [input]) = (sources, inputs)
         && Arc::ptr_eq(node, source)
     {
@@ -143,82 +154,20 @@ fn rebuilt(node: &Plan, sources: &[Plan], inputs: &[Plan]) -> Result<Plan> {
             });
             plan = Arc::new(ProjectionExec::try_new(columns, plan)?);
         }
+        // An input that has been spread anew is hashed, so one that its scan has partitioned must be too.
+        let wanted = source.output_partitioning();
+        if has_neighbour && is_by_keys(wanted) && !is_by_exchange(source) {
+            plan = exchanged(plan, wanted, source.output_ordering().is_some())?;
+        }
         return arranged(plan, source.properties());
     }
     let children = node.children();
+    let has_neighbour = has_neighbour || children.len() > 1;
     let each = sources.len() / children.len().max(1);
     let below = children
         .into_iter()
         .zip(sources.chunks(each).zip(inputs.chunks(each)));
-    let children = below.map(|(child, (sources, inputs))| rebuilt(child, sources, inputs));
+    let children =
+        below.map(|(child, (sources, inputs))| rebuilt(child, sources, inputs, has_neighbour));
     replace_children_if_necessary(Arc::clone(node), children.collect::<Result<_>>()?)?.reset_state()
-}
-
-fn can_run_again(node: &Plan) -> bool {
-    if let Some(scan) = node.downcast_ref::<DataSourceExec>() {
-        let source = scan.data_source();
-        return source.is::<FileScanConfig>()
-            || source.is::<MemorySourceConfig>()
-            || source.is::<MemorySource>();
-    }
-    if node.children().is_empty() {
-        return node.is::<CudaScanExec>()
-            || node.is::<CudaReadExec>()
-            || node.is::<LazyMemoryExec>()
-            || node.is::<EmptyExec>()
-            || node.is::<PlaceholderRowExec>();
-    }
-    // A limit that is still winding down could bound the second run's scans. A join's bounds are the same each time.
-    node.is::<HashJoinExec>()
-        || (node.fetch().is_none() && node.dynamic_expressions_produced().is_empty())
-}
-
-/// Whether one run of a node has started again on the CPU. Its first row settles that it will not.
-#[derive(Clone, Default)]
-pub(super) struct Restart(Arc<OnceLock<bool>>);
-
-impl Restart {
-    /// One partition's `batches`. If they lack memory before any partition has given a row, `again`
-    /// gives all the node's rows here, and the other partitions end.
-    pub fn guard(
-        self,
-        batches: HostStream,
-        pool: Arc<dyn MemoryPool>,
-        again: impl FnOnce() -> Result<Option<HostStream>> + Send + 'static,
-    ) -> HostStream {
-        let before = pool.reserved();
-        let start = async move {
-            let mut batches = batches.try_filter(|batch| future::ready(batch.num_rows() > 0));
-            let Some(first) = batches.next().await else {
-                return Ok(stream::empty().boxed());
-            };
-            let root = first.as_ref().err().map(DataFusionError::find_root);
-            let is_full = matches!(root, Some(DataFusionError::ResourcesExhausted(_)));
-            let mut is_first = false;
-            let restarts = *self.0.get_or_init(|| {
-                is_first = true;
-                is_full
-            });
-            match first {
-                Err(error) if restarts && is_first => {
-                    drop(batches);
-                    log::debug!("an operator starts again on the CPU: {error}");
-                    let again = again()?.ok_or(error)?;
-                    // The failed run's other tasks need a moment to give their memory back.
-                    let deadline = Instant::now() + LONGEST_WINDING_DOWN;
-                    while pool.reserved() > before && Instant::now() < deadline {
-                        blocking(|| {
-                            std::thread::sleep(Duration::from_millis(2));
-                            Ok(())
-                        })
-                        .await?;
-                    }
-                    Result::<_>::Ok(again)
-                }
-                _ if restarts => Ok(stream::empty().boxed()),
-                first => Ok(stream::iter([first]).chain(batches).boxed()),
-            }
-        };
-        stream::once(start).try_flatten().boxed()
-    }
 }

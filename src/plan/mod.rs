@@ -20,8 +20,9 @@ mod position;
 mod read;
 mod readiness;
 mod require_order;
+mod rerun;
+mod run;
 mod scan;
-mod shared_run;
 
 use std::fmt;
 use std::sync::Arc;
@@ -36,9 +37,11 @@ use futures::{FutureExt, StreamExt, TryStreamExt};
 use self::readiness::Loaded;
 use crate::codegen::Supply;
 use crate::device::{Device, Urgency};
-use crate::pipeline::{Batch, BatchStream, Opened, Plan, Rows};
+use crate::pipeline::{Batch, BatchStream, Effect, Opened, Plan, Rows};
 
-pub(crate) use arrange::{chain, ordered, partitioned, with_bottom};
+pub(crate) use arrange::{
+    chain, is_by_exchange, is_by_keys, is_in_order, ordered, partitioned, serves, with_bottom,
+};
 pub(crate) use fallback::{Fallback, StandIn};
 pub(crate) use node::CudaExec;
 pub(crate) use position::{Position, Requirements, Scope};
@@ -63,6 +66,9 @@ pub(crate) trait DeviceNode {
     fn is_cached(&self) -> bool {
         true
     }
+
+    /// What opening it does.
+    fn effect(&self) -> Effect;
 
     /// Loads such scans, for a query that is starting or, if that is for `Later`, as a rehearsal.
     fn load(

@@ -1,7 +1,7 @@
 //! The node that runs a pipeline.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, internal_err};
@@ -9,7 +9,7 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::OrderingRequirements;
 use datafusion::physical_plan::execution_plan::apply_expression_roots;
 use datafusion::physical_plan::metrics::{
-    BaselineMetrics, ExecutionPlanMetricsSet, MetricBuilder, MetricsSet, RecordOutput,
+    BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet, RecordOutput,
 };
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
@@ -17,18 +17,18 @@ use datafusion::physical_plan::{
     InputDistributionRequirements, PlanProperties,
 };
 use futures::future::{self, BoxFuture};
-use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
-use parking_lot::Mutex;
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 
-use super::fallback::{Fallback, Restart, StandIn};
+use super::fallback::StandIn;
 use super::readiness::{Loaded, Subtree};
-use super::shared_run::SharedRun;
+use super::run::{Claims, Guard, SharedRows};
 use super::{DeviceNode, Position, Scope, counted, device_input, write_parts};
 use crate::codegen::{Expr, Step, Supply};
 
-use crate::device::{Device, StandingIn, Urgency};
-use crate::pipeline::{HostStream, Opened, Pipeline, Plan, Query, list};
-use crate::source::{execute, open_on_host};
+use crate::column::Dictionaries;
+use crate::device::{Device, Urgency};
+use crate::pipeline::{Effect, Opened, Opening, Pipeline, Plan, Query, list};
+use crate::source::open_on_host;
 
 pub(crate) struct CudaExec {
     /// Bound to the layouts that the input is expected to have.
@@ -36,10 +36,9 @@ pub(crate) struct CudaExec {
     position: Position,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
-    is_ready: OnceLock<bool>,
-    /// The fallback's plan, once a partition has run it in the device's place.
-    stand_in: Mutex<Option<Plan>>,
-    run: SharedRun,
+    dictionaries: Arc<Dictionaries>,
+    guards: Claims<Arc<Guard>>,
+    shared_rows: Claims<SharedRows>,
 }
 
 impl CudaExec {
@@ -49,14 +48,19 @@ impl CudaExec {
             pipeline,
             position,
             metrics: ExecutionPlanMetricsSet::new(),
-            is_ready: OnceLock::new(),
-            stand_in: Mutex::default(),
-            run: SharedRun::default(),
+            dictionaries: Arc::default(),
+            guards: Claims::default(),
+            shared_rows: Claims::default(),
         }
     }
 
     pub fn is_whole(&self) -> bool {
         self.position.scope == Scope::Whole
+    }
+
+    /// See [`crate::pipeline::DeviceOperator::fetch`].
+    pub fn own_fetch(&self) -> Option<usize> {
+        self.pipeline.operator.fetch()
     }
 
     /// A run for `partition`, or for all if the node takes its input whole.
@@ -77,6 +81,7 @@ impl CudaExec {
                 || inputs
                     .iter()
                     .any(|input| input.boundedness().is_unbounded()),
+            dictionaries: Arc::clone(&self.dictionaries),
             ..Query::new(gpu.clone(), context, self.metrics.clone(), self.schema())
         }
     }
@@ -105,60 +110,44 @@ impl CudaExec {
                 scope,
             } = subtree;
             let open = |(index, input)| match device_input(input, scope) {
-                Some(node) => node.open(Arc::clone(&query.context)),
-                None => future::ok(open_on_host(input, &query, &pipeline, index)).boxed(),
+                Some(node) => {
+                    let (input, context) = (Plan::clone(input), Arc::clone(&query.context));
+                    let rows = async move {
+                        let node = device_input(&input, scope).expect("it is a device node");
+                        node.open(context)
+                    };
+                    Opening {
+                        rows: rows.flatten().boxed(),
+                        effect: node.effect(),
+                    }
+                }
+                None => Opening {
+                    rows: future::ok(open_on_host(input, &query, &pipeline, index)).boxed(),
+                    effect: Effect::None,
+                },
             };
             let openings = Vec::from_iter(inputs.iter().enumerate().map(open));
-            pipeline
-                .run(query, future::try_join_all(openings).await?)
-                .await
+            pipeline.run(query, openings).await
         }
         .boxed()
     }
 
-    /// The stock plan, if it is to run because the device is not ready.
-    fn stand_in(&self, context: &Arc<TaskContext>) -> Result<Option<Plan>> {
-        let Some(
-            fallback @ Fallback {
-                stands_in: Some(StandIn { runs, gain }),
-                ..
-            },
-        ) = &self.position.fallback
-        else {
-            return Ok(None);
+    /// Whether the device is to run it, and not the stock plan.
+    fn is_ready(&self, context: &Arc<TaskContext>) -> BoxFuture<'static, bool> {
+        let Some(StandIn { runs, gain }) = self.position.fallback.stands_in.clone() else {
+            return future::ready(true).boxed();
         };
-        // A node that follows another's choice still prepares the device for its next run.
-        let is_ready = *self.is_ready.get_or_init(|| {
-            self.subtree()
-                .is_worth_running(&self.position.gpu, context, *gain)
-        });
-        let mut plan = self.stand_in.lock();
-        if *runs.get_or_init(|| !is_ready) && plan.is_none() {
-            *plan = Some(fallback.plan(&self.position.inputs, &self.properties)?);
+        let (subtree, gpu, context) = (
+            self.subtree(),
+            self.position.gpu.clone(),
+            Arc::clone(context),
+        );
+        async move {
+            // A node that follows another's choice still prepares the device for its next run.
+            let is_ready = subtree.is_worth_running(&gpu, &context, gain).await;
+            !*runs.get_or_init(|| !is_ready)
         }
-        Ok(plan.clone())
-    }
-
-    /// `batches`, or the stock plan's rows if those lack memory from the start.
-    fn or_again(
-        &self,
-        batches: HostStream,
-        restart: Option<Restart>,
-        context: Arc<TaskContext>,
-    ) -> HostStream {
-        let (Some(fallback), Some(restart)) = (self.position.fallback.clone(), restart) else {
-            return batches;
-        };
-        let (inputs, properties) = (self.position.inputs.clone(), Arc::clone(&self.properties));
-        let metrics = self.metrics.clone();
-        restart.guard(batches, Arc::clone(context.memory_pool()), move || {
-            Ok(fallback.plan_again(&inputs, &properties)?.map(|plan| {
-                MetricBuilder::new(&metrics)
-                    .counter("strategy_stock", 0)
-                    .add(1);
-                execute(&plan, 0, &context)
-            }))
-        })
+        .boxed()
     }
 }
 
@@ -177,6 +166,14 @@ impl DeviceNode for CudaExec {
 
     fn is_cached(&self) -> bool {
         self.subtree().is_cached()
+    }
+
+    fn effect(&self) -> Effect {
+        let inputs = self.position.inputs.iter();
+        let effects = inputs.map(|input| {
+            device_input(input, self.position.scope).map_or(Effect::Reads, DeviceNode::effect)
+        });
+        effects.fold(Effect::Work, Effect::max)
     }
 
     fn load(
@@ -280,8 +277,7 @@ impl ExecutionPlan for CudaExec {
             .zip(&position.inputs)
             .all(|(new, old)| Arc::ptr_eq(new, old))
         {
-            (position.inputs, position.fallback) =
-                (children, position.fallback.map(Fallback::outdated));
+            (position.inputs, position.fallback) = (children, position.fallback.outdated());
         }
         Ok(Arc::new(Self::new(pipeline, position)))
     }
@@ -291,7 +287,7 @@ impl ExecutionPlan for CudaExec {
         if let Some(operator) = pipeline.operator.reset() {
             pipeline = Pipeline::bind(operator, pipeline.inputs)?;
         }
-        position.fallback = position.fallback.map(Fallback::outdated);
+        position.fallback = position.fallback.outdated();
         Ok(Arc::new(Self::new(pipeline, position)))
     }
 
@@ -311,39 +307,28 @@ impl ExecutionPlan for CudaExec {
                 self.name()
             );
         }
-        let standing_in = StandingIn::start();
-        if let Some(stock) = self.stand_in(&context)? {
-            MetricBuilder::new(&self.metrics)
-                .counter("strategy_stock", partition)
-                .add(1);
-            let batches = stock.execute(partition, context)?;
-            let schema = batches.schema();
-            let end =
-                stream::once(async move { drop(standing_in) }).filter_map(|()| async { None });
-            return Ok(Box::pin(RecordBatchStreamAdapter::new(
-                schema,
-                batches.chain(end),
-            )));
-        }
-        drop(standing_in);
-        let query = self.query(partition, Arc::clone(&context));
-        let (rows, restart) = if self.is_whole() {
-            let (rows, restart) = self
-                .run
-                .claim(partition, partitions, || self.start(query.clone()));
-            (rows, Some(restart))
+        let guard = self.guards.claim(partition, partitions, || {
+            let (position, properties) = (self.position.clone(), Arc::clone(&self.properties));
+            Guard::new(
+                position,
+                properties,
+                self.metrics.clone(),
+                Arc::clone(&context),
+                self.is_ready(&context),
+            )
+        });
+        let query = self.query(partition, context);
+        let (rows, index) = if self.is_whole() {
+            let start = || SharedRows::new(self.start(query.clone()), partitions);
+            let rows = self.shared_rows.claim(partition, partitions, start);
+            (rows.of_partition(partition, partitions), partition)
         } else {
             let rows = self
                 .start(query.clone())
                 .map_ok(|opened| opened.rows.into_stream());
-            // Of several partitions, a second run might give one other rows.
-            (
-                rows.try_flatten_stream().boxed(),
-                (partitions == 1).then(Restart::default),
-            )
+            (rows.try_flatten_stream().boxed(), 0)
         };
-        let index = if self.is_whole() { partition } else { 0 };
-        let batches = self.or_again(query.to_host(index, &query.schema, rows), restart, context);
+        let batches = guard.rows(partition, query.to_host(index, &query.schema, rows));
         let baseline = BaselineMetrics::new(&self.metrics, partition);
         let batches = batches.map_ok(move |batch| batch.record_output(&baseline));
         Ok(Box::pin(RecordBatchStreamAdapter::new(

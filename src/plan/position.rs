@@ -31,7 +31,7 @@ pub(crate) struct Position {
     pub requirements: Requirements,
     /// Those that it has while its input meets the `requirements`.
     pub properties: Arc<PlanProperties>,
-    pub fallback: Option<Fallback>,
+    pub fallback: Fallback,
 }
 
 /// What a node that works partition by partition relies on.

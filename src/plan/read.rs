@@ -20,7 +20,9 @@ use crate::codegen::{Expr, Supply};
 use crate::column::DeviceBatch;
 use crate::device::{Device, Urgency};
 use crate::operators::{load_scan, storing_sources};
-use crate::pipeline::{Batch, Gpu, Opened, Plan, Query, Rows, in_parallel, list, stream_of};
+use crate::pipeline::{
+    Batch, Effect, Gpu, Opened, Plan, Query, Rows, in_parallel, is_store_error, list, stream_of,
+};
 use crate::source::{Read, Request, Scan, execute};
 
 /// A scan that a device node reads.
@@ -75,6 +77,7 @@ impl Reading {
         };
         let reader = match Arc::clone(table).open(query.clone()).await {
             Ok(reader) => reader,
+            Err(error) if is_store_error(&error) => return Err(error),
             Err(error) => {
                 log::debug!("DataFusion reads a scan: {error}");
                 query.count("strategy_stock_scan", 1);
@@ -174,6 +177,13 @@ impl DeviceNode for CudaReadExec {
 
     fn is_cached(&self) -> bool {
         self.reading.is_resident && self.reading.scan.is_cached()
+    }
+
+    fn effect(&self) -> Effect {
+        match self.is_cached() {
+            true => Effect::None,
+            false => Effect::Work,
+        }
     }
 
     fn load(

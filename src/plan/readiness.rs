@@ -177,7 +177,7 @@ impl Subtree {
 
     /// Whether the device should run it now, as that is expected to `gain` so many seconds once it is ready.
     /// If not, what it lacks is got in the background.
-    pub fn is_worth_running(&self, gpu: &Gpu, context: &Arc<TaskContext>, gain: f64) -> bool {
+    pub async fn is_worth_running(&self, gpu: &Gpu, context: &Arc<TaskContext>, gain: f64) -> bool {
         let waiting = COMPILING_SECONDS + self.pipeline.bound.compile_seconds();
         let device = match Device::opened(gpu.ordinal) {
             Some(Err(error)) => {
@@ -185,7 +185,13 @@ impl Subtree {
                 return false;
             }
             Some(Ok(device)) => Some(device),
-            None if gain > waiting + STARTING_SECONDS => return true,
+            None if gain > waiting + STARTING_SECONDS => {
+                let ordinal = gpu.ordinal;
+                match blocking(move || Ok(Device::open(ordinal).inspect_err(Gpu::warn)?)).await {
+                    Ok(device) => Some(device),
+                    Err(_) => return false,
+                }
+            }
             None => None,
         };
         if let Some(device) = device {

@@ -19,12 +19,18 @@ use crate::pipeline::{Plan, list};
 #[derive(Debug)]
 pub(crate) struct RequireOrderExec {
     pub input: Plan,
-    pub order: LexOrdering,
+    /// With none, it only keeps the rule that moves sorts from passing anything down to its input.
+    pub order: Option<LexOrdering>,
 }
 
 impl DisplayAs for RequireOrderExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
-        write_parts(self.name(), &[("expr", list(&self.order))], format, f)
+        write_parts(
+            self.name(),
+            &[("expr", list(self.order.iter().flatten()))],
+            format,
+            f,
+        )
     }
 }
 
@@ -42,7 +48,7 @@ impl ExecutionPlan for RequireOrderExec {
     }
 
     fn required_input_ordering(&self) -> Vec<Option<OrderingRequirements>> {
-        vec![Some(self.order.clone().into())]
+        vec![self.order.clone().map(Into::into)]
     }
 
     fn benefits_from_input_partitioning(&self) -> Vec<bool> {

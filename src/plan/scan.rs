@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::config::ConfigOptions;
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, Statistics};
@@ -23,7 +24,7 @@ use super::{DeviceNode, write_parts};
 use crate::codegen::{Expr, Supply};
 use crate::column::DeviceBatch;
 use crate::device::Device;
-use crate::pipeline::{Gpu, Opened, Plan, Query, Rows, list};
+use crate::pipeline::{Effect, Gpu, Opened, Plan, Query, Rows, list};
 
 #[derive(Debug)]
 pub(crate) struct CudaScanExec {
@@ -32,6 +33,7 @@ pub(crate) struct CudaScanExec {
     pub table: String,
     gpu: Gpu,
     batch: DeviceBatch,
+    can_split: bool,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
 }
@@ -44,6 +46,7 @@ impl CudaScanExec {
         schema: SchemaRef,
         batch: DeviceBatch,
         partitions: usize,
+        can_split: bool,
     ) -> Self {
         let properties = PlanProperties::new(
             EquivalenceProperties::new(schema),
@@ -57,6 +60,7 @@ impl CudaScanExec {
             table,
             gpu,
             batch,
+            can_split,
             properties,
             metrics: ExecutionPlanMetricsSet::new(),
         }
@@ -90,6 +94,10 @@ impl DeviceNode for CudaScanExec {
 
     fn programs(&self, _: Device) -> Vec<String> {
         Vec::new()
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::None
     }
 
     fn open(&self, _: Arc<TaskContext>) -> BoxFuture<'static, Result<Opened>> {
@@ -137,6 +145,22 @@ impl ExecutionPlan for CudaScanExec {
 
     fn with_new_children(self: Arc<Self>, _: Vec<Plan>) -> Result<Plan> {
         Ok(self)
+    }
+
+    fn repartitioned(&self, partitions: usize, _: &ConfigOptions) -> Result<Option<Plan>> {
+        let splits = self.can_split && partitions > self.properties.partitioning.partition_count();
+        let split = || {
+            Self::new(
+                self.id,
+                self.table.clone(),
+                self.gpu.clone(),
+                self.schema(),
+                self.batch.clone(),
+                partitions,
+                true,
+            )
+        };
+        Ok(splits.then(|| Arc::new(split()) as Plan))
     }
 
     fn statistics_from_inputs(

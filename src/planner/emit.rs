@@ -16,6 +16,7 @@ use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 use super::needs::{Needs, restore, whole_properties};
 use super::place::Placed;
 use super::recognise::{Candidate, Tree, fuse, projection_of};
+use super::seam::{can_restore_partitioning, check};
 use crate::codegen::sums_floats;
 use crate::operators::{Aggregate, TopK};
 use crate::pipeline::{Gpu, Pipeline, Plan};
@@ -60,10 +61,10 @@ impl Emitter<'_> {
             if let Some(rows) = node.fetch().filter(|_| candidate.has_several_inputs()) {
                 plan = Arc::new(LocalLimitExec::new(plan, rows));
             }
-            return restore(plan, node, needs);
+            return in_place_of(node, plan, needs);
         }
-        if let Some(plan) = self.having(tree)? {
-            return restore(plan, node, needs);
+        if let Some(plan) = self.having(tree, needs)? {
+            return in_place_of(node, plan, needs);
         }
         if !feeds_device && let Some(scan) = MemorySource::as_stock(node)? {
             return Ok(scan);
@@ -81,7 +82,7 @@ impl Emitter<'_> {
     }
 
     /// Fuses a filter, and the projections below it, into the aggregate that they follow.
-    fn having(&self, tree: &Tree) -> Result<Option<Plan>> {
+    fn having(&self, tree: &Tree, needs: Needs) -> Result<Option<Plan>> {
         let bottom = Some(tree)
             .filter(|tree| tree.stock.is::<FilterExec>())
             .map(Tree::below_steps);
@@ -100,7 +101,10 @@ impl Emitter<'_> {
             return Ok(None);
         };
         let fused = fuse(&tree.stock, Scope::Whole);
-        if !Arc::ptr_eq(&fused.source, &bottom.stock) {
+        // The steps may drop the keys by which an order or a partitioning would be restored.
+        let loses_order = needs.hidden_order && bottom.stock.output_ordering().is_some();
+        let loses_partitioning = needs.partitioning && !can_restore_partitioning(&tree.stock);
+        if loses_order || loses_partitioning || !Arc::ptr_eq(&fused.source, &bottom.stock) {
             return Ok(None);
         }
         let operator = Arc::new(Aggregate {
@@ -177,14 +181,13 @@ impl Emitter<'_> {
         stock: &Plan,
         sources: Vec<(Plan, bool)>,
         placed: &Placed,
-    ) -> Result<Option<Fallback>> {
+    ) -> Result<Fallback> {
         let has_float_sum = |node: &Plan| {
             let calls = node.downcast_ref().map(AggregateExec::aggr_expr);
             Ok(calls.into_iter().flatten().any(|call| sums_floats(call)))
         };
         let stands_in = match self.options.mode {
-            Mode::Strict => return Ok(None),
-            // Over a pin, it would download it.
+            // No stand-in for pinned input: it would copy the table back to the host.
             Mode::Auto if placed.origin.pins.is_empty() => {
                 let runs = match self.options.repeatable_sums && stock.exists(has_float_sum)? {
                     true => Arc::clone(&self.float_sums_are_stock),
@@ -202,8 +205,13 @@ impl Emitter<'_> {
             }
             _ => None,
         };
-        Ok(Some(Fallback::new(stock, sources, stands_in)))
+        Ok(Fallback::new(stock, sources, self.options.mode, stands_in))
     }
+}
+
+fn in_place_of(stock: &Plan, device: Plan, needs: Needs) -> Result<Plan> {
+    let replacement = restore(device, stock, needs)?;
+    check(&replacement, stock, needs).map(|()| replacement)
 }
 
 fn is_top_k(tree: &Tree) -> bool {

@@ -6,6 +6,7 @@
 
 mod emit;
 mod needs;
+mod offsets;
 mod origin;
 mod pins;
 mod place;
@@ -14,6 +15,7 @@ mod query_session;
 mod recognise;
 mod report;
 mod scans;
+mod seam;
 mod streaming;
 mod tuples;
 
@@ -124,6 +126,7 @@ impl CudaRule {
             extent: self.extent,
             repeatable_sums: options.repeatable_sums,
             is_auto: options.mode == Mode::Auto,
+            may_be_sorted: self.may_be_sorted,
             trusts_readers,
         };
         let reading = Reading {
@@ -156,7 +159,7 @@ impl CudaRule {
             losses: Default::default(),
         };
         let mut verdicts = placer.place(&mut tree, false)?;
-        if trusts_readers && tree.moves_rows(needs) {
+        if trusts_readers && tree.moves_rows(needs, self.extent) {
             return self.decide((stock, needs), config, gpu, false);
         }
         match self.report {
@@ -186,23 +189,26 @@ impl PhysicalOptimizerRule for CudaRule {
             Extent::Stage { keeps_partitions } => Needs {
                 partitioning: keeps_partitions,
                 order: true,
+                ..Needs::of_root(&stock, true)
             },
         };
         let is_stage = self.extent != Extent::Query;
-        let (tree, mut placements) = self.decide((&stock, needs), config, gpu, is_stage)?;
+        let (tree, mut placements) = self.decide((&stock, needs), config, gpu, true)?;
         let emitter = Emitter {
             gpu,
             options,
             float_sums_are_stock: Arc::default(),
         };
-        let mut plan = emitter.emit(&tree, needs, false)?;
-        // The leaves of a stage need not declare the partitioning that they have.
-        if !is_stage
-            && placements.iter().any(|verdict| verdict.placement.on_device)
-            && let Err(error) = SanityCheckPlan::new().optimize(Arc::clone(&plan), config)
-        {
+        let uses_device = placements.iter().any(|verdict| verdict.placement.on_device);
+        let emitted = emitter.emit(&tree, needs, false).and_then(|plan| {
+            // The leaves of a stage need not declare the partitioning that they have.
+            match uses_device && !is_stage {
+                true => SanityCheckPlan::new().optimize(plan, config),
+                false => Ok(plan),
+            }
+        });
+        let plan = emitted.unwrap_or_else(|error| {
             log::debug!("a plan stays on the CPU: {error}");
-            plan = stock;
             for placement in placements
                 .iter_mut()
                 .map(|verdict| &mut verdict.placement)
@@ -213,7 +219,8 @@ impl PhysicalOptimizerRule for CudaRule {
                     "a node above it needs an order or a partitioning that the device cannot give"
                         .into();
             }
-        }
+            stock
+        });
         let refused = placements
             .iter()
             .find(|verdict| !verdict.placement.on_device && !verdict.is_excused);

@@ -33,20 +33,26 @@ use crate::plan::{RequireOrderExec, ordered, partitioned, takes_device_input};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Needs {
     pub partitioning: bool,
+    /// The order that the node declares.
     pub order: bool,
+    /// Any order that its rows have, which a limit or the query's result takes as it comes.
+    pub hidden_order: bool,
 }
 
 impl Needs {
     pub const ALL: Self = Self {
         partitioning: true,
         order: true,
+        hidden_order: false,
     };
 
     /// Only one partition can be in the order of an `ORDER BY`.
     pub fn of_root(root: &Plan, may_be_sorted: bool) -> Self {
+        let order = may_be_sorted && root.output_partitioning().partition_count() == 1;
         Self {
             partitioning: false,
-            order: may_be_sorted && root.output_partitioning().partition_count() == 1,
+            order,
+            hidden_order: order,
         }
     }
 
@@ -61,6 +67,7 @@ impl Needs {
         let moves_rows = node.is::<RepartitionExec>()
             || node.is::<CoalescePartitionsExec>()
             || node.is::<SortPreservingMergeExec>();
+        let takes_first_rows = node.fetch().is_some() && !node.is::<SortExec>();
         let inherited = (self.partitioning && !moves_rows) || node.is::<InterleaveExec>();
         let requirements = node.input_distribution_requirements();
         let children = requirements
@@ -76,6 +83,10 @@ impl Needs {
             order: relies_on_order
                 || ordering.is_some()
                 || (self.order && (keeps_order || passes_order)),
+            // No projection that drops a key passes a node that requires an order.
+            hidden_order: ordering.is_none()
+                && (takes_first_rows
+                    || (self.hidden_order && (keeps_order || !declares_its_needs(node)))),
         });
         needs.collect()
     }
@@ -160,5 +171,8 @@ pub(super) fn restore(device: Plan, stock: &Plan, needs: Needs) -> Result<Plan> 
     if Arc::ptr_eq(&input, &device) || !can_be_required()? {
         return Ok(input);
     }
-    Ok(Arc::new(RequireOrderExec { input, order }))
+    Ok(Arc::new(RequireOrderExec {
+        input,
+        order: Some(order),
+    }))
 }

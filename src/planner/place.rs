@@ -243,8 +243,8 @@ impl Placer<'_> {
         let origin = Origin::of(tree, self.machine, |source| offer(source).is_some());
         let price = self.machine.price(&origin.cost, &*found.operator);
         if candidate.has_several_inputs() {
-            if tree.reading.needs.order && found.node.output_ordering().is_some() {
-                return refuse("the order of its input is needed above it");
+            if let Some(obstacle) = candidate.obstacle {
+                return refuse(obstacle);
             }
         } else if found.operator.is_optional() {
             let may_stop = tree.reading.may_stop || !is_resident;

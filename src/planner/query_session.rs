@@ -17,9 +17,11 @@ use datafusion::logical_expr::{
     AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, ScalarUDF, WindowUDF,
 };
 use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_optimizer::ensure_requirements::EnsureRequirements;
 use datafusion::physical_plan::operator_statistics::StatisticsRegistry;
 use datafusion::prelude::SessionConfig;
 
+use super::offsets::OffsetFences;
 use super::{CudaRule, Rule};
 use crate::pipeline::Plan;
 
@@ -40,6 +42,15 @@ impl<'a> QuerySession<'a> {
             session,
             rules: rules.collect(),
             table_options: Cow::Borrowed(session.table_options()),
+        }
+    }
+
+    /// Keeps each `OFFSET` fenced off while DataFusion moves sorts.
+    pub fn fence_offsets(&mut self) {
+        let moves_sorts = |rule: &Rule| (&**rule as &dyn Any).is::<EnsureRequirements>();
+        if let Some(place) = self.rules.iter().position(moves_sorts) {
+            self.rules.insert(place + 1, Arc::new(OffsetFences::Remove));
+            self.rules.insert(place, Arc::new(OffsetFences::Add));
         }
     }
 }

@@ -9,14 +9,14 @@ mod rebuild;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::common::Result;
+use datafusion::common::{Result, plan_err};
 use datafusion::execution::SessionStateBuilder;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::{SessionConfig, SessionContext};
 
 use self::pin::pins_of;
-use self::rebuild::{for_rule_lists, rebuilt};
-use crate::cache::{CachedColumn, PinProgress, PinnedTable, Pins, Watcher};
+use self::rebuild::{for_rule_lists, has_prepared_statements, rebuilt};
+use crate::cache::{CachedColumn, PinProgress, PinnedTable, Pins, Watcher, keep_listings_fresh};
 use crate::planner::{CudaRule, Extent, PinPlanner, Placement};
 use crate::primitives::Device;
 use crate::settings::CudaOptions;
@@ -35,7 +35,7 @@ pub trait CudaExt: Sized + sealed::Sealed {
     /// not touch the GPU, and a second call changes nothing.
     ///
     /// On a builder, call it after `with_config` and `with_query_planner`. On a context, call it
-    /// before `PREPARE`.
+    /// before `PREPARE`: it is an error after that, as the statements would be lost.
     fn with_cuda(self) -> Result<Self>;
 }
 
@@ -50,6 +50,7 @@ impl CudaExt for SessionStateBuilder {
             return Ok(self);
         }
         for_rule_lists(&mut self, |rules| rules.retain(|rule| !is_ours(rule)));
+        keep_listings_fresh(self.runtime_env().get_or_insert_default());
         let config = self.config().get_or_insert_with(SessionConfig::new);
         let pins = Arc::new(Pins::default());
         config.set_extension(Arc::clone(&pins));
@@ -70,6 +71,11 @@ impl CudaExt for SessionContext {
         let shared = self.state_ref();
         let mut state = shared.write();
         if pins_of(&state).is_err() {
+            if has_prepared_statements(&state) {
+                return plan_err!(
+                    "with_cuda() would drop this context's prepared statements. Call it before PREPARE, or DEALLOCATE them first"
+                );
+            }
             *state = rebuilt(&state, CudaExt::with_cuda)?;
         }
         drop(state);
@@ -90,10 +96,10 @@ pub trait CudaSessionExt: sealed::Sealed {
     /// The tables that are pinned.
     async fn cuda_tables(&self) -> Result<Vec<PinnedTable>>;
 
-    /// The columns that earlier queries of any session have left on the card.
+    /// The columns on the card that this session's queries have read.
     async fn cuda_cache(&self) -> Result<Vec<CachedColumn>>;
 
-    /// Empties that cache, returns its memory to the driver, and gives the bytes that it held.
+    /// Drops those columns, returns their memory to the driver, and gives the bytes that they held.
     async fn cuda_clear_cache(&self) -> Result<usize>;
 
     /// Where each aggregate and top-k of the query `sql` would run, and why. It executes nothing.

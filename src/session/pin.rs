@@ -15,6 +15,7 @@ use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::physical_plan::{ExecutionPlanProperties, execute_stream};
 use futures::TryStreamExt;
 
+use super::rebuild::rebuilt;
 use crate::cache::{Pin, PinnedTable, Pins, Reporter, Version, find, look_up};
 use crate::column::{Layout, StoredColumn, upload_bytes};
 use crate::device::LEAST_ROOM;
@@ -165,14 +166,31 @@ async fn add(pins: &Pins, state: &SessionState, request: &Request<'_>) -> Result
     let again = look_up(state, reference).await?;
     let is_lasting = again.is_some_and(|again| Arc::ptr_eq(&again, provider));
     // A change during the copy shows as a newer version.
-    let version = Version::of(state, provider, is_lasting).await?;
+    let version = Version::settled(state, provider, is_lasting).await?;
     if version == Version::Unknown {
         log::warn!(
             "queries will not read the pin of {name:?}: its catalog makes a new provider for each lookup, and nothing shows when its rows change"
         );
     }
-    let watcher = pins.watcher.lock().clone();
+    if version == Version::Unchecked {
+        // The Python package turns this target's records into warnings.
+        log::warn!(target: "datafusion_cuda::unchecked_pin",
+        "the pin of {name:?} will not notice a change from outside this session, as its provider scans neither files nor batches. Pin it again after one"
+        );
+    }
+    let (watcher, runtime) = (
+        pins.watcher.lock().clone(),
+        version.watching(state.runtime_env())?,
+    );
+    let state = &rebuilt(state, |builder| {
+        Ok(builder.with_runtime_env(Arc::new(runtime)))
+    })?;
     let plan = scan(state, provider, held).await?;
+    let (partitions, can_split) = (
+        plan.output_partitioning().partition_count(),
+        spread(state, &plan)?.is_some(),
+    );
+    let plan = spread(state, &plan)?.unwrap_or(plan);
     let reporter = watcher.map(|watcher| Reporter::start(watcher, name, estimated_rows(&plan)));
     let mut query = Query::new(
         gpu.clone(),
@@ -199,6 +217,7 @@ async fn add(pins: &Pins, state: &SessionState, request: &Request<'_>) -> Result
         bytes,
         columns: names(held),
         skipped_columns: names(skipped),
+        notices_changes: !matches!(version, Version::Unchecked | Version::Unknown),
     };
     let mut columns = vec![None; schema.fields().len()];
     for (index, column) in held.iter().zip(copied) {
@@ -212,6 +231,8 @@ async fn add(pins: &Pins, state: &SessionState, request: &Request<'_>) -> Result
         schema,
         gpu,
         columns,
+        partitions,
+        can_split,
         share: account.pin(bytes),
     };
     pins.insert(pin, provider);
@@ -229,8 +250,15 @@ async fn scan(
     if plan.boundedness().is_unbounded() {
         return plan_err!("the table is an endless stream");
     }
-    let spread = plan.repartitioned(state.config().target_partitions(), state.config_options())?;
-    Ok(spread.unwrap_or(plan))
+    Ok(plan)
+}
+
+/// The same scan in more partitions, if it can be split.
+fn spread(state: &SessionState, scan: &Plan) -> Result<Option<Plan>> {
+    scan.repartitioned(
+        state.config().target_partitions().max(2),
+        state.config_options(),
+    )
 }
 
 /// About the device memory that [`load_pin`] takes at most: all the columns in their plain form, and the largest

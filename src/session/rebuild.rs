@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use datafusion::catalog::MemoryCatalogProviderList;
 use datafusion::common::Result;
 use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
 
@@ -23,6 +24,14 @@ pub(super) fn for_rule_lists(
         .physical_optimizer_rules()
         .iter_mut()
         .for_each(visit);
+}
+
+/// Whether `state` has statements that [`rebuilt`] would drop. DataFusion shows them only as the last field of `Debug`.
+pub(super) fn has_prepared_statements(state: &SessionState) -> bool {
+    // The tables would print their rows.
+    let mut state = state.clone();
+    state.register_catalog_list(Arc::new(MemoryCatalogProviderList::new()));
+    !format!("{state:?}").ends_with("prepared_plans: {} }")
 }
 
 /// `state`, after `change`.

@@ -14,12 +14,13 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, NullArray, RecordBatch, RecordBatchOptions};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::Result;
+use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::coop::make_cooperative;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::codegen::Supply;
+use crate::codegen::{Expr, Supply};
 use crate::pipeline::{HostStream, Opened, Pipeline, Plan, Query, Rows};
 
 pub(crate) use estimate::{estimated_rows, guessed_rows};
@@ -100,4 +101,15 @@ fn blanked(batch: RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
         arrays,
         &options,
     )?)
+}
+
+/// A scan of `files` with another `predicate`, if it is of a format whose predicate can be replaced.
+pub(crate) fn with_predicate(files: &FileScanConfig, predicate: Expr) -> Option<Plan> {
+    #[cfg(feature = "parquet")]
+    return parquet::with_predicate(files, predicate);
+    #[cfg(not(feature = "parquet"))]
+    return {
+        let _ = (files, predicate);
+        None
+    };
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use datafusion::arrow::array::{
-    ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions, new_null_array,
+    Array, ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions, make_array, new_null_array,
 };
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::compute::cast;
@@ -89,7 +89,7 @@ impl Stock {
         if values.len() != rows || (kinds[0] != kinds[1] && !values.data_type().is_null()) {
             return exec_err!("{} gave other values than it declared", self.expr);
         }
-        Ok(cast(&values, plain(&self.data_type))?)
+        relabelled(&values, plain(&self.data_type))
     }
 
     /// Appends the results for `operands`. It halves them until it has the rows that fail, and counts those `failures`.
@@ -122,6 +122,22 @@ impl Stock {
         let columns = vec![values, Arc::new(BooleanArray::from(failed))];
         results.push(RecordBatch::try_new(self.results(), columns)?);
         Ok(())
+    }
+}
+
+/// `values` as `data_type`, which is of their kind. A function may label its result otherwise than it has declared,
+/// as with a time zone. Stock's operators then read the same numbers, which a cast would change.
+fn relabelled(values: &ArrayRef, data_type: &DataType) -> Result<ArrayRef> {
+    let values = cast(values, plain(values.data_type()))?;
+    match values.data_type().is_primitive() && data_type.is_primitive() {
+        true => Ok(make_array(
+            values
+                .into_data()
+                .into_builder()
+                .data_type(data_type.clone())
+                .build()?,
+        )),
+        false => Ok(cast(&values, data_type)?),
     }
 }
 

@@ -149,10 +149,15 @@ fn compute(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
     } else if expr.is::<ScalarSubqueryExpr>() {
         builder.evaluated_on_host(expr, &expr.data_type(builder.schema())?)
     } else {
-        let mut name = FirstWord(String::new());
-        let _ = write!(name, "{expr:?}");
-        refuse(format!("expressions of the kind {}", name.0))
+        refuse(format!("expressions of the kind {}", type_name_of(expr)))
     }
+}
+
+/// The name of the type behind a trait object.
+pub(crate) fn type_name_of(value: &dyn fmt::Debug) -> String {
+    let mut name = FirstWord(String::new());
+    let _ = write!(name, "{value:?}");
+    name.0
 }
 
 /// Stops whatever writes to it after one word, which in `Debug` output is the name of a type.

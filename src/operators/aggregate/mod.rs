@@ -9,7 +9,6 @@ mod table;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -44,7 +43,8 @@ struct BoundAggregate {
     code: Arc<Aggregation>,
     having: Option<Materialize>,
     is_sorted: bool,
-    input_schema: SchemaRef,
+    spec: AggregationSpec,
+    input: Input,
     columns: Arc<[usize]>,
     most_rows: Option<usize>,
 }
@@ -136,7 +136,8 @@ impl DeviceOperator for Aggregate {
                 .supply
                 .most_rows
                 .map(|rows| rows.max(1).saturating_mul(sets)),
-            input_schema: Arc::clone(&input.schema),
+            spec: self.aggregation.clone(),
+            input: input.clone(),
             code,
         }))
     }
@@ -189,7 +190,7 @@ impl BoundOperator for BoundAggregate {
 
 impl BoundAggregate {
     fn on_device(&self, stream: &Stream, morsel: &Morsel) -> Result<DeviceBatch> {
-        let batch = morsel.on_device(stream, &self.input_schema, &self.columns)?;
+        let batch = morsel.on_device(stream, &self.input.schema, &self.columns)?;
         self.code.derive(stream, batch)
     }
 

@@ -70,6 +70,14 @@ impl BoundJoin {
         )
     }
 
+    /// The rows of `side` that count if that builds.
+    pub(super) fn keep_to_build(&self, side: usize) -> Keep {
+        match self.spec.needs_unmatched(side) {
+            true => Keep::All,
+            false => Keep::WithKey,
+        }
+    }
+
     /// What the program of `side` writes if that builds.
     pub(super) fn read_to_build(
         &self,
@@ -77,12 +85,7 @@ impl BoundJoin {
         side: usize,
         morsel: &Morsel,
     ) -> Result<DeviceBatch> {
-        let keep = if self.spec.needs_unmatched(side) {
-            Keep::All
-        } else {
-            Keep::WithKey
-        };
-        let rows = self.read(stream, side, morsel, None, keep)?;
+        let rows = self.read(stream, side, morsel, None, self.keep_to_build(side))?;
         Ok(DeviceBatch::concatenate(
             stream,
             &self.sides[side].layouts,
@@ -97,7 +100,7 @@ impl BoundJoin {
     }
 
     /// A query whose rows are the projected ones of `side`.
-    fn query_of(&self, query: &Query, side: usize) -> Query {
+    pub(super) fn query_of(&self, query: &Query, side: usize) -> Query {
         Query {
             schema: self.sides[side].input.output_schema(),
             ..query.clone()

@@ -1,18 +1,25 @@
-//! Finishes a join with DataFusion's own, when the device cannot hold the side that builds.
+//! Finishes a join with DataFusion's own, when the device cannot hold the side that builds, or a row that probes.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use datafusion::arrow::datatypes::Schema;
-use datafusion::common::{JoinSide, NullEquality, Result};
+use datafusion::arrow::array::{AsArray, RecordBatch, UInt64Array};
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt64Type};
+use datafusion::common::{JoinSide, JoinType, NullEquality, Result};
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::joins::utils::{JoinFilter, build_join_schema};
 use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec, PartitionMode};
 
-use super::{BoundJoin, LEFT, RIGHT};
-use crate::codegen::Expr;
-use crate::pipeline::{HostStream, Plan, Query, Rows};
+use futures::{StreamExt, TryStreamExt};
+
+use super::build::Built;
+use super::{BoundJoin, Join, LEFT, RIGHT, Singles};
+use crate::codegen::{Expr, Step};
+use crate::column::RowNumbers;
+use crate::device::Stream;
+use crate::pipeline::{Batch, BatchStream, HostStream, Plan, Query, Rows, SLACK};
 use crate::source::{execute, plan_of_streams, run_steps, with_schema};
 
 impl BoundJoin {
@@ -39,22 +46,36 @@ impl BoundJoin {
         query: &Query,
         streams: [Vec<HostStream>; 2],
     ) -> Result<Rows> {
+        let schemas = self.sides.each_ref().map(|side| side.input.output_schema());
+        self.spec.on_host(query, &schemas, streams)
+    }
+}
+
+impl Join {
+    /// Its rows by DataFusion's own join, from the rows of each side, which have these `schemas`.
+    fn on_host(
+        &self,
+        query: &Query,
+        schemas: &[SchemaRef; 2],
+        streams: [Vec<HostStream>; 2],
+    ) -> Result<Rows> {
         query.count("strategy_host_join", 1);
-        let (spec, schemas) = (
-            &self.spec,
-            self.sides.each_ref().map(|side| side.input.output_schema()),
-        );
         let [left, right] = streams;
         let left = Arc::new(CoalescePartitionsExec::new(plan_of_streams(
             &schemas[LEFT],
             left,
         )?));
         let right = plan_of_streams(&schemas[RIGHT], right)?;
-        let filter = spec.filter.clone().map(|filter| {
-            let [left, right] = schemas
+        let filter = self.filter.clone().map(|filter| {
+            // The rows that build may have their numbers as a last column, which the filter does not know.
+            let projected = self
+                .projections
+                .each_ref()
+                .map(|step| Step::schema_after(std::slice::from_ref(step), &self.schema));
+            let [left, right] = projected
                 .each_ref()
                 .map(|schema| (0..schema.fields().len()).collect());
-            let fields = schemas
+            let fields = projected
                 .iter()
                 .flat_map(|schema| schema.fields().iter().cloned());
             JoinFilter::new(
@@ -63,13 +84,13 @@ impl BoundJoin {
                 Arc::new(Schema::new(Vec::from_iter(fields))),
             )
         });
-        let (_, columns) = build_join_schema(&schemas[LEFT], &schemas[RIGHT], &spec.join_type);
+        let (_, columns) = build_join_schema(&schemas[LEFT], &schemas[RIGHT], &self.join_type);
         let columns = Vec::from_iter(columns.iter().map(|column| match column.side {
             JoinSide::Left => Some((LEFT, column.index)),
             JoinSide::Right => Some((RIGHT, column.index)),
             JoinSide::None => None,
         }));
-        let projection = spec
+        let projection = self
             .output
             .iter()
             .map(|wanted| columns.iter().position(|column| column == wanted))
@@ -77,9 +98,9 @@ impl BoundJoin {
         let key = |side: usize, index: &usize| {
             Arc::new(Column::new(schemas[side].field(*index).name(), *index)) as Expr
         };
-        let keys = spec.keys[LEFT].iter().zip(&spec.keys[RIGHT]);
+        let keys = self.keys[LEFT].iter().zip(&self.keys[RIGHT]);
         let on = Vec::from_iter(keys.map(|(left, right)| (key(LEFT, left), key(RIGHT, right))));
-        let nulls = if spec.nulls_are_equal {
+        let nulls = if self.nulls_are_equal {
             NullEquality::NullEqualsNull
         } else {
             NullEquality::NullEqualsNothing
@@ -89,7 +110,7 @@ impl BoundJoin {
                 left,
                 right,
                 filter,
-                &spec.join_type,
+                &self.join_type,
                 projection,
             )?),
             false => Arc::new(HashJoinExec::try_new(
@@ -97,15 +118,105 @@ impl BoundJoin {
                 right,
                 on,
                 filter,
-                &spec.join_type,
+                &self.join_type,
                 projection,
                 PartitionMode::CollectLeft,
                 nulls,
-                spec.is_null_aware,
+                self.is_null_aware,
             )?),
         };
         let partitions = (0..plan.output_partitioning().partition_count())
-            .map(|partition| with_schema(execute(&plan, partition, &query.context), &spec.schema));
+            .map(|partition| with_schema(execute(&plan, partition, &query.context), &self.schema));
         Ok(Rows::on_host(partitions))
+    }
+}
+
+/// `schema` with the rows' numbers as a last column.
+fn with_numbers(schema: &Schema) -> SchemaRef {
+    let number = Arc::new(Field::new("row", DataType::UInt64, true));
+    Arc::new(Schema::new(Vec::from_iter(
+        schema.fields().iter().cloned().chain([number]),
+    )))
+}
+
+impl Built {
+    /// The join's rows for the `rest` of one stream that probes. The table stays for the other streams, so its rows
+    /// that match here are flagged on the device, and its tail comes from there.
+    pub(super) fn probe_on_host(
+        self: Arc<Self>,
+        query: Query,
+        rest: BatchStream,
+    ) -> Result<BatchStream> {
+        let (join, side, spec) = (&self.join, self.side, &self.join.spec);
+        let mut schemas = join.sides.each_ref().map(|side| side.input.output_schema());
+        let mut table = self.rows.clone();
+        table.columns.pop();
+        let table = query.to_host(0, &schemas[side], Rows::Resident(table).into_stream());
+        schemas[side] = with_numbers(&schemas[side]);
+        let (numbered, mut next) = (Arc::clone(&schemas[side]), 0);
+        let table = table.map(move |rows| {
+            let (_, mut columns, rows) = rows?.into_parts();
+            columns.push(Arc::new(UInt64Array::from_iter_values(
+                next..next + rows as u64,
+            )));
+            next += rows as u64;
+            Ok(RecordBatch::try_new(Arc::clone(&numbered), columns)?)
+        });
+        let mut probe = join
+            .projected_on_host(&query, 1 - side, Rows::Streams(vec![rest]))
+            .remove(0);
+        if spec.is_null_aware {
+            let (this, key) = (Arc::clone(&self), spec.keys[1 - side][0]);
+            let note = move |rows: &RecordBatch| {
+                this.has_probe_row.fetch_or(rows.num_rows() > 0, Relaxed);
+                this.has_probe_null
+                    .fetch_or(rows.column(key).logical_null_count() > 0, Relaxed);
+            };
+            probe = probe.inspect_ok(note).boxed();
+        }
+        let mut streams = [vec![table.boxed()], vec![probe]];
+        streams.rotate_left(side);
+        if self.flags.is_none() {
+            return Ok(spec.on_host(&query, &schemas, streams)?.into_stream());
+        }
+        let (gives_pairs, mut flagging) = (spec.gives_pairs(), spec.clone());
+        flagging.is_null_aware = false;
+        flagging.join_type = match (gives_pairs, spec.singles(1 - side)) {
+            (true, Singles::None) => JoinType::Inner,
+            (true, _) => [JoinType::Right, JoinType::Left][side],
+            (false, _) => [JoinType::LeftSemi, JoinType::RightSemi][side],
+        };
+        if !gives_pairs {
+            (flagging.output, flagging.schema) = (Vec::new(), Arc::new(Schema::empty()));
+        }
+        flagging.output.push(Some((side, join.sides[side].word())));
+        flagging.schema = with_numbers(&flagging.schema);
+        let rows = flagging.on_host(&query, &schemas, streams)?.into_stream();
+        let (rows, schema) = (
+            query.to_host(0, &flagging.schema, rows),
+            Arc::clone(&spec.schema),
+        );
+        let flagged = rows.and_then(move |rows| Arc::clone(&self).flag(query.clone(), rows));
+        let pairs = flagged
+            .try_filter(move |_| std::future::ready(gives_pairs))
+            .boxed();
+        Ok(with_schema(pairs, &schema).map_ok(Batch::Host).boxed())
+    }
+
+    /// Flags the table's rows whose numbers are the last column of `rows`.
+    async fn flag(self: Arc<Self>, query: Query, rows: RecordBatch) -> Result<RecordBatch> {
+        let numbers = rows
+            .column(rows.num_columns() - 1)
+            .as_primitive::<UInt64Type>();
+        let numbers = Vec::from_iter(numbers.iter().flatten());
+        let bytes = SLACK + size_of_val(&numbers[..]);
+        let work = move |stream: &Stream| {
+            // SAFETY: these are numbers of the table's rows, each of which has a flag.
+            let numbers = unsafe { RowNumbers::new(stream.upload(&numbers)?, numbers.len()) };
+            self.flags
+                .iter()
+                .try_for_each(|flags| Ok(numbers.flag(stream, flags, 0)?))
+        };
+        query.worker(0).await?.run(bytes, work).await.map(|()| rows)
     }
 }

@@ -4,6 +4,7 @@ mod bitmap;
 mod bounds;
 mod build;
 mod host_join;
+mod open;
 mod pairs;
 mod probe;
 mod split;
@@ -21,12 +22,12 @@ use futures::future::BoxFuture;
 
 use self::bounds::Bounds;
 use crate::codegen::{
-    Expr, Input, JoinKeys, Lowered, Materialize, Step, Supply, Unsupported, fit_in_a_word,
+    Decode, Expr, Input, JoinKeys, Lowered, Materialize, Step, Supply, Unsupported, fit_in_a_word,
     join_input,
 };
 use crate::column::{Encoding, Kind, Layout, gather_sources};
 use crate::device::Device;
-use crate::pipeline::{BoundOperator, DeviceOperator, Query, Rows};
+use crate::pipeline::{BoundOperator, DeviceOperator, Opened, Opening, Query, Rows};
 use crate::primitives::JoinIndex;
 
 pub(crate) use bounds::KeyFilter;
@@ -96,7 +97,7 @@ struct BoundJoin {
     condition: Option<Materialize>,
     layouts: Vec<Layout>,
     /// Makes the output plain, as that of a stream must be, unless it is already.
-    decode: Option<Materialize>,
+    decode: Option<Decode>,
     bounds: Option<Bounds>,
 }
 
@@ -254,21 +255,15 @@ impl BoundJoin {
             },
         };
         let layouts = Vec::from_iter(spec.output.iter().map(layout));
-        let decode = layouts
-            .iter()
-            .any(|layout| layout.encoding != Encoding::Plain)
-            .then(|| {
-                let output = Input::of_layouts(
-                    Arc::clone(&spec.schema),
-                    layouts.iter().cloned().map(Some).collect(),
-                );
-                Materialize::columns(&output, 0..layouts.len())
-            });
+        let output = Input::of_layouts(
+            Arc::clone(&spec.schema),
+            layouts.iter().cloned().map(Some).collect(),
+        );
         let scans_on_host = !inputs[RIGHT].supply.is_resident;
         let key_filter = spec.key_filter.as_ref().filter(|_| scans_on_host);
         Ok(Arc::new(Self {
             condition: condition(spec, &sides)?,
-            decode: decode.transpose()?,
+            decode: Decode::if_needed(&output)?,
             bounds: key_filter.and_then(|filter| Bounds::new(spec, filter, &sides[LEFT])),
             spec: spec.clone(),
             layouts,
@@ -315,7 +310,7 @@ impl BoundOperator for BoundJoin {
             .iter()
             .map(|side| &side.program)
             .chain(&self.condition)
-            .chain(decode);
+            .chain(decode.flat_map(Decode::programs));
         let bounds = self
             .bounds
             .iter()
@@ -339,6 +334,14 @@ impl BoundOperator for BoundJoin {
         } else {
             supply.streamed()
         })
+    }
+
+    fn open(
+        self: Arc<Self>,
+        query: Query,
+        inputs: Vec<Opening>,
+    ) -> BoxFuture<'static, Result<Vec<Opened>>> {
+        self.open_inputs(query, inputs).boxed()
     }
 
     fn run(self: Arc<Self>, query: Query, inputs: Vec<Rows>) -> BoxFuture<'static, Result<Rows>> {

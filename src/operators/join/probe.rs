@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use datafusion::common::Result;
+use datafusion::common::{DataFusionError, Result};
 use futures::{StreamExt, TryFutureExt, stream};
 
 use super::BoundJoin;
@@ -172,7 +172,7 @@ impl Probe {
         let join = &self.built.join;
         let parts = parts.into_iter().filter(|part| part.rows() > 0);
         let plain = parts.map(|part| match &join.decode {
-            Some(decode) => decode.run(stream, &part, None),
+            Some(decode) => decode.run(stream, &part),
             None => Ok(DeviceBatch::concatenate(stream, &join.layouts, &[part])?),
         });
         plain.collect()
@@ -222,9 +222,9 @@ impl Sink for Probe {
             if self.cursor.is_none() || most_pairs == 1 {
                 return rows;
             }
-            match if_room(rows)? {
-                Some(rows) => return Ok(rows),
-                None => most_pairs /= 2,
+            match rows {
+                Err(error) if !matches!(error, DataFusionError::External(_)) => most_pairs /= 2,
+                rows => return rows,
             }
         }
     }
@@ -240,5 +240,10 @@ impl Sink for Probe {
 
     fn output(&mut self) -> Option<&mut Vec<Batch>> {
         Some(&mut self.ready)
+    }
+
+    fn hand_over(&mut self, rest: BatchStream) -> Option<Result<BatchStream>> {
+        let (built, query) = (Arc::clone(&self.built), self.query.clone());
+        (!self.is_tail).then(|| built.probe_on_host(query, rest))
     }
 }

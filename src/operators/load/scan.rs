@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use datafusion::common::{DataFusionError, Result, exec_err};
+use datafusion::common::{Result, exec_err};
 use futures::{StreamExt, TryStreamExt};
 
 use super::store::{FEW_CODES, MANY_CODES, Part, Shape, joined, merge, merging_bytes, pack};
 use super::{Load, Packed, by_column};
 use crate::cache::{Cache, Found, PieceId, Pieces};
 use crate::column::{DeviceBatch, StoredColumn};
-use crate::device::{Error, Stream};
-use crate::pipeline::{Batch, Query, in_parallel};
+use crate::device::Stream;
+use crate::pipeline::{Batch, Query, in_parallel, is_device_fault, is_store_error};
 use crate::source::{Read, Reader, Request, Scan};
 
 /// The numbers of the pieces that were not `found`.
@@ -31,8 +31,7 @@ pub(crate) async fn load_scan(
     reader: &Arc<dyn Reader>,
 ) -> Result<Option<DeviceBatch>> {
     match resident(query, scan, reader).await {
-        Err(error) if !matches!(error.find_root(), DataFusionError::External(cause) if cause.is::<Error>()) =>
-        {
+        Err(error) if !is_device_fault(&error) && !is_store_error(&error) => {
             log::debug!("a scan streams: {error}");
             Ok(None)
         }

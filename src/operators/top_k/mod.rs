@@ -116,6 +116,10 @@ impl DeviceOperator for TopK {
             .collect()
     }
 
+    fn fetch(&self) -> Option<usize> {
+        self.ranking.window.is_none().then_some(self.ranking.k)
+    }
+
     fn is_optional(&self) -> bool {
         false
     }

@@ -11,12 +11,13 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Result;
-use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::execution::context::QueryPlanner;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{
-    Expr, LogicalPlan, LogicalPlanBuilder, TableProviderFilterPushDown, TableScan, WriteOp,
+    Expr, LogicalPlan, LogicalPlanBuilder, SkipType, TableProviderFilterPushDown, TableScan,
+    WriteOp,
 };
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use futures::future::{join, join_all};
@@ -29,7 +30,7 @@ use super::query_session::QuerySession;
 use super::recognise::only_passes_rows;
 use super::tuples::with_flat_keys;
 use super::{CudaRule, Report};
-use crate::cache::{Pin, Pins};
+use crate::cache::{Pin, Pins, keep_listings_fresh};
 use crate::pipeline::Plan;
 use crate::plan::{CudaScanExec, takes_device_input};
 use crate::settings::{CudaOptions, Mode};
@@ -58,17 +59,22 @@ impl PinPlanner {
                 with_projected_scans(&flat, session)?
             }
         };
-        let may_be_sorted = plan.exists(|node| {
-            Ok(matches!(
-                node,
-                LogicalPlan::Sort(_) | LogicalPlan::Extension(_)
-            ))
-        })?;
-        let session = &QuerySession::new(session, |rule| CudaRule {
+        let (mut may_be_sorted, mut has_offset) = (false, false);
+        plan.apply_with_subqueries(|node| {
+may_be_sorted |= matches!(node, LogicalPlan::Sort(_) | LogicalPlan::Extension(_));
+has_offset |= matches!(node, LogicalPlan::Limit(limit) if !matches!(limit.get_skip_type(), Ok(SkipType::Literal(0))));
+Ok(TreeNodeRecursion::Continue)
+})?;
+        let is_off = CudaOptions::of(session.config_options()).mode == Mode::Off;
+        let mut session = QuerySession::new(session, |rule| CudaRule {
             may_be_sorted,
             runtime: Some(Arc::clone(session.runtime_env())),
             ..rule.clone()
         });
+        if has_offset && may_be_sorted && !is_off {
+            session.fence_offsets();
+        }
+        let session = &session;
         match &self.inner {
             Some(inner) => inner.create_physical_plan(plan, session).await,
             None => {
@@ -179,6 +185,7 @@ impl QueryPlanner for PinPlanner {
         plan: &LogicalPlan,
         session: &dyn Session,
     ) -> Result<Plan> {
+        keep_listings_fresh(session.runtime_env());
         if self.pins.is_empty() {
             return self.plan(plan, session).await;
         }

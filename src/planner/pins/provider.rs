@@ -75,7 +75,7 @@ impl TableProvider for PinProvider {
 
     async fn scan(
         &self,
-        session: &dyn Session,
+        _: &dyn Session,
         projection: Option<&Vec<usize>>,
         _: &[Expr],
         _: Option<usize>,
@@ -86,6 +86,8 @@ impl TableProvider for PinProvider {
             schema,
             gpu,
             columns,
+            partitions,
+            can_split,
             ..
         } = &*self.pin;
         let indices = projection
@@ -95,11 +97,6 @@ impl TableProvider for PinProvider {
             indices.iter().map(|index| columns[*index].clone()),
             table.rows,
         );
-        let config = session.config();
-        let partitions = table
-            .rows
-            .div_ceil(config.batch_size())
-            .clamp(1, config.target_partitions().max(1));
         let schema = Arc::new(schema.project(&indices)?);
         Ok(Arc::new(CudaScanExec::new(
             self.id,
@@ -107,7 +104,8 @@ impl TableProvider for PinProvider {
             gpu.clone(),
             schema,
             batch,
-            partitions,
+            (*partitions).max(1),
+            *can_split,
         )))
     }
 }

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::physical_expr::{Distribution, Partitioning};
 use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::windows::BoundedWindowAggExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
 use self::fuse::{below_exchange, compute_on_host, hoisted};
@@ -23,6 +24,7 @@ use super::Extent;
 use super::needs::Needs;
 use super::place::Placed;
 use super::scans::Offer;
+use super::seam::{can_restore_partitioning, may_hold_order};
 use super::streaming::{Reading, streams};
 use crate::codegen::{Input, Lowered};
 use crate::pipeline::{DeviceOperator, Plan};
@@ -75,6 +77,8 @@ pub(super) struct Candidate {
     pub found: Found,
     pub feeds: Vec<Feed>,
     pub cpu_expressions: Vec<String>,
+    /// Why the nodes above it keep it on the CPU, if they do.
+    pub obstacle: Option<&'static str>,
 }
 
 /// One input of a candidate.
@@ -126,6 +130,7 @@ impl Candidate {
             found,
             feeds,
             cpu_expressions,
+            obstacle: None,
         })
     }
 
@@ -170,17 +175,17 @@ impl Tree {
         self.scan.as_ref()?.as_ref().ok()
     }
 
-    /// Whether a placed node mixes partitions that a stock node relies on. In a query, an exchange restores them.
+    /// Whether a placed node mixes partitions that a stock node relies on, and that no exchange restores.
     #[recursive::recursive]
-    pub fn moves_rows(&self, needs: Needs) -> bool {
+    pub fn moves_rows(&self, needs: Needs, extent: Extent) -> bool {
         let placed = self.placed.as_ref().and(self.candidate.as_ref());
         if placed.is_some_and(|candidate| candidate.found.scope == Scope::Whole) {
             let mut sources = self.feeds().map(|(_, source)| source);
-            return !may_mix(&self.stock, needs)
-                || sources.any(|source| source.moves_rows(Needs::default()));
+            return !may_mix(&self.stock, needs, extent)
+                || sources.any(|source| source.moves_rows(Needs::default(), extent));
         }
         let mut children = self.children.iter().zip(needs.of_children(&self.stock));
-        children.any(|(child, needs)| child.moves_rows(needs))
+        children.any(|(child, needs)| child.moves_rows(needs, extent))
     }
 
     /// The first node below that does more than pass rows on.
@@ -194,10 +199,12 @@ impl Tree {
 }
 
 /// Whether the rows of `node` may be made all together, and spread over its partitions anew.
-fn may_mix(node: &Plan, needs: Needs) -> bool {
+fn may_mix(node: &Plan, needs: Needs, extent: Extent) -> bool {
+    let is_query = extent == Extent::Query;
     match node.output_partitioning().partition_count() {
-        0 => false,
-        partitions => partitions == 1 || !needs.partitioning,
+        0 => is_query,
+        1 => true,
+        _ => !needs.partitioning || (is_query && can_restore_partitioning(node)),
     }
 }
 
@@ -206,6 +213,8 @@ pub(super) struct Recogniser {
     pub extent: Extent,
     pub repeatable_sums: bool,
     pub is_auto: bool,
+    /// False for a query with no `ORDER BY`, in whose plan no order stands in for a sort.
+    pub may_be_sorted: bool,
     /// Whether a candidate that takes its input whole is counted on to run, so that the rows below it may
     /// change their partitions. See [`Tree::moves_rows`].
     pub trusts_readers: bool,
@@ -227,7 +236,9 @@ impl Recogniser {
         bound: Option<usize>,
     ) -> Result<Tree> {
         // If the reader stays on the CPU after all, it gets its order restored.
-        reading.needs.order &= !reader.is_some_and(|(reader, _)| reader.found.takes_any_order());
+        let keeps_order = !reader.is_some_and(|(reader, _)| reader.found.takes_any_order());
+        reading.needs.order &= keeps_order;
+        reading.needs.hidden_order &= keeps_order;
         let is_whole = reader.is_some_and(|(reader, _)| reader.found.scope == Scope::Whole);
         reading.needs.partitioning &= !(is_whole && self.trusts_readers);
         let is_read_on_device = reader.is_some();
@@ -237,7 +248,14 @@ impl Recogniser {
             Some(_) => None,
             None => self.find(node, reading, is_read_on_device, bound)?,
         };
-        let candidate = found.map(Candidate::new).transpose()?;
+        let mut candidate = found.map(Candidate::new).transpose()?;
+        if let Some(candidate) = candidate.as_mut().filter(|it| it.has_several_inputs()) {
+            if self.passes_order_on(node, reading.needs) {
+                candidate.obstacle = Some("the order of its input is needed above it");
+            } else if is_union(node) && reading.may_stop {
+                candidate.obstacle = Some("a LIMIT may need only some of its inputs");
+            }
+        }
         let own_bound = ranks::bound_by(node);
         let passes_bound = node.is::<ProjectionExec>() || below_exchange(node).is_some();
         let bound = own_bound
@@ -264,6 +282,17 @@ impl Recogniser {
         })
     }
 
+    /// Whether the rows of `node` may be in the order of an `ORDER BY`.
+    fn may_be_in_order(self, node: &Plan) -> bool {
+        self.may_be_sorted && may_hold_order(node, self.extent != Extent::Query)
+    }
+
+    /// Whether the nodes above `node`, or its own `fetch`, may rely on the order that it keeps of its input.
+    fn passes_order_on(self, node: &Plan, needs: Needs) -> bool {
+        (needs.order && node.output_ordering().is_some())
+            || ((needs.hidden_order || node.fetch().is_some()) && self.may_be_in_order(node))
+    }
+
     /// The operator whose top is `node`, if there is one.
     fn find(
         self,
@@ -273,8 +302,13 @@ impl Recogniser {
         bound: Option<usize>,
     ) -> Result<Option<Found>> {
         let is_query = self.extent == Extent::Query;
-        let may_mix = is_query || may_mix(node, reading.needs);
+        let may_mix = may_mix(node, reading.needs, self.extent);
+        let has_observer = node
+            .downcast_ref()
+            .and_then(BoundedWindowAggExec::state_observer)
+            .is_some();
         if let Some(k) = bound.filter(|_| ranks::is_window(node))
+            && !has_observer
             && let Some(found) = ranks::top_k_per_group(node, k, may_mix)?
         {
             return Ok(Some(found));
@@ -288,15 +322,18 @@ impl Recogniser {
         // Under a parent on the host, the rows of a union or a limit would only pass through the device.
         let may_pass = is_query && is_read_on_device;
         // In a query, stock gives a filter's first rows sooner. A stage's are read only once it has ended.
-        let may_filter = !is_query && !is_read_on_device && !reading.may_stop;
+        let may_filter = !is_query
+            && !is_read_on_device
+            && !reading.may_stop
+            && !self.passes_order_on(node, reading.needs);
         Ok(match node.children().len() {
-            _ if !may_mix => None,
+            _ if !may_mix || has_observer => None,
             _ if is_union(node) => may_pass.then(|| union::union(node)),
             2 => join::join(node)?,
             _ => self
                 .sort(node)?
                 .or_else(|| self.window(node, bound))
-                .or_else(|| sort::limit(node).filter(|_| may_pass))
+                .or_else(|| may_pass.then(|| self.limit(node))?)
                 .or_else(|| may_filter.then(|| filter::filter(node))?),
         })
     }

@@ -52,51 +52,55 @@ impl Recogniser {
             stops_early: None,
         }))
     }
-}
 
-/// A limit, with those that DataFusion has pushed below it.
-pub(super) fn limit(node: &Plan) -> Option<Found> {
-    let gathers = |node: &Plan| node.is::<CoalescePartitionsExec>();
-    let limit = Limit {
-        skip: match node.downcast_ref::<GlobalLimitExec>() {
-            Some(limit) => limit.skip(),
-            None => node.fetch().filter(|_| gathers(node)).and(Some(0))?,
-        },
-        fetch: node.fetch(),
-    };
-    let needed = limit
-        .fetch
-        .map_or(usize::MAX, |fetch| fetch.saturating_add(limit.skip));
-    let mut input = node.children()[0];
-    while (gathers(input) || input.is::<LocalLimitExec>())
-        && input.fetch().is_none_or(|own| own >= needed)
-    {
-        input = input.children()[0];
+    /// A limit, with those that DataFusion has pushed below it.
+    pub(super) fn limit(self, node: &Plan) -> Option<Found> {
+        let gathers = |node: &Plan| node.is::<CoalescePartitionsExec>();
+        let limit = Limit {
+            skip: match node.downcast_ref::<GlobalLimitExec>() {
+                Some(limit) => limit.skip(),
+                None => node.fetch().filter(|_| gathers(node)).and(Some(0))?,
+            },
+            fetch: node.fetch(),
+        };
+        let needed = limit
+            .fetch
+            .map_or(usize::MAX, |fetch| fetch.saturating_add(limit.skip));
+        let mut input = node.children()[0];
+        while (gathers(input) || input.is::<LocalLimitExec>())
+            && input.fetch().is_none_or(|own| own >= needed)
+        {
+            input = input.children()[0];
+        }
+        // The device keeps the order of its own sorts. Rows that come in order from elsewhere may be read in any.
+        let source = below_steps(input);
+        if (input.output_ordering().is_some() || self.may_be_in_order(input))
+            && !(source.is::<SortExec>() || source.is::<SortPreservingMergeExec>())
+        {
+            return None;
+        }
+        let limited = chain(input).find(|node| !node.is::<ProjectionExec>());
+        let input = match limited.filter(|node| node.fetch() >= Some(needed)) {
+            Some(filter) if filter.is::<FilterExec>() => {
+                with_bottom(input, filter, filter.with_fetch(None)?).ok()?
+            }
+            Some(limit) if limit.is::<LocalLimitExec>() => {
+                with_bottom(input, limit, Arc::clone(limit.children()[0])).ok()?
+            }
+            _ => Arc::clone(input),
+        };
+        Some(Found {
+            operator: Arc::new(limit),
+            properties: whole_properties(
+                node,
+                &Vec::from_iter(node.output_ordering().map(|order| &order[..])),
+            ),
+            node: Arc::clone(node),
+            stock: Arc::clone(node),
+            inputs: vec![input],
+            scope: Scope::Whole,
+            is_sorted: false,
+            stops_early: Some("its input is not all on the device, so the CPU stops early"),
+        })
     }
-    // The device keeps the order of its own sorts. Rows that come in order from elsewhere may be read in any.
-    let source = below_steps(input);
-    if input.equivalence_properties().output_ordering().is_some()
-        && !(source.is::<SortExec>() || source.is::<SortPreservingMergeExec>())
-    {
-        return None;
-    }
-    let limited = chain(input).find(|node| !node.is::<ProjectionExec>());
-    let limited = limited.filter(|node| node.is::<FilterExec>() && node.fetch() >= Some(needed));
-    let input = match limited {
-        Some(filter) => with_bottom(input, filter, filter.with_fetch(None)?).ok()?,
-        None => Arc::clone(input),
-    };
-    Some(Found {
-        operator: Arc::new(limit),
-        properties: whole_properties(
-            node,
-            &Vec::from_iter(node.output_ordering().map(|order| &order[..])),
-        ),
-        node: Arc::clone(node),
-        stock: Arc::clone(node),
-        inputs: vec![input],
-        scope: Scope::Whole,
-        is_sorted: false,
-        stops_early: Some("its input is not all on the device, so the CPU stops early"),
-    })
 }

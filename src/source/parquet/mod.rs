@@ -5,6 +5,7 @@ mod decode;
 mod file;
 mod format;
 mod header;
+mod open;
 mod pages;
 mod read;
 mod survey;
@@ -31,6 +32,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use self::file::File;
+use self::open::Factory;
 use super::scan::{Reader, Scan, Surroundings, Table, check_types};
 use crate::codegen::{Expr, Lowered, Step, Unsupported, check};
 use crate::column::upload_sources;
@@ -66,6 +68,13 @@ fn parts(source: &dyn DataSource) -> Option<(&FileScanConfig, &ParquetSource)> {
 
 pub(super) fn is_parquet(source: &Arc<dyn DataSource>) -> bool {
     parts(source.as_ref()).is_some()
+}
+
+pub(super) fn with_predicate(files: &FileScanConfig, predicate: Expr) -> Option<Plan> {
+    let source = files.file_source.downcast_ref::<ParquetSource>()?;
+    let mut files = files.clone();
+    files.file_source = Arc::new(source.with_predicate(predicate));
+    Some(DataSourceExec::from_data_source(files))
 }
 
 /// Why the device cannot do exactly what a scan does, if its settings show that.
@@ -201,6 +210,11 @@ impl Files {
         if table.files.is_empty() {
             return Err(Unsupported("it has no file that might hold a row".into()));
         }
+        let cache = surroundings.cache.filter(|_| table.has_stock_reader());
+        let surroundings = &Surroundings {
+            cache,
+            ..*surroundings
+        };
         table.surveyed = table.sample_at_hand(surroundings);
         Ok(Scan {
             survey: table.survey(surroundings),
@@ -276,11 +290,12 @@ impl Files {
         files: Vec<FileGroup>,
         columns: &[usize],
         predicate: Option<Expr>,
+        factory: Option<&Factory>,
     ) -> Result<Plan> {
         let (config, old) = self.parts();
         let mut source = ParquetSource::new(old.table_schema().clone())
             .with_table_parquet_options(old.table_parquet_options().clone());
-        if let Some(factory) = old.parquet_file_reader_factory() {
+        if let Some(factory) = factory {
             source = source.with_parquet_file_reader_factory(Arc::clone(factory));
         }
         if let Some(predicate) = predicate {
@@ -331,6 +346,7 @@ impl Table for Files {
             config.file_groups.clone(),
             &Vec::from_iter(0..self.columns.len()),
             source.filter(),
+            source.parquet_file_reader_factory(),
         )
     }
 

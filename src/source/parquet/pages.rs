@@ -4,13 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use datafusion::common::{Result, exec_err};
+use datafusion::common::{DataFusionError, Result};
 use datafusion::parquet::basic::Compression;
 use datafusion::parquet::file::metadata::ColumnChunkMetaData;
 use datafusion::parquet::file::serialized_reader::SerializedPageReader;
 
 use super::format::Format;
 use super::header::{DICTIONARY, Header, PLAIN, PLAIN_DICTIONARY, PageKind};
+use crate::pipeline::HarmfulInput;
 
 /// Larger pages are left to DataFusion's reader. Places in a page must fit in 31 bits.
 const MOST_PAGE_BYTES: usize = 1 << 30;
@@ -99,9 +100,10 @@ pub(super) fn pages(
             }
             let (column, claimed, stored) =
                 (chunk.column_path(), header.inflated_bytes, body.len());
-            return exec_err!(
+            let damage = format!(
                 "a page of the column {column} is damaged: its {stored} bytes cannot inflate to the {claimed} that it claims"
             );
+            return Err(DataFusionError::External(HarmfulInput(damage).into()));
         }
         stored.push((header, bytes.slice_ref(body), is_compressed));
     }

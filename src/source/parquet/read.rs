@@ -1,33 +1,27 @@
-//! Runs a scan: opens its files, and takes their row groups to the device a morsel at a time.
+//! Runs a scan: takes its row groups to the device a morsel at a time.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
-use datafusion::datasource::physical_plan::parquet::{
-    DefaultParquetFileReaderFactory, ParquetAccessPlan,
-};
-use datafusion::datasource::physical_plan::{FileGroup, ParquetFileReaderFactory};
+use datafusion::datasource::physical_plan::FileGroup;
+use datafusion::datasource::physical_plan::parquet::ParquetAccessPlan;
 use datafusion::execution::memory_pool::MemoryConsumer;
-use datafusion::object_store::{ObjectStore, ObjectStoreExt};
-use datafusion::parquet::arrow::arrow_reader::ArrowReaderOptions;
-use datafusion::parquet::arrow::async_reader::AsyncFileReader;
-use datafusion::parquet::file::metadata::PageIndexPolicy;
+use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
 
+use super::Files;
 use super::decode::{Chunk, decode, decoding_bytes};
 use super::file::{File, Reading};
+use super::open::Factory;
 use super::pages::{is_inflated_on_host, pages};
-use super::{Files, Place};
-use crate::cache::{FileVersion, Owner, PieceId};
+use crate::cache::{Owner, PieceId};
 use crate::column::{Kind, StoredColumn};
 use crate::device::Stream;
-use crate::pipeline::{Query, SLACK, Worker, blocking, if_room};
+use crate::pipeline::{Query, SLACK, Worker, blocking, if_room, is_store_error};
 use crate::source::execute;
-use crate::source::scan::{Read, Reader, Request, shares};
+use crate::source::scan::{Read, Reader, Request, Table, shares};
 
 /// A morsel takes no more row groups once it has so many rows, or holds so many bytes on the host. A launch lasts as
 /// long as its longest page, and the driver overlaps only a few streams, so morsels of a third this size take twice as long.
@@ -39,8 +33,9 @@ const LEAST_SHARE_BYTES: usize = 12 << 20;
 
 struct Groups {
     table: Arc<Files>,
-    factory: Arc<dyn ParquetFileReaderFactory>,
     files: Vec<Arc<File>>,
+    /// What reads each file.
+    factories: Vec<Factory>,
     /// The file and the row group of each piece, and its rows.
     pieces: Vec<(usize, usize)>,
     rows: Vec<usize>,
@@ -57,89 +52,9 @@ struct Share {
     failed: usize,
 }
 
-fn reader(
-    table: &Files,
-    factory: &dyn ParquetFileReaderFactory,
-    place: &Place,
-) -> Result<Box<dyn AsyncFileReader + Send>> {
-    let file = table.listed(place);
-    let hint = file.metadata_size_hint.or(table
-        .parts()
-        .1
-        .table_parquet_options()
-        .global
-        .metadata_size_hint);
-    factory.create_reader(0, file.clone(), hint, &Default::default())
-}
-
-/// The version of a file, if the store still has the one that was listed.
-async fn version(
-    table: &Files,
-    store: Arc<dyn ObjectStore>,
-    place: &Place,
-) -> Option<Arc<FileVersion>> {
-    let (listed, url) = (
-        &table.listed(place).object_meta,
-        table.parts().0.object_store_url.clone(),
-    );
-    let present = store.head(&listed.location).await.ok()?;
-    let is_listed = FileVersion::agree(listed, &present);
-    let version = blocking(move || Ok(FileVersion::present(&url, store.as_ref(), present))).await;
-    version.ok()?.filter(|_| is_listed)
-}
-
 pub(super) async fn open(table: Arc<Files>, query: Query) -> Result<Arc<dyn Reader>> {
-    let (config, source) = table.parts();
-    let store = query
-        .context
-        .runtime_env()
-        .object_store(&config.object_store_url)?;
-    let factory = source.parquet_file_reader_factory().cloned();
-    let factory = factory
-        .unwrap_or_else(|| Arc::new(DefaultParquetFileReaderFactory::new(Arc::clone(&store))));
-    let open = |place: Place| {
-        let (table, factory) = (Arc::clone(&table), Arc::clone(&factory));
-        let store = (!query.gpu.cache_limit.is_zero()).then(|| Arc::clone(&store));
-        let task = SpawnedTask::spawn(async move {
-            let version = match store {
-                Some(store) => version(&table, store, &place).await,
-                None => None,
-            };
-            // DataFusion's own cache has no room for a large footer.
-            let known = version
-                .as_ref()
-                .and_then(|version| Arc::clone(version.footer.get()?).downcast().ok());
-            let options = ArrowReaderOptions::new().with_page_index_policy(PageIndexPolicy::Skip);
-            let footer = match known {
-                Some(footer) => footer,
-                None => {
-                    reader(&table, factory.as_ref(), &place)?
-                        .get_metadata(Some(&options))
-                        .await?
-                }
-            };
-            version
-                .iter()
-                .for_each(|version| drop(version.footer.set(Arc::clone(&footer) as _)));
-            File::open(&table, &place, footer, version)
-        });
-        async {
-            task.await
-                .map_err(|error| exec_datafusion_err!("a file was not opened: {error}"))?
-        }
-    };
-    let at_once = query
-        .context
-        .session_config()
-        .options()
-        .execution
-        .meta_fetch_concurrency
-        .get();
-    let files: Vec<_> = stream::iter(table.files.clone())
-        .map(open)
-        .buffered(at_once)
-        .try_collect()
-        .await?;
+    let opened = table.open_files(&query).await?.into_iter();
+    let (files, factories): (Vec<_>, _) = opened.map(|open| (open.file, open.factory)).unzip();
     let pieces = files
         .iter()
         .enumerate()
@@ -155,8 +70,8 @@ pub(super) async fn open(table: Arc<Files>, query: Query) -> Result<Arc<dyn Read
     query.count("row_groups", pieces.len());
     Ok(Arc::new(Groups {
         table,
-        factory,
         files,
+        factories,
         pieces,
         rows,
     }))
@@ -367,11 +282,15 @@ impl Share {
                 .iter()
                 .filter_map(|piece| file.ranges(table, groups.pieces[*piece].1, &columns));
             let ranges = Vec::from_iter(ranges.flatten());
-            match reader(table, groups.factory.as_ref(), &file.place)?
+            let mut reader =
+                table.reader(&groups.factories[groups.pieces[of_file[0]].0], &file.place)?;
+            match reader
                 .get_byte_ranges(ranges)
                 .await
+                .map_err(DataFusionError::from)
             {
                 Ok(bytes) => stored.extend(bytes),
+                Err(error) if is_store_error(&error) => return Err(error),
                 Err(_) => return Ok(None),
             }
         }
@@ -401,10 +320,14 @@ impl Share {
         only.scan(group);
         let mut listed = table.listed(&file.place).clone().with_extension(only);
         listed.range = None;
+        // A stream need not have the rows that the footer counts, so it skips the pages that stock's scan would.
+        let predicate = table.predicate().filter(|_| self.request.is_dynamic);
+        let factory = &self.groups.factories[self.groups.pieces[piece].0];
         let scan = table.stock_scan(
             vec![FileGroup::new(vec![listed])],
             &self.request.columns,
-            None,
+            predicate,
+            Some(factory),
         )?;
         Ok(Read::Host(
             self.groups.rows[piece],

@@ -105,7 +105,7 @@ impl Files {
             &self.parts().0.object_store_url,
             &self.listed(place).object_meta,
         );
-        let version = FileVersion::listed(url, runtime.object_store(url).ok()?.as_ref(), meta);
+        let version = FileVersion::listed(url, meta);
         let footer = version
             .as_ref()
             .and_then(|version| Arc::clone(version.footer.get()?).downcast().ok())

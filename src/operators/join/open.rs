@@ -1,0 +1,134 @@
+//! Opens a join's right input only if its left one has a row that counts, as stock DataFusion does.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use datafusion::common::{Result, internal_err};
+use futures::StreamExt;
+use futures::future::{self, Either, try_join};
+
+use super::build::ROOM_SHARE;
+use super::{BoundJoin, LEFT, RIGHT};
+use crate::codegen::Input;
+use crate::device::Stream;
+use crate::pipeline::{
+    Batch, Demand, Driver, Effect, Morsel, Opened, Opening, Query, Rows, Sink, in_parallel,
+    stream_of,
+};
+
+/// The rows on the device that are searched at a time. A row that counts is nearly always among the first.
+const SEARCHED_ROWS: usize = 1 << 20;
+
+/// Drops the morsels of one stream of the left input until any stream has a row that counts.
+struct Search {
+    join: Arc<BoundJoin>,
+    has_row: Arc<AtomicBool>,
+    kept: Vec<Batch>,
+}
+
+impl Sink for Search {
+    type Prepared = Option<Morsel>;
+
+    fn demand(&self, room: usize) -> Demand {
+        let side = &self.join.sides[LEFT];
+        Demand {
+            columns: Arc::clone(&side.columns),
+            row_bytes: 2 * side.row_bytes(),
+            most_device_rows: Some(SEARCHED_ROWS.min(room / ROOM_SHARE / side.row_bytes())),
+            starts_small: true,
+            is_met: self.has_row.load(Relaxed),
+            ..Demand::default()
+        }
+    }
+
+    fn prepare(&self, stream: &Stream, morsel: &Morsel) -> Result<Self::Prepared> {
+        let rows = self
+            .join
+            .read(stream, LEFT, morsel, None, self.join.keep_to_build(LEFT))?;
+        Ok((rows.rows() > 0).then(|| morsel.clone()))
+    }
+
+    fn commit(&mut self, _: &Stream, morsel: Self::Prepared) -> Result<()> {
+        self.has_row.fetch_or(morsel.is_some(), Relaxed);
+        self.kept
+            .extend(morsel.into_iter().flat_map(Morsel::into_batches));
+        Ok(())
+    }
+}
+
+impl BoundJoin {
+    pub(super) async fn open_inputs(
+        self: Arc<Self>,
+        query: Query,
+        inputs: Vec<Opening>,
+    ) -> Result<Vec<Opened>> {
+        let Ok([left, right]) = <[Opening; 2]>::try_from(inputs) else {
+            return internal_err!("a join takes two inputs");
+        };
+        if right.effect == Effect::None || self.spec.needs_unmatched(RIGHT) {
+            return Ok(<[Opened; 2]>::from(try_join(left.rows, right.rows).await?).into());
+        }
+        let searched = pin!(async { self.search(&query, left.rows.await?).await });
+        // Work that nothing else sees may start meanwhile. Its error counts only if its rows are needed.
+        let ((left, has_row), right) = match right.effect {
+            Effect::Reads => (searched.await?, right.rows),
+            _ => match future::select(searched, right.rows).await {
+                Either::Left((left, right)) => (left?, right),
+                Either::Right((right, left)) => (left.await?, Box::pin(future::ready(right)) as _),
+            },
+        };
+        let right = match has_row {
+            true => right.await?,
+            false => Opened {
+                supply: self.sides[RIGHT].input.supply.clone().streamed(),
+                rows: Rows::Streams(Vec::new()),
+            },
+        };
+        Ok(vec![left, right])
+    }
+
+    /// The rows of `left` that count, perhaps with others, and whether there are any.
+    async fn search(self: &Arc<Self>, query: &Query, left: Opened) -> Result<(Opened, bool)> {
+        let mut inputs = self.sides.each_ref().map(|side| Input {
+            steps: side.input.steps[..side.input.steps.len() - 1].to_vec(),
+            ..side.input.clone()
+        });
+        let join =
+            match std::mem::replace(&mut inputs[LEFT].supply, left.supply.clone()) == left.supply {
+                true => Arc::clone(self),
+                false => Self::new(&self.spec, &inputs)?,
+            };
+        let resident = match &left.rows {
+            Rows::Resident(all) => Some(Rows::Resident(all.clone())),
+            Rows::Streams(_) => None,
+        };
+        let has_row = Arc::<AtomicBool>::default();
+        let search = |(index, input)| {
+            let sink = Search {
+                join: Arc::clone(&join),
+                has_row: Arc::clone(&has_row),
+                kept: Vec::new(),
+            };
+            let query = query.clone();
+            async move {
+                let driver = Driver::new(&query, index, input, sink)
+                    .await?
+                    .drain()
+                    .await?;
+                let kept = std::mem::take(&mut driver.sink().kept);
+                Ok(stream_of(kept).chain(driver.into_rest()).boxed())
+            }
+        };
+        let streams = in_parallel(
+            left.rows
+                .into_streams(1, 0)
+                .into_iter()
+                .enumerate()
+                .map(search),
+        )
+        .await?;
+        let rows = resident.unwrap_or(Rows::Streams(streams));
+        Ok((Opened { rows, ..left }, has_row.load(Relaxed)))
+    }
+}

@@ -1,0 +1,225 @@
+//! One run of a node, which all its partitions share, and the choice between the device and the stock plan for it.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use datafusion::common::{DataFusionError, Result};
+use datafusion::execution::TaskContext;
+use datafusion::physical_expr::Partitioning;
+use datafusion::physical_plan::PlanProperties;
+use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricBuilder};
+use futures::future::{self, BoxFuture, Either, Shared};
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use tokio::sync::SetOnce;
+
+use super::{Position, Scope, partitioned};
+use crate::device::{StandingIn, lost};
+use crate::pipeline::{
+    BatchStream, DOWNLOAD_ROWS, HostStream, Opened, Plan, is_device_fault, pause,
+};
+use crate::source::execute;
+
+const LONGEST_WINDING_DOWN: Duration = Duration::from_secs(1);
+
+/// Streams, each of which one partition takes.
+type Streams = Arc<[Mutex<Option<BatchStream>>]>;
+
+/// Gives the partitions of a node one value for each run. It lasts only as long as a partition that has not had it.
+pub(super) struct Claims<T>(Mutex<Vec<Option<T>>>);
+
+impl<T> Default for Claims<T> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<T: Clone> Claims<T> {
+    /// A partition that is executed again starts a new run.
+    pub fn claim(&self, partition: usize, partitions: usize, start: impl FnOnce() -> T) -> T {
+        let mut claims = self.0.lock();
+        let unclaimed = claims.get_mut(partition).and_then(Option::take);
+        unclaimed.unwrap_or_else(|| {
+            let run = start();
+            let others = (0..partitions).map(|other| (other != partition).then(|| run.clone()));
+            *claims = others.collect();
+            run
+        })
+    }
+}
+
+/// The rows of a node that takes its input whole.
+#[derive(Clone)]
+pub(super) struct SharedRows(Shared<BoxFuture<'static, Result<Streams, Arc<DataFusionError>>>>);
+
+impl SharedRows {
+    pub fn new(rows: BoxFuture<'static, Result<Opened>>, partitions: usize) -> Self {
+        let share = move |opened: Opened| {
+            let streams = opened.rows.into_streams(partitions, DOWNLOAD_ROWS);
+            streams.into_iter().map(Some).map(Mutex::new).collect()
+        };
+        Self(rows.map_ok(share).map_err(Arc::new).boxed().shared())
+    }
+
+    pub fn of_partition(self, partition: usize, partitions: usize) -> BatchStream {
+        let own = move |streams: Streams| {
+            let own = streams.iter().skip(partition).step_by(partitions);
+            stream::select_all(own.filter_map(|stream| stream.lock().take()))
+        };
+        let unshare = |error| Arc::try_unwrap(error).unwrap_or_else(DataFusionError::Shared);
+        self.0
+            .map_ok(own)
+            .map_err(unshare)
+            .try_flatten_stream()
+            .boxed()
+    }
+}
+
+/// Who gives the rows of a run.
+enum Verdict {
+    Device,
+    /// Each partition of this plan gives the same partition of the node.
+    Stock(Plan),
+    /// This plan has one partition, which gives all the rows to that of the number. Others may have ended already.
+    Gathered(Plan, usize),
+}
+
+/// The CPU fallback of one run. The first row that the device gives settles that it will not be needed.
+pub(super) struct Guard {
+    position: Position,
+    properties: Arc<PlanProperties>,
+    metrics: ExecutionPlanMetricsSet,
+    context: Arc<TaskContext>,
+    /// Whether the device is to start on it.
+    is_ready: Shared<BoxFuture<'static, bool>>,
+    verdict: SetOnce<Verdict>,
+}
+
+impl Guard {
+    pub fn new(
+        position: Position,
+        properties: Arc<PlanProperties>,
+        metrics: ExecutionPlanMetricsSet,
+        context: Arc<TaskContext>,
+        is_ready: BoxFuture<'static, bool>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            position,
+            properties,
+            metrics,
+            context,
+            is_ready: is_ready.shared(),
+            verdict: SetOnce::new(),
+        })
+    }
+
+    /// The rows of `partition`: those that the `device` gives, or else the stock plan's.
+    pub fn rows(self: Arc<Self>, partition: usize, device: HostStream) -> HostStream {
+        stream::once(self.choose(partition, device))
+            .try_flatten()
+            .boxed()
+    }
+
+    /// Settles the verdict, unless another partition has.
+    fn settle(&self, verdict: Verdict) -> &Verdict {
+        let is_stock = !matches!(verdict, Verdict::Device);
+        if self.verdict.set(verdict).is_ok() && is_stock {
+            MetricBuilder::new(&self.metrics)
+                .counter("strategy_stock", 0)
+                .add(1);
+        }
+        self.verdict.get().expect("it has been set")
+    }
+
+    async fn choose(self: Arc<Self>, partition: usize, device: HostStream) -> Result<HostStream> {
+        let Position {
+            fallback,
+            inputs,
+            scope,
+            ..
+        } = &self.position;
+        if !self.is_ready.clone().await {
+            let verdict = self.settle(Verdict::Stock(fallback.plan(inputs, &self.properties)?));
+            let standing_in = StandingIn::start();
+            let end =
+                stream::once(async move { drop(standing_in) }).filter_map(|()| async { None });
+            return Ok(self.stock_rows(verdict, partition).chain(end).boxed());
+        }
+        let pool = self.context.memory_pool();
+        let (before, mut device) = (
+            pool.reserved(),
+            device.try_filter(|batch| future::ready(batch.num_rows() > 0)),
+        );
+        let overruled = async {
+            if let Verdict::Device = self.verdict.wait().await {
+                future::pending::<()>().await;
+            }
+        };
+        let first = match future::select(device.next(), pin!(overruled)).await {
+            Either::Left((first, _)) => first,
+            Either::Right(_) => None,
+        };
+        let verdict = match &first {
+            Some(Err(error)) if self.verdict.get().is_none() => {
+                self.settle(self.after(error, partition))
+            }
+            None if *scope == Scope::Whole && self.verdict.get().is_none() => &Verdict::Device,
+            _ => self.settle(Verdict::Device),
+        };
+        if let Verdict::Device = verdict {
+            return Ok(match first {
+                Some(first) => stream::iter([first]).chain(device).boxed(),
+                None => stream::empty().boxed(),
+            });
+        }
+        drop(device);
+        // The failed run's other tasks need a moment to give their memory back.
+        let deadline = Instant::now() + LONGEST_WINDING_DOWN;
+        while first.is_some() && pool.reserved() > before && Instant::now() < deadline {
+            pause(Duration::from_millis(2)).await?;
+        }
+        Ok(self.stock_rows(verdict, partition))
+    }
+
+    /// The verdict after `partition` has failed with `error`.
+    fn after(&self, error: &DataFusionError, partition: usize) -> Verdict {
+        let Position {
+            fallback,
+            inputs,
+            scope,
+            may_stop,
+            ..
+        } = &self.position;
+        let again = || {
+            let options = self.context.session_config().options();
+            let plan = fallback
+                .plan_again(inputs, &self.properties, options)
+                .ok()??;
+            if *scope == Scope::Partition {
+                return Some(Verdict::Stock(plan));
+            }
+            let in_order = self.properties.output_ordering().is_some();
+            let gathered = partitioned(plan, &Partitioning::UnknownPartitioning(1), in_order);
+            Some(Verdict::Gathered(gathered.ok()?, partition))
+        };
+        let verdict = fallback.decides(error, *may_stop).then(again).flatten();
+        // A lost context has had its warning.
+        let level = if is_device_fault(error) && lost().is_none() {
+            log::Level::Warn
+        } else {
+            log::Level::Debug
+        };
+        verdict
+            .inspect(|_| log::log!(level, "an operator starts again on the CPU: {error}"))
+            .unwrap_or(Verdict::Device)
+    }
+
+    fn stock_rows(&self, verdict: &Verdict, partition: usize) -> HostStream {
+        match verdict {
+            Verdict::Stock(plan) => execute(plan, partition, &self.context),
+            Verdict::Gathered(plan, own) if *own == partition => execute(plan, 0, &self.context),
+            _ => stream::empty().boxed(),
+        }
+    }
+}
