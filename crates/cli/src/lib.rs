@@ -2,6 +2,7 @@
 
 mod doctor;
 mod options;
+mod place;
 mod progress;
 mod prompt;
 mod script;

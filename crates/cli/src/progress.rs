@@ -9,6 +9,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 
 use crate::Result;
+use crate::place::Work;
 
 const TICK: Duration = Duration::from_millis(200);
 
@@ -17,7 +18,11 @@ pub fn show_pins(ctx: &SessionContext) -> Result<()> {
     let gauge =
         ProgressStyle::with_template("Pinning {msg}: {human_pos} rows, {elapsed} {wide_bar}")?;
     let (screen, bars) = (MultiProgress::new(), Mutex::new(HashMap::new()));
+    let work = Work::of(ctx);
     Ok(ctx.cuda_watch_pins(move |progress| {
+        if progress.rows > 0 {
+            work.note_pin();
+        }
         let mut bars = bars.lock();
         let bar = bars.remove(progress.table).unwrap_or_else(|| {
             let bar = match progress.expected_rows {

@@ -4,6 +4,7 @@ use std::env;
 use std::num::NonZero;
 use std::sync::Arc;
 
+use datafusion::execution::SessionStateBuilder;
 use datafusion::execution::memory_pool::{
     FairSpillPool, GreedyMemoryPool, MemoryPool, TrackConsumersPool,
 };
@@ -19,6 +20,7 @@ use datafusion_cli::pool_type::PoolType;
 use datafusion_cli::print_options::PrintOptions;
 use datafusion_cuda::CudaExt;
 
+use crate::place::Work;
 use crate::{Options, Result};
 
 /// The settings whose defaults differ in a shell.
@@ -38,8 +40,12 @@ pub async fn start(options: &Options) -> Result<(SessionContext, PrintOptions)> 
     if let Some(bytes) = options.disk_limit {
         runtime = runtime.with_max_temp_directory_size(bytes);
     }
-    let ctx = SessionContext::new_with_config_rt(config(options)?, runtime.build_arc()?);
-    let ctx = ctx.with_cuda()?.enable_url_table();
+    let work = Arc::<Work>::default();
+    let state = SessionStateBuilder::new_with_default_features()
+        .with_config(config(options)?.with_extension(Arc::clone(&work)))
+        .with_runtime_env(runtime.build_arc()?)
+        .with_query_planner(work);
+    let ctx = SessionContext::from(state.with_cuda()?.build()).enable_url_table();
     if let Some(mode) = &options.cuda_mode {
         ctx.state_ref()
             .write()

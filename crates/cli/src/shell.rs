@@ -1,4 +1,4 @@
-//! Runs statements as `datafusion-cli` does, and says beside their time whether the GPU ran.
+//! Runs statements as `datafusion-cli` does, and says beside their time where they ran.
 //!
 //! `datafusion-cli` parses and plans them, and sets up their object stores. It then hands each plan
 //! to its context, where this runs and prints it.
@@ -23,10 +23,11 @@ use datafusion_cli::exec::exec_from_commands;
 use datafusion_cli::object_storage::instrumented::InstrumentedObjectStoreMode;
 use datafusion_cli::print_format::PrintFormat;
 use datafusion_cli::print_options::{MaxRows, PrintOptions};
-use datafusion_cuda::CudaSessionExt;
 use datafusion_cuda::distributed::with_settings;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
+
+use crate::place::Work;
 
 pub async fn run(ctx: &SessionContext, printing: &PrintOptions, sql: String) -> Result<()> {
     let statements = Statements {
@@ -39,6 +40,13 @@ pub async fn run(ctx: &SessionContext, printing: &PrintOptions, sql: String) -> 
         ..printing.clone()
     };
     exec_from_commands(&statements, vec![sql], &quiet).await
+}
+
+/// A statement that fails, or is cancelled, must not leave its plans to the next.
+impl Drop for Statements<'_> {
+    fn drop(&mut self) {
+        Work::of(self.ctx).take_place();
+    }
 }
 
 struct Statements<'a> {
@@ -112,25 +120,13 @@ fn is_report(plan: &LogicalPlan) -> bool {
 }
 
 impl Statements<'_> {
-    async fn launches(&self) -> u64 {
-        // The banner has opened the card, unless nothing but results is printed.
-        match self.printing.quiet {
-            true => 0,
-            false => self
-                .ctx
-                .cuda_device()
-                .await
-                .map_or(0, |card| card.kernel_launches()),
-        }
-    }
-
     /// Rows that have no end are given back, for `datafusion-cli` to print as they come.
     async fn print(&self, plan: LogicalPlan) -> Result<Option<DataFrame>> {
         let (mut printing, start) = (self.printing.clone(), *self.start.lock());
         if is_report(&plan) {
             printing.maxrows = MaxRows::Unlimited;
         }
-        let launches = self.launches().await;
+
         let frame = self.ctx.execute_logical_plan(plan).await?;
         let (plan, context) = (frame.create_physical_plan().await?, self.ctx.task_ctx());
         let format = &context.session_config().options().format;
@@ -155,11 +151,7 @@ impl Statements<'_> {
                 shown.push(batch);
             }
         }
-        let place = if self.launches().await > launches {
-            "GPU"
-        } else {
-            "CPU"
-        };
+        let place = Work::of(self.ctx).take_place();
         // Its report on object stores comes only with its own last lines.
         let is_profiling = printing.instrumented_registry.instrument_mode()
             != InstrumentedObjectStoreMode::Disabled;
@@ -173,7 +165,7 @@ impl Statements<'_> {
             let seconds = start.elapsed().as_secs_f64();
             writeln!(
                 io::stdout(),
-                "{rows} row(s) fetched. {cut}\nElapsed {seconds:.3} seconds. Ran on the {place}.\n"
+                "{rows} row(s) fetched. {cut}\nElapsed {seconds:.3} seconds. Ran on {place}.\n"
             )?;
         }
         Ok(None)

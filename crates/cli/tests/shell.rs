@@ -138,6 +138,25 @@ fn the_time_says_where_a_query_ran() {
         ["GPU.", "CPU."]
     );
     assert_eq!(places(&["--cuda-mode", "off", "-c", SUMS]), ["CPU."]);
+    let by_list =
+        "SELECT [k], count(*) FROM (SELECT DISTINCT value % 3 AS k FROM range(10)) GROUP BY 1";
+    let table = format!("CREATE TABLE t AS {SUMS}");
+    let statements = [
+        &table,
+        by_list,
+        "SELECT * FROM cuda_pin('t')",
+        "RESET cuda.mode",
+        SUMS,
+    ];
+    let found = places(&[&["--cuda-mode", "always", "-c"], &statements[..]].concat());
+    assert!(
+        found[1].ends_with("Ran on both the GPU and the CPU."),
+        "{found:?}"
+    );
+    assert_eq!(
+        [&found[0], &found[2], &found[3], &found[4]],
+        ["GPU.", "GPU.", "CPU.", "CPU."]
+    );
     assert_has(
         &shell.failure(&["--cuda-mode", "fast", "-c", SUMS]),
         "always",
@@ -162,6 +181,22 @@ fn the_shell_does_not_wait_for_a_compile_that_no_query_needs() {
     let run = outcome(command.env("DATAFUSION_CUDA_CACHE", "cache"));
     assert!(run.is_ok, "{}", run.errors);
     assert_has(&run.out, "Ran on the CPU");
+}
+
+#[test]
+fn a_large_query_runs_on_the_cpu_if_no_card_opens() {
+    // It is large enough for `auto` to wait for the card, and stock DataFusion ends it early.
+    let sql = "SELECT a.value FROM range(10) a JOIN range(100000000000) b USING (value) LIMIT 1";
+    let shell = Shell::new();
+    let mut command = shell.command(&["-q", "--format", "csv", "-c", sql]);
+    command.env("DATAFUSION_EXECUTION_TARGET_PARTITIONS", "1");
+    let run = outcome(
+        command
+            .env("CUDA_VISIBLE_DEVICES", "")
+            .env("CUDA_EMULATOR_DEVICES", "0"),
+    );
+    assert_eq!(run.out, "value\n0\n", "{}", run.errors);
+    assert_has(&run.errors, "queries run on the CPU");
 }
 
 #[test]

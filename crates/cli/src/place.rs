@@ -1,0 +1,84 @@
+//! Says where a statement ran, from the metrics of its own plans.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use async_trait::async_trait;
+use datafusion::catalog::Session;
+use datafusion::common::Result;
+use datafusion::execution::context::QueryPlanner;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
+use datafusion::prelude::SessionContext;
+use parking_lot::Mutex;
+
+/// The stock operators that do what the GPU could.
+const OPERATORS: [&str; 4] = ["AggregateExec", "JoinExec", "SortExec", "WindowAggExec"];
+/// The metrics of a device node whose work stock's operator took over.
+const HANDOVERS: [&str; 5] = [
+    "strategy_stock",
+    "strategy_host_aggregate",
+    "strategy_host_join",
+    "strategy_host_sort",
+    "strategy_host_window",
+];
+
+/// The session's planner. It keeps the plans of the running statement, which DataFusion may execute out of our sight, as
+/// for `CREATE TABLE AS`.
+#[derive(Debug, Default)]
+pub struct Work {
+    plans: Mutex<Vec<Arc<dyn ExecutionPlan>>>,
+    has_pinned: AtomicBool,
+}
+
+#[async_trait]
+impl QueryPlanner for Work {
+    async fn create_physical_plan(
+        &self,
+        plan: &LogicalPlan,
+        session: &dyn Session,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let plan = DefaultPhysicalPlanner::default()
+            .create_physical_plan(plan, session)
+            .await?;
+        self.plans.lock().push(Arc::clone(&plan));
+        Ok(plan)
+    }
+}
+
+impl Work {
+    /// That of a session of the shell.
+    pub fn of(ctx: &SessionContext) -> Arc<Self> {
+        ctx.copied_config().get_extension().unwrap_or_default()
+    }
+
+    pub fn note_pin(&self) {
+        self.has_pinned.store(true, Relaxed);
+    }
+
+    /// Where the work since the last call ran. It lets go of the plans, which hold their pins.
+    pub fn take_place(&self) -> &'static str {
+        let (mut on_gpu, mut on_cpu) = (self.has_pinned.swap(false, Relaxed), false);
+        let mut unvisited = std::mem::take(&mut *self.plans.lock());
+        while let Some(node) = unvisited.pop() {
+            let metrics = node.metrics().unwrap_or_default();
+            let counted = |name: &str| {
+                metrics
+                    .sum_by_name(name)
+                    .is_some_and(|sum| sum.as_usize() > 0)
+            };
+            let is_stock = !node.name().starts_with("Cuda")
+                && OPERATORS.iter().any(|name| node.name().contains(name));
+            on_gpu |= counted("kernel_launches");
+            on_cpu |=
+                HANDOVERS.into_iter().any(counted) || (is_stock && metrics.output_rows() > Some(0));
+            unvisited.extend(node.children().into_iter().cloned());
+        }
+        match (on_gpu, on_cpu) {
+            (true, true) => "both the GPU and the CPU",
+            (true, false) => "the GPU",
+            (false, _) => "the CPU",
+        }
+    }
+}
