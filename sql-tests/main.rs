@@ -51,6 +51,9 @@ enum Command {
     /// The child process of the tests that make the emulator's calls fail.
     #[command(hide = true)]
     Faults { kind: String },
+    /// The child process of the test of exit handlers.
+    #[command(hide = true)]
+    Exit,
     /// The child process of a test of the cache.
     #[command(hide = true)]
     Cache { test: String },
@@ -81,6 +84,9 @@ fn run(options: Options) -> Result<ExitCode> {
         }
         Some(Command::Suite(suite)) => return suite.run().map(|()| ExitCode::SUCCESS),
         Some(Command::Probe) => return block_on(api::probe()).map(|()| ExitCode::SUCCESS),
+        Some(Command::Exit) => {
+            return block_on(api::exit_during_a_compile()).map(|()| ExitCode::SUCCESS);
+        }
         Some(Command::Cache { test }) => {
             return block_on(api::test_cache(&test)).map(|()| ExitCode::SUCCESS);
         }

@@ -297,7 +297,7 @@ async fn a_file_is_one_entry_for_all_sessions() -> Result {
             counts(&session.same(SUMS).await?).0,
             if index == 0 { 3 } else { 0 }
         );
-        assert_eq!(first.ctx.cuda_cache().await?.len(), 3);
+        assert_eq!(session.ctx.cuda_cache().await?.len(), 3);
     }
     Ok(())
 }
@@ -387,11 +387,22 @@ async fn it_goes_with_the_last_context() -> Result {
     write(&first, &folder.path().join("t.parquet"), 0..3000).await?;
     first.register_parquet("t", folder.path()).await?;
     first.same(SUMS).await?;
-    let second = caching().await?;
-    drop(first);
-    assert!(cached_bytes(&second).await? > 0);
-    drop(second);
-    assert_eq!(cached_bytes(&caching().await?).await?, 0);
+    let mut last = first;
+    for is_overlapping in [true, false] {
+        let next = match is_overlapping {
+            true => caching().await?,
+            false => {
+                drop(last);
+                caching().await?
+            }
+        };
+        last = next;
+        last.register_parquet("t", folder.path()).await?;
+        assert_eq!(
+            counts(&last.same(SUMS).await?),
+            if is_overlapping { (0, 3) } else { (3, 0) }
+        );
+    }
     Ok(())
 }
 

@@ -18,10 +18,12 @@ mod oracle;
 mod parquet;
 mod pins;
 mod prices;
+mod process;
 mod projected;
 mod repeatable;
 mod repins;
 mod scans;
+mod seam;
 mod shapes;
 mod sharing;
 mod size;
@@ -31,6 +33,7 @@ mod stages;
 mod strategies;
 mod streams;
 mod supported;
+mod versions;
 mod volatile;
 mod windows;
 
@@ -39,6 +42,7 @@ use sqllogictest::harness::Trial;
 pub use bad_input::probe;
 pub use cache::in_child as test_cache;
 pub use faults::in_child as inject_faults;
+pub use process::exit_during_a_compile;
 
 /// A small table, whose answers can be worked out by hand.
 const SMALL: &str = "CREATE TABLE t AS SELECT value % 3 AS k, value AS v FROM range(100)";
@@ -59,9 +63,11 @@ pub fn trials() -> Vec<Trial> {
         strategies::trials,
         supported::trials,
         stages::trials,
+        seam::trials,
         shapes::trials,
         streams::trials,
         sorted::trials,
+        versions::trials,
         volatile::trials,
         fallback::trials,
         repins::trials,
@@ -76,6 +82,7 @@ pub fn trials() -> Vec<Trial> {
         scans::trials,
         cache::trials,
         prices::trials,
+        process::trials,
         projected::trials,
         modes::trials,
         neighbours::trials,

@@ -170,7 +170,10 @@ async fn a_provider_that_is_pinned() -> Result {
     session.same_by(Route::Streamed, SUMS).await?;
     session.ctx.cuda_pin("t", &[]).await?;
     scans.store(0, Ordering::Relaxed);
-    assert_eq!(session.run(SUMS).await?.sorted_rows(), SMALL_SUMS);
-    assert_eq!(scans.load(Ordering::Relaxed), 0);
+    let run = session.run(SUMS).await?;
+    assert_eq!(run.sorted_rows(), SMALL_SUMS);
+    // That scan only shows that the rows are the same.
+    assert_eq!(scans.load(Ordering::Relaxed), 1);
+    run.ensure_on_device(Route::Pinned)?;
     Ok(())
 }

@@ -112,12 +112,17 @@ async fn long_text_is_refined() -> Result {
 
 async fn runs_spill_and_merge() -> Result {
     let sql = "SELECT k, v, 'the row of ' || v AS name FROM t ORDER BY k DESC, v";
-    for host_bytes in [None, Some(64 << 20)] {
+    for host_bytes in [None, Some(3 << 20)] {
         let mut runtime = RuntimeEnvBuilder::new();
         if let Some(bytes) = host_bytes {
             runtime = runtime.with_memory_pool(Arc::new(FairSpillPool::new(bytes)));
         }
         let session = Session::on(runtime.build_arc()?, "strict")?;
+        session.set(
+            "datafusion.execution.sort_spill_reservation_bytes",
+            64 << 10,
+        )?;
+        session.set("datafusion.execution.batch_size", 512)?;
         session.run(&table(60_000, 100)).await?;
         for route in Route::BOTH {
             session.set("cuda.memory_limit", "none")?;

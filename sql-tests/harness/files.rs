@@ -33,7 +33,8 @@ pub fn trials(paths: &[PathBuf]) -> Vec<Trial> {
 
 pub async fn complete(paths: &[PathBuf]) -> Result {
     for path in paths {
-        let script = Script::new(&Session::new("off")?, &label(None));
+        let ctx = Session::new("off")?.ctx.enable_url_table();
+        let script = Script::new(&Session { ctx }, &label(None));
         script.complete(path).await?;
     }
     Ok(())

@@ -6,6 +6,7 @@ pub mod files;
 pub mod parquet;
 pub mod script;
 mod session;
+pub mod store;
 
 use std::sync::LazyLock;
 use std::time::Duration;

@@ -5,6 +5,7 @@ mod damage;
 mod datafusion_files;
 mod generator;
 mod parquet_files;
+mod plans;
 mod stress;
 mod tpcds;
 mod tpch_answers;
@@ -41,6 +42,8 @@ pub enum Suite {
     Workloads(workloads::Options),
     /// Seeded random schemas, data and queries.
     Generator(generator::Options),
+    /// Seeded random stacks of operators, under random settings of the planner.
+    Plans(plans::Options),
     /// The Parquet files of a folder.
     Parquet(parquet_files::Options),
     /// Parquet files on an S3 server.
@@ -62,6 +65,7 @@ impl Suite {
             Self::Clickbench(options) => options.run(),
             Self::Workloads(options) => options.run(),
             Self::Generator(options) => options.run(),
+            Self::Plans(options) => options.run(),
             Self::Parquet(options) => options.run(),
             Self::S3(options) => options.run(),
             Self::Damage(options) => options.run(),
@@ -78,6 +82,7 @@ pub fn quick_trials() -> Vec<Trial> {
         rows: 30_000,
     };
     let mut trials = generator::quick_trials();
+    trials.push(plans::quick_trial());
     trials.push(Trial::test("damage::quick", || {
         Ok(damage::Damage {
             seed: 0,

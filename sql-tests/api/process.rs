@@ -1,0 +1,67 @@
+//! The plugin in its process: the driver's library, and exit.
+
+use std::ffi::c_int;
+use std::io::Write;
+use std::time::Duration;
+use std::{env, fs};
+
+use super::child::run_child;
+use super::{SMALL, SMALL_SUMS, SUMS};
+use crate::harness::{Result, Session, ensure_says, trials};
+
+trials![
+    a_toolkits_stub_does_not_hide_the_driver,
+    exit_handlers_run_during_a_compile
+];
+
+async fn a_toolkits_stub_does_not_hide_the_driver() -> Result {
+    // Any library stands in for the stub: one of this process that is not the driver.
+    let folder = tempfile::tempdir()?;
+    let maps = fs::read_to_string("/proc/self/maps")?;
+    let stub = maps
+        .split_whitespace()
+        .find(|word| word.contains("/libm.so"))
+        .ok_or("no libm")?;
+    std::os::unix::fs::symlink(stub, folder.path().join("libcuda.so"))?;
+    let others = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let path = env::join_paths(
+        [folder.path().into()]
+            .into_iter()
+            .chain(env::split_paths(&others)),
+    )?;
+    let (lines, log) = run_child(&["probe"], &[("LD_LIBRARY_PATH", &path)])?;
+    assert_eq!(log, "");
+    ensure_says(&lines[2], &SMALL_SUMS)
+}
+
+async fn exit_handlers_run_during_a_compile() -> Result {
+    let cache = tempfile::tempdir()?;
+    let (lines, _) = run_child(
+        &["exit"],
+        &[("DATAFUSION_CUDA_CACHE", cache.path().as_os_str())],
+    )?;
+    assert_eq!(lines, ["a kernel is compiling", "the handler ran"]);
+    Ok(())
+}
+
+/// Returns while a kernel compiles, in a process that has an exit handler of its own.
+pub async fn exit_during_a_compile() -> Result {
+    unsafe extern "C" {
+        safe fn atexit(handler: extern "C" fn()) -> c_int;
+    }
+    extern "C" fn handler() {
+        let _ = writeln!(std::io::stdout(), "the handler ran");
+    }
+    atexit(handler);
+    let session = Session::with(&[SMALL]).await?;
+    tokio::spawn(async move { session.run(SUMS).await.map(drop) });
+    let is_compiler = |thread: fs::DirEntry| {
+        fs::read(thread.path().join("comm")).is_ok_and(|name| name.starts_with(b"cuda-compiler"))
+    };
+    while !fs::read_dir("/proc/self/task")?.flatten().any(is_compiler) {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+    tokio::time::sleep(Duration::from_millis(20)).await;
+    println!("a kernel is compiling");
+    Ok(())
+}
