@@ -1,6 +1,7 @@
 //! DataFusion's SQL shell, with the GPU plugin. It is a library so that the Python wheel can hold it.
 
 mod doctor;
+pub mod files;
 mod options;
 mod place;
 mod progress;

@@ -21,7 +21,7 @@ use datafusion_cli::print_options::PrintOptions;
 use datafusion_cuda::CudaExt;
 
 use crate::place::Work;
-use crate::{Options, Result};
+use crate::{Options, Result, files};
 
 /// The settings whose defaults differ in a shell.
 const DEFAULTS: [(&str, &str); 2] = [
@@ -45,7 +45,9 @@ pub async fn start(options: &Options) -> Result<(SessionContext, PrintOptions)> 
         .with_config(config(options)?.with_extension(Arc::clone(&work)))
         .with_runtime_env(runtime.build_arc()?)
         .with_query_planner(work);
-    let ctx = SessionContext::from(state.with_cuda()?.build()).enable_url_table();
+    let ctx = SessionContext::from(state.with_cuda()?.build());
+    files::add_formats(&ctx)?;
+    let ctx = ctx.enable_url_table();
     if let Some(mode) = &options.cuda_mode {
         ctx.state_ref()
             .write()

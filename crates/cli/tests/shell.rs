@@ -1,5 +1,8 @@
 //! Runs the shell as a user does. It needs a GPU, or the emulator.
 
+#[path = "shell/files.rs"]
+mod files;
+
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;

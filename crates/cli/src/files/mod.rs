@@ -1,0 +1,63 @@
+//! Reads CSV and JSON tables whose schema is inferred, for the shell and for Python.
+//!
+//! DataFusion infers a schema from the first rows, and then trusts it: it takes a CSV file's columns
+//! by position, cuts `1.9` to an integer, and drops a JSON key that it has not seen. Here the sample
+//! is wider, and the scan checks each file against the schema. See `docs/files.md`.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `format` | Wraps DataFusion's formats, which still do all writing and read a stated schema |
+//! | `sample`, `shape` | Infer a schema from several files |
+//! | `source` | Puts our readers under a stock `DataSourceExec` |
+//! | `csv`, `json` | Sample and read one file |
+//! | `exact` | Parses the values that Arrow's readers would cut |
+//! | `text` | Fetches and decompresses a file |
+//! | `stock` | Takes our readers out of a plan that is to be serialized |
+
+mod csv;
+mod exact;
+mod format;
+mod json;
+mod sample;
+mod shape;
+mod source;
+mod stock;
+mod text;
+
+use std::ops::Range;
+
+use async_trait::async_trait;
+use datafusion::arrow::array::RecordBatch;
+use datafusion::common::Result;
+use futures::stream::BoxStream;
+
+pub use format::{add_formats, checked_format};
+pub use stock::{stock_execution_plan, stock_logical_plan};
+
+use sample::{Layout, Quota, Sample};
+use source::Scan;
+use text::TextFile;
+
+type Batches = BoxStream<'static, Result<RecordBatch>>;
+
+/// One format, with the user's options.
+#[async_trait]
+trait Reader: Send + Sync {
+    /// The number of records to infer the schema from, if the user has set it.
+    fn stated_records(&self) -> Option<usize>;
+
+    async fn sample(&self, file: &TextFile, quota: Quota) -> Result<Sample>;
+
+    fn compare(&self, samples: &[(TextFile, Sample)]) -> Layout;
+
+    /// Whether a scan may split a file into byte ranges.
+    fn can_split(&self) -> bool;
+
+    /// The projected columns of the records that start in `range`, or of all records.
+    async fn read(
+        &self,
+        file: &TextFile,
+        range: Option<Range<u64>>,
+        scan: &Scan,
+    ) -> Result<Batches>;
+}

@@ -1,0 +1,128 @@
+//! Infers one schema from a table's files.
+
+use datafusion::arrow::datatypes::{DataType, Schema};
+use datafusion::common::Result;
+use datafusion::datasource::file_format::DEFAULT_SCHEMA_INFER_MAX_RECORD;
+use futures::{StreamExt, stream};
+
+use super::Reader;
+use super::shape::Shape;
+use super::text::TextFile;
+
+/// Each sampled file costs a request, and a table may have millions.
+const MOST_FILES: usize = 1000;
+
+/// How much of one file to sample.
+#[derive(Clone, Copy)]
+pub enum Quota {
+    /// This many records, from the start.
+    Records(usize),
+    /// The format's usual sample, divided by this number.
+    Share(usize),
+}
+
+#[derive(Default)]
+pub struct Sample {
+    pub shape: Shape,
+    pub records: usize,
+    /// Whether there may be records that it has not seen.
+    pub is_partial: bool,
+}
+
+impl Sample {
+    pub fn merge(&mut self, other: Self) {
+        self.shape.merge(other.shape);
+        self.records += other.records;
+        self.is_partial |= other.is_partial;
+    }
+}
+
+/// How the columns of the sampled files compare, from best to worst.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Layout {
+    /// DataFusion's reader would find the same columns as ours.
+    Uniform,
+    Reordered,
+    /// The files make no one table, for this reason, which fails each scan.
+    Ambiguous(String),
+}
+
+/// It fails only where DataFusion's inference would too. `CREATE EXTERNAL TABLE sales` first looks
+/// `sales` up, which infers from a folder of that name without the statement's schema and options.
+pub async fn infer(
+    reader: &dyn Reader,
+    mut files: Vec<TextFile>,
+    concurrency: usize,
+) -> Result<(Schema, Layout)> {
+    // A store lists in any order, and the first file decides the order of the columns.
+    files.sort_by(|a, b| a.meta.location.cmp(&b.meta.location));
+    let samples = match reader.stated_records() {
+        Some(records) => first_records(reader, &files, records).await?,
+        None => spread(reader, &files, concurrency).await?,
+    };
+    let layout = reader.compare(&samples);
+    let mut all = Sample {
+        is_partial: samples.len() < files.len(),
+        ..Sample::default()
+    };
+    for (_, sample) in samples {
+        all.merge(sample);
+    }
+    // A column that is empty in the sample may have values elsewhere, and text can hold them.
+    let unknown = match all.is_partial {
+        true => DataType::Utf8,
+        false => DataType::Null,
+    };
+    Ok((Schema::new(all.shape.fields(&unknown)), layout))
+}
+
+async fn first_records(
+    reader: &dyn Reader,
+    files: &[TextFile],
+    mut records: usize,
+) -> Result<Vec<(TextFile, Sample)>> {
+    let mut samples = Vec::new();
+    for file in files {
+        let sample = reader.sample(file, Quota::Records(records)).await;
+        let path = &file.meta.location;
+        let sample =
+            sample.map_err(|error| error.context(format!("Cannot infer a schema from {path}")))?;
+        records -= sample.records;
+        samples.push((file.clone(), sample));
+        if records == 0 {
+            break;
+        }
+    }
+    Ok(samples)
+}
+
+/// The usual sample of the first file, and as much again from the others, the last included.
+async fn spread(
+    reader: &dyn Reader,
+    files: &[TextFile],
+    concurrency: usize,
+) -> Result<Vec<(TextFile, Sample)>> {
+    let count = files.len().min(MOST_FILES);
+    let take = |index: usize| async move {
+        let (file, share) = match index {
+            0 => (&files[0], 1),
+            _ => (&files[index * (files.len() - 1) / (count - 1)], count - 1),
+        };
+        (file, reader.sample(file, Quota::Share(share)).await)
+    };
+    let mut outcomes = stream::iter(0..count).map(take).buffered(concurrency);
+    let mut samples = Vec::new();
+    while let Some((file, outcome)) = outcomes.next().await {
+        match outcome {
+            Ok(sample) => samples.push((file.clone(), sample)),
+            // The fault may lie beyond DataFusion's own sample, and is then the scan's to report.
+            Err(_) if samples.is_empty() => {
+                let first = &files[..1];
+                samples = first_records(reader, first, DEFAULT_SCHEMA_INFER_MAX_RECORD).await?;
+            }
+            // A query may prune a later file that is broken. One that reads it gets the error.
+            Err(_) => {}
+        }
+    }
+    Ok(samples)
+}
