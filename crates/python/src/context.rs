@@ -3,13 +3,14 @@
 use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::SessionStateBuilder;
 use datafusion_cuda::{CudaExt, CudaSessionExt, PinnedTable};
+use datafusion_cuda_cli::files::add_formats;
 use datafusion_python::context::{PySessionConfig, PySessionContext};
 use datafusion_python::sql::logical::PyLogicalPlan;
 use datafusion_python_util::wait_for_future;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
-fn exception(error: DataFusionError) -> PyErr {
+pub fn exception(error: DataFusionError) -> PyErr {
     use DataFusionError::*;
     match error.find_root() {
         Plan(_) | SQL(..) | SchemaError(..) => PyValueError::new_err(error.strip_backtrace()),
@@ -26,6 +27,7 @@ pub fn wait<T: Send>(py: Python, work: impl Future<Output = Result<T>> + Send) -
 pub fn add_plugin(session: &PySessionContext) -> PyResult<()> {
     // The copy shares its state with the original.
     let copy = session.ctx.as_ref().clone();
+    add_formats(&copy).map_err(exception)?;
     copy.with_cuda().map(drop).map_err(exception)
 }
 

@@ -5,6 +5,7 @@
 
 mod context;
 mod exit;
+mod files;
 mod snapshot;
 mod stream;
 
@@ -22,6 +23,8 @@ mod _native {
     };
     #[pymodule_export]
     use super::exit::halt_tasks;
+    #[pymodule_export]
+    use super::files::{read_inferred, register_inferred, serializable};
     #[pymodule_export]
     use super::snapshot::snapshot;
     #[pymodule_export]

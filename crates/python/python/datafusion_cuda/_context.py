@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from . import _gpu, _live, _native, _process, context
+from . import _files, _gpu, _live, _native, _process, context
 from ._records import CachedColumn, Device, PinnedTable, Placement
 from .dataframe import DataFrame
 
@@ -87,6 +87,15 @@ class SessionContext(context.SessionContext):
     def cuda_memory_used(self) -> int:
         """The bytes of GPU memory that this context's pins and running queries hold."""
         return _native.memory_used(self.ctx)
+
+    read_csv = _files.reading(context.SessionContext.read_csv)
+    read_json = _files.reading(context.SessionContext.read_json)
+    register_csv = _files.registering(
+        context.SessionContext.register_csv, context.SessionContext.read_csv
+    )
+    register_json = _files.registering(
+        context.SessionContext.register_json, context.SessionContext.read_json
+    )
 
     def create_dataframe(
         self,

@@ -1,0 +1,78 @@
+"""Makes the context's CSV and JSON methods infer and read as the shell does.
+
+DataFusion's own method still interprets the arguments. It is given an empty schema, so that it
+infers nothing, and the table that it builds is then made again with our inference and readers.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import pyarrow as pa
+
+from . import _native
+from .dataframe import DataFrame
+from .plan import ExecutionPlan, LogicalPlan
+
+P = ParamSpec("P")
+Arguments = dict[str, Any]
+
+
+def reading(read: Callable[P, DataFrame]) -> Callable[P, DataFrame]:
+    """Wraps `read_csv` or `read_json`."""
+
+    @functools.wraps(read)
+    def method(*positional: P.args, **keywords: P.kwargs) -> DataFrame:
+        arguments = inspect.signature(read).bind(*positional, **keywords).arguments
+        if states_schema(arguments):
+            return read(*positional, **keywords)
+        return DataFrame(_native.read_inferred(arguments["self"].ctx, scan(read, arguments)))
+
+    return method
+
+
+def registering(register: Callable[P, None], read: Callable[..., DataFrame]) -> Callable[P, None]:
+    """Wraps `register_csv` or `register_json`, whose parameters but `name` are those of `read`."""
+
+    @functools.wraps(register)
+    def method(*positional: P.args, **keywords: P.kwargs) -> None:
+        arguments = inspect.signature(register).bind(*positional, **keywords).arguments
+        if states_schema(arguments):
+            return register(*positional, **keywords)
+        name = arguments.pop("name")
+        if isinstance(arguments["path"], list):
+            # With a list of paths, DataFusion takes the name as it is, and not as SQL.
+            name = '"' + name.replace('"', '""') + '"'
+        _native.register_inferred(arguments["self"].ctx, scan(read, arguments), name)
+
+    return method
+
+
+def states_schema(arguments: Arguments) -> bool:
+    options = arguments.get("options")
+    return (arguments.get("schema") if options is None else options.schema) is not None
+
+
+def scan(read: Callable[..., DataFrame], arguments: Arguments) -> object:
+    """The native plan that `read` makes of these arguments and an empty schema."""
+    if arguments.get("options") is None:
+        changed = {"schema": pa.schema([])}
+    else:
+        changed = {"options": copy.copy(arguments["options"]).with_schema(pa.schema([]))}
+    return read(**arguments | changed).logical_plan()._raw_plan
+
+
+def serialize_with_stock_readers(kind: type[Any]) -> None:
+    original = kind.to_bytes
+
+    @functools.wraps(original)
+    def to_bytes(self: Any, ctx: object = None) -> Any:
+        return original(kind(_native.serializable(self._raw_plan)), ctx)
+
+    kind.to_bytes = to_bytes
+
+
+serialize_with_stock_readers(LogicalPlan)
+serialize_with_stock_readers(ExecutionPlan)
