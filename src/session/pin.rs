@@ -173,9 +173,8 @@ async fn add(pins: &Pins, state: &SessionState, request: &Request<'_>) -> Result
         );
     }
     if version == Version::Unchecked {
-        // The Python package turns this target's records into warnings.
-        log::warn!(target: "datafusion_cuda::unchecked_pin",
-        "the pin of {name:?} will not notice a change from outside this session, as its provider scans neither files nor batches. Pin it again after one"
+        log::warn!(
+            "the pin of {name:?} will not notice a change from outside this session, as its provider scans neither files nor batches. Pin it again after one"
         );
     }
     let (watcher, runtime) = (

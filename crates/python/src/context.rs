@@ -47,7 +47,7 @@ pub fn is_off(session: &PySessionContext) -> bool {
     settings.any(|entry| entry.key == "cuda.mode" && entry.value.as_deref() == Some("off"))
 }
 
-type Pin = (String, usize, usize, Vec<String>, Vec<String>);
+type Pin = (String, usize, usize, Vec<String>, Vec<String>, bool);
 
 fn pin_record(pin: PinnedTable) -> Pin {
     (
@@ -56,6 +56,7 @@ fn pin_record(pin: PinnedTable) -> Pin {
         pin.bytes,
         pin.columns,
         pin.skipped_columns,
+        pin.notices_changes,
     )
 }
 

@@ -3,6 +3,7 @@
 import ctypes
 
 import pyarrow as pa
+import pyarrow.dataset
 import pytest
 from datafusion_cuda import PinnedTable, SessionConfig, SessionContext, col, udf
 from datafusion_cuda import functions as f
@@ -93,3 +94,9 @@ def test_a_fault_of_the_card_is_an_exception_and_the_next_query_works(ctx):
     with pytest.raises(Exception, match="the CUDA driver could not launch a kernel"):
         df.collect()
     assert df.to_pydict() == {"s": [499500]}
+
+
+def test_a_pin_that_cannot_notice_a_change_warns(ctx, trips):
+    ctx.register_dataset("t", pyarrow.dataset.dataset(trips))
+    with pytest.warns(UserWarning, match="will not notice a change"):
+        assert not ctx.cuda_pin("t").notices_changes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -56,7 +57,11 @@ class SessionContext(context.SessionContext):
     def cuda_pin(self, table: str, *columns: str) -> PinnedTable:
         """Copies `columns` of `table`, or all of them, to GPU memory until it is unpinned."""
         _live.forget_plans()
-        return PinnedTable(*_native.pin(self.ctx, table, columns))
+        pinned = PinnedTable(*_native.pin(self.ctx, table, columns))
+        if not pinned.notices_changes:
+            message = f"the pin of {table!r} will not notice a change from outside this context"
+            warnings.warn(f"{message}: pin it again after one", stacklevel=2)
+        return pinned
 
     def cuda_unpin(self, table: str) -> bool:
         """Frees the GPU's copy of `table`, and says whether there was one."""
@@ -68,11 +73,11 @@ class SessionContext(context.SessionContext):
         return [PinnedTable(*pin) for pin in _native.tables(self.ctx)]
 
     def cuda_cache(self) -> list[CachedColumn]:
-        """The columns that earlier queries of any context have left on the card."""
+        """The columns on the card that this context's queries have read."""
         return [CachedColumn(*column) for column in _native.cache(self.ctx)]
 
     def cuda_clear_cache(self) -> int:
-        """Empties that cache, returns its memory to the driver, and gives the bytes it held."""
+        """Drops those columns, returns their memory to the driver, and gives their bytes."""
         return _native.clear_cache(self.ctx)
 
     def cuda_explain(self, query: str | DataFrame, *, all: bool = False) -> list[Placement]:

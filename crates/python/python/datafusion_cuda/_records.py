@@ -13,6 +13,8 @@ class PinnedTable:
     columns: list[str]
     skipped_columns: list[str]
     """Those of a type that the GPU does not hold."""
+    notices_changes: bool = True
+    """Whether a change from outside the context drops the pin."""
 
 
 @dataclass(frozen=True)
