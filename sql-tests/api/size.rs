@@ -13,6 +13,7 @@ trials![
     more_groups_than_the_limit_holds,
     a_query_past_a_limit_has_a_reason_at_once,
     a_query_below_the_limits_compiles,
+    rows_of_many_columns_are_carried,
     no_text_of_the_users_reaches_a_kernel,
 ];
 
@@ -188,6 +189,30 @@ async fn a_query_below_the_limits_compiles() -> Result {
         );
     }
     Ok(())
+}
+
+async fn rows_of_many_columns_are_carried() -> Result {
+    let wide = |count| list(count, |n| format!("nullif(value * {n} % 11, 3) AS c{n}"));
+    let tables = [("a", 1400), ("b", 900)].map(|(name, count)| {
+        format!(
+            "CREATE TABLE {name} AS SELECT value AS id, {} FROM range(40)",
+            wide(count)
+        )
+    });
+    let session = Session::with(&[SMALL, &tables[0], &tables[1]]).await?;
+    session.set("cuda.mode", "always")?;
+    for sql in [
+        "SELECT * FROM a ORDER BY id DESC",
+        "SELECT * FROM b JOIN t ON b.id = t.k",
+        "SELECT * FROM t LEFT JOIN b ON b.id = t.k AND c1 > 2",
+    ] {
+        session.same_by(Route::Streamed, sql).await?;
+    }
+    // Steps compute each column, so this one is past the limit on operations. It must not fail while it runs.
+    session
+        .same("SELECT * FROM a WHERE c2 > 1 ORDER BY id DESC")
+        .await
+        .map(drop)
 }
 
 /// Programs are cached by their source, so the second query compiles only if its text changes one.

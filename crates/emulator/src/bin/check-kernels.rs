@@ -2,7 +2,7 @@
 //!
 //! The emulator's compiler accepts code that NVRTC does not, and never sees inline PTX.
 
-// The product's own binding, with the two modules that it draws on.
+// The product's own binding, with the modules that it draws on.
 #[expect(dead_code, reason = "the product uses the rest")]
 #[path = "../../../../src/device/nvrtc.rs"]
 mod nvrtc;
@@ -13,6 +13,12 @@ mod error {
     }
 
     pub type Result<T> = std::result::Result<T, Error>;
+}
+
+mod exit {
+    pub fn is_exiting() -> bool {
+        false
+    }
 }
 
 mod headers {
