@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ballista_core::object_store::{runtime_env_with_s3_support, session_config_with_s3_support};
+use ballista_core::object_store::{
+    S3Options, runtime_env_with_s3_support, session_config_with_s3_support,
+};
 use ballista_executor::config::Config;
 use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_process};
 use ballista_executor::health::spawn_health_server;
@@ -64,7 +66,9 @@ impl Options {
         }
         let connections = Connections::new(Duration::from_secs(process.client_ttl));
         process.override_execution_engine = Some(Arc::new(Engine::new(gpu, connections)));
-        process.override_config_producer = Some(Arc::new(move || settings.clone()));
+        // All clones of an `S3Options` share its values, so one client's keys would sign for the next.
+        let of_one_task = move || settings.clone().with_option_extension(S3Options::default());
+        process.override_config_producer = Some(Arc::new(of_one_task));
         process.override_runtime_producer = Some(Arc::new(runtime_env_with_s3_support));
 
         let (_serves_until_dropped, dropped) = oneshot::channel();
