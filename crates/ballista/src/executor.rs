@@ -14,12 +14,13 @@ use datafusion_cuda::distributed::with_settings;
 use datafusion_cuda::primitives::Device;
 use tokio::sync::oneshot;
 
+use crate::address::{BindHost, LOOPBACK};
 use crate::connections::Connections;
 use crate::engine::Engine;
-use crate::scheduler::address;
 use crate::{Result, start_log};
 
 #[derive(Args)]
+#[command(mut_arg("bind_host", |flag| flag.default_value(LOOPBACK)))]
 pub struct Options {
     /// The number of this executor's GPU
     #[arg(long, value_name = "NUMBER", default_value_t = 0)]
@@ -44,7 +45,7 @@ impl Options {
     pub async fn run(self) -> Result<()> {
         let ballista = self.ballista;
         start_log(&ballista.log_level_setting, ballista.log_dir.as_deref())?;
-        let health_address = address(&ballista.bind_host, ballista.bind_health_port)?;
+        let health_address = checked_host(&ballista)?.with_port(ballista.bind_health_port);
         let mut process = ExecutorProcessConfig::try_from(ballista)?;
         let mut settings = session_config_with_s3_support();
         let mut gpu = None;
@@ -75,4 +76,22 @@ impl Options {
         spawn_health_server(health_address, process.health.clone(), dropped);
         Ok(start_executor_process(Arc::new(process)).await?)
     }
+}
+
+fn checked_host(flags: &Config) -> Result<BindHost> {
+    let host = BindHost::parse(&flags.bind_host)?;
+    host.check_peer("--scheduler-host", &flags.scheduler_host)?;
+    if let Some(external) = &flags.external_host {
+        host.check_external(external)?;
+    }
+    host.warn_of_exposure(
+        &[
+            flags.bind_port,
+            flags.bind_grpc_port,
+            flags.bind_health_port,
+        ],
+        "run tasks that read and write files with this process's rights, \
+         fetch the rows of other clients' queries, and stop this executor",
+    );
+    Ok(host)
 }

@@ -1,5 +1,6 @@
 //! Apache Ballista's scheduler and executor, with each stage's work on a GPU.
 
+mod address;
 mod connections;
 mod engine;
 mod executor;
