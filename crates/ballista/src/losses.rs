@@ -2,7 +2,7 @@
 //! planner never ends such a query, and its static one can count rows twice.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use ballista_core::JobId;
@@ -10,52 +10,34 @@ use ballista_core::error::Result;
 use ballista_core::serde::protobuf::ExecutorHeartbeat;
 use ballista_core::serde::protobuf::task_status::Status;
 use ballista_core::serde::scheduler::{ExecutorData, ExecutorMetadata};
-use ballista_scheduler::cluster::{
-    BallistaCluster, BoundTask, ClusterState, ClusterStateEventStream, ExecutorSlot, JobState,
-};
-use ballista_scheduler::config::{SchedulerConfig, TaskDistributionPolicy};
-use ballista_scheduler::scheduler_process::create_scheduler;
-use ballista_scheduler::scheduler_server::SchedulerServer;
+use ballista_scheduler::cluster::memory::InMemoryClusterState;
+use ballista_scheduler::cluster::{BoundTask, ClusterState, ClusterStateEventStream, ExecutorSlot};
+use ballista_scheduler::config::TaskDistributionPolicy;
 use ballista_scheduler::state::execution_graph::ExecutionGraphBox;
 use ballista_scheduler::state::task_manager::JobInfoCache;
-use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 
-type Scheduler = SchedulerServer<LogicalPlanNode, PhysicalPlanNode>;
+use crate::failures::{Failures, Scheduler};
 
-/// Ballista's scheduler, whose removal of an executor fails the queries that had a task on it.
-pub async fn watched_scheduler(config: SchedulerConfig) -> Result<Scheduler> {
-    let stock = BallistaCluster::new_from_config(&config).await?;
-    let watch = Arc::new(Watch {
-        executors: stock.cluster_state(),
-        jobs: stock.job_state(),
-        scheduler: OnceLock::new(),
-    });
-    let cluster = BallistaCluster::new(Arc::clone(&watch) as _, stock.job_state());
-    let scheduler = create_scheduler(cluster, Arc::new(config)).await?;
-    Ok(watch.scheduler.get_or_init(|| scheduler).clone())
-}
-
-struct Watch {
-    executors: Arc<dyn ClusterState>,
-    jobs: Arc<dyn JobState>,
-    scheduler: OnceLock<Scheduler>,
+/// Ballista's list of executors, whose removal of one fails the queries that had a task on it.
+pub struct Watch {
+    pub executors: InMemoryClusterState,
+    pub failures: Arc<Failures>,
 }
 
 impl Watch {
-    async fn fail_queries_of(&self, scheduler: &Scheduler, executor: &str) -> Result<()> {
-        let message = format!("the executor {executor} was lost. Run the query again");
-        for (id, job) in scheduler.state.task_manager.get_running_job_cache().iter() {
-            let mut graph = job.execution_graph.write().await;
+    async fn fail_queries_of(&self, scheduler: &Scheduler, executor: &str) {
+        for job in scheduler
+            .state
+            .task_manager
+            .get_running_job_cache()
+            .values()
+        {
+            let graph = job.execution_graph.write().await;
             if has_task_on(&graph, executor) {
-                log::error!("Job {id} failed: {message}");
-                // This gives the client the cause. Cancelling ends the tasks, but names none.
-                graph.fail_job(message.clone());
-                self.jobs.save_job(id, &graph).await?;
-                drop(graph);
-                scheduler.cancel_job(id.clone()).await?;
+                let cause = format!("the executor {executor} was lost. Run the query again");
+                self.failures.fail(graph, cause).await;
             }
         }
-        Ok(())
     }
 }
 
@@ -74,10 +56,10 @@ impl ClusterState for Watch {
     /// Ballista queues its recovery after this returns, and so behind the cancellations.
     async fn remove_executor(&self, executor: &str) -> Result<()> {
         self.executors.remove_executor(executor).await?;
-        match self.scheduler.get() {
-            Some(scheduler) => self.fail_queries_of(scheduler, executor).await,
-            None => Ok(()),
+        if let Some(scheduler) = self.failures.scheduler.get() {
+            self.fail_queries_of(scheduler, executor).await;
         }
+        Ok(())
     }
 
     async fn init(&self) -> Result<()> {

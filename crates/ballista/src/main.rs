@@ -4,12 +4,18 @@ mod address;
 mod connections;
 mod engine;
 mod executor;
+mod failures;
 mod local;
 mod loopback;
 mod losses;
 mod metrics;
+mod order;
 mod partitions;
+mod replanning;
 mod scheduler;
+mod slices;
+mod stalls;
+mod tasks;
 mod text;
 
 use std::error::Error;

@@ -1,15 +1,25 @@
 //! Ballista's scheduler, which drops the settings that it does not know.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use ballista_core::ConfigProducer;
+use ballista_core::extension::SessionConfigExt;
 use ballista_core::object_store::{session_config_with_s3_support, session_state_with_s3_support};
-use ballista_scheduler::config::{Config, SchedulerConfig};
-use ballista_scheduler::scheduler_process::start_grpc_service;
+use ballista_scheduler::cluster::BallistaCluster;
+use ballista_scheduler::cluster::memory::{InMemoryClusterState, InMemoryJobState};
+use ballista_scheduler::config::{Config, SchedulerConfig, TaskDistributionPolicy};
+use ballista_scheduler::scheduler_process::{create_scheduler, start_grpc_service};
 use clap::Args;
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::prelude::SessionConfig;
 use datafusion_cuda::distributed::with_settings;
 
 use crate::address::{BindHost, LOOPBACK};
-use crate::losses::watched_scheduler;
+use crate::failures::{Failures, Scheduler};
+use crate::losses::Watch;
+use crate::replanning::Planner;
+use crate::stalls::fail_stalled_queries;
+use crate::tasks::Tasks;
 use crate::{Result, start_log};
 
 #[derive(Args)]
@@ -44,11 +54,49 @@ impl Options {
             true => session_config_with_s3_support(),
             false => with_settings(session_config_with_s3_support()),
         };
-        let config = SchedulerConfig::try_from(ballista)?
-            .with_override_config_producer(Arc::new(settings))
-            .with_override_session_builder(Arc::new(session_state_with_s3_support));
-        config.validate()?;
+        let scheduler = assemble(ballista.try_into()?, Arc::new(settings)).await?;
         log::info!("The scheduler listens on {address}");
-        Ok(start_grpc_service(address, watched_scheduler(config).await?).await?)
+        Ok(start_grpc_service(address, scheduler).await?)
     }
+}
+
+fn session(mut settings: SessionConfig) -> datafusion::common::Result<SessionState> {
+    // The static planner undoes some of DataFusion's broadcasts, under nodes that rely on the join's partitions
+    // and order. So it alone chooses them.
+    if !settings.ballista_adaptive_query_planner_enabled() {
+        let optimizer = &mut settings.options_mut().optimizer;
+        optimizer.hash_join_single_partition_threshold = 0;
+        optimizer.hash_join_single_partition_threshold_rows = 0;
+    }
+    let stock = SessionStateBuilder::new_from_existing(session_state_with_s3_support(settings)?);
+    Ok(stock.with_query_planner(Arc::new(Planner)).build())
+}
+
+async fn assemble(mut config: SchedulerConfig, settings: ConfigProducer) -> Result<Scheduler> {
+    config.validate()?;
+    // Ballista's own assembly shares the statistics of files between all clients, by path, size and time
+    // alone. A client's `count` or `max` could then come from another's bucket, or a file it may not read.
+    let sessions = Arc::new(session);
+    let jobs = Arc::new(InMemoryJobState::new(
+        &config.scheduler_id,
+        sessions,
+        settings,
+    ));
+    let failures = Arc::new(Failures {
+        jobs: Arc::clone(&jobs) as _,
+        scheduler: OnceLock::new(),
+    });
+    config.task_distribution = TaskDistributionPolicy::Custom(Arc::new(Tasks {
+        take_turns: matches!(config.task_distribution, TaskDistributionPolicy::RoundRobin),
+        failures: Arc::clone(&failures),
+    }));
+    let executors = Watch {
+        executors: InMemoryClusterState::default(),
+        failures: Arc::clone(&failures),
+    };
+    let cluster = BallistaCluster::new(Arc::new(executors), jobs);
+    let scheduler = create_scheduler(cluster, Arc::new(config)).await?;
+    let watched = failures.scheduler.get_or_init(|| scheduler.clone()).clone();
+    tokio::spawn(async move { fail_stalled_queries(&watched, &failures).await });
+    Ok(scheduler)
 }
