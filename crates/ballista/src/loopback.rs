@@ -19,7 +19,7 @@ const LONGEST_START: Duration = Duration::from_secs(120);
 
 /// A process that ends, and loses its files, when this is dropped.
 pub struct Node {
-    process: Child,
+    pub process: Child,
     #[allow(dead_code, reason = "only a test looks inside")]
     pub folder: TempDir,
 }
@@ -27,8 +27,7 @@ pub struct Node {
 impl Node {
     /// Returns once the process listens on `port`.
     fn start(command: &mut Command, port: u16, folder: TempDir) -> io::Result<Self> {
-        let host = HOST.to_string();
-        command.args(["--bind-host", &host, "--external-host", &host]);
+        command.args(["--external-host", &HOST.to_string()]);
         command.args(["--bind-port", &port.to_string()]);
         command.args(["--log-level-setting", "error,datafusion_cuda=warn"]);
         let process = command.stdin(Stdio::null()).spawn()?;
@@ -53,9 +52,11 @@ impl Drop for Node {
 
 pub struct Cluster {
     program: PathBuf,
+    environment: Vec<(String, String)>,
     port: u16,
     pub executors: Vec<Node>,
-    _scheduler: Node,
+    #[allow(dead_code, reason = "only a test looks inside")]
+    pub scheduler: Node,
 }
 
 /// A free port, which the system gives to no other program while the socket lives. A server that
@@ -70,14 +71,25 @@ fn reserve_port() -> io::Result<(u16, TcpSocket)> {
 impl Cluster {
     /// Starts a scheduler with `flags`. `program` is `datafusion-cuda-ballista`.
     pub fn start(program: &Path, flags: &[&str]) -> io::Result<Self> {
+        Self::start_with(program, flags, Vec::new())
+    }
+
+    /// As [`Self::start`], with more variables in the `environment` of each process.
+    pub fn start_with(
+        program: &Path,
+        flags: &[&str],
+        environment: Vec<(String, String)>,
+    ) -> io::Result<Self> {
         let (port, _reserved) = reserve_port()?;
         let mut command = Command::new(program);
         command.arg("scheduler").args(flags);
+        command.envs(environment.clone());
         Ok(Self {
             program: program.to_owned(),
+            environment,
             port,
             executors: Vec::new(),
-            _scheduler: Node::start(&mut command, port, TempDir::new()?)?,
+            scheduler: Node::start(&mut command, port, TempDir::new()?)?,
         })
     }
 
@@ -88,6 +100,7 @@ impl Cluster {
         let folder = TempDir::new()?;
         let mut command = Command::new(&self.program);
         command.arg("executor").args(flags);
+        command.envs(self.environment.clone());
         command.args(["--scheduler-host", &HOST.to_string()]);
         command.args(["--scheduler-port", &self.port.to_string()]);
         command.args(["--bind-grpc-port", &grpc.to_string()]);
@@ -98,12 +111,15 @@ impl Cluster {
         Ok(())
     }
 
+    pub fn url(&self) -> String {
+        format!("df://{HOST}:{}", self.port)
+    }
+
     pub async fn client(&self) -> datafusion::common::Result<SessionContext> {
         let state = SessionStateBuilder::new_with_default_features()
             .with_config(SessionConfig::new_with_ballista().with_information_schema(true))
             .build();
-        let url = format!("df://{HOST}:{}", self.port);
-        let ctx = SessionContext::remote_with_state(&url, state).await?;
+        let ctx = SessionContext::remote_with_state(&self.url(), state).await?;
         Ok(ctx.with_cuda()?.enable_url_table())
     }
 }

@@ -1,8 +1,13 @@
 //! Runs real clusters on loopback. It needs a GPU, or the emulator.
 
+mod addresses;
 mod answers;
+mod clients;
 mod losses;
+mod plans;
 mod queries;
+mod retries;
+mod s3;
 mod speed;
 
 #[path = "../../../../sql-tests/harness/cells.rs"]

@@ -10,10 +10,11 @@ use sqllogictest::harness::Trial;
 use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
 
-use crate::losses::{
-    a_lost_executor_ends_a_static_query, a_lost_executor_ends_an_adaptive_query, entries,
+use crate::losses::entries;
+use crate::{
+    Result, addresses, analyze, block_on, clients, losses, plans, program, ran_on_device, retries,
+    rows, share, start,
 };
-use crate::{Result, analyze, block_on, program, ran_on_device, rows, share, start};
 
 /// Long enough for the emulator on a busy machine with an empty cache.
 const LONGEST: Duration = Duration::from_secs(900);
@@ -24,7 +25,7 @@ const SUMS: &str = "SELECT k, sum(v) FROM t GROUP BY k ORDER BY k";
 
 pub fn trials() -> Vec<Trial> {
     macro_rules! trials {
-        ($($test:ident),+) => {
+        ($($test:path),+) => {
             vec![$(Trial::test(stringify!($test), || {
                 Ok(block_on(async { timeout(LONGEST, $test()).await? })?)
             })),+]
@@ -40,8 +41,26 @@ pub fn trials() -> Vec<Trial> {
         the_client_sets_the_mode_and_no_more,
         a_pin_on_the_client_changes_nothing,
         flags_apply_behind_a_stock_scheduler,
-        a_lost_executor_ends_an_adaptive_query,
-        a_lost_executor_ends_a_static_query,
+        plans::a_union_gives_each_row_once,
+        plans::a_join_gives_each_unmatched_row_once,
+        plans::a_table_in_memory_keeps_its_limit,
+        plans::windows_over_different_keys_get_their_order,
+        plans::merged_and_ordered_shuffles_keep_their_order,
+        plans::a_window_takes_a_constant_key_or_no_rows,
+        plans::a_sort_above_a_finished_stage_runs,
+        plans::a_union_is_sorted_by_its_constants,
+        plans::executors_share_a_union_of_scans,
+        plans::a_query_that_cannot_be_planned_further_fails,
+        plans::executors_can_pull_their_tasks,
+        losses::a_lost_executor_ends_an_adaptive_query,
+        losses::a_lost_executor_ends_a_static_query,
+        retries::a_task_that_runs_again_counts_once,
+        retries::a_task_that_writes_files_runs_once,
+        clients::each_client_signs_with_its_own_keys,
+        clients::each_client_has_its_own_statistics,
+        addresses::every_port_is_on_loopback,
+        addresses::another_address_is_announced,
+        addresses::addresses_that_cannot_meet_are_refused,
         one_command_runs_a_cluster,
         bad_flags_are_named
     ]
@@ -334,6 +353,10 @@ async fn bad_flags_are_named() -> Result {
             "cuda.memory_limit is a size",
         ),
         ("executor --cuda-cache-limit=lots", "cuda.cache_limit is"),
+        (
+            "scheduler --stage-max-failures=2",
+            "--stage-max-failures cannot be above 1",
+        ),
         ("scheduler --bind-host=nowhere", "--bind-host nowhere"),
         (
             "local --cuda-devices=99 -c=SELECT(1)",
