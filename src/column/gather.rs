@@ -12,15 +12,14 @@ use crate::primitives::{ROW_THREADS, RowCode, Rows, compact, compact_source};
 const GATHER: &str = "#include \"gather.cuh\"\n";
 
 fn number_rows() -> RowCode {
-    RowCode {
-        source: "#include \"array_rows.cuh\"\ntypedef NumberRows Rows;".into(),
-        row_bytes: size_of::<u64>(),
-    }
+    RowCode::new(
+        "#include \"array_rows.cuh\"\ntypedef NumberRows Rows;".into(),
+        size_of::<u64>(),
+    )
 }
 
-/// The kernels that this module may launch.
-pub(crate) fn gather_sources() -> [String; 2] {
-    [GATHER.into(), compact_source(&number_rows())]
+pub(super) fn fixed_sources() -> Vec<String> {
+    vec![GATHER.into(), compact_source(&number_rows())]
 }
 
 /// Launches the kernel `name` of `source`, whose threads stride over `count` rows.

@@ -24,11 +24,22 @@ pub(crate) use dictionaries::Dictionaries;
 pub(crate) use download::{download, download_with};
 pub(crate) use download_text::{copied_text_bytes, copies_text};
 pub(crate) use entries::{EntryLayout, HostEntries};
-pub(crate) use gather::{RowNumbers, gather_sources};
+pub(crate) use gather::RowNumbers;
 pub(crate) use layout::{Dictionary, Encoding, Kind, Layout, Range};
 pub(crate) use opaque::to_opaque;
-pub(crate) use order::{KeyBits, bounding_sources, run_sources, sort_sources};
-pub(crate) use ranks::text_rank_sources;
-pub(crate) use recode::{RECODE, Stretch};
-pub(crate) use text::{relocate_sources, relocate_text, view_of};
-pub(crate) use upload::{upload, upload_bytes, upload_sources};
+pub(crate) use order::KeyBits;
+pub(crate) use recode::Stretch;
+pub(crate) use text::{relocate_text, view_of};
+pub(crate) use upload::{upload, upload_bytes};
+
+/// The sources of all the kernels that this layer launches.
+pub(crate) fn fixed_sources() -> Vec<String> {
+    [
+        vec![pack::UNPACK.into(), recode::RECODE.into()],
+        gather::fixed_sources(),
+        order::fixed_sources(),
+        ranks::fixed_sources(),
+        text::fixed_sources(),
+    ]
+    .concat()
+}

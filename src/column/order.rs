@@ -56,26 +56,17 @@ fn radix_sort(kind: Kind) -> Result<RadixSort> {
 }
 
 fn bounded_rows() -> RowCode {
-    RowCode {
-        source: format!("{RUNS}typedef BoundedRows Rows;"),
-        row_bytes: 16,
-    }
+    RowCode::new(format!("{RUNS}typedef BoundedRows Rows;"), 16)
 }
 
-/// The kernels that sort words.
-pub(crate) fn sort_sources() -> impl Iterator<Item = String> {
+pub(super) fn fixed_sources() -> Vec<String> {
     let sorts = [Kind::U32, Kind::U64].into_iter().flat_map(radix_sort);
-    sorts.map(RadixSort::into_source)
-}
-
-/// The kernels of [`DeviceBatch::runs`].
-pub(crate) fn run_sources() -> [String; 2] {
-    [RUNS.into(), NUMBERS.program()]
-}
-
-/// The kernels of [`DeviceBatch::leading_rows`].
-pub(crate) fn bounding_sources() -> [String; 2] {
-    [RUNS.into(), compact_source(&bounded_rows())]
+    let runs = [
+        RUNS.into(),
+        NUMBERS.program(),
+        compact_source(&bounded_rows()),
+    ];
+    sorts.map(RadixSort::into_source).chain(runs).collect()
 }
 
 /// These take a batch whose columns are all words, of `u32` or `u64`, the first foremost.

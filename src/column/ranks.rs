@@ -20,15 +20,11 @@ const STARTS: Scan = Scan {
 const PLAIN_ROUNDS: usize = 3;
 
 fn unsettled() -> RowCode {
-    RowCode {
-        source: format!("{KERNELS}typedef UnsettledRows Rows;"),
-        row_bytes: 32,
-    }
+    RowCode::new(format!("{KERNELS}typedef UnsettledRows Rows;"), 32)
 }
 
-/// The kernels of [`DeviceBatch::text_ranks`], beside those that sort words.
-pub(crate) fn text_rank_sources() -> [String; 3] {
-    [
+pub(super) fn fixed_sources() -> Vec<String> {
+    vec![
         KERNELS.into(),
         compact_source(&unsettled()),
         STARTS.program(),

@@ -10,7 +10,7 @@ use super::{DeviceColumn, Dictionary, Encoding, Kind, Layout, Range};
 use crate::device::{Block, Buffer, Error, Kernel, Result, Stream};
 use crate::primitives::{ROW_THREADS, tuned};
 
-pub(crate) const RECODE: &str = "#include \"recode.cuh\"\n";
+pub(super) const RECODE: &str = "#include \"recode.cuh\"\n";
 const BLOCK_ROWS: usize = tuned("RECODE_ROWS");
 /// A thread that measures takes so many rows at least, as its block's reduction is long.
 const MEASURED_ROWS: usize = 32;

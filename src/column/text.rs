@@ -54,10 +54,10 @@ pub(super) struct Views<'a> {
 
 /// A row program of `kernels/sql/text_heap.cuh`.
 pub(super) fn heap_code(rows: &str) -> RowCode {
-    RowCode {
-        source: format!("#include \"text_heap.cuh\"\ntypedef {rows} Rows;\n"),
-        row_bytes: 64,
-    }
+    RowCode::new(
+        format!("#include \"text_heap.cuh\"\ntypedef {rows} Rows;\n"),
+        64,
+    )
 }
 
 impl<'a> Views<'a> {
@@ -122,9 +122,9 @@ impl<'a> Views<'a> {
     }
 }
 
-/// The kernels of [`relocate_text`].
-pub(crate) fn relocate_sources() -> [String; 2] {
-    [
+pub(super) fn fixed_sources() -> Vec<String> {
+    vec![
+        for_each_source(&heap_code("ViewsOfEnds")),
         exclusive_sum_source(&heap_code("HeapBytes")),
         for_each_source(&heap_code("HeapCopy")),
     ]

@@ -10,16 +10,9 @@ use datafusion::common::{Result, exec_datafusion_err};
 
 use super::batch::{DeviceBatch, DeviceColumn};
 use super::layout::{Kind, Layout};
-use super::pack::{Packer, UNPACK};
-use super::upload_text::{upload_text, views_source};
+use super::pack::Packer;
+use super::upload_text::upload_text;
 use crate::device::{Buffer, Stream, Uploader};
-
-/// The programs that [`upload`] may need for `columns` of `schema`.
-pub(crate) fn upload_sources(schema: &Schema, columns: &[usize]) -> Vec<String> {
-    let is_text = |index: &usize| Kind::of(schema.field(*index).data_type()) == Some(Kind::Text);
-    let views = columns.iter().any(is_text).then(views_source);
-    [UNPACK.to_owned()].into_iter().chain(views).collect()
-}
 
 /// Queues the copy of some `columns` of `batches`, which have `schema`.
 pub(crate) fn upload(

@@ -14,11 +14,7 @@ use super::layout::Kind;
 use super::pack::{Packer, vectorised};
 use super::text::{heap_bytes, heap_code};
 use crate::device::{Buffer, Stream, Uploader};
-use crate::primitives::{Rows, for_each, for_each_source};
-
-pub(super) fn views_source() -> String {
-    for_each_source(&heap_code("ViewsOfEnds"))
-}
+use crate::primitives::{Rows, for_each};
 
 /// Queues the copy of `arrays`, which have `rows` rows, and adds what they point into to `heaps`.
 pub(super) fn upload_text(

@@ -9,7 +9,7 @@ use futures::future::BoxFuture;
 
 use crate::codegen::{Expr, Input, Lowered, SortSpec, Sorting, Supply};
 use crate::column::DeviceBatch;
-use crate::device::{Device, Stream};
+use crate::device::Stream;
 use crate::pipeline::{BoundOperator, DeviceOperator, Plan, Query, Rows, SLACK};
 use crate::source::{execute, plan_of_streams, run_steps};
 
@@ -63,14 +63,6 @@ impl DeviceOperator for Limit {
 impl BoundOperator for BoundLimit {
     fn columns(&self, _: usize) -> &[usize] {
         &self.columns
-    }
-
-    fn programs(&self, _: Device) -> Vec<String> {
-        self.steps.sources()
-    }
-
-    fn compile_seconds(&self) -> f64 {
-        self.steps.compile_seconds()
     }
 
     fn supply(&self) -> Option<Supply> {

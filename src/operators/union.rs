@@ -10,7 +10,7 @@ use futures::{FutureExt, StreamExt, TryFutureExt};
 
 use crate::codegen::{Expr, Input, Lowered, Materialize, Supply};
 use crate::column::DeviceBatch;
-use crate::device::{Device, Stream};
+use crate::device::Stream;
 use crate::pipeline::{
     Batch, BatchStream, BoundOperator, Demand, DeviceOperator, Driver, Morsel, Query, Rows, Sink,
 };
@@ -76,20 +76,6 @@ impl DeviceOperator for Union {
 impl BoundOperator for BoundUnion {
     fn columns(&self, input: usize) -> &[usize] {
         &self.branches[input].columns
-    }
-
-    fn programs(&self, _: Device) -> Vec<String> {
-        self.branches
-            .iter()
-            .flat_map(|branch| branch.program.sources())
-            .collect()
-    }
-
-    fn compile_seconds(&self) -> f64 {
-        self.branches
-            .iter()
-            .map(|branch| branch.program.compile_seconds())
-            .sum()
     }
 
     fn supply(&self) -> Option<Supply> {

@@ -12,8 +12,8 @@ use futures::future::BoxFuture;
 
 use super::sort::{Sorted, Sorter};
 use crate::codegen::{Expr, Input, Lowered, Supply, Unsupported, WindowColumn, WindowSpec};
-use crate::column::{DeviceBatch, bounding_sources, run_sources};
-use crate::device::{Device, Stream};
+use crate::column::DeviceBatch;
+use crate::device::Stream;
 use crate::pipeline::{BoundOperator, DeviceOperator, HostStream, Plan, Query, Rows, list};
 use crate::source::{execute, plan_of_sorted, with_schema};
 
@@ -134,20 +134,6 @@ impl BoundWindow {
 impl BoundOperator for BoundWindow {
     fn columns(&self, _: usize) -> &[usize] {
         &self.sorter.columns
-    }
-
-    fn programs(&self, _: Device) -> Vec<String> {
-        let own = self.columns.iter().flat_map(WindowColumn::sources);
-        let bounding = self.window.greatest_rank.map(|_| bounding_sources());
-        own.chain(self.sorter.code.sources())
-            .chain(run_sources())
-            .chain(bounding.into_iter().flatten())
-            .collect()
-    }
-
-    fn compile_seconds(&self) -> f64 {
-        let own = self.columns.iter().map(WindowColumn::compile_seconds);
-        self.sorter.code.compile_seconds() + own.sum::<f64>()
     }
 
     fn supply(&self) -> Option<Supply> {

@@ -10,7 +10,6 @@ use futures::future::{BoxFuture, try_join_all};
 
 use super::{Opened, Opening, Query, Rows};
 use crate::codegen::{Expr, Input, Lowered, Supply};
-use crate::device::Device;
 
 /// What a node computes, whatever its input's layouts.
 pub(crate) trait DeviceOperator: Any + Debug + Send + Sync {
@@ -55,12 +54,6 @@ pub(crate) trait BoundOperator: Debug + Send + Sync {
     fn keeps_host_rows(&self) -> bool {
         false
     }
-
-    /// The sources of the kernels that it may launch.
-    fn programs(&self, device: Device) -> Vec<String>;
-
-    /// About the time that its kernels take to compile, beyond what any take.
-    fn compile_seconds(&self) -> f64;
 
     /// How its rows lie, if a parent can take them on the device.
     fn supply(&self) -> Option<Supply> {

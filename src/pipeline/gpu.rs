@@ -5,7 +5,7 @@ use std::sync::{Arc, Once};
 use datafusion::common::Result;
 
 use super::worker::blocking;
-use crate::device::{Account, Budget, Device, Error, Urgency, lost};
+use crate::device::{Account, Budget, Device, Error, lost};
 use crate::settings::{CacheLimit, CudaOptions};
 
 /// With less device memory than this, the CPU is faster on host data.
@@ -50,14 +50,6 @@ impl Gpu {
     pub async fn trim(&self) -> Result<()> {
         let device = self.open().await?;
         blocking(move || Ok(device.release(0)?)).await
-    }
-
-    /// Has `programs` compiled ahead of their use, and says whether they are all there.
-    pub fn preload(device: Device, programs: &[String], urgency: Urgency) -> bool {
-        let lacking = programs
-            .iter()
-            .filter(|source| !device.preload(source, urgency));
-        lacking.count() == 0
     }
 
     /// Whether the card has enough room to be of use.

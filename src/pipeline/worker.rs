@@ -16,7 +16,7 @@ use super::host_memory::StagingShare;
 use crate::cancel::Waiter;
 use crate::device::{Account, Counter, Stream};
 
-const COUNTS: [(Counter, &str); 18] = [
+const COUNTS: [(Counter, &str); 20] = [
     (Counter::KernelLaunches, "kernel_launches"),
     (Counter::BytesToDevice, "bytes_to_device"),
     (Counter::BytesToHost, "bytes_to_host"),
@@ -35,6 +35,8 @@ const COUNTS: [(Counter, &str); 18] = [
     (Counter::BoundedRanks, "strategy_bounded_ranks"),
     (Counter::HostValues, "host_values"),
     (Counter::TableGrowths, "table_growths"),
+    (Counter::Interpreted, "back_end_interpreted"),
+    (Counter::Specialised, "back_end_specialised"),
 ];
 const TIMES: [(Counter, &str); 3] = [
     (Counter::CopyTime, "copy_time"),

@@ -1,7 +1,7 @@
-//! The stock plan that a device node replaced. It runs while the device is not ready, and has the last word when the
-//! node fails before its first row.
+//! The stock plan that a device node replaced. It runs while the card is starting or full, and has the last word
+//! when the node fails before its first row.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::TreeNode;
@@ -9,10 +9,12 @@ use datafusion::common::{DataFusionError, Result};
 use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
+use super::Stakes;
 use super::arrange::{arranged, exchanged, is_by_exchange, is_by_keys};
 use super::rerun::{can_run_again, rerun};
 use crate::codegen::Expr;
@@ -27,16 +29,8 @@ pub(crate) struct Fallback {
     /// Whether the device node still has the input that it was planned with.
     is_current: bool,
     mode: Mode,
-    pub stands_in: Option<StandIn>,
-}
-
-/// Lets the stock plan run in the device's place.
-#[derive(Clone, Debug)]
-pub(crate) struct StandIn {
-    /// Whether it does. Nodes that must run in one place share this, and the first to start sets it.
-    pub runs: Arc<OnceLock<bool>>,
-    /// The seconds by which a device that is ready should be faster. If it is not, it only loads the cache.
-    pub gain: f64,
+    /// They are there if it may run in the place of a card that is starting, or full.
+    pub stakes: Option<Stakes>,
 }
 
 impl Fallback {
@@ -44,14 +38,14 @@ impl Fallback {
         plan: &Plan,
         sources: Vec<(Plan, bool)>,
         mode: Mode,
-        stands_in: Option<StandIn>,
+        stakes: Option<Stakes>,
     ) -> Self {
         Self {
             plan: Arc::clone(plan),
             sources,
             is_current: true,
             mode,
-            stands_in,
+            stakes,
         }
     }
 
@@ -104,6 +98,23 @@ impl Fallback {
         match self.inputs(inputs)?.iter().all(can_run_again) {
             true => rerun(self.plan(inputs, properties)?, &self.plan, options),
             false => Ok(None),
+        }
+    }
+
+    /// As [`Self::plan`], for a run that may be dropped for the device's. It shares no state with that.
+    pub(super) fn rival(
+        &self,
+        inputs: &[Plan],
+        properties: &PlanProperties,
+        options: &ConfigOptions,
+    ) -> Option<Plan> {
+        // An aggregate keeps its dynamic filter when it is reset, and would prune the device's scans by it.
+        let has_filter = |node: &Plan| {
+            Ok(node.is::<AggregateExec>() && !node.dynamic_expressions_produced().is_empty())
+        };
+        match self.is_current && !self.plan.exists(has_filter).ok()? {
+            true => self.plan_again(inputs, properties, options).ok()?,
+            false => None,
         }
     }
 

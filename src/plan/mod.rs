@@ -18,11 +18,11 @@ mod fallback;
 mod node;
 mod position;
 mod read;
-mod readiness;
 mod require_order;
 mod rerun;
 mod run;
 mod scan;
+mod start;
 
 use std::fmt;
 use std::sync::Arc;
@@ -31,36 +31,27 @@ use datafusion::common::Result;
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::DisplayFormatType;
 use datafusion::physical_plan::metrics::Count;
-use futures::future::{self, BoxFuture};
-use futures::{FutureExt, StreamExt, TryStreamExt};
+use futures::future::BoxFuture;
+use futures::{StreamExt, TryStreamExt};
 
-use self::readiness::Loaded;
 use crate::codegen::Supply;
-use crate::device::{Device, Urgency};
 use crate::pipeline::{Batch, BatchStream, Effect, Opened, Plan, Rows};
 
 pub(crate) use arrange::{
     chain, is_by_exchange, is_by_keys, is_in_order, ordered, partitioned, serves, with_bottom,
 };
-pub(crate) use fallback::{Fallback, StandIn};
+pub(crate) use fallback::Fallback;
 pub(crate) use node::CudaExec;
 pub(crate) use position::{Position, Requirements, Scope};
 pub(crate) use read::{CudaReadExec, Reading};
 pub(crate) use require_order::RequireOrderExec;
 pub(crate) use scan::CudaScanExec;
+pub(crate) use start::{Cost, Stakes, ready, start, start_for};
 
 /// A node that can hand all its rows to a parent without leaving the device.
 pub(crate) trait DeviceNode {
     /// How its rows are expected to lie.
     fn supply(&self) -> Option<Supply>;
-
-    /// The kernels that it, and the nodes that feed it on the device, may launch.
-    fn programs(&self, device: Device) -> Vec<String>;
-
-    /// Whether no scan has to be loaded for its layouts, and so its kernels, to be known.
-    fn is_settled(&self) -> bool {
-        true
-    }
 
     /// Whether all the rows that it starts from are on the device already.
     fn is_cached(&self) -> bool {
@@ -69,20 +60,6 @@ pub(crate) trait DeviceNode {
 
     /// What opening it does.
     fn effect(&self) -> Effect;
-
-    /// Loads such scans, for a query that is starting or, if that is for `Later`, as a rehearsal.
-    fn load(
-        &self,
-        _: &Arc<TaskContext>,
-        device: Device,
-        _: Urgency,
-    ) -> BoxFuture<'static, Result<Loaded>> {
-        future::ok(Loaded {
-            programs: self.programs(device),
-            ..Loaded::default()
-        })
-        .boxed()
-    }
 
     fn open(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Opened>>;
 }

@@ -19,14 +19,10 @@ use datafusion::physical_plan::{
 use futures::future::{self, BoxFuture};
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 
-use super::fallback::StandIn;
-use super::readiness::{Loaded, Subtree};
-use super::run::{Claims, Guard, SharedRows};
+use super::run::{Claims, Guard, Inputs, SharedRows};
 use super::{DeviceNode, Position, Scope, counted, device_input, write_parts};
 use crate::codegen::{Expr, Step, Supply};
-
 use crate::column::Dictionaries;
-use crate::device::{Device, Urgency};
 use crate::pipeline::{Effect, Opened, Opening, Pipeline, Plan, Query, list};
 use crate::source::open_on_host;
 
@@ -86,29 +82,10 @@ impl CudaExec {
         }
     }
 
-    fn subtree(&self) -> Subtree {
-        Subtree {
-            pipeline: self.pipeline.clone(),
-            inputs: self.position.inputs.clone(),
-            scope: self.position.scope,
-        }
-    }
-
     fn start(&self, query: Query) -> BoxFuture<'static, Result<Opened>> {
-        let (subtree, preloads) = (
-            self.subtree(),
-            self.position.is_large && self.is_whole() && !query.feeds_device,
-        );
+        let Position { inputs, scope, .. } = &self.position;
+        let (pipeline, inputs, scope) = (self.pipeline.clone(), inputs.clone(), *scope);
         async move {
-            let _loaded = match preloads {
-                true => Some(subtree.preload(&query.gpu, &query.context).await?),
-                false => None,
-            };
-            let Subtree {
-                pipeline,
-                inputs,
-                scope,
-            } = subtree;
             let open = |(index, input)| match device_input(input, scope) {
                 Some(node) => {
                     let (input, context) = (Plan::clone(input), Arc::clone(&query.context));
@@ -131,24 +108,6 @@ impl CudaExec {
         }
         .boxed()
     }
-
-    /// Whether the device is to run it, and not the stock plan.
-    fn is_ready(&self, context: &Arc<TaskContext>) -> BoxFuture<'static, bool> {
-        let Some(StandIn { runs, gain }) = self.position.fallback.stands_in.clone() else {
-            return future::ready(true).boxed();
-        };
-        let (subtree, gpu, context) = (
-            self.subtree(),
-            self.position.gpu.clone(),
-            Arc::clone(context),
-        );
-        async move {
-            // A node that follows another's choice still prepares the device for its next run.
-            let is_ready = subtree.is_worth_running(&gpu, &context, gain).await;
-            !*runs.get_or_init(|| !is_ready)
-        }
-        .boxed()
-    }
 }
 
 impl DeviceNode for CudaExec {
@@ -156,16 +115,10 @@ impl DeviceNode for CudaExec {
         self.pipeline.bound.supply().filter(|_| self.is_whole())
     }
 
-    fn programs(&self, device: Device) -> Vec<String> {
-        self.subtree().programs(device)
-    }
-
-    fn is_settled(&self) -> bool {
-        self.subtree().is_settled()
-    }
-
     fn is_cached(&self) -> bool {
-        self.subtree().is_cached()
+        let is_cached =
+            |input| device_input(input, self.position.scope).is_some_and(DeviceNode::is_cached);
+        self.position.inputs.iter().all(is_cached)
     }
 
     fn effect(&self) -> Effect {
@@ -174,15 +127,6 @@ impl DeviceNode for CudaExec {
             device_input(input, self.position.scope).map_or(Effect::Reads, DeviceNode::effect)
         });
         effects.fold(Effect::Work, Effect::max)
-    }
-
-    fn load(
-        &self,
-        context: &Arc<TaskContext>,
-        device: Device,
-        urgency: Urgency,
-    ) -> BoxFuture<'static, Result<Loaded>> {
-        self.subtree().load(context, device, urgency)
     }
 
     fn open(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Opened>> {
@@ -314,7 +258,10 @@ impl ExecutionPlan for CudaExec {
                 properties,
                 self.metrics.clone(),
                 Arc::clone(&context),
-                self.is_ready(&context),
+                Inputs {
+                    are_cached: self.is_cached(),
+                    are_own: self.effect() < Effect::Reads,
+                },
             )
         });
         let query = self.query(partition, context);

@@ -24,8 +24,6 @@ pub(crate) struct Position {
     pub gpu: Gpu,
     pub scope: Scope,
     pub inputs: Vec<Plan>,
-    /// Whether the input is so large that all the kernels that the node may need are compiled at once.
-    pub is_large: bool,
     /// Whether a limit above may have its rows before the input ends.
     pub may_stop: bool,
     pub requirements: Requirements,

@@ -1,7 +1,7 @@
 //! The leaf that reads Parquet files, or a table in memory, through the cache.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNodeRecursion;
@@ -10,16 +10,13 @@ use datafusion::physical_expr::{EquivalenceProperties, Partitioning};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
 use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet};
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
-use futures::future::{self, BoxFuture};
+use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
-use parking_lot::Mutex;
 
-use super::readiness::{Loaded, Slot, compiled};
 use super::{DeviceNode, counted, write_parts};
 use crate::codegen::{Expr, Supply};
 use crate::column::DeviceBatch;
-use crate::device::{Device, Urgency};
-use crate::operators::{load_scan, storing_sources};
+use crate::operators::load_scan;
 use crate::pipeline::{
     Batch, Effect, Gpu, Opened, Plan, Query, Rows, in_parallel, is_store_error, list, stream_of,
 };
@@ -40,8 +37,6 @@ pub(crate) struct CudaReadExec {
     name: &'static str,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
-    /// Its rows, if the query that is starting has loaded them ahead.
-    loaded: Mutex<Weak<Slot>>,
     stock: OnceLock<Plan>,
 }
 
@@ -56,15 +51,6 @@ impl Reading {
             (supply.most_rows, supply.is_resident) = (Some(survey.rows), true);
         }
         supply
-    }
-
-    fn programs(&self, device: Device) -> Vec<String> {
-        let Scan { table, schema, .. } = &*self.scan;
-        match (self.is_resident, self.scan.is_cached()) {
-            (true, true) => storing_sources(device, &datafusion::arrow::datatypes::Schema::empty()),
-            (true, false) => [table.programs(), storing_sources(device, schema)].concat(),
-            (false, _) => table.programs(),
-        }
     }
 
     async fn open(self, query: Query) -> Result<Opened> {
@@ -143,36 +129,14 @@ impl CudaReadExec {
             gpu,
             properties: Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative)),
             metrics: ExecutionPlanMetricsSet::new(),
-            loaded: Mutex::default(),
             stock: OnceLock::new(),
         }
-    }
-
-    /// It runs as a task, since other queries may wait for what it loads.
-    fn start(
-        &self,
-        context: Arc<TaskContext>,
-        metrics: ExecutionPlanMetricsSet,
-    ) -> BoxFuture<'static, Result<Opened>> {
-        let mut query = Query::new(self.gpu.clone(), context, metrics, self.schema());
-        query.input_partitions = query.parallelism();
-        in_parallel([self.reading.clone().open(query)])
-            .map_ok(|mut opened| opened.remove(0))
-            .boxed()
     }
 }
 
 impl DeviceNode for CudaReadExec {
     fn supply(&self) -> Option<Supply> {
         Some(self.reading.supply())
-    }
-
-    fn programs(&self, device: Device) -> Vec<String> {
-        self.reading.programs(device)
-    }
-
-    fn is_settled(&self) -> bool {
-        !self.reading.is_resident || self.reading.scan.is_cached()
     }
 
     fn is_cached(&self) -> bool {
@@ -186,47 +150,19 @@ impl DeviceNode for CudaReadExec {
         }
     }
 
-    fn load(
-        &self,
-        context: &Arc<TaskContext>,
-        device: Device,
-        urgency: Urgency,
-    ) -> BoxFuture<'static, Result<Loaded>> {
-        let (programs, slot) = (self.programs(device), Arc::<Slot>::default());
-        let metrics = match urgency {
-            Urgency::Later => ExecutionPlanMetricsSet::new(),
-            _ => {
-                *self.loaded.lock() = Arc::downgrade(&slot);
-                self.metrics.clone()
-            }
-        };
-        let opening = self.start(Arc::clone(context), metrics);
-        async move {
-            compiled(device, &programs, urgency).await?;
-            let opened = opening.await?;
-            let supply = Some(opened.supply.clone());
-            *slot.lock() = Some(opened);
-            Ok(Loaded {
-                supply,
-                programs,
-                slots: vec![slot],
-            })
-        }
-        .boxed()
-    }
-
     fn open(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Opened>> {
-        let opening = match self
-            .loaded
-            .lock()
-            .upgrade()
-            .and_then(|slot| slot.lock().take())
-        {
-            Some(opened) => future::ok(opened).boxed(),
-            None => self.start(context, self.metrics.clone()),
-        };
+        let mut query = Query::new(
+            self.gpu.clone(),
+            context,
+            self.metrics.clone(),
+            self.schema(),
+        );
+        query.input_partitions = query.parallelism();
         let rows = BaselineMetrics::new(&self.metrics, 0).output_rows().clone();
-        opening.map_ok(move |opened| counted(opened, rows)).boxed()
+        // It runs as a task, since other queries may wait for what it loads.
+        in_parallel([self.reading.clone().open(query)])
+            .map_ok(move |mut opened| counted(opened.remove(0), rows))
+            .boxed()
     }
 }
 

@@ -1,7 +1,7 @@
 //! One run of a node, which all its partitions share, and the choice between the device and the stock plan for it.
 
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use datafusion::common::{DataFusionError, Result};
@@ -12,12 +12,12 @@ use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricBuilder}
 use futures::future::{self, BoxFuture, Either, Shared};
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 use parking_lot::Mutex;
-use tokio::sync::SetOnce;
+use tokio::sync::{OnceCell, SetOnce};
 
-use super::{Position, Scope, partitioned};
-use crate::device::{StandingIn, lost};
+use super::{Cost, Position, Scope, partitioned};
+use crate::device::{Device, lost};
 use crate::pipeline::{
-    BatchStream, DOWNLOAD_ROWS, HostStream, Opened, Plan, is_device_fault, pause,
+    BatchStream, DOWNLOAD_ROWS, Gpu, HostStream, Opened, Plan, is_device_fault, pause,
 };
 use crate::source::execute;
 
@@ -85,14 +85,53 @@ enum Verdict {
     Gathered(Plan, usize),
 }
 
+/// What a node reads.
+#[derive(Clone, Copy)]
+pub(super) struct Inputs {
+    /// Whether all the rows that it starts from are on the device already.
+    pub are_cached: bool,
+    /// Whether no stock node gives any of them, so that a run of the stock plan leaves them untouched.
+    pub are_own: bool,
+}
+
+/// Who starts on a run.
+#[derive(Clone)]
+enum Starter {
+    Device,
+    Stock,
+    /// This plan, until its first row or until the device takes over, for which the future ends.
+    Race(Plan, Shared<BoxFuture<'static, ()>>),
+}
+
+/// Whether the card, once it is ready, can take on `inputs`.
+async fn can_serve(gpu: &Gpu, inputs: Inputs) -> bool {
+    let outcome = match Device::ready(gpu.ordinal) {
+        Some(outcome) => outcome,
+        None => Device::when_ready(gpu.ordinal).await,
+    };
+    // While anything is cached, the card is measured in the background.
+    let has_room = |device| (inputs.are_cached && gpu.had_room(device)) || gpu.has_room(device);
+    outcome.inspect_err(Gpu::warn).is_ok_and(has_room)
+}
+
+/// Ends if the card gets ready while it is still worth dropping a stock plan that starts now.
+async fn takeover(gpu: Gpu, inputs: Inputs, cost: Cost) {
+    let start = Instant::now();
+    if !(can_serve(&gpu, inputs).await && cost.is_worth_switching(start.elapsed().as_secs_f64())) {
+        future::pending().await
+    }
+}
+
 /// The CPU fallback of one run. The first row that the device gives settles that it will not be needed.
 pub(super) struct Guard {
     position: Position,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
     context: Arc<TaskContext>,
-    /// Whether the device is to start on it.
-    is_ready: Shared<BoxFuture<'static, bool>>,
+    inputs: Inputs,
+    starter: OnceCell<Starter>,
+    /// Whether the stock plan runs for want of a card, once that is known.
+    is_stock: Arc<OnceLock<bool>>,
     verdict: SetOnce<Verdict>,
 }
 
@@ -102,14 +141,19 @@ impl Guard {
         properties: Arc<PlanProperties>,
         metrics: ExecutionPlanMetricsSet,
         context: Arc<TaskContext>,
-        is_ready: BoxFuture<'static, bool>,
+        inputs: Inputs,
     ) -> Arc<Self> {
+        let stakes = position.fallback.stakes.as_ref();
         Arc::new(Self {
+            is_stock: stakes
+                .and_then(|stakes| stakes.is_stock.clone())
+                .unwrap_or_default(),
             position,
             properties,
             metrics,
             context,
-            is_ready: is_ready.shared(),
+            inputs,
+            starter: OnceCell::new(),
             verdict: SetOnce::new(),
         })
     }
@@ -132,19 +176,70 @@ impl Guard {
         self.verdict.get().expect("it has been set")
     }
 
-    async fn choose(self: Arc<Self>, partition: usize, device: HostStream) -> Result<HostStream> {
+    async fn starter(&self) -> Starter {
         let Position {
+            gpu,
             fallback,
             inputs,
-            scope,
             ..
         } = &self.position;
-        if !self.is_ready.clone().await {
+        let Some(cost) = fallback.stakes.as_ref().map(|stakes| stakes.cost) else {
+            return Starter::Device;
+        };
+        if Device::ready(gpu.ordinal).is_none() {
+            let options = self.context.session_config().options();
+            let rival = self
+                .inputs
+                .are_own
+                .then(|| fallback.rival(inputs, &self.properties, options))
+                .flatten();
+            if !cost.is_worth_waiting(Device::starting_seconds(gpu.ordinal), rival.is_some()) {
+                let takeover = takeover(gpu.clone(), self.inputs, cost).boxed().shared();
+                return rival.map_or(Starter::Stock, |plan| Starter::Race(plan, takeover));
+            }
+            super::start(gpu);
+        }
+        match can_serve(gpu, self.inputs).await {
+            true => Starter::Device,
+            false => Starter::Stock,
+        }
+    }
+
+    /// The stock plan's rows of `partition`, if it runs for want of a card.
+    async fn without_card(&self, partition: usize) -> Result<Option<HostStream>> {
+        let Position {
+            fallback, inputs, ..
+        } = &self.position;
+        let starter = self.starter.get_or_init(|| self.starter()).await;
+        let Starter::Race(plan, takeover) = starter else {
+            if !*self
+                .is_stock
+                .get_or_init(|| matches!(starter, Starter::Stock))
+            {
+                return Ok(None);
+            }
             let verdict = self.settle(Verdict::Stock(fallback.plan(inputs, &self.properties)?));
-            let standing_in = StandingIn::start();
-            let end =
-                stream::once(async move { drop(standing_in) }).filter_map(|()| async { None });
-            return Ok(self.stock_rows(verdict, partition).chain(end).boxed());
+            return Ok(Some(self.stock_rows(verdict, partition)));
+        };
+        let mut stock = Box::pin(execute(plan, partition, &self.context).peekable());
+        let is_stock = match self.is_stock.get() {
+            Some(is_stock) => *is_stock,
+            None => {
+                let first = future::select(stock.as_mut().peek(), takeover.clone()).await;
+                *self
+                    .is_stock
+                    .get_or_init(|| matches!(first, Either::Left(_)))
+            }
+        };
+        Ok(is_stock.then(|| {
+            self.settle(Verdict::Stock(Arc::clone(plan)));
+            stock as HostStream
+        }))
+    }
+
+    async fn choose(self: Arc<Self>, partition: usize, device: HostStream) -> Result<HostStream> {
+        if let Some(rows) = self.without_card(partition).await? {
+            return Ok(rows);
         }
         let pool = self.context.memory_pool();
         let (before, mut device) = (
@@ -164,7 +259,9 @@ impl Guard {
             Some(Err(error)) if self.verdict.get().is_none() => {
                 self.settle(self.after(error, partition))
             }
-            None if *scope == Scope::Whole && self.verdict.get().is_none() => &Verdict::Device,
+            None if self.position.scope == Scope::Whole && self.verdict.get().is_none() => {
+                &Verdict::Device
+            }
             _ => self.settle(Verdict::Device),
         };
         if let Verdict::Device = verdict {

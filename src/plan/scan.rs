@@ -23,7 +23,6 @@ use futures::{FutureExt, TryStreamExt};
 use super::{DeviceNode, write_parts};
 use crate::codegen::{Expr, Supply};
 use crate::column::DeviceBatch;
-use crate::device::Device;
 use crate::pipeline::{Effect, Gpu, Opened, Plan, Query, Rows, list};
 
 #[derive(Debug)]
@@ -90,10 +89,6 @@ impl CudaScanExec {
 impl DeviceNode for CudaScanExec {
     fn supply(&self) -> Option<Supply> {
         Some(self.resident())
-    }
-
-    fn programs(&self, _: Device) -> Vec<String> {
-        Vec::new()
     }
 
     fn effect(&self) -> Effect {

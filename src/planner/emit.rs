@@ -21,7 +21,7 @@ use crate::codegen::sums_floats;
 use crate::operators::{Aggregate, TopK};
 use crate::pipeline::{Gpu, Pipeline, Plan};
 use crate::plan::{
-    CudaExec, CudaReadExec, Fallback, Position, Requirements, Scope, StandIn, offers_device_rows,
+    CudaExec, CudaReadExec, Fallback, Position, Requirements, Scope, Stakes, offers_device_rows,
     with_bottom,
 };
 use crate::settings::{CudaOptions, Mode};
@@ -161,7 +161,6 @@ impl Emitter<'_> {
         let position = Position {
             gpu: self.gpu.clone(),
             scope: found.scope,
-            is_large: placed.origin.is_large(),
             may_stop: tree.reading.may_stop && (found.is_sorted || candidate.has_several_inputs()),
             requirements: Requirements {
                 partitioning: input.output_partitioning().clone(),
@@ -186,26 +185,14 @@ impl Emitter<'_> {
             let calls = node.downcast_ref().map(AggregateExec::aggr_expr);
             Ok(calls.into_iter().flatten().any(|call| sums_floats(call)))
         };
-        let stands_in = match self.options.mode {
-            // No stand-in for pinned input: it would copy the table back to the host.
-            Mode::Auto if placed.origin.pins.is_empty() => {
-                let runs = match self.options.repeatable_sums && stock.exists(has_float_sum)? {
-                    true => Arc::clone(&self.float_sums_are_stock),
-                    false => Arc::default(),
-                };
-                let gain = placed.price.on_cpu - placed.price.on_device;
-                Some(StandIn {
-                    runs,
-                    gain: if placed.origin.is_due() {
-                        gain
-                    } else {
-                        gain.max(0.)
-                    },
-                })
-            }
-            _ => None,
-        };
-        Ok(Fallback::new(stock, sources, self.options.mode, stands_in))
+        let has_float_sum = self.options.repeatable_sums && stock.exists(has_float_sum)?;
+        // The stock plan over a pin would copy the table back to the host.
+        let stakes =
+            (self.options.mode == Mode::Auto && placed.origin.pins.is_empty()).then(|| Stakes {
+                cost: placed.cost,
+                is_stock: has_float_sum.then(|| Arc::clone(&self.float_sums_are_stock)),
+            });
+        Ok(Fallback::new(stock, sources, self.options.mode, stakes))
     }
 }
 

@@ -4,13 +4,13 @@
 //! physical rule, and sees the plan that would otherwise run. It works in three passes: `recognise`,
 //! `place` and `emit`.
 
+mod cost;
 mod emit;
 mod needs;
 mod offsets;
 mod origin;
 mod pins;
 mod place;
-mod price;
 mod query_session;
 mod recognise;
 mod report;
@@ -30,16 +30,17 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
 use datafusion::physical_plan::ExecutionPlanProperties;
 
+use self::cost::Machine;
 use self::emit::Emitter;
 use self::needs::Needs;
 use self::place::{Placer, Verdict};
-use self::price::Machine;
 use self::recognise::{Recogniser, Tree};
 use self::scans::{GOES_TO_CPU, Surveyor};
 use self::streaming::Reading;
 use crate::cache::{Cache, CacheUser};
 use crate::device::{Budget, Device};
 use crate::pipeline::{Gpu, Plan};
+use crate::plan::{start, start_for};
 use crate::settings::{CudaOptions, Mode};
 
 pub(crate) use pins::PinPlanner;
@@ -145,7 +146,6 @@ impl CudaRule {
         let cache = device.map(|device| Cache::new(gpu, device));
         let surveyor = Surveyor {
             gpu,
-            machine,
             runtime: self.runtime.as_deref(),
             cache: cache.inspect(Cache::tidy),
         };
@@ -156,22 +156,18 @@ impl CudaRule {
             batch_rows: config.execution.batch_size.get(),
             machine,
             report: self.report.as_deref(),
-            losses: Default::default(),
         };
         let mut verdicts = placer.place(&mut tree, false)?;
         if trusts_readers && tree.moves_rows(needs, self.extent) {
             return self.decide((stock, needs), config, gpu, false);
         }
-        match self.report {
-            Some(_) => {
-                let mut scans = Vec::new();
-                scans::placements(&tree, false, &mut scans);
-                verdicts.extend(scans.into_iter().map(|placement| Verdict {
-                    placement,
-                    is_excused: true,
-                }));
-            }
-            None => price::regret(placer.losses.into_inner()),
+        if self.report.is_some() {
+            let mut scans = Vec::new();
+            scans::placements(&tree, false, &mut scans);
+            verdicts.extend(scans.into_iter().map(|placement| Verdict {
+                placement,
+                is_excused: true,
+            }));
         }
         Ok((tree, verdicts))
     }
@@ -239,6 +235,12 @@ impl PhysicalOptimizerRule for CudaRule {
             return plan_err!(
                 "cuda.mode is strict, and the {operator} {detail} would run on the CPU: {reason}"
             );
+        }
+        if uses_device {
+            match (options.mode, tree.gain_of_waiting()) {
+                (Mode::Auto, Some(gain)) => start_for(gpu, gain),
+                _ => start(gpu),
+            }
         }
         Ok(plan)
     }

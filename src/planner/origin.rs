@@ -1,21 +1,21 @@
 //! The rows at the bottom of a chain of nodes that hand over on the device.
 
-use super::price::{Cost, Machine};
+use super::cost::{InputCost, Machine};
 use super::recognise::Tree;
-use crate::plan::{CudaScanExec, Reading};
+use crate::plan::CudaScanExec;
 
-/// From so many rows on, all the kernels that a node may need are compiled at once.
+/// So many rows are never a small input.
 const LARGE_ROWS: usize = 1 << 20;
 /// Work of fewer seconds on the CPU is over before the device's fixed costs are paid.
 const SMALL_SECONDS: f64 = 5e-3;
 
 #[derive(Clone, Default)]
 pub(super) struct Origin {
-    pub cost: Cost,
+    pub cost: InputCost,
     /// The tables whose pins are among them.
     pub pins: Vec<String>,
-    /// The scans that could be cached and are not, each with whether it is due to be.
-    pub lacking: Vec<(Reading, bool)>,
+    /// Whether a scan is among them that has yet to cross the link.
+    pub has_uncached_scan: bool,
     /// An estimate of those that stock nodes give, and whether there are more, of which there is none.
     pub host_rows: usize,
     pub has_unknown_rows: bool,
@@ -44,10 +44,8 @@ impl Origin {
                 self.pins.push(scan.table.clone());
                 machine.pinned(scan.rows(), &source.stock.schema())
             } else if let Some(offer) = source.offer() {
-                if offer.may_be_cached && !offer.reading.scan.is_cached() {
-                    self.lacking.push((offer.reading.clone(), offer.is_due));
-                }
-                machine.scan(&offer.reading, offer.may_be_cached)
+                self.has_uncached_scan |= !offer.reading.scan.is_cached();
+                machine.scan(&offer.reading)
             } else if takes && is_placed(source) {
                 self.add(source, machine, is_placed);
                 continue;
@@ -62,17 +60,8 @@ impl Origin {
         }
     }
 
-    pub fn is_large(&self) -> bool {
-        self.cost.rows >= LARGE_ROWS
-    }
-
     /// Whether work on it that takes so many seconds `on_cpu` is too little for the device.
     pub fn is_small(&self, on_cpu: f64) -> bool {
-        !self.has_unknown_rows && !self.is_large() && on_cpu < SMALL_SECONDS
-    }
-
-    /// Whether a scan is due to be cached.
-    pub fn is_due(&self) -> bool {
-        self.lacking.iter().any(|(_, is_due)| *is_due)
+        !self.has_unknown_rows && self.cost.rows < LARGE_ROWS && on_cpu < SMALL_SECONDS
     }
 }

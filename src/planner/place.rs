@@ -1,7 +1,5 @@
 //! The second pass: decides, from the bottom up, which candidates run on the device, and binds them.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::common::Result;
@@ -11,14 +9,14 @@ use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::windows::BoundedWindowAggExec;
 
 use super::Report;
+use super::cost::Machine;
 use super::origin::Origin;
-use super::price::{Machine, Price, lacking};
 use super::recognise::{Candidate, Tree, is_union, only_passes_rows};
 use super::streaming::{Reading, streams};
 use crate::codegen::{Input, Lowered, Step, Supply, Unsupported};
 use crate::device::Device;
 use crate::pipeline::{DeviceOperator, Gpu, Pipeline, Plan};
-use crate::plan::{CudaScanExec, Scope, chain};
+use crate::plan::{Cost, CudaScanExec, Scope, chain};
 use crate::settings::Mode;
 
 /// Where one operator or scan of a query runs.
@@ -47,7 +45,7 @@ pub(super) struct Verdict {
 pub(super) struct Placed {
     pub pipeline: Pipeline,
     pub origin: Origin,
-    pub price: Price,
+    pub cost: Cost,
 }
 
 /// How the rows of `tree` lie on the device, if it offers them there.
@@ -122,8 +120,6 @@ pub(super) struct Placer<'a> {
     pub batch_rows: usize,
     pub machine: Machine,
     pub report: Option<&'a Report>,
-    /// What the query loses for lack of each column in the cache, or nothing if it loads that.
-    pub losses: RefCell<HashMap<u64, Option<f64>>>,
 }
 
 impl Placer<'_> {
@@ -241,7 +237,7 @@ impl Placer<'_> {
             return refuse(reason);
         }
         let origin = Origin::of(tree, self.machine, |source| offer(source).is_some());
-        let price = self.machine.price(&origin.cost, &*found.operator);
+        let cost = self.machine.cost(&origin.cost, &*found.operator);
         if candidate.has_several_inputs() {
             if let Some(obstacle) = candidate.obstacle {
                 return refuse(obstacle);
@@ -264,7 +260,6 @@ impl Placer<'_> {
             Mode::Always => "cuda.mode is always".into(),
             Mode::Strict => "cuda.mode is strict".into(),
             Mode::Auto => {
-                self.note_losses(&origin, price);
                 let is_helped = is_wanted
                     && !origin.has_unknown_rows
                     && (candidate.has_several_inputs() || has_device_input);
@@ -277,45 +272,19 @@ impl Placer<'_> {
             }
         };
         let pipeline = Pipeline::bind(Arc::clone(&found.operator), inputs)?;
-        compiles_soon(self.mode, pipeline.bound.compile_seconds())?;
-        let due = origin.lacking.iter().filter(|(_, is_due)| *is_due);
-        self.losses.borrow_mut().extend(
-            due.flat_map(|(reading, _)| lacking(reading))
-                .map(|key| (key, None)),
-        );
         Ok((
             Placed {
                 pipeline,
                 origin,
-                price,
+                cost,
             },
             reason,
         ))
     }
 
-    fn note_losses(&self, origin: &Origin, price: Price) {
-        let (loss, mut losses) = (
-            price.on_cpu.min(price.on_device) - price.once_cached,
-            self.losses.borrow_mut(),
-        );
-        for key in origin
-            .lacking
-            .iter()
-            .flat_map(|(reading, _)| lacking(reading))
-        {
-            if let Some(most) = losses.entry(key).or_insert(Some(0.)) {
-                *most = most.max(loss);
-            }
-        }
-    }
-
     /// Why the device is faster at `operator` over the rows of `origin`, or why not.
     fn pays(&self, origin: &Origin, operator: &dyn DeviceOperator) -> Lowered<String> {
-        let Price {
-            on_cpu,
-            on_device,
-            once_cached,
-        } = self.machine.price(&origin.cost, operator);
+        let Cost { on_cpu, on_device } = self.machine.cost(&origin.cost, operator);
         let (rows, ms) = (origin.cost.rows, |seconds: f64| {
             format!(
                 "{:.*} ms",
@@ -329,18 +298,12 @@ impl Placer<'_> {
             ms(on_cpu)
         );
         let may_pin = origin.pins.is_empty() && !self.report.is_some_and(Report::has_unread_pins);
-        let advice = match once_cached < on_cpu {
-            true => ". They are cached if such work keeps coming",
-            false if may_pin && origin.host_rows > 0 => ". Pin the table",
+        let advice = match may_pin && (origin.host_rows > 0 || origin.has_uncached_scan) {
+            true => ". Pin the table",
             false => "",
         };
         Err(Unsupported(match operator.is_light() {
             _ if on_device < on_cpu => return Ok(estimates),
-            _ if once_cached < on_cpu && origin.is_due() => {
-                return Ok(format!(
-                    "{estimates}, but such work keeps coming, so they are being cached"
-                ));
-            }
             Some(why) if !origin.is_small(on_cpu) => {
                 format!("{why}, so the CPU is done before the rows are copied: {estimates}{advice}")
             }
@@ -369,16 +332,5 @@ impl Placer<'_> {
             }
             Mode::Auto | Mode::Off => self.mode == Mode::Auto,
         }
-    }
-}
-
-/// Refuses in `auto` what would keep the compiler busy for so many `seconds`.
-fn compiles_soon(mode: Mode, seconds: f64) -> Lowered<()> {
-    const MOST_SECONDS: f64 = 10.;
-    match mode == Mode::Auto && seconds > MOST_SECONDS {
-        true => Err(Unsupported(format!(
-            "its kernels would take about {seconds:.0} seconds to compile. Run SET cuda.mode = 'always' to wait for that"
-        ))),
-        false => Ok(()),
     }
 }

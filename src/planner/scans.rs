@@ -6,7 +6,6 @@ use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::runtime_env::RuntimeEnv;
 
 use super::Placement;
-use super::price::Machine;
 use super::recognise::{Candidate, Tree};
 use super::streaming::streams;
 use crate::cache::Cache;
@@ -22,13 +21,10 @@ const WAITING_RATIO: usize = 16;
 pub(super) struct Offer {
     pub reading: Reading,
     pub may_be_cached: bool,
-    /// Whether it is to be cached, even if this query gains nothing by that.
-    pub is_due: bool,
 }
 
 pub(super) struct Surveyor<'a> {
     pub gpu: &'a Gpu,
-    pub machine: Machine,
     pub runtime: Option<&'a RuntimeEnv>,
     pub cache: Option<Cache>,
 }
@@ -104,7 +100,6 @@ impl Surveyor<'_> {
             return Ok(Offer {
                 reading,
                 may_be_cached: true,
-                is_due: false,
             });
         }
         // Until the card is open, only the session's own limit is known.
@@ -121,7 +116,6 @@ impl Surveyor<'_> {
         let fits = Scan::fits(lacking, room);
         let may_be_cached =
             may_cache && fits && bytes <= most_cached && !scan.schema.fields().is_empty();
-        let is_due = may_be_cached && self.machine.is_due(&reading);
         let build_rows = scan
             .survey
             .pruned_by
@@ -137,15 +131,13 @@ impl Surveyor<'_> {
                 "its rows are about in the order that is asked for, so the CPU reads few of them",
             );
         }
-        let waits = !is_due
-            && build_rows
-                .flatten()
-                .is_some_and(|rows| rows <= scan.survey.rows / WAITING_RATIO);
+        let waits = build_rows
+            .flatten()
+            .is_some_and(|rows| rows <= scan.survey.rows / WAITING_RATIO);
         reading.is_resident = fits && !waits;
         Ok(Offer {
             reading,
             may_be_cached,
-            is_due,
         })
     }
 }

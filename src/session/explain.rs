@@ -9,6 +9,7 @@ use datafusion::prelude::SQLOptions;
 
 use super::pin::pins_of;
 use super::rebuild::{for_rule_lists, rebuilt};
+use crate::plan::ready;
 use crate::planner::{CudaRule, Placement, Report};
 use crate::settings::{CudaOptions, Mode};
 
@@ -32,8 +33,8 @@ pub(super) async fn explain_plan(
         return plan_err!("cuda_explain takes queries only ({})", error.message());
     }
     if CudaOptions::of(state.config_options()).mode != Mode::Off {
-        // Whether the card can be used is then known to the rule, which gives it as a reason.
-        let _ = pins.gpu(state).open().await;
+        // The rule then knows whether the card can be used, and the query will find it as it is now.
+        let _ = ready(&pins.gpu(state)).await;
     }
     let report = Arc::new(Report::default());
     let state = rebuilt(state, |mut builder| {

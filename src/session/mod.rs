@@ -17,9 +17,10 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 use self::pin::pins_of;
 use self::rebuild::{for_rule_lists, has_prepared_statements, rebuilt};
 use crate::cache::{CachedColumn, PinProgress, PinnedTable, Pins, Watcher, keep_listings_fresh};
+use crate::plan;
 use crate::planner::{CudaRule, Extent, PinPlanner, Placement};
 use crate::primitives::Device;
-use crate::settings::CudaOptions;
+use crate::settings::{CudaOptions, Mode};
 
 /// Only this crate implements its traits, so that they can gain methods.
 mod sealed {
@@ -114,6 +115,13 @@ pub trait CudaSessionExt: sealed::Sealed {
     /// Opens the GPU that `cuda.device` names. The error says what is missing.
     async fn cuda_device(&self) -> Result<Device>;
 
+    /// Starts that GPU and loads its kernels in the background, unless `cuda.mode` is `off`. It returns at once.
+    /// Call it where large queries are to be expected, so that the first one finds the card ready.
+    fn start_cuda(&self) -> Result<()>;
+
+    /// Starts that GPU, and waits until it can run any query at once. On a new machine, that compiles its kernels.
+    async fn cuda_ready(&self) -> Result<Device>;
+
     /// The bytes of device memory that the session's pins and running queries hold.
     fn cuda_memory_used(&self) -> Result<usize>;
 
@@ -161,6 +169,20 @@ impl CudaSessionExt for SessionContext {
     async fn cuda_device(&self) -> Result<Device> {
         let state = self.state();
         pins_of(&state)?.gpu(&state).open().await
+    }
+
+    fn start_cuda(&self) -> Result<()> {
+        let state = self.state();
+        let gpu = pins_of(&state)?.gpu(&state);
+        if CudaOptions::of(state.config_options()).mode != Mode::Off {
+            plan::start(&gpu);
+        }
+        Ok(())
+    }
+
+    async fn cuda_ready(&self) -> Result<Device> {
+        let state = self.state();
+        plan::ready(&pins_of(&state)?.gpu(&state)).await
     }
 
     fn cuda_memory_used(&self) -> Result<usize> {

@@ -17,7 +17,7 @@ use super::scan::{
 };
 use crate::cache::{Owner, PieceId};
 use crate::codegen::{Lowered, Unsupported};
-use crate::column::{Kind, upload_bytes, upload_sources};
+use crate::column::{Kind, upload_bytes};
 use crate::pipeline::{Plan, Query, stream_of};
 
 /// A stream uploads so many rows at least.
@@ -149,10 +149,6 @@ impl Table for Batches {
 
     fn stock(&self) -> Result<Plan> {
         Ok(Arc::clone(&self.plan))
-    }
-
-    fn programs(&self) -> Vec<String> {
-        upload_sources(&self.plan.schema(), &Vec::from_iter(0..self.columns.len()))
     }
 
     fn open(self: Arc<Self>, _: Query) -> BoxFuture<'static, Result<Arc<dyn Reader>>> {

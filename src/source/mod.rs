@@ -29,6 +29,14 @@ pub(crate) use prefilter::{LEAST_ROWS, ONE_IN, Prefilter};
 pub(crate) use scan::{Read, Reader, Request, Scan, Surroundings, Work};
 pub(crate) use streams::{plan_of_sorted, plan_of_streams, run_steps, with_schema};
 
+/// The sources of all the kernels that this layer launches.
+pub(crate) fn fixed_sources() -> Vec<String> {
+    #[cfg(feature = "parquet")]
+    return parquet::fixed_sources();
+    #[cfg(not(feature = "parquet"))]
+    Vec::new()
+}
+
 /// One partition of `plan`, which starts when it is first polled.
 pub(crate) fn execute(plan: &Plan, partition: usize, context: &Arc<TaskContext>) -> HostStream {
     let (plan, context) = (Arc::clone(plan), Arc::clone(context));

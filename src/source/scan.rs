@@ -79,9 +79,6 @@ pub(crate) trait Table: Debug + Send + Sync {
     /// DataFusion's own scan of the same columns.
     fn stock(&self) -> Result<Plan>;
 
-    /// The kernels that reading may launch.
-    fn programs(&self) -> Vec<String>;
-
     /// Finds the pieces that are to be read now. After an error, the stock scan runs.
     fn open(self: Arc<Self>, query: Query) -> BoxFuture<'static, Result<Arc<dyn Reader>>>;
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use datafusion::common::Result;
 
 use super::table::{GroupTable, Heaps, concatenate};
-use crate::codegen::{Aggregation, Bindings, Collector, Entries, Program, TableCode};
+use crate::codegen::{Aggregation, Bindings, Collector, Entries};
 use crate::column::DeviceBatch;
-use crate::device::{Device, Stream};
-use crate::primitives::{Aggregator, compact, compact_source, order_sources, sort};
+use crate::device::Stream;
+use crate::primitives::{Aggregator, compact, sort};
 
 /// The groups of all the batches so far. All its work must be on one stream, which then outlasts
 /// every use of the heaps that it holds.
@@ -38,27 +38,6 @@ impl Accumulation {
             table: GroupTable::new(&code.table),
             collectors: collectors.collect(),
         }
-    }
-
-    /// The programs that an accumulation of `code` may need.
-    pub fn programs(code: &Aggregation, device: Device) -> Vec<String> {
-        let adding = |table: &TableCode, program: &Program| {
-            Aggregator::new(&table.group).sources(device, program.code())
-        };
-        let mut programs = adding(&code.table, &code.rows);
-        for collector in &code.collectors {
-            match collector.is_distinct {
-                true => programs.extend(adding(&collector.pairs, &collector.collect)),
-                false => programs.push(compact_source(collector.collect.code())),
-            }
-            if let Some((order, pairs)) = &collector.sort {
-                programs.extend(order_sources(order, pairs.code(), None));
-            }
-            programs.extend(adding(&code.table, &collector.fold));
-        }
-        programs.extend(code.programs().flat_map(Program::derived_sources));
-        programs.extend(code.finish.sources());
-        programs
     }
 
     /// Adds a batch whose first row has the number `first_row`.

@@ -19,7 +19,7 @@ use crate::codegen::{
     Unsupported,
 };
 use crate::column::DeviceBatch;
-use crate::device::{Device, Stream};
+use crate::device::Stream;
 use crate::pipeline::{BoundOperator, DeviceOperator, Morsel, Query, Rows, SLACK, list};
 
 pub(super) use accumulation::Accumulation;
@@ -144,22 +144,8 @@ impl DeviceOperator for Aggregate {
 }
 
 impl BoundOperator for BoundAggregate {
-    fn compile_seconds(&self) -> f64 {
-        self.code.compile_seconds()
-            + self
-                .having
-                .as_ref()
-                .map_or(0., Materialize::compile_seconds)
-    }
-
     fn columns(&self, _: usize) -> &[usize] {
         &self.columns
-    }
-
-    fn programs(&self, device: Device) -> Vec<String> {
-        let mut programs = Accumulation::programs(&self.code, device);
-        programs.extend(self.having.iter().flat_map(Materialize::sources));
-        programs
     }
 
     fn supply(&self) -> Option<Supply> {

@@ -17,7 +17,7 @@ use crate::device::Stream;
 use crate::pipeline::{
     Batch, BatchStream, Demand, Driver, HostStream, Morsel, Plan, Query, Rows, Sink, stream_of,
 };
-use crate::primitives::{RowCode, reduce_by_key};
+use crate::primitives::reduce_by_key;
 use crate::source::{execute, plan_of_sorted, run_steps, with_schema};
 
 struct Sorted {
@@ -240,11 +240,7 @@ impl Runs {
     ) -> Result<Entries> {
         let table = &self.code.table;
         let (groups, heaps) = program.run(stream, batch, bindings, |code, rows| {
-            let code = RowCode {
-                source: table.group.source.clone() + &code.source,
-                row_bytes: code.row_bytes,
-            };
-            reduce_by_key(stream, &code, table.entry_words(), rows)
+            reduce_by_key(stream, &table.group, code, rows)
         })?;
         self.heaps.extend(heaps);
         Ok(groups.into())

@@ -14,7 +14,6 @@ use futures::TryStreamExt;
 use super::{BoundSide, Join, LEFT};
 use crate::codegen::{AggregationSpec, Expr, Input};
 use crate::column::DeviceBatch;
-use crate::device::Device;
 use crate::operators::Aggregate;
 use crate::pipeline::{BoundOperator, DeviceOperator, Query, Rows};
 
@@ -87,10 +86,6 @@ impl Bounds {
             .bind(&[input])
             .ok()?,
         })
-    }
-
-    pub fn programs(&self, device: Device) -> Vec<String> {
-        self.aggregate.programs(device)
     }
 
     pub async fn publish(&self, query: &Query, rows: &DeviceBatch) -> Result<()> {

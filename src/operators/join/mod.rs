@@ -25,10 +25,8 @@ use crate::codegen::{
     Decode, Expr, Input, JoinKeys, Lowered, Materialize, Step, Supply, Unsupported, fit_in_a_word,
     join_input,
 };
-use crate::column::{Encoding, Kind, Layout, gather_sources};
-use crate::device::Device;
+use crate::column::{Encoding, Kind, Layout};
 use crate::pipeline::{BoundOperator, DeviceOperator, Opened, Opening, Query, Rows};
-use crate::primitives::JoinIndex;
 
 pub(crate) use bounds::KeyFilter;
 
@@ -290,36 +288,8 @@ impl BoundJoin {
 }
 
 impl BoundOperator for BoundJoin {
-    fn compile_seconds(&self) -> f64 {
-        let programs = self
-            .sides
-            .iter()
-            .map(|side| &side.program)
-            .chain(&self.condition);
-        programs.map(Materialize::compile_seconds).sum()
-    }
-
     fn columns(&self, input: usize) -> &[usize] {
         &self.sides[input].columns
-    }
-
-    fn programs(&self, device: Device) -> Vec<String> {
-        let decode = self.decode.iter().filter(|_| !self.may_be_resident());
-        let own = self
-            .sides
-            .iter()
-            .map(|side| &side.program)
-            .chain(&self.condition)
-            .chain(decode.flat_map(Decode::programs));
-        let bounds = self
-            .bounds
-            .iter()
-            .flat_map(|bounds| bounds.programs(device));
-        own.flat_map(Materialize::sources)
-            .chain(bounds)
-            .chain(JoinIndex::sources())
-            .chain(gather_sources())
-            .collect()
     }
 
     fn supply(&self) -> Option<Supply> {

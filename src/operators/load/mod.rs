@@ -15,7 +15,6 @@ use crate::device::Stream;
 use crate::pipeline::{BatchStream, Demand, Driver, Morsel, Query, Rows, SLACK, Sink, in_parallel};
 
 pub(crate) use scan::load_scan;
-pub(crate) use store::storing_sources;
 
 /// The rows of one morsel, and its columns.
 type Packed = (usize, Vec<StoredColumn>);

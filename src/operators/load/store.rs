@@ -11,14 +11,13 @@ use datafusion::physical_plan::aggregates::PhysicalGroupBy;
 
 use crate::codegen::{Aggregation, AggregationSpec, Expr, Input, Ranking, RankingSpec};
 use crate::column::{
-    DeviceBatch, DeviceColumn, Dictionary, Encoding, Kind, Layout, RECODE, Range, StoredColumn,
-    Stretch, relocate_sources, relocate_text,
+    DeviceBatch, DeviceColumn, Dictionary, Encoding, Kind, Layout, Range, StoredColumn, Stretch,
+    relocate_text,
 };
-use crate::device::{Buffer, Device, Stream};
+use crate::device::{Buffer, Stream};
 use crate::operators::aggregate::Accumulation;
 use crate::operators::top_k::keep_best;
 use crate::pipeline::{SLACK, if_room};
-use crate::primitives::order_sources;
 
 /// Text gets a dictionary if each distinct value is in at least so many rows, on average.
 const ROWS_PER_CODE: usize = 4;
@@ -74,34 +73,6 @@ pub(crate) struct Shape {
     /// A range to cover as well, so that any part of one table has the same layout.
     pub range: Option<Range>,
     pub most_codes: usize,
-}
-
-/// The kernels that storing columns of `schema` may launch.
-pub(crate) fn storing_sources(device: Device, schema: &Schema) -> Vec<String> {
-    let mut sources = vec![RECODE.to_owned()];
-    if schema
-        .fields()
-        .iter()
-        .any(|field| Kind::of(field.data_type()) == Some(Kind::Text))
-    {
-        let (
-            distinct,
-            Ranking {
-                order,
-                keys,
-                gather,
-                ..
-            },
-        ) = &*DISTINCT;
-        sources.extend(Accumulation::programs(distinct, device));
-        sources.extend(
-            [1, MANY_CODES]
-                .into_iter()
-                .flat_map(|k| order_sources(order, keys.code(), Some(k))),
-        );
-        sources.extend(relocate_sources().into_iter().chain(gather.sources()));
-    }
-    sources
 }
 
 /// The device memory that [`merge`] should have.

@@ -13,7 +13,7 @@ use futures::future::BoxFuture;
 
 use crate::codegen::{Expr, Input, Lowered, SortSpec, Sorting, Supply};
 use crate::column::DeviceBatch;
-use crate::device::{Device, Stream};
+use crate::device::Stream;
 use crate::pipeline::{BoundOperator, DeviceOperator, Query, Rows, list, stream_of};
 use crate::source::with_schema;
 
@@ -83,14 +83,6 @@ impl BoundSort {
 impl BoundOperator for BoundSort {
     fn columns(&self, _: usize) -> &[usize] {
         &self.sorter.columns
-    }
-
-    fn programs(&self, _: Device) -> Vec<String> {
-        self.sorter.code.sources()
-    }
-
-    fn compile_seconds(&self) -> f64 {
-        self.sorter.code.compile_seconds()
     }
 
     fn supply(&self) -> Option<Supply> {

@@ -8,10 +8,10 @@ use futures::future::BoxFuture;
 
 use super::{BoundTopK, TopK, keep_best};
 use crate::codegen::{Input, Ranking, SortSpec, Sorting};
-use crate::column::{DeviceBatch, bounding_sources, gather_sources};
-use crate::device::{Stream, Urgency};
+use crate::column::DeviceBatch;
+use crate::device::Stream;
 use crate::operators::sort::{Collected, Sorter};
-use crate::pipeline::{Gpu, Query, Rows};
+use crate::pipeline::{Query, Rows};
 
 #[derive(Debug)]
 pub(super) struct Groups {
@@ -51,23 +51,11 @@ impl Groups {
         })
     }
 
-    pub fn programs(&self) -> Vec<String> {
-        let mut programs = self.code.sources(self.spec.ranking.k);
-        programs.extend(self.sorter.code.key_sources());
-        if self.is_bounded {
-            programs.extend(bounding_sources().into_iter().chain(gather_sources()));
-        }
-        programs
-    }
-
     /// The node's rows. If the device cannot hold the input, it ranks a morsel at a time.
     pub fn rank(self: Arc<Self>, query: Query, input: Rows) -> BoxFuture<'static, Result<Rows>> {
         let (this, own_query) = (Arc::clone(&self), query.clone());
         let work = move |stream: &Stream, rows| own_query.deliver(stream, this.best(stream, rows)?);
         async move {
-            if matches!(input, Rows::Streams(_)) {
-                Gpu::preload(query.gpu.open().await?, &self.programs(), Urgency::Soon);
-            }
             match self
                 .sorter
                 .gather(&query, input, self.row_bytes, work)

@@ -18,7 +18,7 @@ use futures::future::BoxFuture;
 use self::groups::Groups;
 use crate::codegen::{Bindings, Entries, Expr, Input, Lowered, Ranking, RankingSpec, Step, Supply};
 use crate::column::DeviceBatch;
-use crate::device::{Device, Stream};
+use crate::device::Stream;
 use crate::pipeline::{BoundOperator, DeviceOperator, Query, Rows, SLACK, if_room, list};
 use crate::primitives::{compact, select, sort};
 
@@ -146,11 +146,6 @@ impl DeviceOperator for TopK {
 }
 
 impl BoundOperator for BoundTopK {
-    fn compile_seconds(&self) -> f64 {
-        // The keys are sampled, and then gathered.
-        2. * self.code.keys.compile_seconds + self.code.gather.compile_seconds()
-    }
-
     fn columns(&self, _: usize) -> &[usize] {
         &self.columns
     }
@@ -167,14 +162,6 @@ impl BoundOperator for BoundTopK {
             most_rows: window.map_or(Some(k.min(all.unwrap_or(k))), |_| all),
             is_resident: true,
         })
-    }
-
-    fn programs(&self, _: Device) -> Vec<String> {
-        let groups = self.groups.as_ref();
-        match groups.filter(|_| self.input.supply.is_resident) {
-            Some(groups) => groups.programs(),
-            None => self.code.sources(self.spec.ranking.k),
-        }
     }
 
     fn run(

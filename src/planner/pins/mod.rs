@@ -25,7 +25,7 @@ use futures::future::{join, join_all};
 use self::projected::with_projected_scans;
 use self::provider::PinProvider;
 use self::scans::{replace_scans, scans_out_of_reach};
-use super::price::never_pays;
+use super::cost::never_pays;
 use super::query_session::QuerySession;
 use super::recognise::only_passes_rows;
 use super::tuples::with_flat_keys;

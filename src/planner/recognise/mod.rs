@@ -188,6 +188,24 @@ impl Tree {
         children.any(|(child, needs)| child.moves_rows(needs, extent))
     }
 
+    /// The seconds that its placed nodes should save, unless one reads a pin, and so cannot do without the card.
+    #[recursive::recursive]
+    pub fn gain_of_waiting(&self) -> Option<f64> {
+        let below: f64 = self
+            .children
+            .iter()
+            .map(Self::gain_of_waiting)
+            .sum::<Option<f64>>()?;
+        match &self.placed {
+            Some(placed) => placed
+                .origin
+                .pins
+                .is_empty()
+                .then(|| placed.cost.gain().max(below)),
+            None => Some(below),
+        }
+    }
+
     /// The first node below that does more than pass rows on.
     pub fn below_steps(&self) -> &Self {
         let mut tree = self;

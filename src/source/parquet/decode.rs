@@ -123,9 +123,9 @@ fn program(header: &str, any_page: bool) -> String {
     format!("constexpr bool ANY_PAGE = {any_page};\n#include \"{header}\"\n")
 }
 
-/// The programs that the usual pages need.
-pub(super) fn programs() -> [String; 2] {
-    [INFLATE, DECODE].map(|header| program(header, false))
+pub(crate) fn fixed_sources() -> Vec<String> {
+    let both = |header| [false, true].map(|any_page| program(header, any_page));
+    [INFLATE, DECODE].map(both).concat()
 }
 
 impl DevicePage {

@@ -35,8 +35,9 @@ use self::file::File;
 use self::open::Factory;
 use super::scan::{Reader, Scan, Surroundings, Table, check_types};
 use crate::codegen::{Expr, Lowered, Step, Unsupported, check};
-use crate::column::upload_sources;
 use crate::pipeline::{Plan, Query};
+
+pub(super) use decode::fixed_sources;
 
 /// A stock scan of Parquet, and which of its table's columns it needs.
 #[derive(Debug)]
@@ -348,11 +349,6 @@ impl Table for Files {
             source.filter(),
             source.parquet_file_reader_factory(),
         )
-    }
-
-    fn programs(&self) -> Vec<String> {
-        let uploads = upload_sources(&self.schema, &Vec::from_iter(0..self.columns.len()));
-        decode::programs().into_iter().chain(uploads).collect()
     }
 
     fn open(self: Arc<Self>, query: Query) -> BoxFuture<'static, Result<Arc<dyn Reader>>> {

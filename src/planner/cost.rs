@@ -3,15 +3,11 @@
 //! The rates are those of 16 Xeon cores beside an H100. They need only be right to within about two times,
 //! since the two estimates are close only where the choice matters little.
 
-use std::collections::HashMap;
-use std::sync::LazyLock;
-
 use datafusion::arrow::datatypes::Schema;
-use parking_lot::Mutex;
 
 use crate::column::Kind;
 use crate::pipeline::DeviceOperator;
-use crate::plan::Reading;
+use crate::plan::{Cost, Reading};
 use crate::source::Work;
 
 /// The seconds that the device takes however few the rows, if they are resident, uploaded, or decoded.
@@ -36,10 +32,6 @@ const EXPRESSION: f64 = 4.;
 const DEVICE_ROW: f64 = 0.02;
 /// A dynamic filter on sorted rows is expected to leave this part of them.
 const PRUNED_SHARE: f64 = 1. / 16.;
-const MOST_REGRETS: usize = 4096;
-
-/// The seconds that queries would have saved so far, had each column been cached.
-static REGRETS: LazyLock<Mutex<HashMap<u64, f64>>> = LazyLock::new(Mutex::default);
 
 #[derive(Clone, Copy)]
 pub(super) struct Machine {
@@ -49,28 +41,19 @@ pub(super) struct Machine {
 
 /// What some inputs cost. Times are in seconds.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Cost {
+pub(super) struct InputCost {
     pub rows: usize,
     /// The rows that operators see, and their bytes in Arrow.
     seen_rows: f64,
     bytes: f64,
     on_cpu: f64,
-    /// On the device: as things are, and if all that can be cached were.
-    on_device: [Time; 2],
+    on_device: Time,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Time {
     latency: f64,
     work: f64,
-}
-
-/// The seconds of a subtree.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Price {
-    pub on_cpu: f64,
-    pub on_device: f64,
-    pub once_cached: f64,
 }
 
 const RESIDENT: Time = Time {
@@ -91,8 +74,8 @@ impl Time {
     }
 }
 
-impl Cost {
-    fn of(rows: usize, schema: &Schema, on_cpu: f64, on_device: [Time; 2]) -> Self {
+impl InputCost {
+    fn of(rows: usize, schema: &Schema, on_cpu: f64, on_device: Time) -> Self {
         let widths = schema
             .fields()
             .iter()
@@ -112,7 +95,7 @@ impl Cost {
             seen_rows: self.seen_rows + other.seen_rows,
             bytes: self.bytes + other.bytes,
             on_cpu: self.on_cpu + other.on_cpu,
-            on_device: [0, 1].map(|case| self.on_device[case].plus(other.on_device[case])),
+            on_device: self.on_device.plus(other.on_device),
         }
     }
 }
@@ -128,32 +111,31 @@ impl Machine {
             .max(work.link_bytes / self.link_rate.unwrap_or(LINK_RATE))
     }
 
-    pub fn pinned(self, rows: usize, schema: &Schema) -> Cost {
-        Cost::of(
+    pub fn pinned(self, rows: usize, schema: &Schema) -> InputCost {
+        InputCost::of(
             rows,
             schema,
             self.seconds(PINNED_ROW * rows as f64, usize::MAX),
-            [RESIDENT; 2],
+            RESIDENT,
         )
     }
 
     /// Rows that stock nodes make either way.
-    pub fn on_host(self, rows: usize, schema: &Schema) -> Cost {
-        let bytes = Cost::of(rows, schema, 0., Default::default()).bytes;
+    pub fn on_host(self, rows: usize, schema: &Schema) -> InputCost {
+        let bytes = InputCost::of(rows, schema, 0., Default::default()).bytes;
         let work = self.transfer(Work::of_upload(bytes), usize::MAX);
-        Cost::of(
+        InputCost::of(
             rows,
             schema,
             0.,
-            [Time {
+            Time {
                 latency: UPLOAD_SECONDS,
                 work,
-            }; 2],
+            },
         )
     }
 
-    /// A scan, which `may_be_cached` unless it is too large.
-    pub fn scan(self, Reading { scan, is_resident }: &Reading, may_be_cached: bool) -> Cost {
+    pub fn scan(self, Reading { scan, is_resident }: &Reading) -> InputCost {
         let (survey, files) = (&scan.survey, scan.survey.files as f64);
         let share = if !survey.pruned_by.is_empty() && !is_resident {
             PRUNED_SHARE
@@ -188,20 +170,15 @@ impl Machine {
         let share = share * survey.stock_share;
         let on_cpu = self.seconds(STOCK_FILE * files, survey.files)
             + self.seconds(share * stock, survey.pieces);
-        let cost = Cost::of(
-            survey.rows,
-            &scan.schema,
-            on_cpu,
-            [now, if may_be_cached { cached } else { now }],
-        );
-        Cost {
+        let cost = InputCost::of(survey.rows, &scan.schema, on_cpu, now);
+        InputCost {
             seen_rows: share * cost.seen_rows,
             bytes: share * cost.bytes,
             ..cost
         }
     }
 
-    pub fn price(self, inputs: &Cost, operator: &dyn DeviceOperator) -> Price {
+    pub fn cost(self, inputs: &InputCost, operator: &dyn DeviceOperator) -> Cost {
         let work = match operator.is_light() {
             Some(_) => LIGHT_BYTE * inputs.bytes,
             None => {
@@ -210,33 +187,13 @@ impl Machine {
                         * (ROW + EXPRESSION * operator.expressions().len().max(2) as f64)
             }
         };
-        let [on_device, once_cached] = inputs
-            .on_device
-            .map(|time| time.latency + time.work + DEVICE_ROW * inputs.rows as f64 / 1e9);
-        Price {
+        let on_device = inputs.on_device.latency
+            + inputs.on_device.work
+            + DEVICE_ROW * inputs.rows as f64 / 1e9;
+        Cost {
             on_cpu: inputs.on_cpu + self.seconds(work, usize::MAX),
             on_device,
-            once_cached,
         }
-    }
-
-    /// Whether queries have by now lost as much time as loading the scan takes, for lack of it in the cache.
-    pub fn is_due(self, reading: &Reading) -> bool {
-        let load = self
-            .scan(
-                &Reading {
-                    is_resident: true,
-                    ..reading.clone()
-                },
-                true,
-            )
-            .on_device[0];
-        let regrets = REGRETS.lock();
-        lacking(reading).all(|key| {
-            regrets
-                .get(&key)
-                .is_some_and(|regret| *regret >= load.latency + load.work)
-        })
     }
 }
 
@@ -244,26 +201,4 @@ impl Machine {
 pub(super) fn never_pays(rows: usize, cores: usize) -> bool {
     let nanoseconds = rows as f64 * (PINNED_ROW + ROW + 100. * EXPRESSION);
     nanoseconds / 1e9 / (cores as f64) < RESIDENT_SECONDS
-}
-
-/// The keys of a scan's columns that are not cached.
-pub(super) fn lacking(reading: &Reading) -> impl Iterator<Item = u64> {
-    let columns = reading.scan.survey.columns.iter();
-    columns
-        .filter(|column| column.cached.is_none())
-        .map(|column| column.key)
-}
-
-/// Adds to each column's regret the seconds that one query has lost, or starts it anew if that query loads it.
-pub(super) fn regret(losses: HashMap<u64, Option<f64>>) {
-    let mut regrets = REGRETS.lock();
-    if regrets.len() > MOST_REGRETS {
-        regrets.clear();
-    }
-    for (key, loss) in losses {
-        match loss {
-            Some(seconds) => *regrets.entry(key).or_default() += seconds,
-            None => drop(regrets.remove(&key)),
-        }
-    }
 }
