@@ -55,6 +55,9 @@ constexpr int SAMPLE_GROUP_ROWS = 128;
 // The greatest k that the priority queue finishes. Sorting is as fast there, and faster beyond.
 constexpr int SELECT_QUEUE_K = 1024;
 
+// The most words of an entry that a description holds: 1 less than a multiple of 8.
+constexpr int DESCRIBED_WORDS = 1015;
+
 // The threads of a block of the scalar reduction.
 constexpr int REDUCE_THREADS = 512;
 

@@ -3,8 +3,11 @@
 //! Each call takes a [`Stream`], queues its work there, and waits only where it returns something
 //! to the host. From asynchronous code, call them on a blocking thread.
 
+mod accumulator;
+mod description;
 mod group;
 mod join;
+mod keys;
 mod operator;
 mod order;
 mod rows;
@@ -19,12 +22,26 @@ pub use operator::{Max, Min, Operator, Sum};
 pub use order::{Ascending, Comparator, Descending, PriorityQueue};
 pub use vec::{DeviceVec, Element};
 
+pub(crate) use accumulator::Accumulator;
 pub(crate) use group::{Aggregator, GroupCode, SPLIT_PARTS, list_entries, split};
 pub(crate) use join::{BuildRows, JoinIndex, Matches};
-pub(crate) use order::{OrderCode, RadixSort, Values, order_sources, select, sort};
+pub(crate) use keys::KeyWord;
+pub(crate) use order::{OrderCode, RadixSort, Values, select, sort};
 pub(crate) use rows::{RowCode, Rows};
 pub(crate) use scan::{
     ROW_THREADS, RangeFold, Scan, compact, compact_source, exclusive_sum, exclusive_sum_source,
     for_each, for_each_source, reduce_by_key,
 };
 pub(crate) use tuning::tuned;
+
+/// The sources of this layer's fixed kernels.
+pub(crate) fn fixed_sources() -> Vec<String> {
+    let sorts = [
+        RadixSort::of::<u32, Ascending>(),
+        RadixSort::of::<u64, Ascending>(),
+    ];
+    let mut sources = vec![crate::ir::interpreter_source().into()];
+    sources.extend(sorts.into_iter().flatten().map(RadixSort::into_source));
+    sources.extend(JoinIndex::fixed_sources());
+    sources
+}

@@ -57,25 +57,6 @@ impl Aggregator {
         self.shared_bytes.min(device.shared_bytes() - 1024)
     }
 
-    /// The programs that [`Self::add`] may need.
-    pub fn sources(&self, device: Device, code: &RowCode) -> Vec<String> {
-        let group = &self.group;
-        if group.key_words == 0 {
-            return vec![reduce_source(group, code)];
-        }
-        let mut sources = vec![source(group, code, GLOBAL), index_source(group)];
-        let shared_keys = group.shared_keys(self.shared_bytes_on(device));
-        if shared_keys >= FEWEST_SHARED_KEYS {
-            sources.push(source(group, code, SHARED));
-            if group.key_bits.is_none_or(|bits| bits > shared_keys.ilog2())
-                && let Some(partitioner) = Partitioner::new(device, (group, code), self.most_ways)
-            {
-                sources.extend(partitioner.sources(group, code));
-            }
-        }
-        sources
-    }
-
     /// The groups so far.
     pub fn groups(&self) -> usize {
         self.table.as_ref().map_or(0, |table| table.len)

@@ -2,24 +2,26 @@
 
 use std::sync::Arc;
 
-use std::borrow::Cow;
-
 use crate::device::{Module, Result, Stream};
+use crate::primitives::accumulator::{Accumulator, group_source};
+use crate::primitives::description::Description;
+use crate::primitives::keys::KeyWord;
 use crate::primitives::rows::RowCode;
 use crate::primitives::tuning::tuned;
 
 /// The bits of a shared table's tag that tell keys apart.
 const TAG_BITS: u32 = 16;
 
-/// The code that says how entries behave. `kernels/group/entry.cuh` describes its C++ side.
+/// How entries behave. `kernels/group/entry.cuh` describes its C++ side.
 #[derive(Clone, Debug)]
 pub(crate) struct GroupCode {
     /// CUDA source, includes and all, that defines `Group`.
-    pub source: String,
+    pub(in crate::primitives) source: String,
     pub key_words: usize,
     pub value_words: usize,
     /// A one-word key is known to be below 2 to this power.
-    pub key_bits: Option<u32>,
+    pub(super) key_bits: Option<u32>,
+    pub(in crate::primitives) description: Description,
 }
 
 /// The threads of a block, and the rows that each loads at a time.
@@ -30,11 +32,38 @@ pub(super) struct Shape {
 }
 
 impl GroupCode {
-    pub(super) fn words(&self) -> usize {
+    /// `key_bits` says that a one-word key is below 2 to that power.
+    pub fn new(keys: &[KeyWord], key_bits: Option<u32>, accumulators: &[Accumulator]) -> Self {
+        let value_words = accumulators.iter().map(Accumulator::words).sum();
+        Self {
+            source: group_source(keys, accumulators),
+            key_words: keys.len(),
+            value_words,
+            key_bits: key_bits.filter(|bits| *bits < u64::BITS),
+            description: Description::new(keys, value_words, accumulators),
+        }
+    }
+
+    /// The `Group` that `source` defines, whose keys are hashed and compared as plain words are.
+    pub(in crate::primitives) fn written(
+        source: String,
+        (key_words, key_bits): (usize, Option<u32>),
+        value_words: usize,
+    ) -> Self {
+        Self {
+            source,
+            key_words,
+            value_words,
+            key_bits,
+            description: Description::new(&vec![KeyWord::Bits; key_words], value_words, &[]),
+        }
+    }
+
+    pub(in crate::primitives) fn words(&self) -> usize {
         self.key_words + self.value_words
     }
 
-    pub(super) fn entry_bytes(&self) -> usize {
+    pub(in crate::primitives) fn entry_bytes(&self) -> usize {
         self.words() * 8
     }
 
@@ -60,22 +89,6 @@ impl GroupCode {
                 entries.min((percent << bits) / 100)
             })
             .fold(0, usize::max)
-    }
-
-    /// A group with the same keys, for kernels that only index entries. One-word keys need no
-    /// code, so all groups of one width share it.
-    pub(super) fn for_keys(&self) -> Cow<'_, Self> {
-        if self.key_words > 1 {
-            return Cow::Borrowed(self);
-        }
-        Cow::Owned(Self {
-            source: format!(
-                "struct Group {{ static constexpr int KEY_WORDS = 1, VALUE_WORDS = {}; }};",
-                self.value_words
-            ),
-            key_bits: None,
-            ..*self
-        })
     }
 
     /// Compiles the kernels of `header` for this group, after the `more` that they need defined.

@@ -12,19 +12,17 @@ fn group<V: Element, O: Operator<V>>(key_bytes: usize, (name, key): (&str, &str)
     let (key_words, data_words) = (key_bytes.div_ceil(8), size_of::<V>().div_ceil(8));
     let mut definitions = vec![key, V::DEFINITION, O::DEFINITION];
     definitions.dedup();
-    GroupCode {
-        source: format!(
-            "#include \"element_group.cuh\"\n{}\ntypedef {name} Key;\ntypedef {} Value;\n\
-             typedef ElementGroup<{key_words}, Value, {}> Group;",
-            definitions.join("\n"),
-            V::NAME,
-            O::NAME
-        ),
-        key_words,
-        // A value of several words has a lock.
-        value_words: data_words + usize::from(data_words > 1),
-        key_bits: (key_bytes < 8).then_some(key_bytes as u32 * 8),
-    }
+    let source = format!(
+        "#include \"element_group.cuh\"\n{}\ntypedef {name} Key;\ntypedef {} Value;\n\
+         typedef ElementGroup<{key_words}, Value, {}> Group;",
+        definitions.join("\n"),
+        V::NAME,
+        O::NAME
+    );
+    let key_bits = (key_bytes < 8).then_some(key_bytes as u32 * 8);
+    // A value of several words has a lock.
+    let value_words = data_words + usize::from(data_words > 1);
+    GroupCode::written(source, (key_words, key_bits), value_words)
 }
 
 pub(super) fn reduction_group<V: Element, O: Operator<V>>() -> GroupCode {

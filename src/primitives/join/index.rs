@@ -92,7 +92,7 @@ impl JoinIndex {
     }
 
     /// The kernels of an index of words.
-    pub fn sources() -> Vec<String> {
+    pub(in crate::primitives) fn fixed_sources() -> Vec<String> {
         let counts = exclusive_sum_source(&count_rows());
         Self::program::<u64, u64>()
             .into_iter()

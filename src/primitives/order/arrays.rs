@@ -1,6 +1,7 @@
 //! Sorting and top-k of plain arrays.
 
-use super::select::{Selection, ranked_sorter};
+use super::code::ranked_sorter;
+use super::select::Selection;
 use super::sorter::Sorter;
 use super::{Comparator, RadixSort, Values};
 use crate::device::{Counter, Result, Stream};

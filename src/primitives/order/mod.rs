@@ -1,6 +1,7 @@
 //! Ordering: the priority queue, selection and sorting.
 
 mod arrays;
+mod code;
 mod comparator;
 mod heap;
 mod queue;
@@ -12,8 +13,9 @@ mod sorter;
 pub use comparator::{Ascending, Comparator, Descending};
 pub use queue::PriorityQueue;
 
+pub(crate) use code::OrderCode;
 pub(crate) use radix::{RadixSort, Values};
-pub(crate) use select::{OrderCode, order_sources, select, sort};
+pub(crate) use select::{select, sort};
 
 #[cfg(test)]
 mod tests;

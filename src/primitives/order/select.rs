@@ -3,10 +3,11 @@
 //! One pass gathers the candidates: the rows that pass, less those beyond a bound from a sample.
 //! The priority queue then finishes a small k, and sorting a large one.
 
+use super::code::OrderCode;
 use super::heap::Heap;
 use super::sample::Sample;
 use super::sorter::{MERGE_SORT, Sorter};
-use crate::device::{Block, Buffer, Counter, Error, Result, Stream};
+use crate::device::{Block, Buffer, Counter, Result, Stream};
 use crate::primitives::scan::{ROW_THREADS, allocate_items, row_kernel, rows_held};
 use crate::primitives::tuning::tuned;
 use crate::primitives::{RowCode, Rows};
@@ -17,45 +18,6 @@ const SELECT_QUEUE: &str = "#include \"select_queue.cuh\"";
 
 /// The words of a `Selection` of `kernels/order/ranked.cuh`.
 type Progress = [u64; 4];
-
-/// The code of an order of `Ranked` elements.
-#[derive(Clone, Debug)]
-pub(crate) struct OrderCode {
-    /// CUDA source, includes and all, that defines `Order`.
-    pub source: String,
-    /// The words of an element, up to [`Self::MOST_WORDS`].
-    pub words: usize,
-    /// Whether the order is that of the words, unsigned. All such orders share their kernels.
-    pub plain: bool,
-}
-
-impl OrderCode {
-    /// A tile must hold an element for each thread of a warp.
-    pub const MOST_WORDS: usize = 128;
-
-    pub(super) fn sorter(&self) -> Result<Sorter> {
-        if !(1..=Self::MOST_WORDS).contains(&self.words) {
-            return Err(Error::InvalidInput(format!(
-                "sort keys take {} words, and must take 1 to {}",
-                self.words,
-                Self::MOST_WORDS
-            )));
-        }
-        let plain = format!("typedef WordOrder<{}> Order;", self.words);
-        let source = if self.plain { &plain } else { &self.source };
-        Ok(ranked_sorter(source, self.words, !self.plain))
-    }
-}
-
-/// The sorter of the elements of the `Order` that `source` defines.
-pub(super) fn ranked_sorter(source: &str, words: usize, long_comparator: bool) -> Sorter {
-    Sorter::new(
-        &format!("#include \"ranked.cuh\"\n{source}"),
-        ("Ranked<Order::WORDS>", 8 * words),
-        "ByRank<Order>",
-        long_comparator,
-    )
-}
 
 /// The least `k` rows that pass, or all if there are fewer, sorted; and their number.
 /// No two rows may be equal in the order.
@@ -78,21 +40,6 @@ pub(crate) fn sort(
 ) -> Result<(Buffer, usize)> {
     let selection = Selection::new(stream, order.sorter()?, &order.source, code, rows);
     selection.finish(Counter::Sort, rows.count(), None)
-}
-
-/// The programs that [`select`] may need, or [`sort`] if there is no `k`.
-pub(crate) fn order_sources(order: &OrderCode, code: &RowCode, k: Option<usize>) -> Vec<String> {
-    let Ok(sorter) = order.sorter() else {
-        return Vec::new();
-    };
-    let code = ordered(&order.source, code);
-    let last = match k {
-        Some(..=SELECT_QUEUE_K) => SELECT_QUEUE,
-        _ => MERGE_SORT,
-    };
-    let mut sources = vec![sorter.source_of(last), gather_source(&code, &sorter)];
-    sources.extend(k.map(|_| sample_source(&code)));
-    sources
 }
 
 fn ordered(order: &str, code: &RowCode) -> RowCode {

@@ -2,18 +2,18 @@
 
 use super::{ROW_THREADS, Tiles, allocate_items, row_kernel, rows_held};
 use crate::device::{Block, Buffer, Counter, Result, Stream};
-use crate::primitives::{RowCode, Rows};
+use crate::primitives::{GroupCode, RowCode, Rows};
 
 /// Folds each run of equal keys into one entry, in order, skipping the rows that do not pass.
 /// Returns the entries, in a buffer with room for one a row, and their number.
 pub(crate) fn reduce_by_key(
     stream: &Stream,
+    group: &GroupCode,
     code: &RowCode,
-    entry_words: usize,
     rows: &Rows,
 ) -> Result<(Buffer, usize)> {
     stream.note(Counter::ReduceByKey);
-    let (count, entry_bytes) = (rows.count(), 8 * entry_words.max(1));
+    let (count, entry_bytes) = (rows.count(), group.entry_bytes().max(8));
     let entries = allocate_items(stream, count, entry_bytes)?;
     if count == 0 {
         return Ok((entries, 0));
