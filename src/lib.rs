@@ -40,9 +40,15 @@ mod settings;
 mod source;
 
 pub use cache::{CachedColumn, PinProgress, PinnedTable};
-pub use device::{SetupCheck, add_nvrtc, check_setup, find_gpu};
+pub use device::{SetupCheck, add_nvrtc, find_gpu};
 pub use planner::Placement;
 pub use session::{CudaExt, CudaSessionExt};
+
+/// Checks the driver, NVRTC, each card and the kernel cache. It gets the cards ready for queries, so it blocks: for
+/// some seconds on a machine where this version has not yet compiled its kernels.
+pub fn check_setup() -> Vec<SetupCheck> {
+    device::check_setup(plan::fixed_sources)
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -21,6 +21,39 @@ const MODES: [(&str, Mode); 4] = [
     ("off", Mode::Off),
 ];
 
+/// How row programs run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum BackEnd {
+    /// In the interpreter, until their generated kernels are there.
+    #[default]
+    Auto,
+    Interpreted,
+    Compiled,
+    /// In each by turns, for tests.
+    Alternating,
+}
+
+const BACK_ENDS: [(&str, BackEnd); 4] = [
+    ("auto", BackEnd::Auto),
+    ("interpreted", BackEnd::Interpreted),
+    ("compiled", BackEnd::Compiled),
+    ("alternating", BackEnd::Alternating),
+];
+
+/// The one of `choices` that is called `name`, for the setting `key`.
+fn choose<T: Copy>(key: &str, choices: [(&str, T); 4], name: &str) -> Result<T> {
+    let [a, b, c, d] = choices.map(|choice| choice.0);
+    match choices.iter().find(|it| it.0.eq_ignore_ascii_case(name)) {
+        Some(choice) => Ok(choice.1),
+        None => config_err!("cuda.{key} is {a}, {b}, {c} or {d}, and not {name:?}"),
+    }
+}
+
+fn name_of<T: PartialEq>(choices: [(&'static str, T); 4], value: T) -> &'static str {
+    let found = choices.iter().find(|choice| choice.1 == value);
+    found.map_or("", |choice| choice.0)
+}
+
 /// The most device memory that the cache takes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum CacheLimit {
@@ -54,6 +87,7 @@ impl CacheLimit {
 #[derive(Clone, Debug)]
 pub(crate) struct CudaOptions {
     pub mode: Mode,
+    pub back_end: BackEnd,
     pub device: usize,
     /// The limit as it was written, and in bytes.
     memory_limit: Option<(String, usize)>,
@@ -65,6 +99,7 @@ impl Default for CudaOptions {
     fn default() -> Self {
         Self {
             mode: Mode::default(),
+            back_end: BackEnd::default(),
             device: 0,
             memory_limit: None,
             cache_limit: ("50%".into(), CacheLimit::Share(0.5)),
@@ -95,7 +130,7 @@ impl CudaOptions {
 }
 
 /// The bytes of a size. Every unit is binary, as in DataFusion's own settings.
-fn bytes_of(size: &str) -> Option<usize> {
+pub(crate) fn bytes_of(size: &str) -> Option<usize> {
     // DataFusion's sizes may also start with a sign or a point.
     let size = match size.strip_prefix('+').unwrap_or(size) {
         fraction
@@ -129,14 +164,8 @@ impl ExtensionOptions for CudaOptions {
 
     fn set(&mut self, key: &str, value: &str) -> Result<()> {
         match key {
-            "mode" => match MODES.iter().find(|mode| mode.0.eq_ignore_ascii_case(value)) {
-                Some(mode) => self.mode = mode.1,
-                None => {
-                    return config_err!(
-                        "cuda.mode is auto, always, strict or off, and not {value:?}"
-                    );
-                }
-            },
+            "mode" => self.mode = choose(key, MODES, value)?,
+            "back_end" => self.back_end = choose(key, BACK_ENDS, value)?,
             "device" => {
                 let invalid = |_| {
                     config_datafusion_err!(
@@ -175,7 +204,7 @@ impl ExtensionOptions for CudaOptions {
             }
             _ => {
                 return config_err!(
-                    "there is no setting cuda.{key}. There are cuda.mode, cuda.device, cuda.memory_limit, cuda.cache_limit and cuda.repeatable_sums"
+                    "there is no setting cuda.{key}. There are cuda.mode, cuda.device, cuda.memory_limit, cuda.cache_limit, cuda.repeatable_sums and cuda.back_end"
                 );
             }
         }
@@ -188,14 +217,10 @@ impl ExtensionOptions for CudaOptions {
             value: Some(value.into()),
             description,
         };
-        let mode = MODES
-            .iter()
-            .find(|mode| mode.1 == self.mode)
-            .map_or("", |mode| mode.0);
         vec![
             entry(
                 "cuda.mode",
-                mode,
+                name_of(MODES, self.mode),
                 "What runs on the GPU: auto, always, strict or off",
             ),
             entry(
@@ -217,6 +242,11 @@ impl ExtensionOptions for CudaOptions {
                 "cuda.repeatable_sums",
                 &self.repeatable_sums.to_string(),
                 "Whether sums and averages of floats give the same bits on every run",
+            ),
+            entry(
+                "cuda.back_end",
+                name_of(BACK_ENDS, self.back_end),
+                "How expressions run on the GPU: auto, interpreted, compiled or alternating",
             ),
         ]
     }

@@ -14,7 +14,7 @@ pub enum Counter {
     CopyTime,
     /// Nanoseconds that kernels took on the device. Only the SQL operators' streams time them.
     KernelTime,
-    /// Nanoseconds spent compiling kernels, or loading them from the cache.
+    /// Nanoseconds spent waiting for kernels to be compiled, or loaded from the cache.
     CompileTime,
     /// Inputs folded by the scalar reduction.
     Reduce,
@@ -44,6 +44,10 @@ pub enum Counter {
     BoundedRanks,
     /// Rows, or distinct values, for which the host evaluated an expression amid work on the device.
     HostValues,
+    /// Launches for which the interpreter was chosen.
+    Interpreted,
+    /// Launches for which generated kernels were chosen.
+    Specialised,
     /// Inputs that were spilled as they came, since their keys hardly repeated.
     Ungrouped,
 }

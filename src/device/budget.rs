@@ -11,6 +11,7 @@ use std::{fmt, ptr};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::back_end::Choice;
 use super::context::Device;
 use super::error::{Error, Result};
 
@@ -27,6 +28,8 @@ pub(crate) struct Budget {
     ledger: Mutex<Ledger>,
     /// Those that wait for a turn, in the order of their coming.
     queue: tokio::sync::Mutex<()>,
+    /// How a session's streams run their row programs.
+    pub choice: Choice,
 }
 
 /// Bytes. They are signed because one turn can free what another, still running, has allocated.

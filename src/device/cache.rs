@@ -1,74 +1,88 @@
 //! The disk cache of compiled kernels. It is disposable: whatever goes wrong costs a compile.
 //!
-//! An entry is named by the hash of all that went into it, and holds the SHA-256 of its machine
-//! code, then that code.
+//! An entry is named by the hash of all that went into it, and holds the SHA-256 of its contents, then those. Its
+//! time of modification is that of its last use.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
 
-use super::error::Result;
-use super::headers;
-use super::nvrtc::Nvrtc;
+use crate::settings::bytes_of;
 
-/// A line that a source may have anywhere: see `BULKY` in `kernels/common/common.cuh`.
-pub(crate) const LONG_PROGRAM: &str = "#define LONG_PROGRAM\n";
 const CHECKSUM_BYTES: usize = 32;
+const LIMIT_VARIABLE: &str = "DATAFUSION_CUDA_CACHE_LIMIT";
+const DEFAULT_LIMIT: u64 = 512 << 20;
+/// Enough for the fixed sets of several versions and cards.
+const FIXED_LIMIT: u64 = 128 << 20;
+/// The folder is listed again once one part in so many of the limit has been written.
+const TRIM_SHARE: u64 = 16;
 
-/// The machine code of `source` for `architecture`, from the cache if it is there.
-pub(super) fn cubin(nvrtc: &Nvrtc, architecture: i32, source: &str) -> Result<Vec<u8>> {
-    static FOLDER: LazyLock<Option<PathBuf>> =
-        LazyLock::new(|| folder().inspect_err(|cause| log::warn!("{cause}")).ok());
-
-    let mut options = vec![
-        format!("--gpu-architecture=sm_{architecture}"),
-        "--std=c++17".into(),
-        "--device-int128".into(),
-        "-default-device".into(),
-        // A fused multiply-add would round differently from the CPU.
-        "--fmad=false".into(),
-        // Unused variables, of which generated code has many, would bury an error in the log.
-        "--diag-suppress=177".into(),
-    ];
-    // It leaves out built-in declarations, which are a third of a small kernel's time.
-    options.extend((nvrtc.version >= (12, 4)).then(|| "--minimal".into()));
-    // It must come before the first include.
-    let first_line = if source.contains(LONG_PROGRAM) {
-        LONG_PROGRAM
-    } else {
-        ""
-    };
-    let source = &format!("{first_line}{source}");
-    let headers = headers::included_by(source);
-    let compile = || nvrtc.cubin(source, &headers, &options);
-    let Some(folder) = &*FOLDER else {
-        return compile();
-    };
-    let key = headers
-        .iter()
-        .fold(Sha256::new(), |hash, (_, text)| hash.chain_update(text))
-        .chain_update(format!("{:?}{options:?}{source}", nvrtc.version))
-        .finalize();
-    let name: String = key.iter().map(|byte| format!("{byte:02x}")).collect();
-    load_or_store(folder, &name, compile)
+/// An entry is pushed out only by others of its kind.
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Generated,
+    /// What the card's start reads.
+    Fixed,
 }
 
-fn folder() -> std::result::Result<PathBuf, String> {
+impl Kind {
+    fn suffix(self) -> &'static str {
+        match self {
+            Self::Generated => "",
+            Self::Fixed => ".fixed",
+        }
+    }
+}
+
+pub(super) struct Cache {
+    pub folder: PathBuf,
+    /// For generated kernels.
+    limit: u64,
+    /// The bytes that may be written before the folder is listed.
+    allowance: AtomicU64,
+}
+
+pub(super) fn get() -> Option<&'static Cache> {
+    static CACHE: LazyLock<Option<Cache>> =
+        LazyLock::new(|| open().inspect_err(|cause| log::warn!("{cause}")).ok());
+    CACHE.as_ref()
+}
+
+pub(super) fn name_of(hash: Sha256) -> String {
+    let hash = hash.finalize();
+    hash.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn open() -> Result<Cache, String> {
     let folder = std::env::var_os("DATAFUSION_CUDA_CACHE")
         .map(PathBuf::from)
         .or_else(|| Some(dirs::cache_dir()?.join("datafusion-cuda")))
         .ok_or("kernels are not cached: there is no home folder")?;
     prepare(&folder).map_err(|error| not_cached(&folder, error))?;
-    Ok(folder)
+    let limit = std::env::var(LIMIT_VARIABLE).ok().and_then(|size| {
+        let bytes = bytes_of(&size);
+        if bytes.is_none() {
+            log::warn!("{LIMIT_VARIABLE} is a size such as 512M, and not {size:?}");
+        }
+        bytes
+    });
+    Ok(Cache {
+        // The program may change its directory.
+        folder: std::path::absolute(&folder).unwrap_or(folder),
+        limit: limit.map_or(DEFAULT_LIMIT, |bytes| bytes as u64),
+        allowance: 0.into(),
+    })
 }
 
 /// The cache's folder, or why new kernels cannot be kept there.
-pub(super) fn writable_folder() -> std::result::Result<PathBuf, String> {
-    let folder = folder()?;
+pub(super) fn writable_folder() -> Result<PathBuf, String> {
+    let folder = open()?.folder;
     tempfile::tempfile_in(&folder).map_err(|error| not_cached(&folder, error))?;
     Ok(folder)
 }
@@ -91,30 +105,74 @@ fn prepare(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn load_or_store(
-    folder: &Path,
-    name: &str,
-    compile: impl FnOnce() -> Result<Vec<u8>>,
-) -> Result<Vec<u8>> {
-    let path = folder.join(name);
-    if let Ok(entry) = fs::read(&path)
-        && let Some((checksum, code)) = entry.split_at_checked(CHECKSUM_BYTES)
-        && Sha256::digest(code)[..] == *checksum
-    {
-        return Ok(code.to_vec());
+impl Cache {
+    fn path(&self, name: &str, kind: Kind) -> PathBuf {
+        self.folder.join(format!("{name}{}", kind.suffix()))
     }
-    let code = compile()?;
-    let store = || -> io::Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(&Sha256::digest(&code))?;
-        file.write_all(&code)?;
-        file.persist(&path)?;
-        Ok(())
-    };
-    if let Err(error) = store() {
-        log::debug!("a kernel was not cached in {folder:?}: {error}");
+
+    pub fn read(&self, name: &str, kind: Kind) -> Option<Vec<u8>> {
+        let path = self.path(name, kind);
+        let entry = fs::read(&path).ok()?;
+        let (checksum, contents) = entry.split_at_checked(CHECKSUM_BYTES)?;
+        // The folder may be one that can only be read.
+        let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
+        (Sha256::digest(contents)[..] == *checksum).then(|| contents.to_vec())
     }
-    Ok(code)
+
+    pub fn write(&self, name: &str, kind: Kind, contents: &[u8]) {
+        let bytes = contents.len() as u64;
+        let spend = |left: u64| left.checked_sub(bytes);
+        if self
+            .allowance
+            .fetch_update(Relaxed, Relaxed, spend)
+            .is_err()
+        {
+            let allowance = self.limit / TRIM_SHARE;
+            self.allowance.store(allowance, Relaxed);
+            let most = (self.limit - allowance).saturating_sub(bytes);
+            self.trim(Kind::Generated, most);
+            self.trim(Kind::Fixed, FIXED_LIMIT);
+        }
+        let store = || -> io::Result<()> {
+            let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
+            file.write_all(&Sha256::digest(contents))?;
+            file.write_all(contents)?;
+            file.as_file().set_modified(SystemTime::now())?;
+            file.persist(self.path(name, kind))?;
+            Ok(())
+        };
+        if let Err(error) = store() {
+            log::debug!("a kernel was not cached in {:?}: {error}", self.folder);
+        }
+    }
+
+    /// Makes an entry one of the fixed set, and says whether there is one.
+    pub fn promote(&self, name: &str) -> bool {
+        let fixed = self.path(name, Kind::Fixed);
+        fs::rename(self.path(name, Kind::Generated), &fixed).is_ok() || fixed.exists()
+    }
+
+    /// Deletes the entries of `kind` that have been unused longest, until the rest take at most `bytes`.
+    fn trim(&self, kind: Kind, bytes: u64) {
+        let is_hash =
+            |name: &str| name.len() == 64 && name.bytes().all(|it| it.is_ascii_hexdigit());
+        let files = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        let mut entries = Vec::from_iter(files.filter_map(|file| {
+            let name = file.file_name().into_string().ok()?;
+            name.strip_suffix(kind.suffix()).filter(|it| is_hash(it))?;
+            let metadata = file.metadata().ok()?;
+            Some((metadata.modified().ok()?, metadata.len(), file.path()))
+        }));
+        entries.sort_unstable();
+        let mut total = 0;
+        for (_, length, path) in entries.into_iter().rev() {
+            total += length;
+            if total > bytes {
+                // Another process may be first.
+                let _ = fs::remove_file(path);
+            }
+        }
+    }
 }
 
 #[cfg(test)]
@@ -123,24 +181,51 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_sound_entry_is_reused_and_a_damaged_one_rebuilt() {
-        let folder = tempfile::tempdir().unwrap();
-        let get = |code: &[u8]| load_or_store(folder.path(), "k", || Ok(code.to_vec())).unwrap();
-        assert_eq!(get(b"first"), b"first");
-        assert_eq!(get(b"second"), b"first");
-        let entry = fs::read(folder.path().join("k")).unwrap();
-        for length in [0, 10, entry.len() - 1] {
-            fs::write(folder.path().join("k"), &entry[..length]).unwrap();
-            assert_eq!(get(b"rebuilt"), b"rebuilt");
-            assert_eq!(get(b"again"), b"rebuilt");
+    fn cache_in(folder: &Path, limit: u64) -> Cache {
+        Cache {
+            folder: folder.into(),
+            limit,
+            allowance: 0.into(),
         }
     }
 
     #[test]
-    fn a_missing_folder_costs_only_a_compile() {
+    fn a_sound_entry_is_read_and_a_damaged_one_is_not() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = cache_in(folder.path(), DEFAULT_LIMIT);
+        cache.write("k", Kind::Generated, b"first");
+        assert_eq!(cache.read("k", Kind::Generated).unwrap(), b"first");
+        let entry = fs::read(folder.path().join("k")).unwrap();
+        for length in [0, 10, entry.len() - 1] {
+            fs::write(folder.path().join("k"), &entry[..length]).unwrap();
+            assert_eq!(cache.read("k", Kind::Generated), None);
+        }
+    }
+
+    #[test]
+    fn a_missing_folder_holds_nothing() {
         let gone = tempfile::tempdir().unwrap().path().to_owned();
-        assert_eq!(load_or_store(&gone, "k", || Ok(vec![7])).unwrap(), [7]);
+        let cache = cache_in(&gone, DEFAULT_LIMIT);
+        cache.write("k", Kind::Generated, &[7]);
+        assert_eq!(cache.read("k", Kind::Generated), None);
+    }
+
+    #[test]
+    fn the_least_recently_used_go_and_the_fixed_set_and_other_files_stay() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = cache_in(folder.path(), 10_000);
+        let name = |number: usize| format!("{number:064}");
+        fs::write(folder.path().join("notes"), [0; 20_000]).unwrap();
+        cache.write(&name(0), Kind::Generated, &[0; 1000]);
+        assert!(cache.promote(&name(0)));
+        for number in 1..40 {
+            cache.write(&name(number), Kind::Generated, &[0; 1000]);
+            assert!(cache.read(&name(1), Kind::Generated).is_some());
+        }
+        let kept = (0..40).filter(|number| cache.path(&name(*number), Kind::Generated).exists());
+        assert_eq!(Vec::from_iter(kept), [1, 32, 33, 34, 35, 36, 37, 38, 39]);
+        assert!(cache.read(&name(0), Kind::Fixed).is_some());
+        assert!(folder.path().join("notes").exists());
     }
 
     #[test]

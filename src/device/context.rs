@@ -1,23 +1,23 @@
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int};
-use std::{fmt, mem};
-
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::{fmt, mem};
 
 use parking_lot::Mutex;
 
 use super::budget::{Account, Budget};
-use super::compiler::Programs;
+use super::compiler::Target;
 use super::current::Current;
 use super::driver::{Handle, call, sys};
 use super::error::{Error, Result, Status, check, lost};
-use super::{exit, libraries};
-
-use super::nvrtc::Nvrtc;
+use super::programs::Programs;
+use super::rates::Rates;
 use super::spares::Spares;
 use super::staging::{Staging, StagingPools};
 use super::stream::{Queue, Stream};
+use super::{exit, libraries};
+use crate::settings::BackEnd;
 
 const OLDEST_CAPABILITY: (i32, i32) = (7, 5);
 
@@ -30,11 +30,10 @@ pub struct Device(pub(super) &'static Context);
 
 pub(super) struct Context {
     raw: Handle<sys::CUctx_st>,
-    ordinal: usize,
+    pub ordinal: usize,
     pub pool: Handle<sys::CUmemPoolHandle_st>,
-    pub nvrtc: &'static Nvrtc,
-    /// The one that suits the card, such as 90 for `sm_90`.
-    pub architecture: i32,
+    pub target: Target,
+    pub rates: OnceLock<Rates>,
     pub programs: Programs,
     pub staging: StagingPools,
     pub budget: Budget,
@@ -57,6 +56,7 @@ impl Device {
         if let Some(outcome) = Self::opened(ordinal) {
             return outcome;
         }
+        exit::watch_for_exit();
         let _one_at_a_time = OPENING.lock();
         Self::opened(ordinal).unwrap_or_else(|| {
             let outcome = Context::new(ordinal).map(|context| Self(Box::leak(Box::new(context))));
@@ -97,9 +97,14 @@ impl Device {
         self.0.launches.load(Ordering::Relaxed)
     }
 
-    /// A new stream, whose allocations are limited only by the card.
+    /// A new stream, whose allocations are limited only by the card. Its work waits for its kernels to be compiled.
     pub fn stream(&self) -> Result<Stream> {
+        self.stream_with(BackEnd::Compiled)
+    }
+
+    pub(crate) fn stream_with(&self, back_end: BackEnd) -> Result<Stream> {
         let account = Account::new(Arc::default(), *self);
+        account.session.choice.set(back_end);
         Stream::new(account, Staging::LARGEST, false)
     }
 
@@ -156,47 +161,27 @@ impl Context {
 
         libraries::load()?;
         let card = Card::find(ordinal)?;
-        let name = card.name()?;
-        let capability = (
-            card.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-            card.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-        );
-        if capability < OLDEST_CAPABILITY {
-            return Err(Error::Unavailable(format!(
-                "{name} has compute capability {}.{}, and {}.{} (Turing) or newer is needed",
-                capability.0, capability.1, OLDEST_CAPABILITY.0, OLDEST_CAPABILITY.1
-            )));
-        }
-        if card.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
-            return Err(Error::Unavailable(format!(
-                "{name} does not offer stream-ordered memory allocation"
-            )));
-        }
-        let (nvrtc, architecture) = libraries::compiler_for(&name, capability)?;
-
+        let target = card.target()?;
         let (mut raw, mut memory_bytes) = (Handle::default(), 0);
-        std::thread::scope(|scope| {
-            scope.spawn(|| exit::prepare(nvrtc, architecture));
-            // SAFETY: the card is valid, and each call writes only the value passed to it.
-            unsafe {
-                check(
-                    call!(cuDeviceTotalMem_v2(&mut memory_bytes, card.0)),
-                    "read the memory size",
-                )?;
-                check(
-                    call!(cuDevicePrimaryCtxRetain(&mut raw.0, card.0)),
-                    "create a context",
-                )
-            }
-        })?;
+        // SAFETY: the card is valid, and each call writes only the value passed to it.
+        unsafe {
+            check(
+                call!(cuDeviceTotalMem_v2(&mut memory_bytes, card.0)),
+                "read the memory size",
+            )?;
+            check(
+                call!(cuDevicePrimaryCtxRetain(&mut raw.0, card.0)),
+                "create a context",
+            )?;
+        }
         let _current = Current::new(raw, ordinal)?;
         let count = |attribute| card.attribute(attribute).map(|value| value as usize);
         Ok(Self {
             raw,
             ordinal,
             pool: card.memory_pool()?,
-            nvrtc,
-            architecture,
+            target,
+            rates: OnceLock::new(),
             programs: Programs::default(),
             staging: StagingPools::default(),
             budget: Budget::default(),
@@ -204,8 +189,8 @@ impl Context {
             launches: AtomicU64::new(0),
             link_rate: AtomicU64::new(0),
             idle_queues: Mutex::default(),
-            name,
-            capability,
+            name: card.name()?,
+            capability: card.capability()?,
             multiprocessors: count(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: count(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             memory_bytes,
@@ -267,7 +252,37 @@ impl Card {
         }
     }
 
-    fn attribute(&self, attribute: sys::CUdevice_attribute) -> Result<i32> {
+    fn capability(&self) -> Result<(i32, i32)> {
+        use sys::CUdevice_attribute::*;
+        Ok((
+            self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        ))
+    }
+
+    /// What to compile for, or why the card cannot be used.
+    pub fn target(&self) -> Result<Target> {
+        use sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
+        let (name, capability) = (self.name()?, self.capability()?);
+        if capability < OLDEST_CAPABILITY {
+            return Err(Error::Unavailable(format!(
+                "{name} has compute capability {}.{}, and {}.{} (Turing) or newer is needed",
+                capability.0, capability.1, OLDEST_CAPABILITY.0, OLDEST_CAPABILITY.1
+            )));
+        }
+        if self.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
+            return Err(Error::Unavailable(format!(
+                "{name} does not offer stream-ordered memory allocation"
+            )));
+        }
+        let (nvrtc, architecture) = libraries::compiler_for(&name, capability)?;
+        Ok(Target {
+            nvrtc,
+            architecture,
+        })
+    }
+
+    pub fn attribute(&self, attribute: sys::CUdevice_attribute) -> Result<i32> {
         let mut value = 0;
         // SAFETY: the call writes one integer.
         let status = unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, self.0)) };

@@ -140,3 +140,21 @@ pub(super) fn milliseconds_between(events: [Handle<sys::CUevent_st>; 2]) -> Opti
     // SAFETY: this is the function's type, and events are never destroyed.
     unsafe { (unbound::<Function>(*FOUND)?(&mut time, start, end) == 0).then_some(time) }
 }
+
+/// Loads each function of a module. Drivers before 12.4 cannot, and cudarc's bindings for them lack the calls.
+pub(super) fn load_functions(module: Handle<sys::CUmod_st>) -> Status {
+    type Count = unsafe extern "C" fn(&mut u32, sys::CUmodule) -> c_int;
+    type List = unsafe extern "C" fn(*mut sys::CUfunction, u32, sys::CUmodule) -> c_int;
+    type Load = unsafe extern "C" fn(sys::CUfunction) -> c_int;
+    // SAFETY: these are the functions' types, the module is loaded, and the list has the length that is given.
+    let attempt = || unsafe {
+        let mut count = 0;
+        unbound::<Count>(find("cuModuleGetFunctionCount"))?(&mut count, module.0);
+        let mut functions = vec![ptr::null_mut(); count as usize];
+        let list = unbound::<List>(find("cuModuleEnumerateFunctions"))?;
+        (list(functions.as_mut_ptr(), count, module.0) == 0).then_some(())?;
+        let load = unbound::<Load>(find("cuFuncLoad"))?;
+        functions.into_iter().map(|it| load(it)).find(|it| *it != 0)
+    };
+    attempt().map_or(Status::SUCCESS, Status)
+}

@@ -1,65 +1,75 @@
-//! Lets the program end while a kernel compiles.
+//! Lets the program end while the card starts or a kernel compiles.
 //!
-//! `exit` destroys NVRTC's static objects, on which a running compile then crashes. So our exit handler, which runs
-//! before NVRTC's, cancels the compiles that are running and waits for them. The program's other handlers all run.
+//! `exit` destroys the static objects of NVRTC and the driver, on which a call that is running then crashes. So our
+//! exit handler, which runs before theirs, cancels the compiles, lets no more calls begin, and waits for those that
+//! have. The program's other handlers all run.
 
-use std::ffi::c_int;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::thread;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
+use std::{process, thread};
 
-use super::nvrtc::Nvrtc;
+use super::error::{Error, Result};
+use super::fixed;
 
-/// The compiles that are running, plus [`EXITING`].
+/// The calls that are running, plus [`EXITING`].
 static STATE: AtomicUsize = AtomicUsize::new(0);
 const EXITING: usize = 1 << (usize::BITS - 1);
 
-/// The process that registered the handler. A forked child has the count, but none of the threads.
-static PROCESS: AtomicUsize = AtomicUsize::new(0);
+/// The process that made those calls. A forked child has the count, but none of the threads.
+static PROCESS: AtomicU32 = AtomicU32::new(0);
 
-/// A compile that is running.
-pub(super) struct Compiling(());
-
-impl Compiling {
-    /// There is none once the program is exiting.
-    pub fn start() -> Option<Self> {
-        let is_exiting = STATE.fetch_add(1, SeqCst) >= EXITING;
-        Some(Self(())).filter(|_| !is_exiting)
+/// Runs `work`, which calls NVRTC or the driver in the background, unless the program is exiting.
+pub(super) fn delaying<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    struct Running;
+    impl Drop for Running {
+        fn drop(&mut self) {
+            STATE.fetch_sub(1, SeqCst);
+        }
     }
-}
-
-impl Drop for Compiling {
-    fn drop(&mut self) {
-        STATE.fetch_sub(1, SeqCst);
+    PROCESS.store(process::id(), SeqCst);
+    let (state, _running) = (STATE.fetch_add(1, SeqCst), Running);
+    if state >= EXITING {
+        return Err(Error::Driver("go on, as the program is exiting".into()));
     }
+    // Handlers run newest first, and either library may have added one since the last call.
+    // SAFETY: the handler may run at any time, and any number of times.
+    unsafe { libc::atexit(on_exit) };
+    work()
 }
 
 pub(super) fn is_exiting() -> bool {
     STATE.load(SeqCst) >= EXITING
 }
 
-/// Handlers run newest first, and NVRTC adds its own during its first compile. So ours is added before one, to cover
-/// that, and again after it.
-pub(super) fn prepare(nvrtc: &Nvrtc, architecture: i32) {
-    unsafe extern "C" {
-        safe fn atexit(handler: extern "C" fn()) -> c_int;
+/// A library also adds handlers during a call, which would run before ours. But `exit` first of all destroys its
+/// thread's own variables. So if this is the main thread, one of them gets to run our handler.
+pub(super) fn watch_for_exit() {
+    struct Watch;
+    impl Drop for Watch {
+        fn drop(&mut self) {
+            // The program's handlers may run queries, unless something has to be stopped.
+            if STATE.load(SeqCst) > 0 {
+                on_exit();
+            }
+        }
     }
-    PROCESS.store(std::process::id() as usize, SeqCst);
-    atexit(wait_for_compiles);
-    let Some(_compiling) = Compiling::start() else {
-        return;
-    };
-    let source = "extern \"C\" __global__ void first(int* out) { *out /= 3; }";
-    let options = [format!("--gpu-architecture=sm_{architecture}")];
-    if let Err(error) = nvrtc.cubin(source, &[], &options) {
-        log::debug!("{error}");
+    thread_local!(static WATCH: Watch = const { Watch });
+    // SAFETY: the call takes no memory.
+    if unsafe { libc::syscall(libc::SYS_gettid) } == process::id().into() {
+        // It fails in an exit handler.
+        let _ = WATCH.try_with(|_| ());
     }
-    atexit(wait_for_compiles);
 }
 
-extern "C" fn wait_for_compiles() {
-    STATE.fetch_or(EXITING, SeqCst);
-    while STATE.load(SeqCst) > EXITING && PROCESS.load(SeqCst) == std::process::id() as usize {
-        thread::sleep(Duration::from_millis(1));
+extern "C" fn on_exit() {
+    if PROCESS.load(SeqCst) != process::id() {
+        return;
+    }
+    let is_first = STATE.fetch_or(EXITING, SeqCst) < EXITING;
+    while STATE.load(SeqCst) > EXITING {
+        thread::sleep(Duration::from_micros(200));
+    }
+    if is_first {
+        fixed::bequeath();
     }
 }

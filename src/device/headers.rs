@@ -3,7 +3,7 @@
 /// The name and text of a file of `kernels/`.
 pub(super) type Header = (&'static str, &'static str);
 
-const HEADERS: &[Header] = include!(concat!(env!("OUT_DIR"), "/headers.rs"));
+pub(super) const HEADERS: &[Header] = include!(concat!(env!("OUT_DIR"), "/headers.rs"));
 
 /// The files that `source` includes, directly or not.
 pub(super) fn included_by(source: &str) -> Vec<Header> {

@@ -4,6 +4,8 @@
 //! from blocking threads.
 
 mod activity;
+mod back_end;
+mod backlog;
 mod budget;
 mod cache;
 mod compiler;
@@ -13,29 +15,34 @@ mod driver;
 mod error;
 mod event;
 mod exit;
+mod fixed;
 mod headers;
 mod libraries;
 mod memory;
 mod module;
 mod nvrtc;
 mod pool;
+mod programs;
+mod rates;
 mod setup;
 mod spares;
 mod staging;
+mod start;
 mod stream;
 
 pub use activity::Counter;
 pub use context::Device;
 pub use error::Error;
 pub use libraries::add_nvrtc;
-pub use setup::{SetupCheck, check_setup, find_gpu};
+pub use setup::{SetupCheck, find_gpu};
 pub use stream::Stream;
 
 pub(crate) use budget::{Account, Budget, LEAST_ROOM, Pinned};
-pub(crate) use cache::LONG_PROGRAM;
-pub(crate) use compiler::{StandingIn, Urgency};
+pub(crate) use compiler::LONG_PROGRAM;
 pub(crate) use error::{Result, lost};
 pub(crate) use memory::Buffer;
 pub(crate) use module::{Block, Kernel, Module, Parameter, Words};
 pub(crate) use pool::EVICTOR;
+pub(crate) use rates::Rates;
+pub(crate) use setup::check_setup;
 pub(crate) use staging::{Staging, Uploader};

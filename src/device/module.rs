@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::activity::Counter;
 use super::context::Device;
-use super::driver::{Handle, call, sys};
+use super::driver::{self, Handle, call, sys};
 use super::error::{Result, check};
 use super::stream::Stream;
 
@@ -88,6 +88,12 @@ impl Module {
             raw,
             kernels: Mutex::default(),
         })
+    }
+
+    /// Puts the code of all its kernels on the card, which the driver otherwise does at their first use.
+    pub(super) fn load_kernels(&self) -> Result<()> {
+        let _current = self.device.bind()?;
+        check(driver::load_functions(self.raw), "load a kernel")
     }
 
     /// The `extern "C"` kernel called `name`, to be launched in blocks of the given shape.

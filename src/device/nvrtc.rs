@@ -17,7 +17,7 @@ type GetBytes = unsafe extern "C" fn(Program, *mut u8) -> c_int;
 type Create =
     unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int;
 
-type Callback = extern "C" fn(*mut c_void, *mut c_void) -> c_int;
+type Callback = unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int;
 
 /// A loaded NVRTC.
 pub(super) struct Nvrtc {
@@ -76,8 +76,14 @@ impl Nvrtc {
         }
     }
 
-    /// Compiles `source`, which may include `headers`, to machine code.
-    pub fn cubin(&self, source: &str, headers: &[Header], options: &[String]) -> Result<Vec<u8>> {
+    /// Compiles `source`, which may include `headers`, to machine code. It may fail early once it `is_cancelled`.
+    pub fn cubin(
+        &self,
+        source: &str,
+        headers: &[Header],
+        options: &[String],
+        is_cancelled: &dyn Fn() -> bool,
+    ) -> Result<Vec<u8>> {
         let source = CStrings::new([source])?;
         let names = CStrings::new(headers.iter().map(|header| header.0))?;
         let texts = CStrings::new(headers.iter().map(|header| header.1))?;
@@ -98,7 +104,7 @@ impl Nvrtc {
                 return Err(Error::Compile(format!("NVRTC gave status {status}")));
             }
             if let Some(set_callback) = self.set_callback {
-                set_callback(program, is_cancelled, ptr::null_mut());
+                set_callback(program, ask, (&raw const is_cancelled).cast_mut().cast());
             }
             let read = |(size, bytes): (GetSize, GetBytes)| {
                 let mut length = 0;
@@ -122,8 +128,11 @@ impl Nvrtc {
     }
 }
 
-extern "C" fn is_cancelled(_: *mut c_void, _: *mut c_void) -> c_int {
-    super::exit::is_exiting().into()
+/// # Safety
+/// `is_cancelled` must point at the argument of that name of a running [`Nvrtc::cubin`].
+unsafe extern "C" fn ask(is_cancelled: *mut c_void, _: *mut c_void) -> c_int {
+    // SAFETY: the caller vouches for it.
+    unsafe { (*is_cancelled.cast::<&dyn Fn() -> bool>())() }.into()
 }
 
 /// An array of C strings.

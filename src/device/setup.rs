@@ -2,6 +2,7 @@
 
 use super::context::Card;
 use super::nvrtc::Nvrtc;
+use super::start::Sources;
 use super::{Device, cache, libraries};
 
 /// One thing that the plugin needs, as it was found.
@@ -21,8 +22,8 @@ pub fn find_gpu() -> super::Result<()> {
     Card::count().map(drop)
 }
 
-/// Checks the driver, NVRTC, each card and the kernel cache. It opens the cards, so it blocks.
-pub fn check_setup() -> Vec<SetupCheck> {
+/// Checks the driver, NVRTC, each card and the kernel cache. It gets each card ready with the `fixed` set.
+pub(crate) fn check_setup(fixed: Sources) -> Vec<SetupCheck> {
     let mut checks = Vec::new();
     let mut note = |subject: &str, outcome: super::Result<String>| {
         let is_ok = outcome.is_ok();
@@ -50,7 +51,7 @@ pub fn check_setup() -> Vec<SetupCheck> {
             Ok(count) => {
                 for ordinal in 0..count {
                     let card = match has_nvrtc {
-                        true => Device::open(ordinal).map(describe),
+                        true => Device::start_now(ordinal, fixed).map(describe),
                         false => Card::find(ordinal).and_then(|card| card.name()),
                     };
                     note(&format!("GPU {ordinal}"), card);
@@ -70,13 +71,13 @@ pub fn check_setup() -> Vec<SetupCheck> {
 }
 
 fn describe(device: Device) -> String {
-    let ((major, minor), nvrtc) = (device.capability(), device.0.nvrtc.version);
+    let ((major, minor), nvrtc) = (device.capability(), device.0.target.nvrtc.version);
     format!(
         "{}, compute capability {major}.{minor}, {} MiB. NVRTC {}.{} compiles for it as sm_{}",
         device.name(),
         device.0.memory_bytes >> 20,
         nvrtc.0,
         nvrtc.1,
-        device.0.architecture
+        device.0.target.architecture
     )
 }

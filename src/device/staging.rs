@@ -274,6 +274,18 @@ impl<'a> Uploader<'a> {
 }
 
 impl Stream {
+    /// Gives this stream's pool a page ahead of its use, unless it has all that it may.
+    pub(super) fn add_page(&self) -> Result<()> {
+        let (pool, _current) = (self.staging(), self.bind()?);
+        let mut state = pool.state.lock();
+        if state.pages < pool.most_pages {
+            state.idle.push_back(Page::new(pool.page_bytes)?);
+            state.pages += 1;
+            pool.returned.notify_one();
+        }
+        Ok(())
+    }
+
     /// Queues a copy of `values` to a new buffer.
     pub(crate) fn upload<T: Pod>(&self, values: &[T]) -> Result<Buffer> {
         let mut uploader = Uploader::new(self, size_of_val(values))?;

@@ -23,6 +23,7 @@ impl Gpu {
     /// Sets the limit of `budget` to that of `options`, and gives the card that they choose.
     pub fn apply(options: &CudaOptions, budget: &Arc<Budget>) -> Self {
         budget.set_limit(options.memory_limit());
+        budget.choice.set(options.back_end);
         Self {
             ordinal: options.device,
             budget: Arc::clone(budget),

@@ -46,7 +46,7 @@ pub(crate) use position::{Position, Requirements, Scope};
 pub(crate) use read::{CudaReadExec, Reading};
 pub(crate) use require_order::RequireOrderExec;
 pub(crate) use scan::CudaScanExec;
-pub(crate) use start::{Cost, Stakes, ready, start, start_for};
+pub(crate) use start::{Cost, Stakes, fixed_sources, ready, start, start_for};
 
 /// A node that can hand all its rows to a parent without leaving the device.
 pub(crate) trait DeviceNode {

@@ -198,6 +198,7 @@ impl Guard {
                 return rival.map_or(Starter::Stock, |plan| Starter::Race(plan, takeover));
             }
             super::start(gpu);
+            Device::hurry(gpu.ordinal);
         }
         match can_serve(gpu, self.inputs).await {
             true => Starter::Device,

@@ -52,7 +52,7 @@ impl Cost {
 }
 
 /// The sources of the kernels on which every plan can run.
-fn fixed_sources() -> Vec<String> {
+pub(crate) fn fixed_sources() -> Vec<String> {
     let layers = [
         primitives::fixed_sources(),
         source::fixed_sources(),
@@ -70,6 +70,7 @@ pub(crate) fn start(gpu: &Gpu) {
 /// The card, once it has its fixed kernels.
 pub(crate) async fn ready(gpu: &Gpu) -> Result<Device> {
     start(gpu);
+    Device::hurry(gpu.ordinal);
     Ok(Device::when_ready(gpu.ordinal).await?)
 }
 

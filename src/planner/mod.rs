@@ -180,6 +180,7 @@ impl PhysicalOptimizerRule for CudaRule {
             return Ok(stock);
         }
         let gpu = &Gpu::apply(options, &self.budget);
+        self.budget.choice.begin_query();
         let needs = match self.extent {
             Extent::Query => Needs::of_root(&stock, self.may_be_sorted),
             Extent::Stage { keeps_partitions } => Needs {
