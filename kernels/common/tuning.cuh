@@ -1,5 +1,5 @@
 // Every tuning number, for the kernels and for the host code that launches them, which reads this
-// file when it is built: keep to the form `constexpr int NAME = 123;`. All were chosen on an H100.
+// file when it is built: keep to the form `constexpr int NAME = 123;`. They were chosen on an H100.
 #pragma once
 
 // The bytes of input that a thread loads before it uses the first, and the most rows they may be.
@@ -58,6 +58,20 @@ constexpr int SELECT_QUEUE_K = 1024;
 // The most words of an entry that a description holds: 1 less than a multiple of 8.
 constexpr int DESCRIBED_WORDS = 1015;
 
+// The fixed kernels, whose numbers are not tuned. Grouping: a block's threads, and a thread's rows.
+constexpr int FIXED_GROUP_THREADS = 1024;
+constexpr int FIXED_GROUP_ITEMS = 4;
+// Runs of equal keys: the rows that a thread numbers, and the threads and shared memory of a block
+// that folds them.
+constexpr int FIXED_RUN_ITEMS = 8;
+constexpr int FIXED_RUN_THREADS = 512;
+constexpr int FIXED_RUN_BYTES = 40960;
+// The widest integer that a fold of ranges adds.
+constexpr int FIXED_FOLD_WORDS = 4;
+// Sorting: a thread's items, which is odd, and the most bytes of entries in a tile.
+constexpr int FIXED_SORT_ITEMS = 5;
+constexpr int FIXED_SORT_BYTES = 40960;
+
 // The threads of a block of the scalar reduction.
 constexpr int REDUCE_THREADS = 512;
 
@@ -89,6 +103,9 @@ constexpr int PARTITION_ITEMS = 8;
 // indexes that the later passes aim for.
 constexpr int PARTS_AT_ONCE = 2;
 constexpr int PART_LOAD_PERCENT = 20;
+
+// The parts into which entries are split to leave the device.
+constexpr int SPLIT_PARTS = 256;
 
 // A join table's slots for each row: the most, while they take no more than so many bytes, and the
 // least.

@@ -17,6 +17,7 @@ struct GlobalCell {
 
   INLINE GlobalCell operator+(int n) const { return {word + n}; }
   INLINE u64 load() const { return peek(word); }
+  INLINE u64 operator[](int n) const { return (*this + n).load(); }
   INLINE void store(u64 value) const { *(volatile u64*)word = value; }
   INLINE void fence() const { __threadfence(); }
 
@@ -31,12 +32,15 @@ struct GlobalCell {
 
   INLINE u64 fetch_add(u64 value) const { return atomicAdd(word, value); }
 
+  // Returns the carry into the next word.
+  INLINE bool add_carrying(u64 value, bool carry) const { return add_limb(word, value, carry); }
+
   // Adds a little-endian number of N words.
   template <int N>
   INLINE void add_wide(const u64* value) const {
     bool carry = false;
 #pragma unroll(unrolled(N))
-    for (int i = 0; i < N; i++) carry = add_limb(word + i, value[i], carry);
+    for (int i = 0; i < N; i++) carry = (*this + i).add_carrying(value[i], carry);
   }
 
   INLINE void add_float(f64 value) const {
@@ -65,6 +69,7 @@ struct SharedCell {
 
   INLINE SharedCell operator+(int n) const { return {word + n * stride, stride}; }
   INLINE u64 load() const { return peek(word); }
+  INLINE u64 operator[](int n) const { return (*this + n).load(); }
   INLINE void store(u64 value) const { atomicExch(word, value); }
   INLINE void fence() const { __threadfence_block(); }
 
@@ -72,17 +77,18 @@ struct SharedCell {
     return atomicCAS(word, expected, desired);
   }
 
-  INLINE void add(u64 value) const { add_wide<1>(&value); }
+  INLINE void add(u64 value) const { add_carrying(value, false); }
+
+  INLINE bool add_carrying(u64 value, bool carry) const {
+    carry = add_limb((u32*)word, (u32)value, carry);
+    return add_limb((u32*)word + 1, (u32)(value >> 32), carry);
+  }
 
   template <int N>
   INLINE void add_wide(const u64* value) const {
     bool carry = false;
 #pragma unroll(unrolled(N))
-    for (int i = 0; i < N; i++) {
-      u32* halves = (u32*)(word + i * stride);
-      carry = add_limb(halves, (u32)value[i], carry);
-      carry = add_limb(halves + 1, (u32)(value[i] >> 32), carry);
-    }
+    for (int i = 0; i < N; i++) carry = (*this + i).add_carrying(value[i], carry);
   }
 
   // Replaces the word with `combine` of it and `value`.

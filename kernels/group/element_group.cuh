@@ -121,7 +121,7 @@ struct ElementGroup : Accumulator<Value, Operator> {
 
   static INLINE u64 hash(const u64* key) {
     u64 hash = key[0];
-    for (int i = 1; i < KEY_WORDS; i++) hash = mix(hash) + key[i];
+    for (int i = 1; i < KEY_WORDS; i++) hash = hash_step(hash, key[i]);
     return hash;
   }
 

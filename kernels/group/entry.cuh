@@ -4,7 +4,7 @@
 //
 //   struct Group {
 //     static constexpr int KEY_WORDS, VALUE_WORDS;     // either may be 0
-//     static u64 hash(const u64* key);
+//     static u64 hash(const u64* key);                 // by `hash_step`
 //     static bool equal(const u64* a, const u64* b);   // a one-word key is equal by its bits
 //     static void combine(u64* into, const u64* from);              // values, in registers
 //     template <class Cell> static void apply(Cell into, const u64* from);  // atomically
@@ -24,3 +24,7 @@ struct Entry {
   INLINE u64* value() { return words + Group::KEY_WORDS; }
   INLINE const u64* value() const { return words + Group::KEY_WORDS; }
 };
+
+// A key's hash starts as 0, and takes this step for each word or text. The fixed kernels rely on
+// it.
+INLINE u64 hash_step(u64 hash, u64 part) { return mix(hash) + part; }

@@ -33,10 +33,60 @@ INLINE bool same_key(const u64* a, const u64* b) {
   }
 }
 
+// How a table handles the words of its entries: in registers here, and in memory in
+// described_table.cuh.
+template <class Group>
+struct Form {
+  static constexpr int KEY_WORDS = Group::KEY_WORDS, VALUE_WORDS = Group::VALUE_WORDS;
+  typedef const u64* Key;
+  struct HeldKey {
+    u64 words[KEY_WORDS];
+  };
+
+  static INLINE int key_words() { return KEY_WORDS; }
+  static INLINE int value_words() { return VALUE_WORDS; }
+  static INLINE u64 hash(Key key) { return hash_key<Group>(key); }
+
+  template <class Cell>
+  static INLINE void hold(Cell cell, HeldKey& key) {
+    load_words<KEY_WORDS>(cell, key.words);
+  }
+
+  template <class Cell>
+  static INLINE bool holds(Cell cell, Key key) {
+    HeldKey held;
+    hold(cell, held);
+    return same_key<Group>(held.words, key);
+  }
+
+  template <class Cell>
+  static INLINE void store(Cell cell, Key key) {
+#pragma unroll(unrolled(KEY_WORDS))
+    for (int i = 0; i < KEY_WORDS; i++) (cell + i).store(key[i]);
+  }
+
+  // Combines two values that no other thread touches.
+  static INLINE void merge(SharedCell into, SharedCell from) {
+    Entry<Group> kept, other;
+    load_words<VALUE_WORDS>(into, kept.value());
+    load_words<VALUE_WORDS>(from, other.value());
+    Group::combine(kept.value(), other.value());
+#pragma unroll(unrolled(VALUE_WORDS))
+    for (int i = 0; i < VALUE_WORDS; i++) *(into + i).word = kept.value()[i];
+  }
+
+  static INLINE void apply(GlobalCell into, SharedCell from) {
+    Entry<Group> entry;
+    load_words<VALUE_WORDS>(from, entry.value());
+    Group::apply(into, entry.value());
+  }
+};
+
 // Memory says where the index and the entries lie: see GlobalMemory and SharedMemory.
 template <class Group, class Memory>
 struct Table : Memory {
   typedef typename Memory::Word Word;
+  typedef typename Form<Group>::Key Key;
   static constexpr Word EMPTY = 0, BUSY = 1, FIRST_ID = 2;
   static constexpr int ID_BITS = Memory::ID_BITS;
   // A search starts at a multiple of so many slots, and tries them all before it jumps.
@@ -50,13 +100,13 @@ struct Table : Memory {
     INLINE Word tag_of(Word id) const { return check | (id + FIRST_ID); }
   };
 
-  INLINE Search search(const u64* key) const {
+  INLINE Search search(Key key) const {
     if constexpr (Memory::TAG_IS_KEY) {
       // A key below the number of slots indexes them directly.
       Word small = key[0], over = small >> __popc(this->last_slot);
       return {(small + over * 0x9e5) & this->last_slot, 0, small << ID_BITS, EMPTY};
     }
-    u64 hash = hash_key<Group>(key);
+    u64 hash = Form<Group>::hash(key);
     // Were it 0, a glance would take an empty tag for the key's.
     Word check = ((Word)hash | (BUCKET > 1)) << ID_BITS;
     return {(Word)hash >> 16 & this->last_slot & -BUCKET, 0, check, EMPTY};
@@ -76,14 +126,10 @@ struct Table : Memory {
     }
   }
 
-  INLINE bool holds(Word id, const u64* key) const {
-    u64 held[Group::KEY_WORDS];
-    load_words<Group::KEY_WORDS>(this->key(id), held);
-    return same_key<Group>(held, key);
-  }
+  INLINE bool holds(Word id, Key key) const { return Form<Group>::holds(this->key(id), key); }
 
   // Looks at whole buckets, as a warp is as slow as its longest search. It may miss the key.
-  INLINE bool glance(const u64* key, Search at, Word& id) const {
+  INLINE bool glance(Key key, Search at, Word& id) const {
     for (;; jump(at)) {
       Word tags[BUCKET];
       Memory::load_bucket(this->index + at.slot, tags);
@@ -97,7 +143,7 @@ struct Table : Memory {
   }
 
   // Goes on to the key's tag and returns true, or stops at a tag that is empty or busy.
-  INLINE bool find(const u64* key, Search& at) const {
+  INLINE bool find(Key key, Search& at) const {
     for (;; advance(at)) {
       at.tag = Memory::load_tag(this->index + at.slot);
       // An empty tag, a busy one, and one of another hash all give a number that is too great.
@@ -109,7 +155,7 @@ struct Table : Memory {
 
   // Finds or inserts the key of each lane that is `wanted`. The whole warp calls it, and all of it
   // gets false if the table is full. A new entry's value is zero.
-  INLINE bool claim(bool wanted, const u64* key, Word& id) const {
+  INLINE bool claim(bool wanted, Key key, Word& id) const {
     Search at = {0, 0, 0, FIRST_ID};
     if (wanted) at = search(key);
     if constexpr (BUCKET > 1) {
@@ -130,7 +176,7 @@ struct Table : Memory {
   }
 
   // One try, by the whole warp, to insert the keys whose searches stopped at an empty tag.
-  INLINE bool insert(const u64* key, Search& at) const {
+  INLINE bool insert(Key key, Search& at) const {
     Word* slot = this->index + at.slot;
     // Sorted rows bring many lanes to one slot, where they would take turns to lose.
     Word goal = at.tag == EMPTY ? at.slot : ~Word(0);
@@ -162,10 +208,9 @@ struct Table : Memory {
     return true;
   }
 
-  INLINE void write(Word id, const u64* key) const {
+  INLINE void write(Word id, Key key) const {
     auto cell = this->key(id);
-#pragma unroll(unrolled(Group::KEY_WORDS))
-    for (int i = 0; i < Group::KEY_WORDS; i++) (cell + i).store(key[i]);
+    Form<Group>::store(cell, key);
     this->clear_value(id);
     cell.fence();
   }
@@ -198,11 +243,14 @@ struct GlobalMemory {
   }
 
   INLINE u64 reserve(u32 count) const { return size + atomicAdd(added, (u64)count); }
-  INLINE GlobalCell key(u64 id) const { return {entries + id * Entry<Group>::WORDS}; }
-  INLINE GlobalCell value(u64 id) const { return key(id) + Group::KEY_WORDS; }
+  INLINE GlobalCell value(u64 id) const { return key(id) + Form<Group>::key_words(); }
+
+  INLINE GlobalCell key(u64 id) const {
+    return {entries + id * (Form<Group>::key_words() + Form<Group>::value_words())};
+  }
 
   INLINE void clear_value(u64 id) const {
-    for (int i = 0; i < Group::VALUE_WORDS; i++) value(id).word[i] = 0;
+    for (int i = 0; i < Form<Group>::value_words(); i++) value(id).word[i] = 0;
   }
 };
 

@@ -15,7 +15,7 @@ struct SharedSize {
 template <class Group>
 struct SharedMemory {
   typedef u32 Word;
-  static constexpr int ID_BITS = 16, KEY_WORDS = Group::KEY_WORDS, VALUE_WORDS = Group::VALUE_WORDS;
+  static constexpr int ID_BITS = 16;
   static constexpr bool TAG_IS_KEY = KEYS_FIT_IN_TAGS;
   static constexpr int BUCKET = SEARCHES_BUCKETS && !TAG_IS_KEY ? 4 : 1;
 
@@ -45,21 +45,22 @@ struct SharedMemory {
   // Makes an empty table of `bytes` bytes for at least `wanted` keys, which must be able to fit.
   // The whole block calls it.
   INLINE void reset(u32 bytes, u32 wanted) {
+    const int key_words = Form<Group>::key_words(), value_words = Form<Group>::value_words();
     u32 slots = 256, words = bytes / 8;
     while (slots < wanted * SHARED_SLOTS_PER_KEY) slots *= 2;
-    while (slots / 2 + wanted * (KEY_WORDS + VALUE_WORDS) > words) slots /= 2;
+    while (slots / 2 + wanted * (key_words + value_words) > words) slots /= 2;
     u32 room = words - slots / 2;
     copies = 1;
-    while (VALUE_WORDS > 0 && copies < lesser<u32>(blockDim.x, SHARED_COPIES) &&
-           wanted * (KEY_WORDS + 2 * copies * VALUE_WORDS) <= room) {
+    while (value_words > 0 && copies < lesser<u32>(blockDim.x, SHARED_COPIES) &&
+           wanted * (key_words + 2 * copies * value_words) <= room) {
       copies *= 2;
     }
-    capacity = lesser(room / (KEY_WORDS + copies * VALUE_WORDS), slots * SHARED_LOAD_PERCENT / 100);
+    capacity = lesser(room / (key_words + copies * value_words), slots * SHARED_LOAD_PERCENT / 100);
     last_slot = slots - 1;
     index = (u32*)dynamic_shared;
     values = dynamic_shared + slots / 2;
     own_values = values + threadIdx.x % copies;
-    keys = values + capacity * copies * VALUE_WORDS;
+    keys = values + capacity * copies * value_words;
     __syncthreads();
     u32 cleared = keys - dynamic_shared;
     for (u32 i = threadIdx.x; i < cleared; i += blockDim.x) dynamic_shared[i] = 0;
@@ -69,19 +70,12 @@ struct SharedMemory {
 
   // Combines all copies of each value into the first. The whole block calls it, after a barrier.
   INLINE void merge_copies() const {
-    if constexpr (VALUE_WORDS > 0) {
-      for (u32 half = copies / 2; half > 0; half /= 2) {
-        for (u32 i = threadIdx.x; i < size() * half; i += blockDim.x) {
-          SharedCell kept = copy(i / half, i % half);
-          u64 into[VALUE_WORDS], from[VALUE_WORDS];
-          load_words<VALUE_WORDS>(kept, into);
-          load_words<VALUE_WORDS>(copy(i / half, i % half + half), from);
-          Group::combine(into, from);
-#pragma unroll(unrolled(VALUE_WORDS))
-          for (int word = 0; word < VALUE_WORDS; word++) *(kept + word).word = into[word];
-        }
-        __syncthreads();
+    if (Form<Group>::value_words() == 0) return;
+    for (u32 half = copies / 2; half > 0; half /= 2) {
+      for (u32 i = threadIdx.x; i < size() * half; i += blockDim.x) {
+        Form<Group>::merge(copy(i / half, i % half), copy(i / half, i % half + half));
       }
+      __syncthreads();
     }
   }
 

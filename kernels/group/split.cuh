@@ -1,7 +1,7 @@
 // Orders entries by a hash of their keys, so that they can leave the device part by part.
-// The program defines Group and SPLIT_PARTS. An entry starts with a key of the group.
+// An entry starts with a described key.
 #pragma once
-#include "hash_table.cuh"
+#include "described_table.cuh"
 
 struct Split {
   const u64* entries;
@@ -13,18 +13,20 @@ struct Split {
   u64* into;
 
   INLINE u32 part_of(u64 index) const {
-    const u64 hash = mix(mix(hash_key<Group>(entries + index * words) + level) + 1);
+    const u64 hash = mix(mix(Form<Described>::hash({entries + index * words, 1}) + level) + 1);
     return __umulhi((u32)(hash >> 32), SPLIT_PARTS);
   }
 };
 
-extern "C" __global__ void count_parts(Split split) {
+extern "C" __global__ void count_parts(Split split, Description description) {
+  Described::as(description);
   for (u64 i = grid_thread(); i < split.count; i += grid_threads()) {
     atomicAdd(split.sizes + split.part_of(i), 1u);
   }
 }
 
-extern "C" __global__ void fill_parts(Split split) {
+extern "C" __global__ void fill_parts(Split split, Description description) {
+  Described::as(description);
   __shared__ u32 starts[SPLIT_PARTS];
   for (u32 part = threadIdx.x; part < SPLIT_PARTS; part += blockDim.x) {
     u32 start = 0;

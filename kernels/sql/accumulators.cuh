@@ -61,8 +61,32 @@ struct Xor {
   }
 };
 
-// Keeps the greatest tuple. It follows a version, which is 0 while there is none and odd while one
-// is being written. A reader compares only a copy that it made under one even version.
+// How the tuple in a cell stands to a new one.
+enum class Held { CHANGED, STAYS, LESS };
+
+// One try to `store()` a tuple after its version, which is 0 while there is none and odd while one
+// is being written. `judge(is_whole)` may trust the words that it loaded before `is_whole()`.
+template <class Cell, class Judge, class Store>
+INLINE bool try_replace(Cell into, Judge judge, Store store) {
+  const u64 version = into.load();
+  if (version & 1) return false;
+  if (version) {
+    into.fence();
+    const Held held = judge([&] {
+      into.fence();
+      return into.load() == version;
+    });
+    if (held != Held::LESS) return held == Held::STAYS;
+  }
+  if (into.compare_exchange(version, version + 1) != version) return false;
+  into.fence();
+  store();
+  into.fence();
+  into.store(version + 2);
+  return true;
+}
+
+// Keeps the greatest tuple, after the version of `try_replace`.
 template <class Order>
 struct MaxTuple {
   static constexpr int N = Order::WORDS;
@@ -77,29 +101,17 @@ struct MaxTuple {
   static INLINE void apply(Cell into, const u64* from) {
     // A first word that is a number only grows, so it turns most tuples away without the version.
     if (!from[0] || (Order::PLAIN && from[1] < (into + 1).load())) return;
-    while (!try_apply(into, from + 1)) __nanosleep(20);
-  }
-
-  template <class Cell>
-  static INLINE bool try_apply(Cell into, const u64* tuple) {
-    const u64 version = into.load();
-    if (version & 1) return false;
-    if (version) {
+    auto judge = [&](auto is_whole) {
       u64 held[N];
-      into.fence();
 #pragma unroll(unrolled(N))
-      for (int i = 0; i < N; i++) held[i] = (into + (i + 1)).load();
-      into.fence();
-      if (into.load() != version) return false;
-      if (!Order::less(held, tuple)) return true;
-    }
-    if (into.compare_exchange(version, version + 1) != version) return false;
-    into.fence();
+      for (int i = 0; i < N; i++) held[i] = into[i + 1];
+      return !is_whole() ? Held::CHANGED : Order::less(held, from + 1) ? Held::LESS : Held::STAYS;
+    };
+    auto store = [&] {
 #pragma unroll(unrolled(N))
-    for (int i = 0; i < N; i++) (into + (i + 1)).store(tuple[i]);
-    into.fence();
-    into.store(version + 2);
-    return true;
+      for (int i = 1; i <= N; i++) (into + i).store(from[i]);
+    };
+    while (!try_replace(into, judge, store)) __nanosleep(20);
   }
 };
 
@@ -123,7 +135,10 @@ struct Moments {
   static INLINE u64 sum_word(f64 x) { return is_finite(x) ? 0 : bit_cast<u64>(x); }
 
   static INLINE f64 origin(u64 word) { return bit_cast<f64>(~word); }
-  static INLINE f64 at(const u64* words, int word) { return bit_cast<f64>(words[word]); }
+  template <class Words>
+  static INLINE f64 at(Words words, int word) {
+    return bit_cast<f64>(words[word]);
+  }
 
   static INLINE f64 mean(const u64* words, int i) {
     if (!words[0]) return 0;
@@ -150,8 +165,8 @@ struct Moments {
   }
 
   // Calls `add(word, amount)` with each of the sums of `from`, moved to the given origins.
-  template <class AddTo>
-  static INLINE void shift(const u64* from, const u64* origins, AddTo add) {
+  template <class Words, class AddTo>
+  static INLINE void shift(Words from, const u64* origins, AddTo add) {
     const f64 count = (f64)from[0];
     f64 by[D];
 #pragma unroll
@@ -184,8 +199,8 @@ struct Moments {
           [&](int word, f64 amount) { into[word] = bit_cast<u64>(at(into, word) + amount); });
   }
 
-  template <class Cell>
-  static INLINE void apply(Cell into, const u64* from) {
+  template <class Cell, class Words>
+  static INLINE void apply(Cell into, Words from) {
     if (!from[0]) return;
     u64 origins[D];
 #pragma unroll

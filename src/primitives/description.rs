@@ -11,7 +11,7 @@ use super::tuning::tuned;
 use crate::device::Parameter;
 
 /// The `Role` of the kernels.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u8)]
 enum Role {
     Bits,
@@ -108,7 +108,13 @@ impl Description {
     /// Whether every word has its role.
     pub fn is_whole(&self) -> bool {
         let last = self.0.roles.get(self.words().saturating_sub(1));
-        last.is_some_and(|role| !matches!(role, Role::End))
+        last.is_some_and(|role| *role != Role::End)
+    }
+
+    /// Whether it has no moments, and no integer of over `words` words.
+    pub fn is_simple(&self, words: usize) -> bool {
+        let mut carrying = self.0.roles.split(|role| *role != Role::AddLow);
+        !self.0.roles.contains(&Role::MomentsRest) && carrying.all(|low| low.len() < words)
     }
 }
 
@@ -121,8 +127,6 @@ impl Parameter for Description {
 impl fmt::Debug for Description {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let roles = self.0.roles.iter().take(self.words());
-        f.debug_list()
-            .entries(roles.map(|role| *role as u8))
-            .finish()
+        f.debug_list().entries(roles).finish()
     }
 }

@@ -4,6 +4,7 @@
 //! to the host. From asynchronous code, call them on a blocking thread.
 
 mod accumulator;
+mod back_end;
 mod description;
 mod group;
 mod join;
@@ -41,6 +42,8 @@ pub(crate) fn fixed_sources() -> Vec<String> {
         RadixSort::of::<u64, Ascending>(),
     ];
     let mut sources = vec![crate::ir::interpreter_source().into()];
+    let others = [order::FIXED_ORDER, scan::FIXED_RANGE_FOLD];
+    sources.extend(group::FIXED.into_iter().chain(others).map(String::from));
     sources.extend(sorts.into_iter().flatten().map(RadixSort::into_source));
     sources.extend(JoinIndex::fixed_sources());
     sources

@@ -2,15 +2,21 @@
 
 use super::code::{GroupCode, Shape};
 use super::partition::Partitioner;
-use super::progress::{Progress, Report};
-use super::reduce::{reduce_rows, reduce_source};
-use super::table::{Table, index_source, most_bytes_per_entry};
-use crate::device::{Block, Buffer, Counter, Device, Kernel, Result, Stream};
+use super::progress::Progress;
+use super::reduce::reduce_rows;
+use super::run::Run;
+use super::table::{Table, most_bytes_per_entry};
+use super::{FIXED_GLOBAL, FIXED_SHARED};
+use crate::device::{Buffer, Counter, Device, Parameter, Result, Stream};
+use crate::primitives::back_end::{Chunks, specialised};
+use crate::primitives::description::Description;
 use crate::primitives::rows::{RowCode, Rows};
 use crate::primitives::tuning::tuned;
 
-const SHARED: &str = "group_shared.cuh";
-const GLOBAL: &str = "group_global.cuh";
+const FIXED_SHAPE: Shape = Shape {
+    threads: tuned("FIXED_GROUP_THREADS"),
+    items: tuned("FIXED_GROUP_ITEMS"),
+};
 /// A shared table that holds fewer keys is not worth trying.
 const FEWEST_SHARED_KEYS: usize = 16;
 /// The first global table has a slot for every so many rows of a large input.
@@ -30,17 +36,6 @@ pub(crate) struct Aggregator {
     pub(super) most_ways: usize,
 }
 
-/// The aggregation of one input.
-pub(super) struct Run<'a> {
-    pub stream: &'a Stream,
-    pub group: &'a GroupCode,
-    pub code: &'a RowCode,
-    pub rows: &'a Rows,
-    pub table: &'a mut Table,
-    pub progress: Progress,
-    pub shared_bytes: usize,
-}
-
 impl Aggregator {
     pub fn new(group: &GroupCode) -> Self {
         Self {
@@ -52,9 +47,24 @@ impl Aggregator {
         }
     }
 
-    fn shared_bytes_on(&self, device: Device) -> usize {
-        // The rest is for the kernels' own few variables.
-        self.shared_bytes.min(device.shared_bytes() - 1024)
+    /// The bytes of a shared table, in a kernel that keeps `more` beside its own few variables.
+    fn shared_bytes_on(&self, device: Device, more: usize) -> usize {
+        self.shared_bytes.min(device.shared_bytes() - 1024 - more)
+    }
+
+    fn tries_shared(&self, rows: usize, shared_bytes: usize) -> bool {
+        rows >= self.shared_from_rows && self.group.shared_keys(shared_bytes) >= FEWEST_SHARED_KEYS
+    }
+
+    /// Groups that came from partitioning have no index, which a flush would need.
+    fn has_many_keys(&self) -> bool {
+        let table = self.table.as_ref();
+        table.is_some_and(|table| table.len > 0 && !table.is_indexed())
+    }
+
+    fn partitioner(&self, device: Device, code: &RowCode, rows: usize) -> Option<Partitioner> {
+        let pays = Partitioner::pays(device, self.groups(), rows);
+        Partitioner::new(device, (&self.group, code), self.most_ways).filter(|_| pays)
     }
 
     /// The groups so far.
@@ -85,12 +95,11 @@ impl Aggregator {
     /// Aggregates `rows`, whose program's output is an `Entry<Group>`. Their memory may be freed,
     /// in stream order, once this returns. After an error, some of them may have been applied.
     pub fn add(&mut self, stream: &Stream, code: &RowCode, rows: &Rows) -> Result<()> {
-        let (group, count) = (&self.group, rows.count());
+        let (device, count) = (stream.device(), rows.count());
         if count == 0 {
             return Ok(());
         }
-        let device = stream.device();
-        let shared_bytes = self.shared_bytes_on(device);
+        let (group, shared_bytes) = (&self.group, self.shared_bytes_on(device, 0));
         let table = match &mut self.table {
             Some(table) => table,
             none => none.insert(first_table(stream, group, count, shared_bytes)?),
@@ -98,33 +107,88 @@ impl Aggregator {
         if group.key_words == 0 {
             return reduce_rows(stream, group, (code, rows), &mut table.entries);
         }
-        let shape = shape(group, code);
-        let shared =
-            count >= self.shared_from_rows && group.shared_keys(shared_bytes) >= FEWEST_SHARED_KEYS;
-        let per_block = shape.threads * if shared { shape.items } else { 1 };
-        let blocks = count.div_ceil(per_block).min(device.multiprocessors());
-        let mut run = Run {
-            stream,
-            group,
-            code,
-            rows,
-            table,
-            progress: Progress::new(stream, count, blocks * shape.threads)?,
-            shared_bytes,
+        // Where one kernel stops, only another of the same form can go on.
+        let (shape, shared) = (shape(group, code), self.tries_shared(count, shared_bytes));
+        let source = |header| group.program(&shape.after(code.source()), header);
+        let mut sources = vec![source("group_global.cuh")];
+        sources.extend(shared.then(|| source("group_shared.cuh")));
+        let sources = Vec::from_iter(sources.iter().map(String::as_str));
+        let Some(modules) = specialised(stream, (code, &group.description), &sources, count)?
+        else {
+            return self.add_interpreted(stream, code, rows);
         };
-        if shared {
-            let partitioner = Partitioner::new(device, (group, code), self.most_ways)
-                .filter(|_| Partitioner::pays(&run, count));
-            // Groups that came from partitioning have no index, which a flush would need.
-            let many_keys = run.table.len > 0 && !run.table.is_indexed();
-            if !(many_keys && partitioner.is_some()) {
-                run.in_shared_tables(shape)?;
-            }
-            if let Some(partitioner) = partitioner {
-                partitioner.aggregate(&mut run)?;
-            }
+
+        let partitioner = self.partitioner(device, code, count).filter(|_| shared);
+        let skips_shared = self.has_many_keys() && partitioner.is_some();
+        let input = (rows.arguments() as _, count);
+        let mut run = self.run(stream, input, shape, shared.then_some(shared_bytes))?;
+        if shared && !skips_shared {
+            stream.note(Counter::SharedTable);
+            run.in_shared_tables(&modules[1])?;
         }
-        run.in_global_table(shape)
+        if let Some(partitioner) = partitioner {
+            partitioner.aggregate(&mut run, code)?;
+        }
+        if run.progress.rows_left > 0 {
+            stream.note(Counter::GlobalTable);
+            run.in_global_table(&modules[0])?;
+        }
+        Ok(())
+    }
+
+    /// Once shared memory is too small for one chunk's keys, the global table takes all the rest.
+    fn add_interpreted(&mut self, stream: &Stream, code: &RowCode, rows: &Rows) -> Result<()> {
+        let (device, count) = (stream.device(), rows.count());
+        let shared_bytes = self.shared_bytes_on(device, Description::BYTES);
+        let shared = self.tries_shared(count, shared_bytes);
+        let partitioner = self.partitioner(device, code, count).filter(|_| shared);
+        let mut strategy = match shared && !(self.has_many_keys() && partitioner.is_some()) {
+            true => Counter::SharedTable,
+            false => Counter::GlobalTable,
+        };
+        stream.note(strategy);
+        let mut chunks = Chunks::new(stream, (code, rows), self.group.words());
+        while let Some(chunk) = chunks.next(|rows| self.tight_bytes(rows))? {
+            let (view, shared) = (chunk.view(), strategy == Counter::SharedTable);
+            let input = (&view as _, chunk.count);
+            let mut run = self.run(stream, input, FIXED_SHAPE, shared.then_some(shared_bytes))?;
+            run.later_rows = Some(chunks.rows_left());
+            if shared {
+                run.in_shared_tables(&stream.module(FIXED_SHARED)?)?;
+                if run.progress.rows_left == 0 {
+                    continue;
+                }
+                strategy = Counter::GlobalTable;
+                stream.note(strategy);
+            }
+            run.in_global_table(&stream.module(FIXED_GLOBAL)?)?;
+        }
+        if let Some(partitioner) = partitioner.filter(|_| strategy == Counter::GlobalTable) {
+            // The generated kernels will want these too.
+            partitioner.kernels(stream, (&self.group, code), count)?;
+        }
+        Ok(())
+    }
+
+    /// The start of the work on `count` rows, for shared tables of so many bytes or for none.
+    fn run<'a>(
+        &'a mut self,
+        stream: &'a Stream,
+        (rows, count): (&'a dyn Parameter, usize),
+        shape: Shape,
+        shared_bytes: Option<usize>,
+    ) -> Result<Run<'a>> {
+        let items = shared_bytes.map_or(1, |_| shape.items);
+        Ok(Run {
+            stream,
+            group: &self.group,
+            rows,
+            shape,
+            table: self.table.as_mut().expect("`add` has made a table"),
+            progress: Progress::new(stream, count, Shape { items, ..shape })?,
+            shared_bytes: shared_bytes.unwrap_or(0),
+            later_rows: None,
+        })
     }
 
     /// One entry a group, dense and in any order, and their number. With no key there is exactly
@@ -149,10 +213,6 @@ fn shape(group: &GroupCode, code: &RowCode) -> Shape {
     }
 }
 
-fn source(group: &GroupCode, code: &RowCode, header: &str) -> String {
-    group.program(&shape(group, code).after(&code.source), header)
-}
-
 /// A table that takes a flush of few keys without growing, and is quick to clear.
 fn first_table(
     stream: &Stream,
@@ -167,70 +227,4 @@ fn first_table(
     let for_rows = (rows / ROWS_PER_FIRST_SLOT).next_power_of_two() * 2 / 3;
     let reservation = (shared_bytes / group.entry_bytes()).max(for_rows);
     Table::with_about(stream, group, reservation.min(rows))
-}
-
-impl Run<'_> {
-    /// Goes on until the rows end, or shared memory proves too small for their keys.
-    fn in_shared_tables(&mut self, shape: Shape) -> Result<()> {
-        let (stream, group) = (self.stream, self.group);
-        let module = stream.module(&source(group, self.code, SHARED))?;
-        let block = Block {
-            threads: shape.threads,
-            shared_bytes: self.shared_bytes,
-        };
-        let kernel = module.kernel(c"group_shared", block)?;
-        let size = [self.shared_bytes, group.shared_keys(self.shared_bytes)].map(|n| n as u32);
-        stream.note(Counter::SharedTable);
-        loop {
-            let report = self.launch(&kernel, shape, Some(size))?;
-            if report.refused == 0 || report.crowded != 0 {
-                return Ok(());
-            }
-            let more = report.refused.min(self.progress.rows_left);
-            self.table.grow(stream, group, more)?;
-        }
-    }
-
-    /// Does all the rows that are left.
-    fn in_global_table(&mut self, shape: Shape) -> Result<()> {
-        if self.progress.rows_left == 0 {
-            return Ok(());
-        }
-        let (stream, group) = (self.stream, self.group);
-        let module = stream.module(&source(group, self.code, GLOBAL))?;
-        let kernel = module.kernel(c"group_global", Block::of(shape.threads))?;
-        stream.note(Counter::GlobalTable);
-        loop {
-            self.launch(&kernel, shape, None)?;
-            if self.progress.rows_left == 0 {
-                return Ok(());
-            }
-            let more = self.progress.rows_left.min(3 * self.table.len);
-            self.table.grow(stream, group, more)?;
-        }
-    }
-
-    fn launch(
-        &mut self,
-        kernel: &Kernel,
-        shape: Shape,
-        shared: Option<[u32; 2]>,
-    ) -> Result<Report> {
-        let stream = self.stream;
-        let progress = self.progress.view(stream)?;
-        let added = self.progress.added();
-        let table = self.table.view_mut(stream, self.group, added)?;
-        let (blocks, rows) = (self.progress.threads / shape.threads, self.rows.arguments());
-        // SAFETY: the rows vouch for themselves, the progress has a word for each warp of this
-        // grid, and the kernels stop at the table's capacity.
-        unsafe {
-            match &shared {
-                Some(size) => stream.launch(kernel, blocks, &[rows, &progress, &table, size])?,
-                None => stream.launch(kernel, blocks, &[rows, &progress, &table])?,
-            }
-        }
-        let report = self.progress.report(stream)?;
-        self.table.len = (self.table.len + report.added).min(self.table.capacity);
-        Ok(report)
-    }
 }

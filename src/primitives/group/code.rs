@@ -69,7 +69,7 @@ impl GroupCode {
 
     /// The most threads of a block that leave each the registers for an entry and a row.
     pub(super) fn threads(&self, rows: &RowCode) -> usize {
-        match self.entry_bytes().max(rows.row_bytes) {
+        match self.entry_bytes().max(rows.row_bytes()) {
             0..=128 => 1024,
             129..=256 => 512,
             _ => 256,
@@ -81,7 +81,12 @@ impl GroupCode {
         self.shared_keys_at(bytes, const { tuned("SHARED_LOAD_PERCENT") })
     }
 
-    /// The same, with the index at most `percent` full.
+    /// The `SharedSize` of such a table.
+    pub(super) fn shared_size(&self, bytes: usize) -> [u32; 2] {
+        [bytes, self.shared_keys(bytes)].map(|size| size as u32)
+    }
+
+    /// The most keys with the index at most `percent` full.
     pub(super) fn shared_keys_at(&self, bytes: usize, percent: usize) -> usize {
         (8..=16)
             .map(|bits| {

@@ -2,6 +2,7 @@
 
 use super::code::{GroupCode, Shape};
 use crate::device::{Block, Buffer, Counter, Result, Stream};
+use crate::primitives::back_end::{all_entries, specialised};
 use crate::primitives::rows::{RowCode, Rows};
 
 const SHAPE: Shape = Shape {
@@ -15,14 +16,17 @@ pub(crate) fn list_entries(
     group: &GroupCode,
     (code, rows): (&RowCode, &Rows),
 ) -> Result<(Buffer, usize)> {
-    let module = group.module(stream, &SHAPE.after(&code.source), "list_entries.cuh")?;
-    let kernel = module.kernel(c"list_entries", Block::of(SHAPE.threads))?;
+    stream.note(Counter::Ungrouped);
     let count = rows.count();
+    let source = group.program(&SHAPE.after(code.source()), "list_entries.cuh");
+    let Some(modules) = specialised(stream, (code, &group.description), &[&source], count)? else {
+        return all_entries(stream, (code, rows), group.words());
+    };
+    let kernel = modules[0].kernel(c"list_entries", Block::of(SHAPE.threads))?;
     let (entries, total) = (
         stream.allocate(count * group.entry_bytes())?,
         stream.zeroed(size_of::<u64>())?,
     );
-    stream.note(Counter::Ungrouped);
     // SAFETY: the rows vouch for themselves, and there is room for an entry of each.
     unsafe {
         stream.launch(

@@ -76,10 +76,10 @@ impl<K: Element, V: Element, O: Operator<V>> HashMap<K, V, O> {
                 values.len()
             )));
         }
-        let code = RowCode {
-            source: "typedef PairRows<Group, Key, Value> Rows;".into(),
-            row_bytes: size_of::<K>() + size_of::<V>(),
-        };
+        let code = RowCode::new(
+            "typedef PairRows<Group, Key, Value> Rows;".into(),
+            size_of::<K>() + size_of::<V>(),
+        );
         let arrays = vec![keys.buffer.read_on(stream)?, values.buffer.read_on(stream)?];
         // SAFETY: `PairRows` is the addresses of two arrays, and both have this length.
         let rows = unsafe { Rows::new(arrays, keys.len()) };

@@ -1,12 +1,12 @@
 //! Aggregation: the scalar reduction and the hash map. `docs/aggregation.md` explains them.
 //!
-//! | Input | Strategy | Host side | Kernel |
-//! |---|---|---|---|
-//! | No key | Reduction tree | `reduce.rs` | `reduce.cuh` |
-//! | Few rows | Global table | `aggregator.rs` | `group_global.cuh` |
-//! | Few keys | Shared tables | `aggregator.rs` | `group_shared.cuh` |
-//! | Many rows and keys | Partitioned | `partition.rs` | `partition.cuh`, `group_parts.cuh` |
-//! | Rows that spill, and hardly repeat | Ungrouped | `list.rs` | `list_entries.cuh` |
+//! | Input | Strategy | Host side | Generated kernel | Fixed kernel |
+//! |---|---|---|---|---|
+//! | No key | Reduction tree | `reduce.rs` | `reduce.cuh` | `fixed_runs.cuh` |
+//! | Few rows | Global table | `run.rs` | `group_global.cuh` | `fixed_global.cuh` |
+//! | Few keys | Shared tables | `run.rs` | `group_shared.cuh` | `fixed_shared.cuh` |
+//! | Many rows and keys | Partitioned | `partition.rs` | `partition.cuh`, `group_parts.cuh` | None |
+//! | Rows that spill, and hardly repeat | Ungrouped | `list.rs` | `list_entries.cuh` | The interpreter |
 
 mod aggregator;
 mod code;
@@ -16,6 +16,8 @@ mod map;
 mod partition;
 mod progress;
 mod reduce;
+mod run;
+mod runs;
 mod split;
 mod table;
 #[cfg(test)]
@@ -28,4 +30,11 @@ pub(crate) use aggregator::Aggregator;
 pub(crate) use code::GroupCode;
 pub(crate) use list::list_entries;
 pub(super) use reduce::reduce_program;
+pub(super) use runs::{FIXED_RUNS, fold_runs};
 pub(crate) use split::{SPLIT_PARTS, split};
+
+const FIXED_SHARED: &str = "#include \"fixed_shared.cuh\"\n";
+const FIXED_GLOBAL: &str = "#include \"fixed_global.cuh\"\n";
+/// The kernels that read only keys. They have no other form.
+const FIXED_KEYS: &str = "#include \"hash_index.cuh\"\n#include \"split.cuh\"\n";
+pub(super) const FIXED: [&str; 4] = [FIXED_SHARED, FIXED_RUNS, FIXED_GLOBAL, FIXED_KEYS];

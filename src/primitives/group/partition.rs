@@ -6,10 +6,11 @@
 
 use std::sync::Arc;
 
-use super::aggregator::Run;
 use super::code::{GroupCode, Shape};
+use super::run::Run;
 use super::table::Table;
 use crate::device::{Block, Buffer, Counter, Device, Error, Kernel, Module, Result, Stream, Words};
+use crate::primitives::back_end::specialised;
 use crate::primitives::rows::RowCode;
 use crate::primitives::tuning::tuned;
 
@@ -33,6 +34,13 @@ pub(super) struct Partitioner {
     block: Block,
     /// The parts that the first pass makes, and the most that a later pass makes of one.
     ways: usize,
+}
+
+/// The kernels that split rows and entries, and the program that aggregates parts.
+pub(super) struct Kernels {
+    for_rows: Kernel,
+    for_entries: Kernel,
+    last_step: Arc<Module>,
 }
 
 /// Entries split by hash. `kernels/group/parts.cuh` is the device's side.
@@ -92,7 +100,7 @@ impl Partitioner {
         let threads = group.threads(code);
         // The size of `Tile`.
         let bytes = |items| threads * items * (group.entry_bytes() + 4) + WAYS * 12 + 16;
-        let words = group.words().max(code.row_bytes.div_ceil(8));
+        let words = group.words().max(code.row_bytes().div_ceil(8));
         let most_items = (WORDS_PER_THREAD / words).clamp(1, ITEMS);
         let items = (1..=most_items).rfind(|items| bytes(*items) <= device.shared_bytes())?;
         Some(Self {
@@ -105,25 +113,32 @@ impl Partitioner {
         })
     }
 
-    pub fn pays(run: &Run, rows: usize) -> bool {
+    pub fn pays(device: Device, groups: usize, rows: usize) -> bool {
         const FROM_ROWS: usize = tuned("PARTITION_FROM_ROWS");
-        rows >= (FROM_ROWS * run.stream.device().multiprocessors()).max(run.table.len / 2)
+        rows >= (FROM_ROWS * device.multiprocessors()).max(groups / 2)
     }
 
-    /// Does the rows left, slice by slice, for as long as that pays and succeeds.
-    pub fn aggregate(&self, run: &mut Run) -> Result<()> {
-        let mut counted = false;
+    /// Does the rows left, slice by slice, for as long as that pays and succeeds. It does none
+    /// while its kernels are not compiled.
+    pub fn aggregate(&self, run: &mut Run, code: &RowCode) -> Result<()> {
+        let (mut loaded, mut counted) = (None, false);
         loop {
             let room = run.stream.account().available() / MEMORY_SHARE / run.group.entry_bytes();
             let room = room.min(MOST_ENTRIES).saturating_sub(run.table.len);
             let left = run.progress.rows_left;
             // Even slices leave no short one at the end.
             let rows = left.div_ceil(left.div_ceil(room.max(1)).max(1));
-            if !Self::pays(run, rows) {
+            if !Self::pays(run.stream.device(), run.table.len, rows) {
                 return Ok(());
             }
+            if loaded.is_none() {
+                loaded = self.kernels(run.stream, (run.group, code), left)?;
+            }
+            let Some(kernels) = &loaded else {
+                return Ok(());
+            };
             let tiles = rows.div_ceil(run.progress.threads * self.shape.items);
-            match self.slice(run, tiles) {
+            match self.slice(run, kernels, tiles) {
                 Ok(Some(table)) => *run.table = table,
                 Ok(None) | Err(Error::OutOfMemory(_)) => return Ok(()),
                 Err(error) => return Err(error),
@@ -136,11 +151,10 @@ impl Partitioner {
     }
 
     /// The groups of the table and of each block's next `tiles` tiles, unless something overflowed.
-    fn slice(&self, run: &mut Run, tiles: usize) -> Result<Option<Table>> {
+    fn slice(&self, run: &mut Run, kernels: &Kernels, tiles: usize) -> Result<Option<Table>> {
         let (stream, group) = (run.stream, run.group);
-        let mut parts = self.first_pass(run, tiles)?;
-        let last_step = self.last_step(run)?;
-        let bits = count_keys(stream, &last_step, &parts)?;
+        let mut parts = self.first_pass(run, kernels, tiles)?;
+        let bits = count_keys(stream, &kernels.last_step, &parts)?;
         let Some((mut fullest, set)) = parts.sizes(stream)? else {
             return Ok(None);
         };
@@ -159,7 +173,8 @@ impl Partitioner {
                 .unwrap_or(self.ways);
             let capacity = fullest.div_ceil(self.tile()) * self.longest_run(ways);
             let into = Parts::new(stream, group, parts.parts * ways, capacity)?;
-            self.split_entries(run, &parts.view(), fullest, &self.split(&into, ways))?;
+            let split = self.split(&into, ways);
+            self.split_entries(stream, kernels, (&parts.view(), fullest), &split)?;
             parts = into;
             fullest = capacity;
             if keys_in(parts.parts * most_shares) > tables.most_keys() {
@@ -172,64 +187,65 @@ impl Partitioner {
         let table = Table::new(stream, group, (keys as usize).max(32))?;
         let keys_at = |shares| keys_in(parts.parts * shares).min(fullest);
         let shares = most_shares.min(1 + usize::from(keys_at(1) > tables.most_keys()));
-        tables.aggregate(&last_step, (&parts, shares), keys_at(shares), table)
+        tables.aggregate(&kernels.last_step, (&parts, shares), keys_at(shares), table)
     }
 
-    /// The programs that split rows, split entries, and aggregate parts.
-    pub fn sources(&self, group: &GroupCode, code: &RowCode) -> [String; 3] {
+    /// Asks for the kernels that `rows` rows need.
+    pub fn kernels(
+        &self,
+        stream: &Stream,
+        (group, code): (&GroupCode, &RowCode),
+        rows: usize,
+    ) -> Result<Option<Kernels>> {
         let items = format!("constexpr int ITEMS = {};", (8 / group.words()).clamp(1, 4));
-        [
-            group.program(&self.shape.after(&code.source), "partition_rows.cuh"),
+        let sources = [
+            group.program(&self.shape.after(code.source()), "partition_rows.cuh"),
             group.program(&self.shape.after(""), "partition_entries.cuh"),
             group.program(&items, "group_parts.cuh"),
-        ]
+        ];
+        let sources = sources.each_ref().map(String::as_str);
+        let Some(modules) = specialised(stream, (code, &group.description), &sources, rows)? else {
+            return Ok(None);
+        };
+        Ok(Some(Kernels {
+            for_rows: modules[0].kernel(c"partition_rows", self.block)?,
+            for_entries: modules[1].kernel(c"partition_entries", self.block)?,
+            last_step: Arc::clone(&modules[2]),
+        }))
     }
 
-    fn for_rows(&self, run: &Run) -> Result<Kernel> {
-        let [source, ..] = self.sources(run.group, run.code);
-        run.stream
-            .module(&source)?
-            .kernel(c"partition_rows", self.block)
-    }
-
-    fn for_entries(&self, run: &Run) -> Result<Kernel> {
-        let [_, source, _] = self.sources(run.group, run.code);
-        run.stream
-            .module(&source)?
-            .kernel(c"partition_entries", self.block)
-    }
-
-    fn last_step(&self, run: &Run) -> Result<Arc<Module>> {
-        let [.., source] = self.sources(run.group, run.code);
-        run.stream.module(&source)
-    }
-
-    fn first_pass(&self, run: &mut Run, tiles: usize) -> Result<Parts> {
+    fn first_pass(&self, run: &mut Run, kernels: &Kernels, tiles: usize) -> Result<Parts> {
         let (stream, len) = (run.stream, run.table.len);
         let blocks = run.progress.threads / self.shape.threads;
         let capacity = (blocks * tiles + len.div_ceil(self.tile())) * self.longest_run(self.ways);
         let parts = Parts::new(stream, run.group, self.ways, capacity)?;
         let split = self.split(&parts, self.ways);
-        let kernel = self.for_rows(run)?;
-        let (rows, progress) = (run.rows.arguments(), run.progress.view(stream)?);
+        let kernel = &kernels.for_rows;
+        let (rows, progress) = (run.rows, run.progress.view(stream)?);
         // SAFETY: the rows vouch for themselves, the progress has a word for each warp of this
         // grid, and the kernel stops at a part's capacity.
-        unsafe { stream.launch(&kernel, blocks, &[rows, &progress, &(tiles as u32), &split])? };
+        unsafe { stream.launch(kernel, blocks, &[rows, &progress, &(tiles as u32), &split])? };
         if len > 0 {
             let count = stream.upload(&[len as u32])?;
             let entries = run.table.entries.read_on(stream)?;
             let whole = Words(vec![entries, count.address(), 1, len as u64]);
-            self.split_entries(run, &whole, len, &split)?;
+            self.split_entries(stream, kernels, (&whole, len), &split)?;
         }
         Ok(parts)
     }
 
     /// Splits the parts `from`, the fullest of which has `fullest` entries.
-    fn split_entries(&self, run: &Run, from: &Words, fullest: usize, split: &Words) -> Result<()> {
-        let (stream, kernel) = (run.stream, self.for_entries(run)?);
+    fn split_entries(
+        &self,
+        stream: &Stream,
+        kernels: &Kernels,
+        (from, fullest): (&Words, usize),
+        split: &Words,
+    ) -> Result<()> {
+        let kernel = &kernels.for_entries;
         let tiles = fullest.div_ceil(self.tile()) as u32;
         // SAFETY: the kernel reads each part up to its count, and writes each up to its capacity.
-        unsafe { stream.launch(&kernel, kernel.resident_blocks(), &[from, &tiles, split]) }
+        unsafe { stream.launch(kernel, kernel.resident_blocks(), &[from, &tiles, split]) }
     }
 
     fn tile(&self) -> usize {

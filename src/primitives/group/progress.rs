@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::code::Shape;
 use crate::device::{Buffer, Result, Stream, Words};
 
 /// What a launch tells the host.
@@ -28,7 +29,10 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub fn new(stream: &Stream, rows: usize, threads: usize) -> Result<Self> {
+    /// For blocks of `shape`, at most one for each multiprocessor.
+    pub fn new(stream: &Stream, rows: usize, shape: Shape) -> Result<Self> {
+        let blocks = rows.div_ceil(shape.threads * shape.items);
+        let threads = shape.threads * blocks.min(stream.device().multiprocessors());
         Ok(Self {
             buffer: stream.zeroed(size_of::<Report>() + threads / 32 * 8)?,
             reported: false,

@@ -2,8 +2,10 @@
 
 use super::code::{GroupCode, Shape};
 use super::elements::{reduction_group, retrieve};
+use super::runs::fold_runs;
 use super::table::Table;
 use crate::device::{Block, Buffer, Counter, Result, Stream};
+use crate::primitives::back_end::{Chunks, specialised};
 use crate::primitives::operator::Operator;
 use crate::primitives::rows::{RowCode, Rows};
 use crate::primitives::tuning::tuned;
@@ -30,10 +32,10 @@ pub fn reduce<T: Element, O: Operator<T>>(
     values: &DeviceVec<T>,
     _operator: O,
 ) -> Result<DeviceVec<T>> {
-    let code = RowCode {
-        source: "typedef ValueRows<Group, Value> Rows;".into(),
-        row_bytes: size_of::<T>(),
-    };
+    let code = RowCode::new(
+        "typedef ValueRows<Group, Value> Rows;".into(),
+        size_of::<T>(),
+    );
     reduce_program::<T, O>(stream, &code, &values.rows(stream)?)
 }
 
@@ -59,10 +61,6 @@ fn shape(group: &GroupCode, code: &RowCode) -> Shape {
     }
 }
 
-pub(super) fn reduce_source(group: &GroupCode, code: &RowCode) -> String {
-    group.program(&shape(group, code).after(&code.source), "reduce.cuh")
-}
-
 /// Applies `rows` to the one value in `total`.
 pub(super) fn reduce_rows(
     stream: &Stream,
@@ -70,12 +68,20 @@ pub(super) fn reduce_rows(
     (code, rows): (&RowCode, &Rows),
     total: &mut Buffer,
 ) -> Result<()> {
-    let shape = shape(group, code);
-    let module = stream.module(&reduce_source(group, code))?;
-    let kernel = module.kernel(c"reduce", Block::of(shape.threads))?;
-    let blocks = kernel.blocks_for(rows.count(), shape.items);
-    let total = total.write_on(stream)?;
+    let (shape, total) = (shape(group, code), total.write_on(stream)?);
+    let source = group.program(&shape.after(code.source()), "reduce.cuh");
     stream.note(Counter::Reduce);
+    let modules = specialised(stream, (code, &group.description), &[&source], rows.count())?;
+    let Some(modules) = modules else {
+        let mut chunks = Chunks::new(stream, (code, rows), group.words());
+        while let Some(chunk) = chunks.next(|_| 0)? {
+            // SAFETY: `total` holds one entry of the group.
+            unsafe { fold_runs(stream, group, &chunk, 0, total)? };
+        }
+        return Ok(());
+    };
+    let kernel = modules[0].kernel(c"reduce", Block::of(shape.threads))?;
+    let blocks = kernel.blocks_for(rows.count(), shape.items);
     // SAFETY: the rows vouch for themselves, and `total` holds one value of the group.
     unsafe { stream.launch(&kernel, blocks, &[rows.arguments(), &rows.count(), &total]) }
 }

@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
+use super::FIXED_KEYS;
 use super::code::GroupCode;
 use crate::device::{Block, Buffer, Result, Stream, Words};
+use crate::primitives::tuning::tuned;
 
-pub(crate) const SPLIT_PARTS: usize = 256;
+pub(crate) const SPLIT_PARTS: usize = tuned("SPLIT_PARTS");
 
 /// Orders a `range` of `entries`, fewer than 2³², by hash part. They have `words` words, and start
 /// with a key of `group`. Each `level` has a hash of its own. The size of each part comes too.
@@ -25,8 +27,7 @@ pub(crate) fn split(
         )?;
         return Ok((ordered, vec![count as u32]));
     }
-    let parts = format!("constexpr int SPLIT_PARTS = {SPLIT_PARTS};");
-    let module = group.for_keys().module(stream, &parts, "split.cuh")?;
+    let module = stream.module(FIXED_KEYS)?;
     let counts = stream.zeroed(2 * 4 * SPLIT_PARTS)?;
     let split = Words(vec![
         entries.read_on(stream)? + (range.start * bytes) as u64,
@@ -39,8 +40,9 @@ pub(crate) fn split(
     ]);
     for name in [c"count_parts", c"fill_parts"] {
         let kernel = module.kernel(name, Block::of(256))?;
+        let blocks = kernel.blocks_for(count, 4);
         // SAFETY: these are the fields of `Split`, and the parts' sizes add up to `count`.
-        unsafe { stream.launch(&kernel, kernel.blocks_for(count, 4), &[&split])? };
+        unsafe { stream.launch(&kernel, blocks, &[&split, &group.description])? };
     }
     Ok((ordered, stream.download(&counts, 0, SPLIT_PARTS)?))
 }

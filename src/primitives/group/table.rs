@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 
+use super::FIXED_KEYS;
 use super::code::GroupCode;
 use crate::device::{Block, Buffer, Counter, Result, Stream, Words};
 
@@ -13,10 +14,6 @@ pub(super) struct Table {
     pub capacity: usize,
     /// Built when it is first needed: the result of partitioning is seldom searched.
     index: OnceLock<Buffer>,
-}
-
-pub(super) fn index_source(group: &GroupCode) -> String {
-    group.for_keys().program("", "hash_index.cuh")
 }
 
 fn slots(capacity: usize) -> usize {
@@ -122,11 +119,12 @@ impl Table {
     fn build_index(&self, stream: &Stream, group: &GroupCode) -> Result<Buffer> {
         let index = stream.zeroed(slots(self.capacity) * 8)?;
         if self.len > 0 {
-            let module = stream.module(&index_source(group))?;
+            let module = stream.module(FIXED_KEYS)?;
             let kernel = module.kernel(c"build_index", Block::of(256))?;
             let view = self.view_with(stream, &index)?;
+            let blocks = kernel.blocks_for(self.len, 1);
             // SAFETY: the index is clear, and has more slots than there are entries.
-            unsafe { stream.launch(&kernel, kernel.blocks_for(self.len, 1), &[&view])? };
+            unsafe { stream.launch(&kernel, blocks, &[&view, &group.description])? };
         }
         Ok(index)
     }

@@ -67,10 +67,10 @@ pub(crate) struct Matches {
 }
 
 fn count_rows() -> RowCode {
-    RowCode {
-        source: "#include \"join_table.cuh\"\ntypedef CountRows Rows;".into(),
-        row_bytes: size_of::<u64>(),
-    }
+    RowCode::new(
+        "#include \"join_table.cuh\"\ntypedef CountRows Rows;".into(),
+        size_of::<u64>(),
+    )
 }
 
 impl JoinIndex {

@@ -98,14 +98,14 @@ impl<K: Element, V: Element> JoinTable<K, V> {
         } else {
             K::DEFINITION
         };
-        let code = RowCode {
-            source: format!(
+        let code = RowCode::new(
+            format!(
                 "#include \"join_table.cuh\"\n{definition}\ntypedef MatchRows<Group, {}, Value, {}> Rows;",
                 K::NAME,
                 view[0]
             ),
-            row_bytes: size_of::<K>(),
-        };
+            size_of::<K>(),
+        );
         let arguments = [&view[..], &[keys.buffer.read_on(stream)?]].concat();
         // SAFETY: these are the fields of `MatchRows`, and the array has this length.
         reduce_program::<V, O>(stream, &code, &unsafe { Rows::new(arguments, keys.len()) })

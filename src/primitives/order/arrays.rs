@@ -1,9 +1,7 @@
 //! Sorting and top-k of plain arrays.
 
-use super::code::ranked_sorter;
-use super::select::Selection;
-use super::sorter::Sorter;
-use super::{Comparator, RadixSort, Values};
+use super::sorter::{MERGE_SORT, Sorter};
+use super::{Comparator, OrderCode, RadixSort, Values, select};
 use crate::device::{Counter, Result, Stream};
 use crate::primitives::scan::{allocate_items, definitions, unzip};
 use crate::primitives::{DeviceVec, Element, RowCode, tuned};
@@ -24,9 +22,10 @@ impl<T: Element> DeviceVec<T> {
         }
         let sorter = Sorter::of::<T, C>()?;
         let output = allocate_items(stream, self.len(), size_of::<T>())?;
+        let module = stream.module(&sorter.source_of(MERGE_SORT))?;
+        let input = self.buffer.read_on(stream)?;
         // SAFETY: both buffers hold this many elements.
-        let sorted =
-            unsafe { sorter.sort(stream, self.buffer.read_on(stream)?, self.len(), output)? };
+        let sorted = unsafe { sorter.sort(stream, &module, input, self.len(), output)? };
         Ok(Self::from_buffer(sorted, self.len()))
     }
 
@@ -64,13 +63,12 @@ impl<T: Element> DeviceVec<T> {
             T::NAME,
             C::NAME
         );
-        let code = RowCode {
-            source: format!("typedef NumberedRows<{}> Rows;", T::NAME),
-            row_bytes: size_of::<T>(),
-        };
-        let sorter = ranked_sorter(&order, size_of::<T>().div_ceil(8) + 1, false);
-        let rows = self.rows(stream)?;
-        let least = Selection::new(stream, sorter, &order, &code, &rows).least(k)?;
+        let code = RowCode::new(
+            format!("typedef NumberedRows<{}> Rows;", T::NAME),
+            size_of::<T>(),
+        );
+        let order = OrderCode::written(order, size_of::<T>().div_ceil(8) + 1);
+        let least = select(stream, &order, &code, &self.rows(stream)?, k)?;
         // SAFETY: a numbered row is an element and its position.
         unsafe { unzip(stream, &definitions, "AsStored<u64>", least) }
     }

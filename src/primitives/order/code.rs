@@ -9,12 +9,12 @@ use crate::primitives::keys::{is_plain, order_struct};
 /// An order of `Ranked` elements.
 #[derive(Clone, Debug)]
 pub(crate) struct OrderCode {
-    /// CUDA source, includes and all, that defines `Order`.
+    /// CUDA source that defines `Order`, after `ranked.cuh`.
     pub(super) source: String,
     /// The words of an element, up to [`Self::MOST_WORDS`].
     pub words: usize,
-    /// Whether the order is that of the words, unsigned. All such orders share their kernels.
-    plain: bool,
+    /// The same for sorting, and whether that compares text, which takes much code.
+    sorting: (String, bool),
     pub(super) description: Description,
 }
 
@@ -23,12 +23,27 @@ impl OrderCode {
     pub const MOST_WORDS: usize = 128;
 
     pub fn new(words: &[KeyWord]) -> Self {
-        let order = order_struct("Order", words);
+        let source = format!("#include \"text.cuh\"\n{}", order_struct("Order", words));
+        let sorting = match is_plain(words) {
+            // All such orders share their kernels.
+            true => (format!("typedef WordOrder<{}> Order;", words.len()), false),
+            false => (source.clone(), true),
+        };
         Self {
-            source: format!("#include \"ranked.cuh\"\n#include \"text.cuh\"\n{order}"),
+            source,
             words: words.len(),
-            plain: is_plain(words),
+            sorting,
             description: Description::new(words, 0, &[]),
+        }
+    }
+
+    /// The `Order` that `source` defines. It has no fixed form.
+    pub(super) fn written(source: String, words: usize) -> Self {
+        Self {
+            sorting: (source.clone(), false),
+            source,
+            words,
+            description: Description::new(&[], words, &[]),
         }
     }
 
@@ -40,18 +55,12 @@ impl OrderCode {
                 Self::MOST_WORDS
             )));
         }
-        let plain = format!("typedef WordOrder<{}> Order;", self.words);
-        let source = if self.plain { &plain } else { &self.source };
-        Ok(ranked_sorter(source, self.words, !self.plain))
+        let (source, is_long) = &self.sorting;
+        Ok(Sorter::new(
+            &format!("#include \"ranked.cuh\"\n{source}"),
+            ("Ranked<Order::WORDS>", 8 * self.words),
+            "ByRank<Order>",
+            *is_long,
+        ))
     }
-}
-
-/// The sorter of the elements of the `Order` that `source` defines.
-pub(super) fn ranked_sorter(source: &str, words: usize, long_comparator: bool) -> Sorter {
-    Sorter::new(
-        &format!("#include \"ranked.cuh\"\n{source}"),
-        ("Ranked<Order::WORDS>", 8 * words),
-        "ByRank<Order>",
-        long_comparator,
-    )
 }

@@ -3,6 +3,7 @@
 mod arrays;
 mod code;
 mod comparator;
+mod fixed;
 mod heap;
 mod queue;
 mod radix;
@@ -14,6 +15,7 @@ pub use comparator::{Ascending, Comparator, Descending};
 pub use queue::PriorityQueue;
 
 pub(crate) use code::OrderCode;
+pub(super) use fixed::FIXED_ORDER;
 pub(crate) use radix::{RadixSort, Values};
 pub(crate) use select::{select, sort};
 

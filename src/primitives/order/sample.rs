@@ -27,9 +27,14 @@ fn rarely_exceeded(mean: f64) -> f64 {
 }
 
 impl Sample {
-    /// The sample for the least `k` of `rows`, unless a bound would save too little.
+    /// Whether a bound on the least `k` of `rows` saves enough.
+    pub fn pays(rows: usize, k: usize) -> bool {
+        rows > SELECT_UNSAMPLED_ROWS && (1..=rows / 4).contains(&k)
+    }
+
+    /// The sample for them, if it pays.
     pub fn plan(rows: usize, k: usize) -> Option<Self> {
-        if rows <= SELECT_UNSAMPLED_ROWS || k > rows / 4 {
+        if !Self::pays(rows, k) {
             return None;
         }
         let groups = SAMPLE_GROUPS.min(rows / SPARSENESS);

@@ -1,13 +1,18 @@
 //! Top-k and sorting of row programs.
 //!
 //! One pass gathers the candidates: the rows that pass, less those beyond a bound from a sample.
-//! The priority queue then finishes a small k, and sorting a large one.
+//! The priority queue then finishes a small k, and sorting a large one. Until those kernels are
+//! compiled, `fixed.rs` does the work.
+
+use std::sync::Arc;
 
 use super::code::OrderCode;
+use super::fixed;
 use super::heap::Heap;
 use super::sample::Sample;
 use super::sorter::{MERGE_SORT, Sorter};
-use crate::device::{Block, Buffer, Counter, Result, Stream};
+use crate::device::{Block, Buffer, Counter, Module, Result, Stream};
+use crate::primitives::back_end::specialised;
 use crate::primitives::scan::{ROW_THREADS, allocate_items, row_kernel, rows_held};
 use crate::primitives::tuning::tuned;
 use crate::primitives::{RowCode, Rows};
@@ -28,7 +33,7 @@ pub(crate) fn select(
     rows: &Rows,
     k: usize,
 ) -> Result<(Buffer, usize)> {
-    Selection::new(stream, order.sorter()?, &order.source, code, rows).least(k)
+    Selection::new(stream, order, code, rows)?.least(k)
 }
 
 /// All rows that pass, sorted, and their number. Equal rows come in any order.
@@ -38,52 +43,40 @@ pub(crate) fn sort(
     code: &RowCode,
     rows: &Rows,
 ) -> Result<(Buffer, usize)> {
-    let selection = Selection::new(stream, order.sorter()?, &order.source, code, rows);
-    selection.finish(Counter::Sort, rows.count(), None)
-}
-
-fn ordered(order: &str, code: &RowCode) -> RowCode {
-    RowCode {
-        source: format!("#include \"ranked.cuh\"\n{order}\n{}", code.source),
-        row_bytes: code.row_bytes,
-    }
-}
-
-fn gather_source(code: &RowCode, sorter: &Sorter) -> String {
-    row_kernel(
-        code,
-        rows_held(code, sorter.item_bytes),
-        "select_gather.cuh",
-    )
-}
-
-fn sample_source(code: &RowCode) -> String {
-    format!("{}\n#include \"select_sample.cuh\"\n", code.source)
+    Selection::new(stream, order, code, rows)?.finish(Counter::Sort, rows.count(), None)
 }
 
 /// The input of a selection, and its code.
 pub(super) struct Selection<'a> {
     stream: &'a Stream,
     sorter: Sorter,
-    /// Defines both `Order` and `Rows`.
-    code: RowCode,
+    order: &'a OrderCode,
+    code: &'a RowCode,
     rows: &'a Rows,
+}
+
+/// The generated programs of a selection.
+struct Modules {
+    /// Finishes it, by the queue or by sorting.
+    last: Arc<Module>,
+    gather: Arc<Module>,
+    sample: Option<Arc<Module>>,
 }
 
 impl<'a> Selection<'a> {
     pub fn new(
         stream: &'a Stream,
-        sorter: Sorter,
-        order: &str,
-        code: &RowCode,
+        order: &'a OrderCode,
+        code: &'a RowCode,
         rows: &'a Rows,
-    ) -> Self {
-        Self {
+    ) -> Result<Self> {
+        Ok(Self {
             stream,
-            sorter,
-            code: ordered(order, code),
+            sorter: order.sorter()?,
+            order,
+            code,
             rows,
-        }
+        })
     }
 
     pub fn least(&self, k: usize) -> Result<(Buffer, usize)> {
@@ -92,8 +85,35 @@ impl<'a> Selection<'a> {
             false => Counter::Sort,
         };
         let k = k.min(self.rows.count());
-        let sample = (k > 0).then(|| Sample::plan(self.rows.count(), k));
-        self.finish(strategy, k, sample.flatten())
+        self.finish(strategy, k, Sample::plan(self.rows.count(), k))
+    }
+
+    fn rows_per_thread(&self) -> usize {
+        rows_held(self.code, self.sorter.item_bytes)
+    }
+
+    fn modules(&self, strategy: Counter, samples: bool) -> Result<Option<Modules>> {
+        let last = self.sorter.source_of(match strategy {
+            Counter::PriorityQueue => SELECT_QUEUE,
+            _ => MERGE_SORT,
+        });
+        let order = format!("#include \"ranked.cuh\"\n{}\n", self.order.source);
+        let gather = row_kernel(self.code, self.rows_per_thread(), "select_gather.cuh");
+        let sample = format!("{}\n#include \"select_sample.cuh\"\n", self.code.source());
+        let sources = [order.clone() + &gather, last, order + &sample];
+        let sources = &sources.each_ref().map(String::as_str)[..2 + usize::from(samples)];
+        let description = &self.order.description;
+        let modules = specialised(
+            self.stream,
+            (self.code, description),
+            sources,
+            self.rows.count(),
+        )?;
+        Ok(modules.map(|modules| Modules {
+            gather: Arc::clone(&modules[0]),
+            last: Arc::clone(&modules[1]),
+            sample: modules.get(2).cloned(),
+        }))
     }
 
     /// Selects by `strategy`. A sample that misleads costs another pass over the rows.
@@ -104,18 +124,22 @@ impl<'a> Selection<'a> {
         mut sample: Option<Sample>,
     ) -> Result<(Buffer, usize)> {
         let (stream, count) = (self.stream, self.rows.count());
-        stream.note(strategy);
         if k == 0 {
+            stream.note(strategy);
             return Ok((stream.allocate(0)?, 0));
         }
+        let Some(modules) = &self.modules(strategy, sample.is_some())? else {
+            return fixed::least(stream, self.order, (self.code, self.rows), k);
+        };
+        stream.note(strategy);
         let room = |sample: Option<Sample>| sample.map_or(count, |sample| sample.room);
         let mut capacity = room(sample);
         loop {
             let (items, [found, bound, ..]) = match strategy {
-                Counter::PriorityQueue => self.through_queue(sample, capacity, k)?,
+                Counter::PriorityQueue => self.through_queue(modules, sample, capacity, k)?,
                 _ => {
                     let progress = stream.zeroed(size_of::<Progress>())?;
-                    let candidates = self.gather(&progress, sample, capacity)?;
+                    let candidates = self.gather(modules, &progress, sample, capacity)?;
                     (candidates, stream.read(&progress)?)
                 }
             };
@@ -128,8 +152,9 @@ impl<'a> Selection<'a> {
             } else if strategy == Counter::PriorityQueue {
                 return Ok((items, k.min(found)));
             } else {
+                let (sorter, input) = (&self.sorter, items.address());
                 // SAFETY: the buffer holds the `found` candidates.
-                let sorted = unsafe { self.sorter.sort(stream, items.address(), found, items)? };
+                let sorted = unsafe { sorter.sort(stream, &modules.last, input, found, items)? };
                 return Ok((sorted, k.min(found)));
             }
         }
@@ -138,14 +163,15 @@ impl<'a> Selection<'a> {
     /// The least `k` candidates, if they all found room.
     fn through_queue(
         &self,
+        modules: &Modules,
         sample: Option<Sample>,
         capacity: usize,
         k: usize,
     ) -> Result<(Buffer, Progress)> {
         let (stream, sorter) = (self.stream, &self.sorter);
-        let kernel = sorter.kernel(stream, SELECT_QUEUE, c"select_least")?;
+        let kernel = sorter.kernel_of(&modules.last, c"select_least")?;
         let mut heap = Heap::new(stream, sorter, capacity, size_of::<Progress>())?;
-        let candidates = self.gather(&heap.state, sample, capacity)?;
+        let candidates = self.gather(modules, &heap.state, sample, capacity)?;
         let output = allocate_items(stream, k, sorter.item_bytes)?;
         let queue = heap.view(stream)?;
         // SAFETY: the candidates and the queue have room for `capacity` items, and the output for k.
@@ -167,19 +193,24 @@ impl<'a> Selection<'a> {
     }
 
     /// Up to `capacity` candidates. `progress` starts with a cleared [`Progress`].
-    fn gather(&self, progress: &Buffer, sample: Option<Sample>, capacity: usize) -> Result<Buffer> {
+    fn gather(
+        &self,
+        modules: &Modules,
+        progress: &Buffer,
+        sample: Option<Sample>,
+        capacity: usize,
+    ) -> Result<Buffer> {
         let (stream, count, bytes) = (self.stream, self.rows.count(), self.sorter.item_bytes);
-        let per_thread = rows_held(&self.code, bytes);
-        let module = stream.module(&gather_source(&self.code, &self.sorter))?;
-        let kernel = module.kernel(c"gather", Block::of(ROW_THREADS))?;
-        let minima = sample.map(|sample| self.find_bound(progress, sample));
+        let kernel = modules.gather.kernel(c"gather", Block::of(ROW_THREADS))?;
+        let sample = modules.sample.as_ref().zip(sample);
+        let minima = sample.map(|(module, sample)| self.find_bound(module, progress, sample));
         let minima = minima.transpose()?;
         let candidates = allocate_items(stream, capacity, bytes)?;
         // SAFETY: the kernel keeps to `capacity`, and reads the minima only if there is a bound.
         unsafe {
             stream.launch(
                 &kernel,
-                kernel.blocks_for(count, per_thread),
+                kernel.blocks_for(count, self.rows_per_thread()),
                 &[
                     self.rows.arguments(),
                     &count,
@@ -194,9 +225,13 @@ impl<'a> Selection<'a> {
     }
 
     /// The sample's minima. `progress` is told which of them is the bound.
-    fn find_bound(&self, progress: &Buffer, sample: Sample) -> Result<Buffer> {
+    fn find_bound(
+        &self,
+        module: &Arc<Module>,
+        progress: &Buffer,
+        sample: Sample,
+    ) -> Result<Buffer> {
         let stream = self.stream;
-        let module = stream.module(&sample_source(&self.code))?;
         let kernel = |name| module.kernel(name, Block::of(ROW_THREADS));
         let minima = allocate_items(stream, sample.groups, self.sorter.item_bytes)?;
         let (progress, address) = (progress.address(), minima.address());

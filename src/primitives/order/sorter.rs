@@ -1,10 +1,12 @@
 //! The code that depends only on an item and its order, and the launches of the merge sort.
 
 use std::ffi::CStr;
+use std::sync::Arc;
 
-use super::Comparator;
-use crate::device::{Block, Buffer, Kernel, Result, Stream};
+use super::{Comparator, OrderCode};
+use crate::device::{Block, Buffer, Kernel, Module, Parameter, Result, Stream};
 use crate::primitives::Element;
+use crate::primitives::description::Description;
 use crate::primitives::scan::{allocate_items, definitions, odd_share};
 use crate::primitives::tuning::tuned;
 
@@ -24,6 +26,11 @@ pub(super) struct Sorter {
     pub item_bytes: usize,
     threads: usize,
     per_thread: usize,
+    /// The items that a block sorts or merges, and its shared memory.
+    tile: usize,
+    shared_bytes: usize,
+    /// What the fixed kernels take in place of a source.
+    description: Option<Description>,
 }
 
 impl Sorter {
@@ -49,6 +56,26 @@ impl Sorter {
             item_bytes,
             threads,
             per_thread,
+            tile: (threads - 1) * per_thread,
+            shared_bytes: threads * per_thread * item_bytes,
+            description: None,
+        }
+    }
+
+    /// The sorter of `kernels/order/fixed_sort.cuh`.
+    pub fn fixed(order: &OrderCode) -> Self {
+        const ITEMS: usize = tuned("FIXED_SORT_ITEMS");
+        const BYTES: usize = tuned("FIXED_SORT_BYTES");
+        let item_bytes = 8 * order.words;
+        let tile = (BYTES / item_bytes).min((SORT_THREADS - 1) * ITEMS);
+        Self {
+            source: String::new(),
+            item_bytes,
+            threads: SORT_THREADS,
+            per_thread: ITEMS,
+            tile,
+            shared_bytes: SORT_THREADS * ITEMS * size_of::<u32>() + tile * item_bytes,
+            description: Some(order.description.clone()),
         }
     }
 
@@ -63,13 +90,18 @@ impl Sorter {
         self.threads * self.per_thread / 2
     }
 
-    /// The kernel called `name` in `code`, with a tile of shared memory.
+    /// The kernel called `name` in `code`, which is compiled first if need be.
     pub fn kernel(&self, stream: &Stream, code: &str, name: &'static CStr) -> Result<Kernel> {
+        self.kernel_of(&stream.module(&self.source_of(code))?, name)
+    }
+
+    /// A kernel with a tile of shared memory.
+    pub fn kernel_of(&self, module: &Arc<Module>, name: &'static CStr) -> Result<Kernel> {
         let block = Block {
             threads: self.threads,
-            shared_bytes: self.threads * self.per_thread * self.item_bytes,
+            shared_bytes: self.shared_bytes,
         };
-        stream.module(&self.source_of(code))?.kernel(name, block)
+        module.kernel(name, block)
     }
 
     pub fn source_of(&self, code: &str) -> String {
@@ -79,10 +111,12 @@ impl Sorter {
     /// Sorts `count` items from the address `input`, stably. The result is `output` or a new buffer.
     ///
     /// # Safety
-    /// `input` and `output`, which may be the same, must each hold `count` items for `stream`.
+    /// `input` and `output`, which may be the same, must each hold `count` items for `stream`, and
+    /// `module` must be this sorter's merge sort.
     pub unsafe fn sort(
         &self,
         stream: &Stream,
+        module: &Arc<Module>,
         input: u64,
         count: usize,
         mut output: Buffer,
@@ -90,28 +124,27 @@ impl Sorter {
         if count == 0 {
             return Ok(output);
         }
-        let kernel = |name| self.kernel(stream, MERGE_SORT, name);
-        let mut run = (self.threads - 1) * self.per_thread;
-        let tiles = count.div_ceil(run);
-        // SAFETY: the caller vouches for both arrays.
-        unsafe {
-            let arguments = [&input, &(count as u64), &output.address()];
-            stream.launch(&kernel(c"sort_tiles")?, tiles, &arguments.map(|a| a as _))?;
-        }
+        let launch = |name, blocks, arguments: &[&dyn Parameter]| {
+            let mut arguments = arguments.to_vec();
+            if let Some(description) = &self.description {
+                arguments.extend([&self.tile as &dyn Parameter, description]);
+            }
+            // SAFETY: the caller vouches for both arrays. The spare one is as large, and there is a
+            // cut for each tile.
+            unsafe { stream.launch(&self.kernel_of(module, name)?, blocks, &arguments) }
+        };
+        let (mut run, tiles) = (self.tile, count.div_ceil(self.tile));
+        launch(c"sort_tiles", tiles, &[&input, &count, &output.address()])?;
         if tiles == 1 {
             return Ok(output);
         }
-        let (cut, merge) = (kernel(c"cut_runs")?, kernel(c"merge_runs")?);
         let mut spare = allocate_items(stream, count, self.item_bytes)?;
         let cuts = allocate_items(stream, tiles, WAYS * size_of::<u64>())?;
         while run < count {
             let (from, cuts, to) = (output.address(), cuts.address(), spare.address());
-            // SAFETY: both arrays hold `count` items, and there is a cut for each tile.
-            unsafe {
-                let blocks = tiles.div_ceil(self.threads);
-                stream.launch(&cut, blocks, &[&from, &count, &run, &cuts])?;
-                stream.launch(&merge, tiles, &[&from, &count, &run, &cuts, &to])?;
-            }
+            let blocks = tiles.div_ceil(self.threads);
+            launch(c"cut_runs", blocks, &[&from, &count, &run, &cuts])?;
+            launch(c"merge_runs", tiles, &[&from, &count, &run, &cuts, &to])?;
             std::mem::swap(&mut output, &mut spare);
             run *= WAYS;
         }

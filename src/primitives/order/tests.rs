@@ -67,10 +67,7 @@ impl Case {
                 words,
                 plain,
             },
-            code: RowCode {
-                source: ROWS.into(),
-                row_bytes: 8,
-            },
+            code: RowCode::new(ROWS.into(), 8),
             // SAFETY: the keys have this many rows, and live as long as the case.
             rows: unsafe { Rows::new(vec![keys.address(), limit, u64::from(!plain)], len) },
             stream,
@@ -173,8 +170,8 @@ fn a_sample_that_misleads_costs_only_time() {
 fn five_billion_rows_keep_their_numbers() {
     const COUNT: u64 = 5_000_000_000;
     let case = Case::new(0, KEYS, 2, true);
-    let code = RowCode {
-        source: "struct Rows {
+    let code = RowCode::new(
+        "struct Rows {
           u64 count;
           typedef u64 Raw;
           INLINE u64 load(u64 row) const { return count - row; }
@@ -184,8 +181,8 @@ fn five_billion_rows_keep_their_numbers() {
           }
         };"
         .into(),
-        row_bytes: 8,
-    };
+        8,
+    );
     let case = Case {
         code,
         // SAFETY: these rows touch no memory.

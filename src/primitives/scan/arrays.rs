@@ -3,7 +3,7 @@
 use super::prefix::Scan;
 use super::{allocate_items, compact, for_each, reduce_by_key};
 use crate::device::{Buffer, Error, Result, Stream};
-use crate::primitives::{DeviceVec, Element, Operator, RowCode, Rows};
+use crate::primitives::{DeviceVec, Element, GroupCode, Operator, RowCode, Rows};
 
 /// A tile must hold one element for each thread.
 const MOST_ELEMENT_BYTES: usize = 128;
@@ -26,14 +26,14 @@ impl<T: Element> DeviceVec<T> {
     /// The elements whose flag in `keep` is not zero, in order. Waits for their number.
     pub fn compact(&self, stream: &Stream, keep: &DeviceVec<u8>) -> Result<Self> {
         self.check_same_len(keep, "flags")?;
-        let code = RowCode {
-            source: format!(
+        let code = RowCode::new(
+            format!(
                 "{}typedef FlaggedRows<{}> Rows;",
                 definitions::<T>(&[])?,
                 T::NAME
             ),
-            row_bytes: size_of::<T>(),
-        };
+            size_of::<T>(),
+        );
         let kept = allocate_items(stream, self.len(), size_of::<T>())?;
         let arguments = vec![
             self.buffer.read_on(stream)?,
@@ -60,19 +60,20 @@ impl<T: Element> DeviceVec<T> {
         let (key, value, operator) = (T::NAME, V::NAME, O::NAME);
         let (key_words, data_words) = (size_of::<T>().div_ceil(8), size_of::<V>().div_ceil(8));
         // An accumulator of several words has one more, for the hash map's lock.
-        let words = key_words + data_words + usize::from(data_words > 1);
-        let code = RowCode {
-            source: format!(
-                "{definitions}typedef ElementGroup<{key_words}, {value}, {operator}> Group;\n\
-                 typedef PairRows<Group, {key}, {value}> Rows;\n\
-                 static_assert(Entry<Group>::WORDS == {words});"
-            ),
-            row_bytes: size_of::<T>() + size_of::<V>(),
-        };
+        let value_words = data_words + usize::from(data_words > 1);
+        let group = format!(
+            "{definitions}typedef ElementGroup<{key_words}, {value}, {operator}> Group;\n\
+             static_assert(Group::VALUE_WORDS == {value_words});"
+        );
+        let group = GroupCode::written(group, (key_words, None), value_words);
+        let code = RowCode::new(
+            format!("typedef PairRows<Group, {key}, {value}> Rows;"),
+            size_of::<T>() + size_of::<V>(),
+        );
         let arguments = vec![self.buffer.read_on(stream)?, values.buffer.read_on(stream)?];
         // SAFETY: these are the two arrays of `PairRows`, both of this length.
         let rows = unsafe { Rows::new(arguments, self.len()) };
-        let entries = reduce_by_key(stream, &code, words, &rows)?;
+        let entries = reduce_by_key(stream, &group, &code, &rows)?;
         let coding = format!("Accumulator<{value}, {operator}>");
         // SAFETY: an entry is a key and a value in that coding.
         unsafe { unzip(stream, &definitions, &coding, entries) }
@@ -142,14 +143,14 @@ pub(in crate::primitives) unsafe fn unzip<A: Element, B: Element>(
     coding: &str,
     (records, count): (Buffer, usize),
 ) -> Result<(DeviceVec<A>, DeviceVec<B>)> {
-    let code = RowCode {
-        source: format!(
+    let code = RowCode::new(
+        format!(
             "{definitions}typedef UnzipRows<{}, {}, {coding}> Rows;",
             A::NAME,
             B::NAME
         ),
-        row_bytes: size_of::<A>() + size_of::<B>(),
-    };
+        size_of::<A>() + size_of::<B>(),
+    );
     let firsts = allocate_items(stream, count, size_of::<A>())?;
     let seconds = allocate_items(stream, count, size_of::<B>())?;
     let arguments = vec![records.address(), firsts.address(), seconds.address()];

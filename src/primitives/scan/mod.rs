@@ -12,6 +12,7 @@ pub(crate) use range_fold::RangeFold;
 pub(crate) use store::{compact, compact_source, for_each, for_each_source};
 
 pub(super) use arrays::{definitions, unzip};
+pub(super) use range_fold::FIXED_RANGE_FOLD;
 
 use super::RowCode;
 use super::tuning::tuned;
@@ -30,7 +31,7 @@ pub(super) fn rows_held(code: &RowCode, bytes: usize) -> usize {
 pub(super) fn row_kernel(code: &RowCode, rows_per_thread: usize, header: &str) -> String {
     format!(
         "{}\nconstexpr int ROWS_PER_THREAD = {rows_per_thread};\n#include \"{header}\"\n",
-        code.source
+        code.source()
     )
 }
 

@@ -91,7 +91,7 @@ pub(crate) fn exclusive_sum_source(code: &RowCode) -> String {
 
 fn with_sum<T>(code: &RowCode, work: impl FnOnce(Scan) -> T) -> T {
     work(Scan {
-        source: &format!("{}\n#include \"operators.cuh\"", code.source),
+        source: &format!("{}\n#include \"operators.cuh\"", code.source()),
         value: "u64",
         value_bytes: size_of::<u64>(),
         operator: "Sum<u64>",

@@ -1,8 +1,11 @@
-//! Launches `kernels/scan/range_fold.cuh`.
+//! Launches `kernels/scan/range_fold.cuh`, or its fixed form.
 
 use super::{ROW_THREADS, allocate_items};
-use crate::device::{Block, Buffer, Error, Stream};
-use crate::primitives::GroupCode;
+use crate::device::{Block, Buffer, Error, Parameter, Stream};
+use crate::primitives::description::Description;
+use crate::primitives::{GroupCode, tuned};
+
+pub(in crate::primitives) const FIXED_RANGE_FOLD: &str = "#include \"fixed_range_fold.cuh\"\n";
 
 /// The entries of a block.
 const WIDTH: usize = 32;
@@ -11,6 +14,8 @@ const WIDTH: usize = 32;
 #[derive(Debug)]
 pub(crate) struct RangeFold {
     source: String,
+    /// `None` if the fixed kernels cannot fold it.
+    description: Option<Description>,
     entry_bytes: usize,
 }
 
@@ -23,7 +28,10 @@ fn levels(count: usize) -> impl Iterator<Item = usize> {
 
 impl RangeFold {
     pub fn new(group: &GroupCode) -> Self {
+        const WIDEST: usize = tuned("FIXED_FOLD_WORDS");
+        let description = Some(group.description.clone());
         Self {
+            description: description.filter(|it| it.is_whole() && it.is_simple(WIDEST)),
             source: format!("{}#include \"range_fold.cuh\"\n", group.source),
             entry_bytes: 8 * group.value_words,
         }
@@ -45,18 +53,27 @@ impl RangeFold {
     ) -> Result<(Buffer, T), E> {
         let tree = allocate_items(stream, 3 * levels(count).sum::<usize>(), self.entry_bytes)?;
         let (written, mut level) = (write(&tree)?, tree.address());
-        let module = stream.module(&self.source)?;
-        let kernel = module.kernel(c"fold_blocks", Block::of(ROW_THREADS))?;
+        let (module, description) = match &self.description {
+            None => (stream.module(&self.source)?, None),
+            Some(description) => match stream.specialised(&[&self.source], count)? {
+                Some(mut modules) => (modules.remove(0), None),
+                None => (stream.module(FIXED_RANGE_FOLD)?, Some(description as _)),
+            },
+        };
+        let launch = |name, count, arguments: &[&dyn Parameter]| {
+            let kernel = module.kernel(name, Block::of(ROW_THREADS))?;
+            let arguments = Vec::from_iter(arguments.iter().copied().chain(description));
+            // SAFETY: the tree has room for three arrays on each level, and the result for the
+            // fold of each range.
+            unsafe { stream.launch(&kernel, kernel.blocks_for(count, 1), &arguments) }
+        };
         for count in levels(count) {
-            // SAFETY: the tree has room for three arrays on each level.
-            unsafe { stream.launch(&kernel, kernel.blocks_for(count, 1), &[&level, &count])? };
+            launch(c"fold_blocks", count, &[&level, &count])?;
             level += (3 * count * self.entry_bytes) as u64;
         }
         let folds = allocate_items(stream, count, self.entry_bytes)?;
-        let kernel = module.kernel(c"fold_ranges", Block::of(ROW_THREADS))?;
-        let (tree, blocks) = (tree.address(), kernel.blocks_for(count, 1));
-        // SAFETY: there is room for the fold of each range.
-        unsafe { stream.launch(&kernel, blocks, &[&tree, &count, &ranges, &folds.address()])? };
+        let (tree, results) = (tree.address(), folds.address());
+        launch(c"fold_ranges", count, &[&tree, &count, &ranges, &results])?;
         Ok((folds, written))
     }
 }

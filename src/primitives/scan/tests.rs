@@ -56,10 +56,7 @@ fn case(input: &[u64], value_words: usize) -> Case {
     let uploaded = stream.upload(input).unwrap();
     let stored = stream.zeroed(size_of_val(input)).unwrap();
     Case {
-        code: RowCode {
-            source: format!("constexpr int VALUES = {value_words};{PROGRAM}"),
-            row_bytes: 8,
-        },
+        code: RowCode::new(format!("constexpr int VALUES = {value_words};{PROGRAM}"), 8),
         // SAFETY: both arrays have this many rows, and live as long as the case.
         rows: unsafe { Rows::new(vec![uploaded.address(), stored.address()], input.len()) },
         stream,
@@ -122,8 +119,8 @@ fn reduce_by_key_joins_runs_across_filtered_rows() {
 fn five_billion_rows_keep_their_numbers() {
     const BILLION: u64 = 1_000_000_000;
     let Case { stream, stored, .. } = case(&[0; 5], 0);
-    let code = RowCode {
-        source: r#"#include "common.cuh"
+    let code = RowCode::new(
+        r#"#include "common.cuh"
         struct Rows {
           u64* stored;
           typedef u64 Raw;
@@ -135,8 +132,8 @@ fn five_billion_rows_keep_their_numbers() {
           INLINE void store(u64 position, u64 output) const { stored[position] = output; }
         };"#
         .into(),
-        row_bytes: 8,
-    };
+        8,
+    );
     // SAFETY: five of these rows pass, and there is room for five.
     let rows = unsafe { Rows::new(vec![stored.address()], 5 * BILLION as usize) };
     assert_eq!(compact(&stream, &code, &rows).unwrap(), 5);
