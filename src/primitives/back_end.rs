@@ -47,7 +47,8 @@ pub(super) fn all_entries(
         0..rows.count(),
         allocate_items(stream, rows.count(), 8 * words)?,
     );
-    let count = write_entries(stream, code, rows, all, entries.address(), [words, 1])?;
+    // SAFETY: there is room for an entry of each row.
+    let count = unsafe { write_entries(stream, code, rows, all, entries.address(), [words, 1])? };
     Ok((entries, count))
 }
 
@@ -100,7 +101,10 @@ impl<'a> Chunks<'a> {
             let range = self.done..self.rows.count().min(self.done + stride);
             self.done = range.end;
             let (target, strides) = (buffer.address(), [1, stride]);
-            let count = write_entries(self.stream, self.code, self.rows, range, target, strides)?;
+            // SAFETY: each word has room for `stride` rows.
+            let count = unsafe {
+                write_entries(self.stream, self.code, self.rows, range, target, strides)?
+            };
             if count > 0 {
                 return Ok(Some(Chunk {
                     buffer,

@@ -13,6 +13,8 @@ mod operator;
 mod order;
 mod rows;
 mod scan;
+#[cfg(test)]
+mod tests;
 mod tuning;
 mod vec;
 

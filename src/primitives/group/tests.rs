@@ -4,43 +4,14 @@ use std::collections::BTreeMap;
 
 use super::{Aggregator, GroupCode};
 use crate::device::{Counter, Device, Error, Stream};
-use crate::primitives::rows::{RowCode, Rows};
+use crate::primitives::{Accumulator, KeyWord, RowCode, Rows};
 
 /// Row `r` has the key number `r % keys`, and every seventh row is filtered out. Only the last word
 /// of a key tells it from its neighbour.
 /// Its value is a 128-bit -r, the bits of r twice, then floats.
-const PROGRAM: &str = r#"
-#include "entry.cuh"
-struct Group {
-  static constexpr int KEY_WORDS = KEYS, VALUE_WORDS = VALUES;
-  static INLINE u64 hash(const u64* key) { return mix(key[0]) + key[KEY_WORDS - 1]; }
-  static INLINE bool equal(const u64* a, const u64* b) {
-    for (int i = 0; i < KEY_WORDS; i++) if (a[i] != b[i]) return false;
-    return true;
-  }
-  static INLINE void combine(u64* into, const u64* from) {
-    if (VALUE_WORDS == 0) return;
-    into[0] += from[0];
-    into[1] += from[1] + (into[0] < from[0]);
-    into[2] |= from[2];
-    into[3] ^= from[3];
-    for (int i = 4; i < VALUE_WORDS; i++) {
-      into[i] = bit_cast<u64>(bit_cast<f64>(into[i]) + bit_cast<f64>(from[i]));
-    }
-  }
-  template <class Cell>
-  static INLINE void apply(Cell into, const u64* from) {
-    if (VALUE_WORDS == 0) return;
-    into.template add_wide<2>(from);
-    (into + 2).bit_or(from[2]);
-    (into + 3).bit_xor(from[3]);
-    for (int i = 4; i < VALUE_WORDS; i++) (into + i).add_float(bit_cast<f64>(from[i]));
-  }
-};
-"#;
-
 const ROWS: &str = "
 struct Rows {
+  static constexpr int KEYS = Group::KEY_WORDS, VALUES = Group::VALUE_WORDS;
   u64 keys;
   typedef u64 Raw;
   INLINE Raw load(u64 row) const { return row % keys; }
@@ -62,12 +33,11 @@ fn many_rows() -> usize {
 }
 
 fn aggregator(key_words: usize, value_words: usize) -> Aggregator {
-    Aggregator::new(&GroupCode {
-        source: format!("constexpr int KEYS = {key_words}, VALUES = {value_words};{PROGRAM}"),
-        key_words,
-        value_words,
-        key_bits: None,
-    })
+    use Accumulator::{Add, AddFloat, Or, Xor};
+    let mut accumulators = vec![Add(2), Or, Xor];
+    accumulators.resize(value_words.saturating_sub(1), AddFloat);
+    let keys = vec![KeyWord::Bits; key_words];
+    Aggregator::new(&GroupCode::new(&keys, None, &accumulators))
 }
 
 fn add(aggregator: &mut Aggregator, stream: &Stream, input: (usize, usize)) -> Result<(), Error> {

@@ -7,7 +7,7 @@ use super::sample::Sample;
 use super::select::Selection;
 use super::{OrderCode, select, sort};
 use crate::device::{Buffer, Counter, Device, Error, Stream};
-use crate::primitives::{RowCode, Rows};
+use crate::primitives::{KeyWord, RowCode, Rows};
 
 /// Keys from `limit` up are filtered out. The words before the last are the key or its address.
 const ROWS: &str = "
@@ -57,15 +57,10 @@ impl Case {
             expected.sort_by_key(|&row| keys[row as usize]);
         }
         let keys = stream.upload(&keys).unwrap();
-        let source = match plain {
-            true => format!("typedef WordOrder<{words}> Order;"),
-            false => BY_ADDRESS.into(),
-        };
         Self {
-            order: OrderCode {
-                source,
-                words,
-                plain,
+            order: match plain {
+                true => OrderCode::new(&vec![KeyWord::Bits; words]),
+                false => OrderCode::written(BY_ADDRESS.into(), words),
             },
             code: RowCode::new(ROWS.into(), 8),
             // SAFETY: the keys have this many rows, and live as long as the case.
@@ -149,9 +144,8 @@ fn too_wide_an_element_is_refused() {
 #[test]
 fn a_sample_that_misleads_costs_only_time() {
     let case = Case::new(20_000, KEYS, 2, true);
-    let sorter = case.order.sorter().unwrap();
-    let (stream, order) = (&case.stream, &case.order.source);
-    let selection = Selection::new(stream, sorter, order, &case.code, &case.rows);
+    let stream = &case.stream;
+    let selection = Selection::new(stream, &case.order, &case.code, &case.rows).unwrap();
     let sample = Sample::plan(20_000, 900).unwrap();
     let too_tight = Sample { rank: 1, ..sample };
     let too_little_room = Sample { room: 5, ..sample };

@@ -2,19 +2,12 @@
 
 use super::{compact, exclusive_sum, for_each, reduce_by_key};
 use crate::device::{Buffer, Counter, Device, Stream};
-use crate::primitives::{RowCode, Rows};
+use crate::primitives::{Accumulator, GroupCode, KeyWord, RowCode, Rows};
 
 const ABSENT: u64 = u64::MAX;
 
 const PROGRAM: &str = r#"
-#include "entry.cuh"
-struct Group {
-  static constexpr int KEY_WORDS = 1, VALUE_WORDS = VALUES;
-  static INLINE bool equal(const u64* a, const u64* b) { return *a == *b; }
-  static INLINE void combine(u64* into, const u64* from) {
-    for (int i = 0; i < VALUES; i++) into[i] += from[i];
-  }
-};
+#include "common.cuh"
 struct Rows {
   const u64* input;
   u64* stored;
@@ -22,7 +15,8 @@ struct Rows {
   typedef u64 Output;
   INLINE u64 load(u64 row) const { return input[row]; }
   INLINE bool eval(u64 raw, u64, u64& output) const { return (output = raw) != ~0ull; }
-  INLINE bool eval(u64 raw, u64 row, Entry<Group>& entry) const {
+  template <class Entry>
+  INLINE bool eval(u64 raw, u64 row, Entry& entry) const {
     entry.words[0] = raw;
     for (int i = 0; i < VALUES; i++) entry.value()[i] = row + i;
     return raw != ~0ull;
@@ -107,7 +101,9 @@ fn reduce_by_key_joins_runs_across_filtered_rows() {
             }
         }
         let (case, words) = (case(&input, value_words), 1 + value_words);
-        let (entries, runs) = reduce_by_key(&case.stream, &case.code, words, &case.rows).unwrap();
+        let sums = vec![Accumulator::Add(1); value_words];
+        let group = GroupCode::new(&[KeyWord::Bits], None, &sums);
+        let (entries, runs) = reduce_by_key(&case.stream, &group, &case.code, &case.rows).unwrap();
         let entries = case.stream.download::<u64>(&entries, 0, runs * words);
         assert_eq!(entries.unwrap(), expected.concat());
         assert_eq!(case.stream.count(Counter::ReduceByKey), 1);
