@@ -43,7 +43,7 @@ pub(crate) fn fixed_sources() -> Vec<String> {
         RadixSort::of::<u32, Ascending>(),
         RadixSort::of::<u64, Ascending>(),
     ];
-    let mut sources = vec![crate::ir::interpreter_source().into()];
+    let mut sources = scan::interpret::fixed_sources();
     let others = [order::FIXED_ORDER, scan::FIXED_RANGE_FOLD];
     sources.extend(group::FIXED.into_iter().chain(others).map(String::from));
     sources.extend(sorts.into_iter().flatten().map(RadixSort::into_source));

@@ -77,7 +77,7 @@ impl<K: Element, V: Element, O: Operator<V>> HashMap<K, V, O> {
             )));
         }
         let code = RowCode::new(
-            "typedef PairRows<Group, Key, Value> Rows;".into(),
+            "typedef PairRows<Group, Key, Value> Rows;",
             size_of::<K>() + size_of::<V>(),
         );
         let arrays = vec![keys.buffer.read_on(stream)?, values.buffer.read_on(stream)?];

@@ -32,10 +32,7 @@ pub fn reduce<T: Element, O: Operator<T>>(
     values: &DeviceVec<T>,
     _operator: O,
 ) -> Result<DeviceVec<T>> {
-    let code = RowCode::new(
-        "typedef ValueRows<Group, Value> Rows;".into(),
-        size_of::<T>(),
-    );
+    let code = RowCode::new("typedef ValueRows<Group, Value> Rows;", size_of::<T>());
     reduce_program::<T, O>(stream, &code, &values.rows(stream)?)
 }
 

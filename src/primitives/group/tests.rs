@@ -41,7 +41,7 @@ fn aggregator(key_words: usize, value_words: usize) -> Aggregator {
 }
 
 fn add(aggregator: &mut Aggregator, stream: &Stream, input: (usize, usize)) -> Result<(), Error> {
-    let code = RowCode::new(ROWS.into(), 8);
+    let code = RowCode::new(ROWS, 8);
     // SAFETY: the program takes one word, and reads no memory.
     let rows = unsafe { Rows::new(vec![input.1 as u64], input.0) };
     aggregator.add(stream, &code, &rows)

@@ -68,7 +68,7 @@ pub(crate) struct Matches {
 
 fn count_rows() -> RowCode {
     RowCode::new(
-        "#include \"join_table.cuh\"\ntypedef CountRows Rows;".into(),
+        "#include \"join_table.cuh\"\ntypedef CountRows Rows;",
         size_of::<u64>(),
     )
 }

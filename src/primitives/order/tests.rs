@@ -62,7 +62,7 @@ impl Case {
                 true => OrderCode::new(&vec![KeyWord::Bits; words]),
                 false => OrderCode::written(BY_ADDRESS.into(), words),
             },
-            code: RowCode::new(ROWS.into(), 8),
+            code: RowCode::new(ROWS, 8),
             // SAFETY: the keys have this many rows, and live as long as the case.
             rows: unsafe { Rows::new(vec![keys.address(), limit, u64::from(!plain)], len) },
             stream,
@@ -173,8 +173,7 @@ fn five_billion_rows_keep_their_numbers() {
             output = {key, row};
             return true;
           }
-        };"
-        .into(),
+        };",
         8,
     );
     let case = Case {

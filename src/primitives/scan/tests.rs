@@ -126,8 +126,7 @@ fn five_billion_rows_keep_their_numbers() {
             return (output = raw) % 1000000000 == 0;
           }
           INLINE void store(u64 position, u64 output) const { stored[position] = output; }
-        };"#
-        .into(),
+        };"#,
         8,
     );
     // SAFETY: five of these rows pass, and there is room for five.
