@@ -40,7 +40,7 @@ mod settings;
 mod source;
 
 pub use cache::{CachedColumn, PinProgress, PinnedTable};
-pub use device::{SetupCheck, add_nvrtc, find_gpu};
+pub use device::{SetupCheck, add_nvrtc, exit_at_once, find_gpu};
 pub use planner::Placement;
 pub use session::{CudaExt, CudaSessionExt};
 

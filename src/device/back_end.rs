@@ -115,9 +115,9 @@ mod tests {
     #[test]
     fn a_program_is_compiled_if_it_repeats_or_runs_long() {
         let (large, small) = (2_000_000, LOST_BY_LAUNCH);
-        let needs = |misses: &mut dyn Iterator<Item = (u64, u64)>| {
+        let needs = |mut misses: &mut dyn Iterator<Item = (u64, u64)>| {
             let demand = Demand::default();
-            misses
+            (&mut misses)
                 .position(|(query, lost)| demand.miss(query, lost) == Need::Repays)
                 .map(|place| place + 1)
         };

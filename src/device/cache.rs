@@ -141,9 +141,8 @@ impl Cache {
             file.persist(self.path(name, kind))?;
             Ok(())
         };
-        if let Err(error) = store() {
-            log::debug!("a kernel was not cached in {:?}: {error}", self.folder);
-        }
+        // `check_setup` reports a folder that cannot be written.
+        let _ = store();
     }
 
     /// Makes an entry one of the fixed set, and says whether there is one.

@@ -82,9 +82,8 @@ impl Unit {
         FIRST.call_once(|| {
             let source = "extern \"C\" __global__ void first(int* out) { *out /= 3; }";
             let first = || self.nvrtc.cubin(source, &[], &self.options, &|| false);
-            if let Err(error) = exit::delaying(first) {
-                log::debug!("{error}");
-            }
+            // What is wrong shows in the next one.
+            let _ = exit::delaying(first);
         });
         exit::delaying(|| self.compile_until(kind, &|| is_unwanted() || exit::is_exiting()))
     }

@@ -4,6 +4,7 @@
 //! exit handler, which runs before theirs, cancels the compiles, lets no more calls begin, and waits for those that
 //! have. The program's other handlers all run.
 
+use std::io::{self, Write};
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 use std::{process, thread};
@@ -18,7 +19,8 @@ const EXITING: usize = 1 << (usize::BITS - 1);
 /// The process that made those calls. A forked child has the count, but none of the threads.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 
-/// Runs `work`, which calls NVRTC or the driver in the background, unless the program is exiting.
+/// Runs `work`, which calls NVRTC or the driver in the background, unless the program is exiting. It should
+/// not log: Python's logger never returns once the interpreter has ended.
 pub(super) fn delaying<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     struct Running;
     impl Drop for Running {
@@ -48,21 +50,36 @@ pub(super) fn watch_for_exit() {
     impl Drop for Watch {
         fn drop(&mut self) {
             // The program's handlers may run queries, unless something has to be stopped.
-            if STATE.load(SeqCst) > 0 {
+            if is_own_process() && (STATE.load(SeqCst) > 0 || fixed::is_unfinished()) {
                 on_exit();
             }
         }
     }
     thread_local!(static WATCH: Watch = const { Watch });
     // SAFETY: the call takes no memory.
-    if unsafe { libc::syscall(libc::SYS_gettid) } == process::id().into() {
+    if unsafe { libc::syscall(libc::SYS_gettid) } == process::id() as libc::c_long {
         // It fails in an exit handler.
         let _ = WATCH.try_with(|_| ());
     }
 }
 
+/// Ends the process, as [`process::exit`] does. Where that would wait for the card's start or for a generated kernel's
+/// compile, this does not, and **runs no exit handler**. It suits a program that has none of its own.
+pub fn exit_at_once(status: u8) -> ! {
+    if is_own_process() && STATE.load(SeqCst) > 0 && !fixed::is_unfinished() {
+        let _ = io::stdout().flush();
+        // SAFETY: the call takes no memory.
+        unsafe { libc::_exit(status.into()) }
+    }
+    process::exit(status.into())
+}
+
+fn is_own_process() -> bool {
+    PROCESS.load(SeqCst) == process::id()
+}
+
 extern "C" fn on_exit() {
-    if PROCESS.load(SeqCst) != process::id() {
+    if !is_own_process() {
         return;
     }
     let is_first = STATE.fetch_or(EXITING, SeqCst) < EXITING;

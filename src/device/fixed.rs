@@ -83,6 +83,10 @@ impl FixedSet {
     }
 }
 
+pub(super) fn is_unfinished() -> bool {
+    UNFINISHED.lock().is_some()
+}
+
 /// Notes that the set needs no more compiles, or cannot be compiled.
 pub(super) fn note_finished() {
     *UNFINISHED.lock() = None;

@@ -33,6 +33,7 @@ mod stream;
 pub use activity::Counter;
 pub use context::Device;
 pub use error::Error;
+pub use exit::exit_at_once;
 pub use libraries::add_nvrtc;
 pub use setup::{SetupCheck, find_gpu};
 pub use stream::Stream;

@@ -24,10 +24,12 @@ const MOST_PROGRAMS: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Programs {
-    /// By source, each with its last use.
-    known: Mutex<HashMap<Arc<str>, (Arc<Program>, Instant)>>,
+    /// By source.
+    known: Mutex<HashMap<Arc<str>, LastUsed>>,
     loaded: AtomicU64,
 }
+
+type LastUsed = (Arc<Program>, Instant);
 
 pub(super) struct Program {
     device: Device,

@@ -13,6 +13,7 @@ use super::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
 };
 use super::error::Result;
+use super::exit;
 use super::staging::Staging;
 use super::stream::Stream;
 
@@ -76,7 +77,7 @@ impl Device {
     pub(super) fn find_rates(&self) -> Result<()> {
         let rates = match Rates::given() {
             Some(rates) => rates,
-            None => self.kept_rates()?,
+            None => exit::delaying(|| self.kept_rates())?,
         };
         self.0.rates.get_or_init(|| rates);
         Ok(())

@@ -158,7 +158,7 @@ impl Device {
 
     /// Makes the streams, pages and pool memory that any query uses.
     fn warm(&self) -> Result<()> {
-        exit::delaying(|| self.find_rates())?;
+        self.find_rates()?;
         let streams =
             (0..MOST_WARM_STREAMS.min(*CORES + 1)).map(|_| exit::delaying(|| self.stream()));
         let streams = streams.collect::<Result<Vec<_>>>()?;
@@ -202,7 +202,9 @@ fn run(ordinal: usize, sources: Sources) -> Result<Device> {
     let outcome = device.and_then(|device| {
         let programs = Vec::from_iter(sources.iter().map(|source| device.fixed_program(source)));
         let ((), warmed) = both(|| request(ordinal, &programs, stored), || device.warm());
-        if let Err(error) = warmed {
+        if let Err(error) = warmed
+            && !exit::is_exiting()
+        {
             log::debug!("{error}");
         }
         // All are waited for, so that each that failed is tried again.

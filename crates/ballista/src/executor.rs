@@ -10,8 +10,10 @@ use ballista_executor::config::Config;
 use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_process};
 use ballista_executor::health::spawn_health_server;
 use clap::Args;
+use datafusion::prelude::SessionContext;
 use datafusion_cuda::distributed::with_settings;
 use datafusion_cuda::primitives::Device;
+use datafusion_cuda::{CudaExt, CudaSessionExt};
 use tokio::sync::oneshot;
 
 use crate::address::{BindHost, LOOPBACK};
@@ -63,6 +65,9 @@ impl Options {
                 Ok(device) => log::info!("Tasks run on {}", device.name()),
                 Err(error) => return Err(format!("{error}. With --stock, none is needed").into()),
             }
+            SessionContext::new_with_config(settings.clone())
+                .with_cuda()?
+                .start_cuda()?;
             gpu = Some(own);
         }
         let connections = Connections::new(Duration::from_secs(process.client_ttl));

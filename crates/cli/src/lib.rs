@@ -1,5 +1,6 @@
 //! DataFusion's SQL shell, with the GPU plugin. It is a library so that the Python wheel can hold it.
 
+mod card;
 mod doctor;
 pub mod files;
 mod options;
@@ -15,12 +16,10 @@ use std::ffi::OsString;
 
 use clap::Parser;
 use datafusion::DATAFUSION_VERSION;
-use datafusion::prelude::SessionContext;
-
 use datafusion_cuda::CudaSessionExt;
 
 use options::Options;
-use script::Script;
+use script::{Script, count_queries};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -49,10 +48,17 @@ async fn run(options: Options) -> Result<()> {
         std::env::set_current_dir(folder)
             .map_err(|error| format!("{}: {error}", folder.display()))?;
     }
-    let (ctx, mut printing) = session::start(&options).await?;
+    // A lone query comes too soon after its tables to gain by an earlier start, and may be too short for the card.
+    let texts = scripts
+        .iter()
+        .map(Script::text)
+        .chain(options.command.clone());
+    let awaits_table = options.is_interactive() || texts.map(count_queries).sum::<usize>() > 1;
+    let (ctx, mut printing) = session::start(&options, awaits_table).await?;
     progress::show_pins(&ctx)?;
     if !options.quiet {
-        println!("{}", banner(&ctx).await);
+        let version = env!("CARGO_PKG_VERSION");
+        println!("datafusion-cuda {version} (DataFusion {DATAFUSION_VERSION})");
     }
     for script in scripts {
         match script.run(&ctx, &printing).await {
@@ -61,19 +67,12 @@ async fn run(options: Options) -> Result<()> {
         }
     }
     if options.is_interactive() {
+        // The scripts may have chosen another card, or none.
+        ctx.start_cuda()?;
         return prompt::run(&ctx, &mut printing).await;
     }
     for sql in options.command {
         shell::run(&ctx, &printing, sql).await?;
     }
     Ok(())
-}
-
-async fn banner(ctx: &SessionContext) -> String {
-    let place = match ctx.cuda_device().await {
-        Ok(device) => device.name().to_owned(),
-        Err(_) => "the CPU. `datafusion-cuda --doctor` says why no GPU is usable".into(),
-    };
-    let version = env!("CARGO_PKG_VERSION");
-    format!("datafusion-cuda {version} (DataFusion {DATAFUSION_VERSION}) on {place}")
 }

@@ -1,12 +1,10 @@
 //! The program `datafusion-cuda`.
 
-use std::process::ExitCode;
-
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-fn main() -> ExitCode {
+fn main() {
     let shown = env_logger::Env::new().default_filter_or("error,datafusion_cuda=warn");
     env_logger::init_from_env(shown);
-    datafusion_cuda_cli::run_shell(std::env::args_os()).into()
+    datafusion_cuda::exit_at_once(datafusion_cuda_cli::run_shell(std::env::args_os()))
 }

@@ -53,7 +53,7 @@ pub struct Options {
     /// What runs on the GPU, as SET cuda.mode would choose
     #[arg(long, value_name = "MODE", value_parser = ["auto", "always", "strict", "off"], ignore_case = true)]
     pub cuda_mode: Option<String>,
-    /// Checks the driver, NVRTC, the cards and the cache, runs a kernel, and exits
+    /// Checks the driver, NVRTC, the cards and the cache, compiles the kernels, runs one, and exits
     #[arg(long, exclusive = true)]
     pub doctor: bool,
 }

@@ -76,7 +76,7 @@ impl Work {
             unvisited.extend(node.children().into_iter().cloned());
         }
         match (on_gpu, on_cpu) {
-            (true, true) => "both the GPU and the CPU",
+            (true, true) => "the GPU and the CPU",
             (true, false) => "the GPU",
             (false, _) => "the CPU",
         }

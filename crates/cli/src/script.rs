@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use datafusion::prelude::SessionContext;
 use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer, Whitespace};
 
 use datafusion_cli::print_options::PrintOptions;
@@ -28,6 +29,10 @@ impl Script {
         Ok(Self { path, lines })
     }
 
+    pub fn text(&self) -> String {
+        self.lines.join("\n")
+    }
+
     pub async fn run(&self, ctx: &SessionContext, printing: &PrintOptions) -> Result<()> {
         let mut start = 0;
         for end in self.ends().into_iter().chain([self.lines.len()]) {
@@ -46,7 +51,7 @@ impl Script {
     /// The numbers, from 1, of the lines that end a statement and start no other.
     fn ends(&self) -> Vec<usize> {
         let (mut ends, mut is_between) = (Vec::new(), false);
-        for token in tokens(&self.lines.join("\n")) {
+        for token in tokens(&self.text()) {
             match token.token {
                 Token::Whitespace(Whitespace::Newline | Whitespace::SingleLineComment { .. })
                     if is_between =>
@@ -66,6 +71,14 @@ fn tokens(text: &str) -> Vec<TokenWithSpan> {
     let mut tokens = Vec::new();
     let _ = Tokenizer::new(&GenericDialect, text).tokenize_with_location_into_buf(&mut tokens);
     tokens
+}
+
+/// How many statements of `text` may read a table.
+pub fn count_queries(text: String) -> usize {
+    let is_from = |token: &TokenWithSpan| matches!(&token.token, Token::Word(word) if word.keyword == Keyword::FROM);
+    let tokens = tokens(&text);
+    let statements = tokens.split(|token| token.token == Token::SemiColon);
+    statements.filter(|it| it.iter().any(is_from)).count()
 }
 
 /// The statements of `text`, so that one that fails does not stop the next.

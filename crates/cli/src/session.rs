@@ -20,6 +20,7 @@ use datafusion_cli::pool_type::PoolType;
 use datafusion_cli::print_options::PrintOptions;
 use datafusion_cuda::CudaExt;
 
+use crate::card::AwaitsTable;
 use crate::place::Work;
 use crate::{Options, Result, files};
 
@@ -31,7 +32,10 @@ const DEFAULTS: [(&str, &str); 2] = [
 /// How many consumers an error about memory names.
 const NAMED_CONSUMERS: NonZero<usize> = NonZero::new(3).unwrap();
 
-pub async fn start(options: &Options) -> Result<(SessionContext, PrintOptions)> {
+pub async fn start(
+    options: &Options,
+    awaits_table: bool,
+) -> Result<(SessionContext, PrintOptions)> {
     let stores = Arc::new(InstrumentedObjectStoreRegistry::new());
     let mut runtime = RuntimeEnvBuilder::new().with_object_store_registry(stores.clone());
     if let Some(bytes) = options.memory_limit {
@@ -41,8 +45,11 @@ pub async fn start(options: &Options) -> Result<(SessionContext, PrintOptions)> 
         runtime = runtime.with_max_temp_directory_size(bytes);
     }
     let work = Arc::<Work>::default();
+    let config = config(options)?
+        .with_extension(Arc::clone(&work))
+        .with_extension(Arc::new(AwaitsTable(awaits_table.into())));
     let state = SessionStateBuilder::new_with_default_features()
-        .with_config(config(options)?.with_extension(Arc::clone(&work)))
+        .with_config(config)
         .with_runtime_env(runtime.build_arc()?)
         .with_query_planner(work);
     let ctx = SessionContext::from(state.with_cuda()?.build());

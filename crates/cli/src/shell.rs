@@ -12,7 +12,9 @@ use datafusion::common::Result;
 use datafusion::dataframe::DataFrame;
 use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::execution::{SessionState, TaskContext};
-use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder, SetVariable, Statement};
+use datafusion::logical_expr::{
+    DdlStatement, LogicalPlan, LogicalPlanBuilder, SetVariable, Statement,
+};
 use datafusion::object_store::ObjectStore;
 
 use datafusion::physical_plan::spill::get_record_batch_memory_size;
@@ -27,6 +29,7 @@ use datafusion_cuda::distributed::with_settings;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 
+use crate::card;
 use crate::place::Work;
 
 pub async fn run(ctx: &SessionContext, printing: &PrintOptions, sql: String) -> Result<()> {
@@ -127,7 +130,14 @@ impl Statements<'_> {
             printing.maxrows = MaxRows::Unlimited;
         }
 
+        let declared = match &plan {
+            LogicalPlan::Ddl(DdlStatement::CreateExternalTable(table)) => Some(table.name.clone()),
+            _ => None,
+        };
         let frame = self.ctx.execute_logical_plan(plan).await?;
+        if let Some(name) = declared {
+            card::note_table(self.ctx, name).await?;
+        }
         let (plan, context) = (frame.create_physical_plan().await?, self.ctx.task_ctx());
         let format = &context.session_config().options().format;
         if plan.boundedness().is_unbounded() {

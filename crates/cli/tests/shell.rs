@@ -1,5 +1,7 @@
 //! Runs the shell as a user does. It needs a GPU, or the emulator.
 
+#[path = "shell/card.rs"]
+mod card;
 #[path = "shell/files.rs"]
 mod files;
 
@@ -34,7 +36,11 @@ impl Shell {
     fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env::var_os("CARGO_BIN_EXE_datafusion-cuda").unwrap());
         command.args(arguments).current_dir(&self.0);
+        // All tests share their kernels, whatever their home.
+        let kernels = concat!(env!("CARGO_TARGET_TMPDIR"), "/kernels");
+        let kernels = env::var_os("DATAFUSION_CUDA_CACHE").unwrap_or(kernels.into());
         command
+            .env("DATAFUSION_CUDA_CACHE", kernels)
             .env("HOME", self.0.path())
             .env("NO_PROXY", "127.0.0.1");
         command
@@ -92,7 +98,7 @@ fn a_query_runs_on_the_device() {
 }
 
 #[test]
-fn the_doctor_and_the_banner_name_the_device() {
+fn the_doctor_names_the_device() {
     let shell = Shell::new();
     let doctor = shell.run(&["--doctor"]);
     assert!(doctor.is_ok, "{}", doctor.out);
@@ -101,10 +107,7 @@ fn the_doctor_and_the_banner_name_the_device() {
     }
     let (_, card) = doctor.out.split_once("GPU 0: ").unwrap();
     let name = card.split(',').next().unwrap();
-    assert_has(
-        &shell.run(&["-c", "SELECT 1"]).out,
-        &format!(" on {name}\n"),
-    );
+    assert_has(&shell.csv(&["-c", "SELECT name FROM cuda_device()"]), name);
 }
 
 #[test]
@@ -152,10 +155,7 @@ fn the_time_says_where_a_query_ran() {
         SUMS,
     ];
     let found = places(&[&["--cuda-mode", "always", "-c"], &statements[..]].concat());
-    assert!(
-        found[1].ends_with("Ran on both the GPU and the CPU."),
-        "{found:?}"
-    );
+    assert_eq!(found[1], "GPU and the CPU.");
     assert_eq!(
         [&found[0], &found[2], &found[3], &found[4]],
         ["GPU.", "GPU.", "CPU.", "CPU."]
@@ -173,17 +173,13 @@ fn a_setting_is_reset() {
 }
 
 #[test]
-fn the_shell_does_not_wait_for_a_compile_that_no_query_needs() {
+fn a_query_does_not_wait_for_the_fixed_kernels_to_compile() {
     let shell = Shell::new();
-    let terms = Vec::from_iter((0..60).map(|term| format!("sum(value % {})", term + 2)));
-    let sql = format!(
-        "SELECT {} FROM range(2100000) GROUP BY value % 3",
-        terms.join(", ")
-    );
-    let mut command = shell.command(&["-c", &sql]);
+    let sql = "SELECT sum(value % 7) FROM range(2100000) GROUP BY value % 3";
+    let mut command = shell.command(&["-c", sql, sql]);
     let run = outcome(command.env("DATAFUSION_CUDA_CACHE", "cache"));
     assert!(run.is_ok, "{}", run.errors);
-    assert_has(&run.out, "Ran on the CPU");
+    assert_eq!(run.out.matches("Ran on the CPU").count(), 2, "{}", run.out);
 }
 
 #[test]

@@ -47,6 +47,11 @@ pub fn is_off(session: &PySessionContext) -> bool {
     settings.any(|entry| entry.key == "cuda.mode" && entry.value.as_deref() == Some("off"))
 }
 
+#[pyfunction]
+pub fn start(py: Python, session: &PySessionContext) -> PyResult<()> {
+    py.detach(|| session.ctx.start_cuda()).map_err(exception)
+}
+
 type Pin = (String, usize, usize, Vec<String>, Vec<String>, bool);
 
 fn pin_record(pin: PinnedTable) -> Pin {

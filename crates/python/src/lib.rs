@@ -18,8 +18,8 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use super::context::{
-        add_plugin, add_settings, cache, clear_cache, explain, is_off, memory_used, pin, tables,
-        unpin,
+        add_plugin, add_settings, cache, clear_cache, explain, is_off, memory_used, pin, start,
+        tables, unpin,
     };
     #[pymodule_export]
     use super::exit::halt_tasks;

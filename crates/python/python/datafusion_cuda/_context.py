@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from . import _files, _gpu, _live, _native, _process, context
+from . import _files, _gpu, _live, _native, _process, _start, context
 from ._records import CachedColumn, Device, PinnedTable, Placement
+from .context import SessionContext as Stock
 from .dataframe import DataFrame
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class SessionConfig(context.SessionConfig):
             self.set(key, value)
 
 
-class SessionContext(context.SessionContext):
+class SessionContext(Stock):
     """DataFusion's context, whose queries run on the GPU where that is faster.
 
     It copies the rows that it is given in memory, so that no later write to a NumPy array can
@@ -42,6 +43,8 @@ class SessionContext(context.SessionContext):
         super().__init__(config, runtime)
         if not _native.is_off(self.ctx):
             _gpu.warn_if_missing(stacklevel=2)
+        if _start.is_interactive():
+            self.start_cuda()
 
     # DataFusion also makes contexts without `__init__`, such as its global one.
     @property
@@ -53,6 +56,10 @@ class SessionContext(context.SessionContext):
         _process.note_start()
         _native.add_plugin(native)
         self._ctx = native
+
+    def start_cuda(self) -> None:
+        """Starts the GPU in the background, unless `cuda.mode` is `off`. It returns at once."""
+        _native.start(self.ctx)
 
     def cuda_pin(self, table: str, *columns: str) -> PinnedTable:
         """Copies `columns` of `table`, or all of them, to GPU memory until it is unpinned."""
@@ -93,14 +100,13 @@ class SessionContext(context.SessionContext):
         """The bytes of GPU memory that this context's pins and running queries hold."""
         return _native.memory_used(self.ctx)
 
-    read_csv = _files.reading(context.SessionContext.read_csv)
-    read_json = _files.reading(context.SessionContext.read_json)
-    register_csv = _files.registering(
-        context.SessionContext.register_csv, context.SessionContext.read_csv
-    )
-    register_json = _files.registering(
-        context.SessionContext.register_json, context.SessionContext.read_json
-    )
+    read_parquet = _start.declaring(Stock.read_parquet)
+    register_parquet = _start.declaring(Stock.register_parquet)
+    register_listing_table = _start.declaring(Stock.register_listing_table)
+    read_csv = _start.declaring(_files.reading(Stock.read_csv))
+    read_json = _start.declaring(_files.reading(Stock.read_json))
+    register_csv = _start.declaring(_files.registering(Stock.register_csv, Stock.read_csv))
+    register_json = _start.declaring(_files.registering(Stock.register_json, Stock.read_json))
 
     def create_dataframe(
         self,
@@ -136,6 +142,9 @@ class SessionContext(context.SessionContext):
 
     def _copy(self, partitions: list[list[pa.RecordBatch]]) -> list[list[pa.RecordBatch]]:
         self.ctx  # noqa: B018  It raises in a forked child, where the copy would hang.
+        sizes = (batch.get_total_buffer_size() for batches in partitions for batch in batches)
+        if sum(sizes) >= _start.LARGE_BYTES:
+            self.start_cuda()
         return [_native.snapshot(batches) for batches in partitions]
 
 

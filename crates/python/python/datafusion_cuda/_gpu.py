@@ -1,8 +1,10 @@
 """Finds NVRTC among pip's packages, and warns if there is no GPU to use."""
 
 import functools
+import glob
 import importlib.metadata
 import logging
+import os
 import threading
 import warnings
 from contextlib import suppress
@@ -33,8 +35,17 @@ def warn_once(message: str, stacklevel: int) -> None:
         warnings.warn(message, NoGpuWarning, stacklevel=stacklevel + 1)
 
 
+def seems_present() -> bool:
+    """To be sure, the driver would have to start, which takes 0.2 seconds if there is a card."""
+    return (
+        bool(glob.glob("/dev/nvidia[0-9]*") or os.path.exists("/dev/dxg"))
+        and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+        and os.path.exists(os.environ.get("DATAFUSION_CUDA_NVRTC", "/"))
+    )
+
+
 def warn_if_missing(stacklevel: int) -> None:
-    if cause := missing_gpu():
+    if not seems_present() and (cause := missing_gpu()):
         warn_once(f"queries run on the CPU: {cause}", stacklevel + 1)
 
 
