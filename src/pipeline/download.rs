@@ -7,7 +7,7 @@ use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::{Result, internal_err, resources_err};
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
 
-use super::driver::push;
+use super::driver::push_all;
 use super::{Batch, BatchStream, Demand, Driver, HostStream, Morsel, Query, Rows, Sink, stream_of};
 use crate::codegen::{Decode, Input};
 use crate::column::{
@@ -112,10 +112,7 @@ impl Query {
     /// Brings some of the node's rows to the host, in the turn that made them.
     pub fn download(&self, stream: &Stream, batch: DeviceBatch) -> Result<Vec<Batch>> {
         let mut sink = Download::new(self, &self.schema, &batch)?;
-        let mut left = vec![Morsel::Device(batch)];
-        while !left.is_empty() {
-            push(&mut sink, stream, &mut left)?.map_or(Ok(()), Err)?;
-        }
+        push_all(&mut sink, stream, Morsel::Device(batch))?;
         Ok(sink.ready)
     }
 

@@ -72,7 +72,7 @@ pub(crate) trait Sink: Send + 'static {
 /// Gives `sink` the morsels that are `left`, last first, in as small parts as memory needs, until it has
 /// output. If a row fails, that sink gets all the rows before it, which a limit may be content with. The morsel that
 /// could not be prepared stays in `left`, and its error is the result.
-pub(super) fn push(
+fn push(
     sink: &mut impl Sink,
     stream: &Stream,
     left: &mut Vec<Morsel>,
@@ -106,6 +106,15 @@ pub(super) fn push(
         }
     }
     Ok(None)
+}
+
+/// Gives `sink` all of `morsel`, in the turn that `stream` is in.
+pub(crate) fn push_all(sink: &mut impl Sink, stream: &Stream, morsel: Morsel) -> Result<()> {
+    let mut left = vec![morsel];
+    while !left.is_empty() {
+        push(sink, stream, &mut left)?.map_or(Ok(()), Err)?;
+    }
+    Ok(())
 }
 
 pub(crate) struct Driver<S> {

@@ -30,7 +30,7 @@ use crate::device::Error;
 
 pub(crate) use bind::{BoundOperator, DeviceOperator, Pipeline, list};
 pub(crate) use download::DOWNLOAD_ROWS;
-pub(crate) use driver::{Demand, Driver, Sink};
+pub(crate) use driver::{Demand, Driver, Sink, push_all};
 pub(crate) use gpu::Gpu;
 pub(crate) use host_memory::optional_bytes;
 pub(crate) use morsels::Morsel;
@@ -100,6 +100,15 @@ pub(crate) struct Query {
 
 pub(crate) fn stream_of<T: Send + 'static>(items: Vec<T>) -> BoxStream<'static, Result<T>> {
     stream::iter(items.into_iter().map(Ok)).boxed()
+}
+
+impl Batch {
+    pub fn rows(&self) -> usize {
+        match self {
+            Self::Host(batch) => batch.num_rows(),
+            Self::Device(batch) => batch.rows(),
+        }
+    }
 }
 
 impl Rows {

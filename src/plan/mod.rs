@@ -35,7 +35,7 @@ use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt};
 
 use crate::codegen::Supply;
-use crate::pipeline::{Batch, BatchStream, Effect, Opened, Plan, Rows};
+use crate::pipeline::{BatchStream, Effect, Opened, Plan, Rows};
 
 pub(crate) use arrange::{
     chain, is_by_exchange, is_by_keys, is_in_order, ordered, partitioned, serves, with_bottom,
@@ -84,11 +84,9 @@ fn device_input(input: &Plan, scope: Scope) -> Option<&dyn DeviceNode> {
 fn counted(mut opened: Opened, rows: Count) -> Opened {
     let counted = |batches: BatchStream| {
         let rows = rows.clone();
-        let count = move |batch: &Batch| match batch {
-            Batch::Host(batch) => rows.add(batch.num_rows()),
-            Batch::Device(batch) => rows.add(batch.rows()),
-        };
-        batches.inspect_ok(count).boxed()
+        batches
+            .inspect_ok(move |batch| rows.add(batch.rows()))
+            .boxed()
     };
     match &mut opened.rows {
         Rows::Resident(all) => rows.add(all.rows()),

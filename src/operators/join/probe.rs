@@ -12,7 +12,7 @@ use super::pairs::Cursor;
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{
-    Batch, BatchStream, Demand, Driver, Morsel, Query, Rows, SLACK, Sink, if_room,
+    Batch, BatchStream, Demand, Driver, Morsel, Query, Rows, SLACK, Sink, if_room, push_all,
 };
 use crate::source::Prefilter;
 
@@ -125,18 +125,25 @@ impl Built {
         input: BatchStream,
         is_tail: bool,
     ) -> BatchStream {
-        let sink = Probe {
-            built: self,
-            query: query.clone(),
-            is_tail,
-            cursor: None,
-            ready: Vec::new(),
-        };
+        let sink = Probe::new(self, &query, is_tail);
         let driver = async move { Driver::new(&query, index, input, sink).await };
         driver
             .map_ok(Driver::into_output)
             .try_flatten_stream()
             .boxed()
+    }
+
+    /// The join's rows for `morsel`, or else for those of the table, in the turn that `stream` is in.
+    pub(super) fn in_turn(
+        self: &Arc<Self>,
+        stream: &Stream,
+        query: &Query,
+        morsel: Option<Morsel>,
+    ) -> Result<Vec<Batch>> {
+        let mut sink = Probe::new(Arc::clone(self), query, morsel.is_none());
+        let morsel = morsel.unwrap_or_else(|| Morsel::Device(self.flagged_rows()));
+        push_all(&mut sink, stream, morsel)?;
+        Ok(sink.ready)
     }
 
     /// The join's rows in one turn and one batch, unless they are too many.
@@ -168,6 +175,16 @@ impl Built {
 }
 
 impl Probe {
+    fn new(built: Arc<Built>, query: &Query, is_tail: bool) -> Self {
+        Self {
+            built,
+            query: query.clone(),
+            is_tail,
+            cursor: None,
+            ready: Vec::new(),
+        }
+    }
+
     fn plain(&self, stream: &Stream, parts: Vec<DeviceBatch>) -> Result<Vec<DeviceBatch>> {
         let join = &self.built.join;
         let parts = parts.into_iter().filter(|part| part.rows() > 0);

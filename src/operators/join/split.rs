@@ -4,6 +4,7 @@
 //! rounds, and split the same way. In each round, each part becomes a table in turn, and is probed.
 //! So the host holds a few times the side that builds, however long the other is.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
@@ -29,6 +30,8 @@ const MOST_PARTS: usize = 256;
 /// A round has so many times the bytes of the side that builds, which pays for building again, and at least so many.
 const ROUND_GROWTH: usize = 4;
 const LEAST_ROUND_BYTES: usize = 1 << 20;
+/// A turn whose table may not stay takes no further batch once it has given so many rows.
+const MOST_TURN_ROWS: usize = 1 << 20;
 
 struct Split {
     /// The same join, over rows that the host has projected.
@@ -43,6 +46,14 @@ struct Part {
     rows: Vec<RecordBatch>,
     /// Whether each row of its table has matched in the rounds so far, once there has been one.
     flags: Mutex<Option<Vec<u8>>>,
+}
+
+/// What a turn on a part comes to.
+enum Progress {
+    /// Its table, which may outlast the turn.
+    Kept(Arc<Built>),
+    /// Some of the join's rows.
+    Joined(Vec<Batch>),
 }
 
 fn bytes_of(batch: &RecordBatch) -> usize {
@@ -182,9 +193,7 @@ impl Split {
                 let parts =
                     stream::iter(parts.into_iter().enumerate()).flat_map(move |(part, rows)| {
                         let _held = &held;
-                        Arc::clone(&this)
-                            .join_part(part, rows, is_last)
-                            .try_flatten_stream()
+                        Arc::clone(&this).join_part(part, rows.into(), is_last)
                     });
                 Ok(Some((parts, (!is_last).then_some(probe))))
             }
@@ -193,43 +202,110 @@ impl Split {
     }
 
     /// The join's rows for one `part` of one round's rows. The last round gives the part's tail too.
-    async fn join_part(
+    fn join_part(
         self: Arc<Self>,
         part: usize,
-        probe: Vec<RecordBatch>,
+        probe: VecDeque<RecordBatch>,
         is_last: bool,
-    ) -> Result<BatchStream> {
-        let (worker, this) = (self.query.worker(0).await?, Arc::clone(&self));
-        let build = move |stream: &Stream| {
-            let (Part { rows, flags }, join) = (&this.parts[part], Arc::clone(&this.join));
-            let rows = (!rows.is_empty())
-                .then(|| join.read_to_build(stream, this.side, &Morsel::Host(rows.clone())));
-            Built::new(
-                stream,
-                join,
-                this.side,
-                rows.transpose()?.as_slice(),
-                flags.lock().as_deref(),
-            )
+    ) -> BatchStream {
+        let turns = stream::try_unfold(Some(probe), move |probe| {
+            let this = Arc::clone(&self);
+            async move {
+                let Some(mut probe) = probe else {
+                    return Result::<_>::Ok(None);
+                };
+                let bytes = 2 * SLACK + this.join.table_bytes(this.side, &this.parts[part].rows);
+                let (worker, split) = (this.query.worker(0).await?, Arc::clone(&this));
+                let work = move |stream: &Stream| {
+                    Ok((split.begin(stream, part, &mut probe, is_last)?, probe))
+                };
+                Ok(Some(match worker.run(bytes, work).await? {
+                    (Progress::Kept(built), probe) => {
+                        (this.with_table(part, built, probe, is_last), None)
+                    }
+                    (Progress::Joined(rows), probe) => {
+                        (stream_of(rows), (!probe.is_empty()).then_some(probe))
+                    }
+                }))
+            }
+        });
+        turns.try_flatten().boxed()
+    }
+
+    /// Builds the table of `part`. If other work holds so much that it may not stay, this turn takes the first
+    /// batches of `probe` too, and the next one builds it again.
+    fn begin(
+        &self,
+        stream: &Stream,
+        part: usize,
+        probe: &mut VecDeque<RecordBatch>,
+        is_last: bool,
+    ) -> Result<Progress> {
+        let (Part { rows, flags }, join) = (&self.parts[part], Arc::clone(&self.join));
+        let rows = (!rows.is_empty())
+            .then(|| join.read_to_build(stream, self.side, &Morsel::Host(rows.clone())));
+        let built = Built::new(
+            stream,
+            join,
+            self.side,
+            rows.transpose()?.as_slice(),
+            flags.lock().as_deref(),
+        )?;
+        let built = Arc::new(built);
+        if stream.account().try_keep() {
+            return Ok(Progress::Kept(built));
+        }
+        self.query.count("tables_not_kept", 1);
+        let query = Query {
+            feeds_device: false,
+            ..self.query.clone()
         };
-        let bytes = SLACK + self.join.table_bytes(self.side, &self.parts[part].rows);
-        let built = Arc::new(worker.run(bytes, build).await?);
+        let (mut joined, mut count) = (Vec::new(), 0);
+        while count < MOST_TURN_ROWS
+            && let Some(rows) = probe.pop_front()
+        {
+            let more = built.in_turn(stream, &query, Some(Morsel::Host(vec![rows])))?;
+            count += more.iter().map(Batch::rows).sum::<usize>();
+            joined.extend(more);
+        }
+        match built.flags.is_some() && is_last && probe.is_empty() {
+            true => joined.extend(built.in_turn(stream, &query, None)?),
+            false => self.save_flags(stream, part, &built)?,
+        }
+        Ok(Progress::Joined(joined))
+    }
+
+    fn save_flags(&self, stream: &Stream, part: usize, built: &Built) -> Result<()> {
+        if let Some(flags) = &built.flags {
+            *self.parts[part].flags.lock() =
+                Some(stream.download(&flags.values, 0, flags.values.len())?);
+        }
+        Ok(())
+    }
+
+    /// As [`Self::join_part`], with a table that stays.
+    fn with_table(
+        self: Arc<Self>,
+        part: usize,
+        built: Arc<Built>,
+        probe: VecDeque<RecordBatch>,
+        is_last: bool,
+    ) -> BatchStream {
         let rows = stream_of(probe.into_iter().map(Batch::Host).collect());
         let pairs = Arc::clone(&built).drive(self.query.clone(), 0, rows, false);
         let end = async move {
-            match built.flags.clone() {
+            match built.flags {
                 Some(_) if is_last => return Ok(built.drive_tail(self.query.clone(), 0)),
-                Some(flags) => {
-                    let download = move |stream: &Stream| {
-                        Ok(stream.download(&flags.values, 0, flags.values.len())?)
-                    };
-                    let flags = worker.run(SLACK, download).await?;
-                    *self.parts[part].flags.lock() = Some(flags);
+                Some(_) => {
+                    let worker = self.query.worker(0).await?;
+                    worker
+                        .run(SLACK, move |stream| self.save_flags(stream, part, &built))
+                        .await?;
                 }
                 None => {}
             }
             Ok(stream::empty().boxed())
         };
-        Ok(pairs.chain(end.try_flatten_stream()).boxed())
+        pairs.chain(end.try_flatten_stream()).boxed()
     }
 }
