@@ -171,9 +171,6 @@ fn summary(metrics: &ExecutionPlanMetricsSet) -> MetricBuilder<'_> {
 impl Metrics {
     fn take_from(&self, stream: &Stream) {
         let times = TIMES.map(|(counter, _)| stream.take_count(counter));
-        stream
-            .device()
-            .note_upload(stream.count(Counter::BytesToDevice), times[0]);
         for ((counter, name), count) in COUNTS.into_iter().zip(&self.counts) {
             let amount = stream.take_count(counter) as usize;
             if amount > 0 || matches!(counter, Counter::BytesToDevice | Counter::BytesToHost) {

@@ -43,7 +43,7 @@ pub(crate) use arrange::{
 pub(crate) use fallback::Fallback;
 pub(crate) use node::CudaExec;
 pub(crate) use position::{Position, Requirements, Scope};
-pub(crate) use read::{CudaReadExec, Reading};
+pub(crate) use read::{CudaReadExec, ScanPlan};
 pub(crate) use require_order::RequireOrderExec;
 pub(crate) use scan::CudaScanExec;
 pub(crate) use start::{Cost, Stakes, fixed_sources, ready, start, start_for};

@@ -266,7 +266,10 @@ impl ExecutionPlan for CudaExec {
         });
         let query = self.query(partition, context);
         let (rows, index) = if self.is_whole() {
-            let start = || SharedRows::new(self.start(query.clone()), partitions);
+            let start = || {
+                let rows = self.start(query.clone()).map_ok(|opened| opened.rows);
+                SharedRows::new(rows.boxed(), partitions)
+            };
             let rows = self.shared_rows.claim(partition, partitions, start);
             (rows.of_partition(partition, partitions), partition)
         } else {

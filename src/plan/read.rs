@@ -13,26 +13,30 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Pla
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 
+use super::run::SharedRows;
 use super::{DeviceNode, counted, write_parts};
-use crate::codegen::{Expr, Supply};
+use crate::codegen::{Expr, Input, Supply};
 use crate::column::DeviceBatch;
-use crate::operators::load_scan;
+use crate::operators::{Union, load_scan};
 use crate::pipeline::{
-    Batch, Effect, Gpu, Opened, Plan, Query, Rows, in_parallel, is_store_error, list, stream_of,
+    Batch, DeviceOperator, Effect, Gpu, Opened, Plan, Query, Rows, in_parallel, is_store_error,
+    list, stream_of,
 };
-use crate::source::{Read, Request, Scan, execute};
+use crate::source::{Read, Reader, Request, Scan, execute};
 
 /// A scan that a device node reads.
 #[derive(Clone, Debug)]
-pub(crate) struct Reading {
+pub(crate) struct ScanPlan {
     pub scan: Arc<Scan>,
-    /// Whether all its rows are to be on the device at once, if they fit. Only such rows are cached.
+    /// Whether all its rows are to be on the device at once, if they fit.
     pub is_resident: bool,
+    /// Whether the cache can hold them. If they are not resident, it gets those that dynamic filters leave.
+    pub may_be_cached: bool,
 }
 
 #[derive(Debug)]
 pub(crate) struct CudaReadExec {
-    reading: Reading,
+    reading: ScanPlan,
     gpu: Gpu,
     name: &'static str,
     properties: Arc<PlanProperties>,
@@ -40,15 +44,15 @@ pub(crate) struct CudaReadExec {
     stock: OnceLock<Plan>,
 }
 
-impl Reading {
+impl ScanPlan {
     /// How its rows are expected to lie. That is sure only of those that are cached, or that stream.
     pub fn supply(&self) -> Supply {
-        let (mut supply, survey) = (Supply::on_host(&self.scan.schema), &self.scan.survey);
+        let (mut supply, statistics) = (Supply::on_host(&self.scan.schema), &self.scan.statistics);
         if self.is_resident {
-            for (layout, column) in supply.layouts.iter_mut().zip(&survey.columns) {
+            for (layout, column) in supply.layouts.iter_mut().zip(&statistics.columns) {
                 *layout = column.cached.clone().or(layout.take());
             }
-            (supply.most_rows, supply.is_resident) = (Some(survey.rows), true);
+            (supply.most_rows, supply.is_resident) = (Some(statistics.rows), true);
         }
         supply
     }
@@ -87,36 +91,65 @@ impl Reading {
                 rows: Rows::Resident(all),
             });
         }
-        let (pieces, columns) = (
-            (0..reader.rows().len()).collect(),
-            (0..schema.fields().len()).collect(),
+        if self.is_resident || !self.may_be_cached {
+            return streamed(decoded(reader, query));
+        }
+        let partitions = query.parallelism();
+        let rows = SharedRows::new(
+            pruned(Arc::clone(&self.scan), reader, query).boxed(),
+            partitions,
         );
-        let streams = reader.read(Request {
-            query,
-            pieces,
-            columns,
-            finish: |_, plain, _| Ok(plain),
-            is_dynamic: true,
-        });
-        let batches = |read| match read {
-            Read::Device(rows, columns) => stream_of(vec![Batch::Device(DeviceBatch::of_columns(
-                columns.into_iter().map(Some),
-                rows,
-            ))]),
-            Read::Host(_, batches) => batches.map_ok(Batch::Host).boxed(),
-        };
-        streamed(Rows::Streams(
-            streams
-                .into_iter()
-                .map(|reads| reads.map_ok(batches).try_flatten().boxed())
-                .collect(),
-        ))
+        let streams =
+            (0..partitions).map(|partition| rows.clone().of_partition(partition, partitions));
+        streamed(Rows::Streams(streams.collect()))
     }
+}
+
+/// The plain rows of the pieces that are left when the first is asked for, by way of the cache.
+async fn pruned(scan: Arc<Scan>, reader: Arc<dyn Reader>, query: Query) -> Result<Rows> {
+    let (reader, schema) = (reader.pruned(&query), Arc::clone(&scan.schema));
+    let Some(all) = load_scan(&query, &scan, &reader).await? else {
+        return Ok(decoded(reader, query));
+    };
+    // A union of one input makes its rows plain, a morsel at a time.
+    let input = Input::of_layouts(Arc::clone(&schema), all.layouts());
+    let query = Query {
+        feeds_device: true,
+        ..query
+    };
+    let rows = Union { schema }
+        .bind(&[input])?
+        .run(query, vec![Rows::Resident(all)]);
+    rows.await
+}
+
+/// The rows of `reader`, which are decoded as they are needed.
+fn decoded(reader: Arc<dyn Reader>, query: Query) -> Rows {
+    let request = Request {
+        pieces: (0..reader.rows().len()).collect(),
+        columns: (0..query.schema.fields().len()).collect(),
+        query,
+        finish: |_, plain, _| Ok(plain),
+        is_dynamic: true,
+    };
+    let batches = |read| match read {
+        Read::Device(rows, columns) => stream_of(vec![Batch::Device(DeviceBatch::of_columns(
+            columns.into_iter().map(Some),
+            rows,
+        ))]),
+        Read::Host(_, batches) => batches.map_ok(Batch::Host).boxed(),
+    };
+    let streams = reader.read(request).into_iter();
+    Rows::Streams(
+        streams
+            .map(|reads| reads.map_ok(batches).try_flatten().boxed())
+            .collect(),
+    )
 }
 
 impl CudaReadExec {
     /// A node with as many `partitions` as the stock scan.
-    pub fn new(reading: Reading, gpu: Gpu, partitions: usize) -> Self {
+    pub fn new(reading: ScanPlan, gpu: Gpu, partitions: usize) -> Self {
         let properties = PlanProperties::new(
             EquivalenceProperties::new(Arc::clone(&reading.scan.schema)),
             Partitioning::UnknownPartitioning(partitions),

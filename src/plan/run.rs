@@ -17,7 +17,7 @@ use tokio::sync::{OnceCell, SetOnce};
 use super::{Cost, Position, Scope, partitioned};
 use crate::device::{Device, lost};
 use crate::pipeline::{
-    BatchStream, DOWNLOAD_ROWS, Gpu, HostStream, Opened, Plan, is_device_fault, pause,
+    BatchStream, DOWNLOAD_ROWS, Gpu, HostStream, Plan, Rows, is_device_fault, pause,
 };
 use crate::source::execute;
 
@@ -49,14 +49,14 @@ impl<T: Clone> Claims<T> {
     }
 }
 
-/// The rows of a node that takes its input whole.
+/// Rows that the first of several partitions to ask has made for all.
 #[derive(Clone)]
 pub(super) struct SharedRows(Shared<BoxFuture<'static, Result<Streams, Arc<DataFusionError>>>>);
 
 impl SharedRows {
-    pub fn new(rows: BoxFuture<'static, Result<Opened>>, partitions: usize) -> Self {
-        let share = move |opened: Opened| {
-            let streams = opened.rows.into_streams(partitions, DOWNLOAD_ROWS);
+    pub fn new(rows: BoxFuture<'static, Result<Rows>>, partitions: usize) -> Self {
+        let share = move |rows: Rows| {
+            let streams = rows.into_streams(partitions, DOWNLOAD_ROWS);
             streams.into_iter().map(Some).map(Mutex::new).collect()
         };
         Self(rows.map_ok(share).map_err(Arc::new).boxed().shared())

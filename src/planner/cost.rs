@@ -1,23 +1,30 @@
 //! What `auto` goes by: an estimate of a subtree's time on the CPU, and on the device.
 //!
-//! The rates are those of 16 Xeon cores beside an H100. They need only be right to within about two times,
-//! since the two estimates are close only where the choice matters little.
+//! The device's share goes by the rates of the card at hand, and the CPU's by those of a Xeon core. They need only be
+//! right to within about two times, since the two estimates are close only where the choice matters little.
 
 use datafusion::arrow::datatypes::Schema;
 
 use crate::column::Kind;
-use crate::pipeline::DeviceOperator;
-use crate::plan::{Cost, Reading};
+use crate::device::{Device, Rates};
+use crate::pipeline::{DeviceOperator, Gpu};
+use crate::plan::{Cost, ScanPlan};
 use crate::source::Work;
 
-/// The seconds that the device takes however few the rows, if they are resident, uploaded, or decoded.
-const RESIDENT_SECONDS: f64 = 0.15e-3;
-const UPLOAD_SECONDS: f64 = 2.4e-3;
-const DECODE_SECONDS: f64 = 4e-3;
+/// The seconds that the host takes however few the rows, if they are resident, uploaded, or decoded.
+const RESIDENT_SECONDS: f64 = 0.1e-3;
+const UPLOAD_SECONDS: f64 = 2.3e-3;
+const DECODE_SECONDS: f64 = 3.9e-3;
+/// The launches that an input takes beside that.
+const LAUNCHES: f64 = 10.;
 /// The device works on several inputs at once, so a further one adds only this part of its own.
 const OVERLAP: f64 = 0.25;
-/// The bytes a second of a link that has not been measured.
-const LINK_RATE: f64 = 25e9;
+/// Those of a middling card, for one that is yet to start.
+const UNKNOWN_CARD: Rates = Rates {
+    memory: 1e12,
+    link: 25e9,
+    launch_seconds: 5e-6,
+};
 /// Nanoseconds of one core: to open a file for stock, and for the device, which also asks the store about it.
 const STOCK_FILE: f64 = 150e3;
 const DEVICE_FILE: f64 = 300e3;
@@ -28,15 +35,16 @@ const LIGHT_BYTE: f64 = 0.15;
 const BYTE: f64 = 0.3;
 const ROW: f64 = 12.;
 const EXPRESSION: f64 = 4.;
-/// The device's nanoseconds for a resident row.
-const DEVICE_ROW: f64 = 0.02;
+/// An interpreted row takes the device as long as reading so many bytes of its memory, and a decoded byte as so many.
+const ROW_READS: f64 = 240.;
+const DECODING_READS: f64 = 14.;
 /// A dynamic filter on sorted rows is expected to leave this part of them.
-const PRUNED_SHARE: f64 = 1. / 16.;
+const PRUNED_SHARE: f64 = 1. / 4.;
 
 #[derive(Clone, Copy)]
 pub(super) struct Machine {
-    pub cores: usize,
-    pub link_rate: Option<f64>,
+    cores: usize,
+    rates: Rates,
 }
 
 /// What some inputs cost. Times are in seconds.
@@ -55,11 +63,6 @@ struct Time {
     latency: f64,
     work: f64,
 }
-
-const RESIDENT: Time = Time {
-    latency: RESIDENT_SECONDS,
-    work: 0.,
-};
 
 impl Time {
     fn plus(self, other: Self) -> Self {
@@ -101,14 +104,33 @@ impl InputCost {
 }
 
 impl Machine {
+    /// So many `cores` beside the card of `gpu`.
+    pub fn new(cores: usize, gpu: &Gpu) -> Self {
+        let device = Device::ready(gpu.ordinal).and_then(Result::ok);
+        Self {
+            cores,
+            rates: device.map_or(UNKNOWN_CARD, |device| device.rates()),
+        }
+    }
+
+    /// That of an input which takes the host a fixed number of `seconds`, and then some `work`.
+    fn time(self, seconds: f64, work: f64) -> Time {
+        Time {
+            latency: seconds + LAUNCHES * self.rates.launch_seconds,
+            work,
+        }
+    }
+
     /// The seconds of so many nanoseconds of work, in at most so many `pieces`.
     fn seconds(self, nanoseconds: f64, pieces: usize) -> f64 {
         nanoseconds / 1e9 / self.cores.min(pieces).max(1) as f64
     }
 
     fn transfer(self, work: Work, pieces: usize) -> f64 {
-        self.seconds(work.staging, pieces)
-            .max(work.link_bytes / self.link_rate.unwrap_or(LINK_RATE))
+        self.seconds(work.staging, pieces).max(
+            work.link_bytes / self.rates.link
+                + DECODING_READS * work.decoded_bytes / self.rates.memory,
+        )
     }
 
     pub fn pinned(self, rows: usize, schema: &Schema) -> InputCost {
@@ -116,7 +138,7 @@ impl Machine {
             rows,
             schema,
             self.seconds(PINNED_ROW * rows as f64, usize::MAX),
-            RESIDENT,
+            self.time(RESIDENT_SECONDS, 0.),
         )
     }
 
@@ -124,53 +146,47 @@ impl Machine {
     pub fn on_host(self, rows: usize, schema: &Schema) -> InputCost {
         let bytes = InputCost::of(rows, schema, 0., Default::default()).bytes;
         let work = self.transfer(Work::of_upload(bytes), usize::MAX);
-        InputCost::of(
-            rows,
-            schema,
-            0.,
-            Time {
-                latency: UPLOAD_SECONDS,
-                work,
-            },
-        )
+        InputCost::of(rows, schema, 0., self.time(UPLOAD_SECONDS, work))
     }
 
-    pub fn scan(self, Reading { scan, is_resident }: &Reading) -> InputCost {
-        let (survey, files) = (&scan.survey, scan.survey.files as f64);
-        let share = if !survey.pruned_by.is_empty() && !is_resident {
+    pub fn scan(
+        self,
+        ScanPlan {
+            scan, is_resident, ..
+        }: &ScanPlan,
+    ) -> InputCost {
+        let (statistics, files) = (&scan.statistics, scan.statistics.files as f64);
+        let share = if !statistics.pruned_by.is_empty() && !is_resident {
             PRUNED_SHARE
         } else {
             1.
         };
         let (mut stock, mut lacking) = (0., Work::default());
-        for column in &survey.columns {
+        for column in &statistics.columns {
             stock += column.work.stock;
             if column.cached.is_none() || !is_resident {
                 lacking.staging += column.work.staging;
                 lacking.link_bytes += column.work.link_bytes;
+                lacking.decoded_bytes += column.work.decoded_bytes;
             }
         }
-        let opening = self.seconds(DEVICE_FILE * files, survey.files);
-        let cached = Time {
-            work: opening,
-            ..RESIDENT
-        };
-        let latency = if survey.files > 0 {
+        let opening = self.seconds(DEVICE_FILE * files, statistics.files);
+        let latency = if statistics.files > 0 {
             DECODE_SECONDS
         } else {
             UPLOAD_SECONDS
         };
         let now = match *is_resident && scan.is_cached() {
-            true => cached,
-            false => Time {
+            true => self.time(RESIDENT_SECONDS, opening),
+            false => self.time(
                 latency,
-                work: opening + share * self.transfer(lacking, survey.pieces),
-            },
+                opening + share * self.transfer(lacking, statistics.pieces),
+            ),
         };
-        let share = share * survey.stock_share;
-        let on_cpu = self.seconds(STOCK_FILE * files, survey.files)
-            + self.seconds(share * stock, survey.pieces);
-        let cost = InputCost::of(survey.rows, &scan.schema, on_cpu, now);
+        let share = share * statistics.stock_share;
+        let on_cpu = self.seconds(STOCK_FILE * files, statistics.files)
+            + self.seconds(share * stock, statistics.pieces);
+        let cost = InputCost::of(statistics.rows, &scan.schema, on_cpu, now);
         InputCost {
             seen_rows: share * cost.seen_rows,
             bytes: share * cost.bytes,
@@ -189,7 +205,7 @@ impl Machine {
         };
         let on_device = inputs.on_device.latency
             + inputs.on_device.work
-            + DEVICE_ROW * inputs.rows as f64 / 1e9;
+            + ROW_READS * inputs.seen_rows / self.rates.memory;
         Cost {
             on_cpu: inputs.on_cpu + self.seconds(work, usize::MAX),
             on_device,

@@ -140,7 +140,7 @@ impl Emitter<'_> {
             if let Some(offer) = source.offer() {
                 let partitions = source.stock.output_partitioning().partition_count();
                 inputs.push(Arc::new(CudaReadExec::new(
-                    offer.reading.clone(),
+                    offer.clone(),
                     self.gpu.clone(),
                     partitions,
                 )) as Plan);

@@ -35,10 +35,10 @@ use self::emit::Emitter;
 use self::needs::Needs;
 use self::place::{Placer, Verdict};
 use self::recognise::{Recogniser, Tree};
-use self::scans::{GOES_TO_CPU, Surveyor};
+use self::scans::{GOES_TO_CPU, ScanPlanner};
 use self::streaming::Reading;
 use crate::cache::{Cache, CacheUser};
-use crate::device::{Budget, Device};
+use crate::device::Budget;
 use crate::pipeline::{Gpu, Plan};
 use crate::plan::{start, start_for};
 use crate::settings::{CudaOptions, Mode};
@@ -135,26 +135,22 @@ impl CudaRule {
             may_stop: false,
         };
         let mut tree = recogniser.recognise(stock, reading)?;
-        let device = gpu.device();
-        let machine = Machine {
-            cores: match self.extent {
-                Extent::Query => config.execution.target_partitions,
-                Extent::Stage { .. } => stock.output_partitioning().partition_count(),
-            },
-            link_rate: device.as_ref().and_then(Device::link_rate),
+        let cores = match self.extent {
+            Extent::Query => config.execution.target_partitions,
+            Extent::Stage { .. } => stock.output_partitioning().partition_count(),
         };
-        let cache = device.map(|device| Cache::new(gpu, device));
-        let surveyor = Surveyor {
+        let cache = gpu.device().map(|device| Cache::new(gpu, device));
+        let scan_planner = ScanPlanner {
             gpu,
             runtime: self.runtime.as_deref(),
             cache: cache.inspect(Cache::tidy),
         };
-        surveyor.survey(&mut tree, Some(GOES_TO_CPU), &[]);
+        scan_planner.plan(&mut tree, Some(GOES_TO_CPU), &[]);
         let placer = Placer {
             gpu,
             mode: options.mode,
             batch_rows: config.execution.batch_size.get(),
-            machine,
+            machine: Machine::new(cores, gpu),
             report: self.report.as_deref(),
         };
         let mut verdicts = placer.place(&mut tree, false)?;

@@ -44,8 +44,8 @@ impl Origin {
                 self.pins.push(scan.table.clone());
                 machine.pinned(scan.rows(), &source.stock.schema())
             } else if let Some(offer) = source.offer() {
-                self.has_uncached_scan |= !offer.reading.scan.is_cached();
-                machine.scan(&offer.reading)
+                self.has_uncached_scan |= !offer.scan.is_cached();
+                machine.scan(offer)
             } else if takes && is_placed(source) {
                 self.add(source, machine, is_placed);
                 continue;

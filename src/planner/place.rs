@@ -54,7 +54,7 @@ fn offer(tree: &Tree) -> Option<Supply> {
         return Some(scan.resident());
     }
     if let Some(offer) = tree.offer() {
-        return Some(offer.reading.supply());
+        return Some(offer.supply());
     }
     let (candidate, placed) = (tree.candidate.as_ref()?, tree.placed.as_ref()?);
     let found = &candidate.found;
@@ -72,7 +72,7 @@ fn inputs_of<'a>(tree: &'a Tree, candidate: &Candidate) -> (Vec<Input>, Vec<&'a 
     let mut taken = Vec::new();
     let inputs = tree.feeds().map(|(feed, source)| {
         let mut input = feed.input.clone();
-        if let Some(scan) = source.offer().map(|offer| &offer.reading.scan) {
+        if let Some(scan) = source.offer().map(|offer| &offer.scan) {
             input.schema = Arc::clone(&scan.schema);
             input.steps.splice(..0, scan.steps.iter().cloned());
         }
@@ -93,7 +93,7 @@ fn binds_with_scans(tree: &Tree) -> bool {
     let steps = tree
         .feeds()
         .filter_map(|(_, source)| source.offer())
-        .flat_map(|offer| &offer.reading.scan.steps);
+        .flat_map(|offer| &offer.scan.steps);
     let computes = steps.flat_map(Step::computations).next().is_some();
     let candidate = tree.candidate.as_ref().filter(|_| computes);
     candidate.is_none_or(|candidate| {

@@ -11,19 +11,13 @@ use super::streaming::streams;
 use crate::cache::Cache;
 use crate::codegen::{Lowered, Unsupported};
 use crate::pipeline::{Gpu, Plan, list};
-use crate::plan::{CudaScanExec, Reading, Scope};
+use crate::plan::{CudaScanExec, ScanPlan, Scope};
 use crate::source::{Scan, Surroundings};
 
 /// A scan waits for the keys of a join's other side if it has at least so many times the rows of that.
 const WAITING_RATIO: usize = 16;
 
-/// A scan that the device can read.
-pub(super) struct Offer {
-    pub reading: Reading,
-    pub may_be_cached: bool,
-}
-
-pub(super) struct Surveyor<'a> {
+pub(super) struct ScanPlanner<'a> {
     pub gpu: &'a Gpu,
     pub runtime: Option<&'a RuntimeEnv>,
     pub cache: Option<Cache>,
@@ -40,11 +34,11 @@ fn obstacle(candidate: &Candidate) -> Option<&'static str> {
         .then_some("the operator above it takes each partition by itself"))
 }
 
-impl Surveyor<'_> {
-    /// Surveys the scans of `tree`, and gives the rows of its leaves. `refusal` is what keeps the next scan from
+impl ScanPlanner<'_> {
+    /// Plans the scans of `tree`, and gives the rows of its leaves. `refusal` is what keeps the next scan from
     /// the device. `joins` has the id of the dynamic filter of each join above, and the rows below its other side.
     #[recursive::recursive]
-    pub fn survey(&self, tree: &mut Tree, refusal: Option<&str>, joins: &[(u64, usize)]) -> usize {
+    pub fn plan(&self, tree: &mut Tree, refusal: Option<&str>, joins: &[(u64, usize)]) -> usize {
         if tree.children.is_empty() {
             if tree.stock.is::<DataSourceExec>() {
                 tree.scan = Some(refusal.map_or_else(
@@ -55,7 +49,7 @@ impl Surveyor<'_> {
             // Only a join above a scan asks.
             return tree
                 .offer()
-                .map(|offer| offer.reading.scan.survey.rows)
+                .map(|offer| offer.scan.statistics.rows)
                 .or_else(|| tree.rows())
                 .unwrap_or(usize::MAX);
         }
@@ -77,30 +71,28 @@ impl Surveyor<'_> {
                 .flatten();
             let own = filters.filter_map(|filter| Some((filter.expression_id()?, rows)));
             let joins = Vec::from_iter(own.chain(joins.iter().copied()));
-            rows = rows.saturating_add(self.survey(child, refusal, &joins));
+            rows = rows.saturating_add(self.plan(child, refusal, &joins));
         }
         rows
     }
 
-    fn offer(&self, tree: &Tree, joins: &[(u64, usize)]) -> Lowered<Offer> {
+    fn offer(&self, tree: &Tree, joins: &[(u64, usize)]) -> Lowered<ScanPlan> {
         let may_cache = !self.gpu.cache_limit.is_zero();
         let surroundings = Surroundings {
             runtime: self.runtime,
             cache: self.cache.as_ref().filter(|_| may_cache),
             may_cache,
         };
-        let mut reading = Reading {
+        let mut reading = ScanPlan {
             scan: Arc::new(Scan::of(&tree.stock, &surroundings)?),
             is_resident: true,
+            may_be_cached: true,
         };
         let (scan, refuse) = (Arc::clone(&reading.scan), |cause: &str| {
             Err(Unsupported(cause.into()))
         });
         if scan.is_cached() && !scan.schema.fields().is_empty() {
-            return Ok(Offer {
-                reading,
-                may_be_cached: true,
-            });
+            return Ok(reading);
         }
         // Until the card is open, only the session's own limit is known.
         let limit = self.gpu.budget.limit().unwrap_or(usize::MAX);
@@ -117,14 +109,14 @@ impl Surveyor<'_> {
         let may_be_cached =
             may_cache && fits && bytes <= most_cached && !scan.schema.fields().is_empty();
         let build_rows = scan
-            .survey
+            .statistics
             .pruned_by
             .iter()
             .map(|id| joins.iter().find(|join| join.0 == *id).map(|join| join.1));
         let build_rows = build_rows.min();
         if tree.reading.may_stop {
             return refuse("a LIMIT may need few of its rows");
-        } else if scan.survey.files == 0 && !may_be_cached {
+        } else if scan.statistics.files == 0 && !may_be_cached {
             return refuse("the cache cannot hold its rows");
         } else if build_rows == Some(None) {
             return refuse(
@@ -133,12 +125,9 @@ impl Surveyor<'_> {
         }
         let waits = build_rows
             .flatten()
-            .is_some_and(|rows| rows <= scan.survey.rows / WAITING_RATIO);
-        reading.is_resident = fits && !waits;
-        Ok(Offer {
-            reading,
-            may_be_cached,
-        })
+            .is_some_and(|rows| rows <= scan.statistics.rows / WAITING_RATIO);
+        (reading.is_resident, reading.may_be_cached) = (fits && !waits, may_be_cached);
+        Ok(reading)
     }
 }
 
@@ -150,15 +139,12 @@ pub(super) fn placements(tree: &Tree, is_taken: bool, all: &mut Vec<Placement>) 
     let outcome = match &tree.scan {
         _ if tree.stock.is::<CudaScanExec>() => Some(Ok("it reads a pin")),
         Some(Ok(_)) if !is_taken => Some(Err(GOES_TO_CPU)),
-        Some(Ok(Offer {
-            reading,
-            may_be_cached,
-            ..
-        })) => Some(Ok(match (reading.is_resident, may_be_cached) {
+        Some(Ok(reading)) => Some(Ok(match (reading.is_resident, reading.may_be_cached) {
             (true, _) if reading.scan.is_cached() => "its columns are cached",
             (true, true) => "its columns are loaded, and then cached",
             (true, false) => "its columns are loaded for this query",
-            (false, _) => "its row groups are decoded as they are needed",
+            (false, true) => "the row groups that a join leaves are loaded, and then cached",
+            (false, false) => "its row groups are decoded as they are needed",
         })),
         Some(Err(cause)) => Some(Err(cause.0.as_str())),
         None => None,

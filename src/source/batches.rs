@@ -12,8 +12,8 @@ use futures::{FutureExt, StreamExt};
 
 use super::MemorySource;
 use super::scan::{
-    ColumnSurvey, Read, Reader, Request, Scan, Surroundings, Survey, Table, Work, check_types,
-    key_of, shares,
+    Read, Reader, Request, Scan, ScanColumn, ScanStatistics, Surroundings, Table, Work,
+    check_types, key_of, shares,
 };
 use crate::cache::{Owner, PieceId};
 use crate::codegen::{Lowered, Unsupported};
@@ -72,7 +72,7 @@ pub(super) fn scan(
         return Some(Err(Unsupported("it has no rows".into())));
     }
     Some(check_types(&schema).map(|()| Scan {
-        survey: table.survey(surroundings),
+        statistics: table.statistics(surroundings),
         table: Arc::new(table),
         schema,
         steps: Vec::new(),
@@ -90,7 +90,7 @@ impl Batches {
     }
 
     /// It goes by the first batch, and for the cache by the last ones too, where a table grows.
-    fn survey(&self, surroundings: &Surroundings) -> Survey {
+    fn statistics(&self, surroundings: &Surroundings) -> ScanStatistics {
         let (rows, schema) = (self.rows.iter().sum(), self.plan.schema());
         let ends = (0..self.places.len()).filter(|piece| {
             *piece == 0 || self.places.get(piece + 1).is_none_or(|next| next.1 == 0)
@@ -103,7 +103,7 @@ impl Batches {
             );
             let plain_bytes = upload_bytes(self.array(0, column)) as f64 / self.rows[0] as f64;
             let is_text = Kind::of(field.data_type()) == Some(Kind::Text);
-            ColumnSurvey {
+            ScanColumn {
                 key: key_of(ids[0]),
                 cached: surroundings
                     .cache
@@ -117,12 +117,12 @@ impl Batches {
                 work: Work::of_upload(plain_bytes * rows as f64),
             }
         });
-        Survey {
+        ScanStatistics {
             rows,
             pieces: usize::MAX,
             stock_share: 1.,
             columns: columns.collect(),
-            ..Survey::default()
+            ..ScanStatistics::default()
         }
     }
 }
@@ -134,6 +134,7 @@ impl Work {
             stock: 0.,
             staging: 0.3 * bytes,
             link_bytes: bytes / 2.,
+            decoded_bytes: 0.,
         }
     }
 }
@@ -173,6 +174,10 @@ impl Reader for Batches {
         (0..self.rows.len())
             .map(|piece| Owner::Array(Arc::downgrade(self.array(piece, column))))
             .collect()
+    }
+
+    fn pruned(self: Arc<Self>, _: &Query) -> Arc<dyn Reader> {
+        self
     }
 
     fn read(self: Arc<Self>, request: Request) -> Vec<BoxStream<'static, Result<Read>>> {

@@ -23,12 +23,12 @@ pub(crate) struct Scan {
     pub table: Arc<dyn Table>,
     pub schema: SchemaRef,
     pub steps: Vec<Step>,
-    pub survey: Survey,
+    pub statistics: ScanStatistics,
 }
 
 /// What planning can tell of a scan without waiting for anything.
 #[derive(Debug, Default)]
-pub(crate) struct Survey {
+pub(crate) struct ScanStatistics {
     /// After pruning.
     pub rows: usize,
     /// The most threads that can share the reading.
@@ -38,11 +38,11 @@ pub(crate) struct Survey {
     pub stock_share: f64,
     /// The ids of the dynamic filters that test a column by which its rows are roughly sorted.
     pub pruned_by: Vec<u64>,
-    pub columns: Vec<ColumnSurvey>,
+    pub columns: Vec<ScanColumn>,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct ColumnSurvey {
+pub(crate) struct ScanColumn {
     /// Names the column from one query to the next.
     pub key: u64,
     /// How it lies, if the cache seems to have it.
@@ -61,6 +61,8 @@ pub(crate) struct Work {
     /// To put them on the link, and the bytes that cross it.
     pub staging: f64,
     pub link_bytes: f64,
+    /// The bytes of the pages that the device then decodes.
+    pub decoded_bytes: f64,
 }
 
 /// Where a scan's columns are stored.
@@ -92,6 +94,9 @@ pub(crate) trait Reader: Send + Sync {
 
     fn owners(&self, column: usize) -> Vec<Owner>;
 
+    /// The same, without the pieces that dynamic filters rule out by now.
+    fn pruned(self: Arc<Self>, query: &Query) -> Arc<dyn Reader>;
+
     /// Streams whose rows follow each other.
     fn read(self: Arc<Self>, request: Request) -> Vec<BoxStream<'static, Result<Read>>>;
 }
@@ -113,7 +118,7 @@ pub(crate) enum Read {
     Host(usize, HostStream),
 }
 
-/// What a scan is surveyed with.
+/// What a scan is estimated with.
 pub(crate) struct Surroundings<'a> {
     pub runtime: Option<&'a RuntimeEnv>,
     pub cache: Option<&'a Cache>,
@@ -145,7 +150,7 @@ impl Scan {
     }
 
     pub fn is_cached(&self) -> bool {
-        self.survey
+        self.statistics
             .columns
             .iter()
             .all(|column| column.cached.is_some())
@@ -155,11 +160,12 @@ impl Scan {
     pub fn bytes(&self) -> [usize; 2] {
         [true, false].map(|counts_cached| {
             let columns = self
-                .survey
+                .statistics
                 .columns
                 .iter()
                 .filter(|column| counts_cached || column.cached.is_none());
-            (columns.map(|column| column.row_bytes).sum::<f64>() * self.survey.rows as f64) as usize
+            (columns.map(|column| column.row_bytes).sum::<f64>() * self.statistics.rows as f64)
+                as usize
         })
     }
 }

@@ -83,7 +83,7 @@ async fn resident(
         .enumerate()
         .filter(|(_, pieces)| !pieces.is_empty())
     {
-        bytes += scan.survey.columns[column].row_bytes
+        bytes += scan.statistics.columns[column].row_bytes
             * pieces.iter().map(|piece| sizes[*piece]).sum::<usize>() as f64;
         reads.entry(pieces).or_default().push(column);
     }
@@ -133,7 +133,7 @@ async fn resident(
         });
         let parts = in_order(sizes, &cached, places, loaded);
         let shape = Shape {
-            range: scan.survey.columns[column].range,
+            range: scan.statistics.columns[column].range,
             most_codes: if pieces.is_some() {
                 MANY_CODES
             } else {
@@ -143,7 +143,7 @@ async fn resident(
         let (query, cache, key) = (
             query.clone(),
             Arc::clone(&cache),
-            scan.survey.columns[column].key,
+            scan.statistics.columns[column].key,
         );
         merges.push(async move {
             let bytes = merging_bytes(&parts, shape);

@@ -23,12 +23,11 @@ use self::fuse::{below_exchange, compute_on_host, hoisted};
 use super::Extent;
 use super::needs::Needs;
 use super::place::Placed;
-use super::scans::Offer;
 use super::seam::{can_restore_partitioning, may_hold_order};
 use super::streaming::{Reading, streams};
 use crate::codegen::{Input, Lowered};
 use crate::pipeline::{DeviceOperator, Plan};
-use crate::plan::{Scope, chain};
+use crate::plan::{ScanPlan, Scope, chain};
 use crate::source::guessed_rows;
 
 pub(super) use fuse::{fuse, only_passes_rows, projection_of};
@@ -45,7 +44,7 @@ pub(super) struct Tree {
     /// The estimate of its rows, once that has been asked for.
     rows: OnceCell<Option<usize>>,
     /// If it is a scan: how the device would read it, or why not.
-    pub scan: Option<Lowered<Offer>>,
+    pub scan: Option<Lowered<ScanPlan>>,
     /// Whether it is a filter that does nothing but bound the window below it.
     pub only_bounds_window: bool,
 }
@@ -171,7 +170,7 @@ impl Tree {
         *self.rows.get_or_init(|| guessed_rows(&self.stock))
     }
 
-    pub fn offer(&self) -> Option<&Offer> {
+    pub fn offer(&self) -> Option<&ScanPlan> {
         self.scan.as_ref()?.as_ref().ok()
     }
 

@@ -137,7 +137,7 @@ impl File {
                 && file.cached_as.as_ref().map(|own| Arc::as_ptr(&own.0))
                     == version.as_ref().map(Arc::as_ptr)
         };
-        match table.surveyed.iter().find(is_same) {
+        match table.sampled.iter().find(is_same) {
             Some(file) => Ok(Arc::clone(file)),
             None => Self::new(table, place, footer, version).map(Arc::new),
         }

@@ -8,7 +8,7 @@ mod header;
 mod open;
 mod pages;
 mod read;
-mod survey;
+mod statistics;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -51,7 +51,7 @@ struct Files {
     /// The files that their statistics do not rule out.
     files: Vec<Place>,
     /// Those of them that planning has looked into.
-    surveyed: Vec<Arc<File>>,
+    sampled: Vec<Arc<File>>,
 }
 
 /// Where a scan lists a file. Ranges of it that follow each other count as one.
@@ -205,7 +205,7 @@ impl Files {
             predicate: conjunction_opt(settled),
             dynamic: conjunction_opt(dynamic),
             files: Vec::new(),
-            surveyed: Vec::new(),
+            sampled: Vec::new(),
         };
         table.files = table.places();
         if table.files.is_empty() {
@@ -216,9 +216,9 @@ impl Files {
             cache,
             ..*surroundings
         };
-        table.surveyed = table.sample_at_hand(surroundings);
+        table.sampled = table.sample_at_hand(surroundings);
         Ok(Scan {
-            survey: table.survey(surroundings),
+            statistics: table.statistics(surroundings),
             table: Arc::new(table),
             schema,
             steps,

@@ -83,6 +83,21 @@ impl Groups {
         (&self.files[file], group)
     }
 
+    /// Those of `pieces` that no dynamic filter rules out.
+    fn left_of(
+        &self,
+        pieces: impl ExactSizeIterator<Item = usize>,
+        query: &Query,
+    ) -> VecDeque<usize> {
+        let before = pieces.len();
+        let left = VecDeque::from_iter(pieces.filter(|piece| {
+            let (file, group) = self.piece(*piece);
+            !file.is_ruled_out(&self.table, group)
+        }));
+        query.count("row_groups_pruned_dynamically", before - left.len());
+        left
+    }
+
     /// About what `columns` of a piece take on the host, and on the device.
     fn bytes(&self, piece: usize, columns: &[usize]) -> [usize; 2] {
         let ((file, group), mut bytes) = (self.piece(piece), [0; 2]);
@@ -161,6 +176,20 @@ impl Reader for Groups {
             .collect()
     }
 
+    fn pruned(self: Arc<Self>, query: &Query) -> Arc<dyn Reader> {
+        let left = self.left_of(0..self.pieces.len(), query).into_iter();
+        let (pieces, rows) = left
+            .map(|piece| (self.pieces[piece], self.rows[piece]))
+            .unzip();
+        Arc::new(Self {
+            table: Arc::clone(&self.table),
+            files: self.files.clone(),
+            factories: self.factories.clone(),
+            pieces,
+            rows,
+        })
+    }
+
     fn read(self: Arc<Self>, request: Request) -> Vec<BoxStream<'static, Result<Read>>> {
         let weight = |piece| self.bytes(piece, &request.columns)[0] + self.rows[piece];
         let shares = shares(
@@ -205,12 +234,7 @@ impl Share {
             },
         ) = (Arc::clone(&self.groups), self.request.clone());
         if is_dynamic && self.failed == 0 {
-            let before = self.left.len();
-            self.left.retain(|piece| {
-                let (file, group) = groups.piece(*piece);
-                !file.is_ruled_out(&groups.table, group)
-            });
-            query.count("row_groups_pruned_dynamically", before - self.left.len());
+            self.left = groups.left_of(self.left.iter().copied(), &query);
         }
         if self.left.is_empty() {
             return Ok(None);

@@ -17,11 +17,11 @@ use super::{Files, Place};
 use crate::cache::FileVersion;
 use crate::codegen::Expr;
 use crate::column::{Kind, Range};
-use crate::source::scan::{ColumnSurvey, Surroundings, Survey, Work, key_of};
+use crate::source::scan::{ScanColumn, ScanStatistics, Surroundings, Work, key_of};
 
 const SAMPLED_FILES: usize = 3;
 const SAMPLED_GROUPS: usize = 8;
-/// The nanoseconds that one core beside an H100 takes to read a byte, to stage it, and to decode a value.
+/// The nanoseconds that one Xeon core takes to read a byte, to stage it, and to decode a value.
 const READING: f64 = 0.35;
 const STAGING: f64 = 0.25;
 const DECODING: f64 = 4.7;
@@ -52,8 +52,8 @@ fn work(compression: Compression, [stored, inflated, values]: [f64; 3]) -> Work 
     Work {
         stock: READING * stored + inflating + DECODING * values,
         staging: READING * stored + own + STAGING * link_bytes,
-        // The device decodes about four times as fast as the link carries.
-        link_bytes: link_bytes + inflated / 4.,
+        link_bytes,
+        decoded_bytes: inflated,
     }
 }
 
@@ -131,12 +131,12 @@ impl Files {
             .collect()
     }
 
-    pub(super) fn survey(&self, surroundings: &Surroundings) -> Survey {
+    pub(super) fn statistics(&self, surroundings: &Surroundings) -> ScanStatistics {
         let (config, size) = (
             self.parts().0,
             self.files.iter().map(|place| self.size(place)).sum::<f64>(),
         );
-        let files = &self.surveyed;
+        let files = &self.sampled;
         let groups = Vec::from_iter(
             files
                 .iter()
@@ -227,7 +227,7 @@ impl Files {
                     }
                     _ => kind.bytes() as f64,
                 };
-                ColumnSurvey {
+                ScanColumn {
                     key: key_of((first, field.name())),
                     cached,
                     row_bytes,
@@ -235,7 +235,7 @@ impl Files {
                     work,
                 }
             });
-        Survey {
+        ScanStatistics {
             rows: rows.min((1_u64 << 48) as f64) as usize,
             pieces,
             files: self.files.len(),
