@@ -31,6 +31,10 @@ impl DeviceOperator for Filter {
         Some("it only filters")
     }
 
+    fn is_optional(&self) -> bool {
+        true
+    }
+
     fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
         let schema = Arc::clone(&self.schema);
         Union { schema }.bind(inputs)

@@ -49,6 +49,10 @@ impl DeviceOperator for Limit {
         self.fetch
     }
 
+    fn is_optional(&self) -> bool {
+        true
+    }
+
     fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
         let steps = Sorting::new(&SortSpec::default(), &[], &inputs[0])?;
         Ok(Arc::new(BoundLimit {

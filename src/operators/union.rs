@@ -53,6 +53,10 @@ impl DeviceOperator for Union {
         Vec::new()
     }
 
+    fn is_optional(&self) -> bool {
+        true
+    }
+
     fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
         let branch = |input: &Input| {
             let program = Materialize::columns(input, 0..self.schema.fields().len())?;

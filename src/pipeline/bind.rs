@@ -32,9 +32,9 @@ pub(crate) trait DeviceOperator: Any + Debug + Send + Sync {
         None
     }
 
-    /// Whether mode `strict` allows it on the CPU.
+    /// Whether mode `strict` allows it on the CPU, as it only spares other operators' rows a trip to the host.
     fn is_optional(&self) -> bool {
-        true
+        false
     }
 
     /// The operator for a plan that runs again, if that is another.

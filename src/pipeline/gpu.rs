@@ -58,7 +58,12 @@ impl Gpu {
         device.measure_memory().is_ok() && self.had_room(device)
     }
 
-    /// The same, as it was last measured. Measuring takes as long as a small query.
+    /// Whether the card is open, and has too little.
+    pub fn is_full(&self) -> bool {
+        self.device().is_some_and(|device| !self.has_room(device))
+    }
+
+    /// Whether it had room when it was last measured. Measuring takes as long as a small query.
     pub fn had_room(&self, device: Device) -> bool {
         self.account(device).room() >= LEAST_USEFUL_ROOM
     }

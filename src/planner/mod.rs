@@ -35,7 +35,7 @@ use self::emit::Emitter;
 use self::needs::Needs;
 use self::place::{Placer, Verdict};
 use self::recognise::{Recogniser, Tree};
-use self::scans::{GOES_TO_CPU, ScanPlanner};
+use self::scans::{Refusal, ScanPlanner};
 use self::streaming::Reading;
 use crate::cache::{Cache, CacheUser};
 use crate::device::Budget;
@@ -145,10 +145,11 @@ impl CudaRule {
             runtime: self.runtime.as_deref(),
             cache: cache.inspect(Cache::tidy),
         };
-        scan_planner.plan(&mut tree, Some(GOES_TO_CPU), &[]);
+        scan_planner.plan(&mut tree, Some(Refusal::Result), &[]);
         let placer = Placer {
             gpu,
             mode: options.mode,
+            is_stage: self.extent != Extent::Query,
             batch_rows: config.execution.batch_size.get(),
             machine: Machine::new(cores, gpu),
             report: self.report.as_deref(),
@@ -159,7 +160,7 @@ impl CudaRule {
         }
         if self.report.is_some() {
             let mut scans = Vec::new();
-            scans::placements(&tree, false, &mut scans);
+            scans::placements(&tree, None, &mut scans);
             verdicts.extend(scans.into_iter().map(|placement| Verdict {
                 placement,
                 is_excused: true,

@@ -16,9 +16,10 @@ pub(super) struct Origin {
     pub pins: Vec<String>,
     /// Whether a scan is among them that has yet to cross the link.
     pub has_uncached_scan: bool,
-    /// An estimate of those that stock nodes give, and whether there are more, of which there is none.
+    /// An estimate of those that stock nodes give.
     pub host_rows: usize,
-    pub has_unknown_rows: bool,
+    /// The name of a stock node that gives more, of which there is no estimate.
+    pub unknown_rows: Option<String>,
 }
 
 impl Origin {
@@ -53,7 +54,9 @@ impl Origin {
                 // A filter's share is a guess. If it is far smaller, the device adds little to the scan's own time.
                 let rows = source.below_steps().rows();
                 self.host_rows = self.host_rows.saturating_add(rows.unwrap_or(0));
-                self.has_unknown_rows |= rows.is_none();
+                if rows.is_none() {
+                    self.unknown_rows = Some(source.below_steps().stock.name().into());
+                }
                 machine.on_host(rows.unwrap_or(0), &feed.plan.schema())
             };
             self.cost = self.cost.plus(cost);
@@ -62,6 +65,6 @@ impl Origin {
 
     /// Whether work on it that takes so many seconds `on_cpu` is too little for the device.
     pub fn is_small(&self, on_cpu: f64) -> bool {
-        !self.has_unknown_rows && self.cost.rows < LARGE_ROWS && on_cpu < SMALL_SECONDS
+        self.unknown_rows.is_none() && self.cost.rows < LARGE_ROWS && on_cpu < SMALL_SECONDS
     }
 }

@@ -1,5 +1,6 @@
 //! The second pass: decides, from the bottom up, which candidates run on the device, and binds them.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use datafusion::common::Result;
@@ -15,6 +16,7 @@ use super::recognise::{Candidate, Tree, is_union, only_passes_rows};
 use super::streaming::{Reading, streams};
 use crate::codegen::{Input, Lowered, Step, Supply, Unsupported};
 use crate::device::Device;
+use crate::operators::Window;
 use crate::pipeline::{DeviceOperator, Gpu, Pipeline, Plan};
 use crate::plan::{Cost, CudaScanExec, Scope, chain};
 use crate::settings::Mode;
@@ -23,7 +25,7 @@ use crate::settings::Mode;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Placement {
-    /// `"aggregate"`, `"top-k"`, `"join"`, `"sort"`, `"window"`, `"union"`, `"limit"` or `"scan"`.
+    /// `"aggregate"`, `"top-k"`, `"join"`, `"sort"`, `"window"`, `"union"`, `"limit"`, `"filter"` or `"scan"`.
     pub operator: String,
     /// Its keys and its functions, or its order and its limit.
     pub detail: String,
@@ -35,9 +37,26 @@ pub struct Placement {
     pub cpu_expressions: Vec<String>,
 }
 
+impl Placement {
+    pub(super) fn on_cpu(operator: &str, detail: String, reason: String) -> Self {
+        Self {
+            operator: operator.into(),
+            detail,
+            on_device: false,
+            reason,
+            cpu_expressions: Vec::new(),
+        }
+    }
+
+    /// Whether the short form of `cuda_explain` lists it.
+    pub(crate) fn is_major(&self) -> bool {
+        ["aggregate", "top-k", "join", "sort", "window"].contains(&&*self.operator)
+    }
+}
+
 pub(super) struct Verdict {
     pub placement: Placement,
-    /// Whether `strict` allows it on the CPU: it is neither an aggregate nor a top-k, or on the device the query might never end.
+    /// Whether `strict` allows it on the CPU: it is optional, or on the device the query might never end.
     pub is_excused: bool,
 }
 
@@ -117,6 +136,8 @@ fn withdraw_scan(mut tree: &mut Tree) {
 pub(super) struct Placer<'a> {
     pub gpu: &'a Gpu,
     pub mode: Mode,
+    /// Whether the plan is a stage, whose orders and partitions no node here can restore.
+    pub is_stage: bool,
     pub batch_rows: usize,
     pub machine: Machine,
     pub report: Option<&'a Report>,
@@ -158,6 +179,13 @@ impl Placer<'_> {
             tree.children.iter_mut().for_each(withdraw_scan);
         }
         let Some(candidate) = &tree.candidate else {
+            verdicts.splice(
+                ..0,
+                tree.left_over.clone().map(|placement| Verdict {
+                    placement,
+                    is_excused: self.is_stage || (tree.reading.may_stop && streams(&tree.stock)),
+                }),
+            );
             return Ok(verdicts);
         };
         let operator = &candidate.found.operator;
@@ -239,12 +267,14 @@ impl Placer<'_> {
         let origin = Origin::of(tree, self.machine, |source| offer(source).is_some());
         let cost = self.machine.cost(&origin.cost, &*found.operator);
         if candidate.has_several_inputs() {
-            if let Some(obstacle) = candidate.obstacle {
+            if let Some(obstacle) = &candidate.obstacle {
+                *is_excused |= self.is_stage || tree.reading.may_stop;
                 return refuse(obstacle);
             }
-        } else if found.operator.is_optional() {
-            let may_stop = tree.reading.may_stop || !is_resident;
-            if streams(&found.node) && may_stop && found.stops_early.is_none() {
+        } else if (&*found.operator as &dyn Any).is::<Window>() {
+            let may_stop = tree.reading.may_stop;
+            if streams(&found.node) && (may_stop || (!is_resident && self.mode != Mode::Strict)) {
+                *is_excused = may_stop;
                 return refuse("its input is in order already, so the CPU streams");
             }
         } else if streams(&found.node)
@@ -259,9 +289,13 @@ impl Placer<'_> {
             Mode::Off => return refuse("cuda.mode is off"),
             Mode::Always => "cuda.mode is always".into(),
             Mode::Strict => "cuda.mode is strict".into(),
+            // A query finds this out when it starts.
+            Mode::Auto if self.report.is_some() && origin.pins.is_empty() && self.gpu.is_full() => {
+                return refuse("the card has next to no memory for it");
+            }
             Mode::Auto => {
                 let is_helped = is_wanted
-                    && !origin.has_unknown_rows
+                    && origin.unknown_rows.is_none()
                     && (candidate.has_several_inputs() || has_device_input);
                 match self.pays(&origin, &*found.operator) {
                     Ok(reason) => reason,
@@ -302,29 +336,36 @@ impl Placer<'_> {
             true => ". Pin the table",
             false => "",
         };
-        Err(Unsupported(match operator.is_light() {
-            _ if on_device < on_cpu => return Ok(estimates),
-            Some(why) if !origin.is_small(on_cpu) => {
-                format!("{why}, so the CPU is done before the rows are copied: {estimates}{advice}")
-            }
-            _ if origin.has_unknown_rows => {
-                let advice = if may_pin {
-                    "Pin the table, or run"
-                } else {
-                    "Run"
-                };
-                format!("the size of its input is not known. {advice} SET cuda.mode = 'always'")
-            }
-            _ if origin.is_small(on_cpu) => format!("its input is small: {estimates}"),
-            _ => format!("reading its input is most of the work: {estimates}{advice}"),
-        }))
+        Err(Unsupported(
+            match (operator.is_light(), &origin.unknown_rows) {
+                _ if on_device < on_cpu => return Ok(estimates),
+                (Some(why), _) if !origin.is_small(on_cpu) => {
+                    format!(
+                        "{why}, so the CPU is done before the rows are copied: {estimates}{advice}"
+                    )
+                }
+                (_, Some(source)) => {
+                    let advice = if may_pin {
+                        "Pin the table, or run"
+                    } else {
+                        "Run"
+                    };
+                    format!(
+                        "the size of its input, from {source}, is not known. {advice} SET cuda.mode = 'always'"
+                    )
+                }
+                _ if origin.is_small(on_cpu) => format!("its input is small: {estimates}"),
+                _ => format!("reading its input is most of the work: {estimates}{advice}"),
+            },
+        ))
     }
 
     /// Whether `node`, which streams from sorted input, stays on the CPU, as the device would gather all its rows.
     fn keeps_streaming(&self, node: &Plan, reading: Reading, origin: &Origin) -> bool {
         match self.mode {
             Mode::Strict => {
-                reading.may_stop && (origin.has_unknown_rows || origin.host_rows > self.batch_rows)
+                reading.may_stop
+                    && (origin.unknown_rows.is_some() || origin.host_rows > self.batch_rows)
             }
             // Restoring an order takes a sort on the host, and so memory that stock does not need.
             Mode::Always => {

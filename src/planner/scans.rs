@@ -1,17 +1,21 @@
 //! Decides how each stock scan would be read, should the operator above it run on the device.
 
+use std::fmt;
 use std::sync::Arc;
 
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion::physical_plan::empty::EmptyExec;
+use datafusion::physical_plan::placeholder_row::PlaceholderRowExec;
+use datafusion::physical_plan::work_table::WorkTableExec;
 
 use super::Placement;
-use super::recognise::{Candidate, Tree};
+use super::recognise::{Candidate, Feed, Tree, only_passes_rows};
 use super::streaming::streams;
 use crate::cache::Cache;
 use crate::codegen::{Lowered, Unsupported};
 use crate::pipeline::{Gpu, Plan, list};
-use crate::plan::{CudaScanExec, ScanPlan, Scope};
+use crate::plan::{CudaScanExec, ScanPlan, Scope, offers_device_rows};
 use crate::source::{Scan, Surroundings};
 
 /// A scan waits for the keys of a join's other side if it has at least so many times the rows of that.
@@ -23,28 +27,66 @@ pub(super) struct ScanPlanner<'a> {
     pub cache: Option<Cache>,
 }
 
-/// Why `candidate` takes no scan's rows on the device, if it does not.
-fn obstacle(candidate: &Candidate) -> Option<&'static str> {
-    let found = &candidate.found;
-    let is_sorted = found.is_sorted || (!candidate.has_several_inputs() && streams(&found.node));
-    let obstacle = found
-        .stops_early
-        .or(is_sorted.then_some("the operator above it relies on its order"));
-    obstacle.or((found.scope == Scope::Partition)
-        .then_some("the operator above it takes each partition by itself"))
+/// What keeps a scan from the device. Each name is that of the operator above it.
+#[derive(Clone, Copy)]
+pub(super) enum Refusal<'a> {
+    Result,
+    Reader(&'a str),
+    StopsEarly(&'a str),
+    Order(&'a str),
+    Partitions(&'a str),
+}
+
+impl fmt::Display for Refusal<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Result => write!(f, "its rows go to the query's result, on the host"),
+            Self::Reader(name) => write!(f, "its rows go to an operator on the CPU ({name})"),
+            Self::StopsEarly(name) => write!(f, "the {name} above it may need few of its rows"),
+            Self::Order(name) => write!(f, "the {name} above it relies on its order"),
+            Self::Partitions(name) => {
+                write!(f, "the {name} above it takes each partition by itself")
+            }
+        }
+    }
+}
+
+/// Why `candidate` takes no scan's rows on the device by `feed`, if it does not.
+fn obstacle<'a>(candidate: &'a Candidate, feed: &'a Feed) -> Option<Refusal<'a>> {
+    let (found, name) = (&candidate.found, candidate.found.operator.names().1);
+    if found.stops_early.is_some() {
+        Some(Refusal::StopsEarly(name))
+    } else if found.is_sorted || (!candidate.has_several_inputs() && streams(&found.node)) {
+        Some(Refusal::Order(name))
+    } else if found.scope == Scope::Partition {
+        Some(Refusal::Partitions(name))
+    } else {
+        let is_taken = feed.source.children().is_empty() && Arc::ptr_eq(&feed.plan, &feed.source);
+        (!is_taken).then(|| Refusal::Reader(feed.plan.name()))
+    }
+}
+
+/// Whether `leaf` gives the rows of a table, and is not the plugin's own.
+fn is_stock_scan(leaf: &Plan) -> bool {
+    !(leaf.is::<EmptyExec>()
+        || leaf.is::<PlaceholderRowExec>()
+        || leaf.is::<WorkTableExec>()
+        || offers_device_rows(leaf))
 }
 
 impl ScanPlanner<'_> {
     /// Plans the scans of `tree`, and gives the rows of its leaves. `refusal` is what keeps the next scan from
     /// the device. `joins` has the id of the dynamic filter of each join above, and the rows below its other side.
     #[recursive::recursive]
-    pub fn plan(&self, tree: &mut Tree, refusal: Option<&str>, joins: &[(u64, usize)]) -> usize {
+    pub fn plan(&self, tree: &mut Tree, refusal: Option<Refusal>, joins: &[(u64, usize)]) -> usize {
         if tree.children.is_empty() {
-            if tree.stock.is::<DataSourceExec>() {
-                tree.scan = Some(refusal.map_or_else(
-                    || self.offer(tree, joins),
-                    |cause| Err(Unsupported(cause.into())),
-                ));
+            if is_stock_scan(&tree.stock) {
+                tree.scan = Some(
+                    match refusal.filter(|_| tree.stock.is::<DataSourceExec>()) {
+                        Some(cause) => Err(Unsupported(cause.to_string())),
+                        None => self.offer(tree, joins),
+                    },
+                );
             }
             // Only a join above a scan asks.
             return tree
@@ -56,14 +98,9 @@ impl ScanPlanner<'_> {
         let mut rows = 0_usize;
         for (index, child) in tree.children.iter_mut().enumerate() {
             let refusal = match &tree.candidate {
-                Some(candidate) => {
-                    let feed = &candidate.feeds[index];
-                    let is_taken =
-                        feed.source.children().is_empty() && Arc::ptr_eq(&feed.plan, &feed.source);
-                    obstacle(candidate).or((!is_taken).then_some(GOES_TO_CPU))
-                }
-                None if tree.stock.children().len() == 1 => refusal,
-                None => Some(GOES_TO_CPU),
+                Some(candidate) => obstacle(candidate, &candidate.feeds[index]),
+                None if tree.is_part || only_passes_rows(&tree.stock) => refusal,
+                None => Some(Refusal::Reader(tree.stock.name())),
             };
             let filters = (index == 1)
                 .then(|| tree.stock.dynamic_expressions_produced())
@@ -131,43 +168,38 @@ impl ScanPlanner<'_> {
     }
 }
 
-pub(super) const GOES_TO_CPU: &str = "its rows go to an operator on the CPU";
-
-/// Where each scan of `tree` is read. `is_taken` says that the nearest operator above it runs on the device.
+/// Where each scan of `tree` is read. `cpu_reader` names the nearest candidate above it, if that stays on the CPU.
 #[recursive::recursive]
-pub(super) fn placements(tree: &Tree, is_taken: bool, all: &mut Vec<Placement>) {
-    let outcome = match &tree.scan {
+pub(super) fn placements(tree: &Tree, cpu_reader: Option<&str>, all: &mut Vec<Placement>) {
+    let outcome = match (&tree.scan, cpu_reader) {
         _ if tree.stock.is::<CudaScanExec>() => Some(Ok("it reads a pin")),
-        Some(Ok(_)) if !is_taken => Some(Err(GOES_TO_CPU)),
-        Some(Ok(reading)) => Some(Ok(match (reading.is_resident, reading.may_be_cached) {
-            (true, _) if reading.scan.is_cached() => "its columns are cached",
+        (Some(Ok(_)), Some(reader)) => Some(Err(Refusal::Reader(reader).to_string())),
+        (Some(Ok(plan)), None) => Some(Ok(match (plan.is_resident, plan.may_be_cached) {
+            (true, _) if plan.scan.is_cached() => "its columns are cached",
             (true, true) => "its columns are loaded, and then cached",
             (true, false) => "its columns are loaded for this query",
             (false, true) => "the row groups that a join leaves are loaded, and then cached",
             (false, false) => "its row groups are decoded as they are needed",
         })),
-        Some(Err(cause)) => Some(Err(cause.0.as_str())),
-        None => None,
+        (Some(Err(cause)), _) => Some(Err(cause.0.clone())),
+        (None, _) => None,
     };
     all.extend(outcome.map(|outcome| placement(&tree.stock, outcome)));
-    let is_taken = tree
-        .candidate
-        .as_ref()
-        .map_or(is_taken, |_| tree.placed.is_some());
-    tree.children
-        .iter()
-        .for_each(|child| placements(child, is_taken, all));
+    let cpu_reader = match &tree.candidate {
+        Some(candidate) => tree.placed.is_none().then(|| candidate.found.node.name()),
+        None => cpu_reader,
+    };
+    for child in &tree.children {
+        placements(child, cpu_reader, all);
+    }
 }
 
-fn placement(scan: &Plan, outcome: Result<&str, &str>) -> Placement {
+fn placement(scan: &Plan, outcome: Result<&str, String>) -> Placement {
+    let columns = list(scan.schema().fields().iter().map(|field| field.name()));
+    let on_device = outcome.is_ok();
+    let reason = outcome.map_or_else(|cause| cause, Into::into);
     Placement {
-        operator: "scan".into(),
-        detail: format!(
-            "columns={}",
-            list(scan.schema().fields().iter().map(|field| field.name()))
-        ),
-        on_device: outcome.is_ok(),
-        reason: outcome.unwrap_or_else(|cause| cause).into(),
-        cpu_expressions: Vec::new(),
+        on_device,
+        ..Placement::on_cpu("scan", format!("columns={columns}"), reason)
     }
 }

@@ -13,7 +13,7 @@ use crate::plan::ready;
 use crate::planner::{CudaRule, Placement, Report};
 use crate::settings::{CudaOptions, Mode};
 
-/// The placements of `sql`: of `all` its operators, or of its aggregates and top-k.
+/// The placements of `sql`: of `all` its operators and scans, or of the major operators.
 pub(super) async fn explain(state: &SessionState, sql: &str, all: bool) -> Result<Vec<Placement>> {
     explain_plan(state, &state.create_logical_plan(sql).await?, all).await
 }
@@ -49,6 +49,6 @@ pub(super) async fn explain_plan(
     })?;
     state.create_physical_plan(plan).await?;
     let mut placements = report.take_placements();
-    placements.retain(|placement| all || ["aggregate", "top-k"].contains(&&*placement.operator));
+    placements.retain(|placement| all || placement.is_major());
     Ok(placements)
 }

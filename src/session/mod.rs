@@ -103,13 +103,14 @@ pub trait CudaSessionExt: sealed::Sealed {
     /// Drops those columns, returns their memory to the driver, and gives the bytes that they held.
     async fn cuda_clear_cache(&self) -> Result<usize>;
 
-    /// Where each aggregate and top-k of the query `sql` would run, and why. It executes nothing.
+    /// Where each aggregate, top-k, join, sort and window of the query `sql` would run, and why. It waits until the
+    /// GPU is ready, and executes nothing.
     async fn cuda_explain(&self, sql: &str) -> Result<Vec<Placement>>;
 
-    /// The same for its joins, unions and scans too.
+    /// The same for its unions, limits and scans too.
     async fn cuda_explain_all(&self, sql: &str) -> Result<Vec<Placement>>;
 
-    /// The same for a DataFrame's `plan`: for `all` its operators, or its aggregates and top-k.
+    /// The same for a DataFrame's `plan`: in the short form, or for `all` its operators and scans.
     async fn cuda_explain_plan(&self, plan: &LogicalPlan, all: bool) -> Result<Vec<Placement>>;
 
     /// Opens the GPU that `cuda.device` names. The error says what is missing.

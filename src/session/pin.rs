@@ -21,6 +21,7 @@ use crate::column::{Layout, StoredColumn, upload_bytes};
 use crate::device::LEAST_ROOM;
 use crate::operators::load_pin;
 use crate::pipeline::{Plan, Query, Rows};
+use crate::plan::start;
 use crate::planner::CudaRule;
 use crate::source::{estimated_rows, execute};
 
@@ -47,6 +48,7 @@ pub(super) fn pins_of(state: &SessionState) -> Result<Arc<Pins>> {
 
 pub(super) async fn pin(state: &SessionState, name: &str, columns: &[&str]) -> Result<PinnedTable> {
     let pins = pins_of(state)?;
+    start(&pins.gpu(state));
     let (reference, provider) = find(state, name).await?;
     if let Some(view) = provider.get_logical_plan() {
         return plan_err!(

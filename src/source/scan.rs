@@ -138,9 +138,10 @@ impl Scan {
             source => source.and_then(|source| super::batches::scan(plan, source, surroundings)),
         };
         scan.unwrap_or_else(|| {
-            Err(Unsupported(
-                "the device reads only Parquet files and tables in memory".into(),
-            ))
+            Err(Unsupported(format!(
+                "the device reads only Parquet files and tables in memory, and not this {}",
+                plan.name()
+            )))
         })
     }
 

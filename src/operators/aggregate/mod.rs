@@ -97,10 +97,6 @@ impl DeviceOperator for Aggregate {
             .collect()
     }
 
-    fn is_optional(&self) -> bool {
-        false
-    }
-
     fn is_light(&self) -> Option<&'static str> {
         let aggregation = &self.aggregation;
         if self.is_sorted {

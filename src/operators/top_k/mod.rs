@@ -120,10 +120,6 @@ impl DeviceOperator for TopK {
         self.ranking.window.is_none().then_some(self.ranking.k)
     }
 
-    fn is_optional(&self) -> bool {
-        false
-    }
-
     fn is_light(&self) -> Option<&'static str> {
         (self.ranking.window.is_none() && self.ranking.k <= LIGHT_K).then_some("it keeps few rows")
     }

@@ -4,6 +4,7 @@ mod aggregate;
 mod filter;
 mod fuse;
 mod join;
+mod left_over;
 mod ranks;
 mod sort;
 mod top_k;
@@ -16,15 +17,17 @@ use std::sync::Arc;
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::physical_expr::{Distribution, Partitioning};
 use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 use datafusion::physical_plan::windows::BoundedWindowAggExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
 use self::fuse::{below_exchange, compute_on_host, hoisted};
-use super::Extent;
+use self::left_over::left_over;
 use super::needs::Needs;
 use super::place::Placed;
 use super::seam::{can_restore_partitioning, may_hold_order};
 use super::streaming::{Reading, streams};
+use super::{Extent, Placement};
 use crate::codegen::{Input, Lowered};
 use crate::pipeline::{DeviceOperator, Plan};
 use crate::plan::{ScanPlan, Scope, chain};
@@ -40,6 +43,10 @@ pub(super) struct Tree {
     /// The device node that could take the place of this node, and of some below it.
     pub candidate: Option<Candidate>,
     pub placed: Option<Placed>,
+    /// Whether that of a node above would take its place.
+    pub is_part: bool,
+    /// Why it stays on the CPU, if it is a join, a sort or a window that no device node could replace.
+    pub left_over: Option<Placement>,
     pub reading: Reading,
     /// The estimate of its rows, once that has been asked for.
     rows: OnceCell<Option<usize>>,
@@ -77,7 +84,7 @@ pub(super) struct Candidate {
     pub feeds: Vec<Feed>,
     pub cpu_expressions: Vec<String>,
     /// Why the nodes above it keep it on the CPU, if they do.
-    pub obstacle: Option<&'static str>,
+    pub obstacle: Option<String>,
 }
 
 /// One input of a candidate.
@@ -239,16 +246,17 @@ pub(super) struct Recogniser {
 
 impl Recogniser {
     pub fn recognise(self, plan: &Plan, reading: Reading) -> Result<Tree> {
-        self.visit(plan, reading, None, None)
+        self.visit(plan, (reading, "the query's result"), None, None)
     }
 
     /// `node` lies below one feed of a `reader`, and is part of that operator unless it is the feed's source.
-    /// A filter above passes no row whose rank in the next window is over `bound`.
+    /// A filter above passes no row whose rank in the next window is over `bound`. `asker` names the node that
+    /// the needs of `reading` come from.
     #[recursive::recursive]
     fn visit(
         self,
         node: &Plan,
-        mut reading: Reading,
+        (mut reading, asker): (Reading, &str),
         reader: Option<(&Candidate, usize)>,
         bound: Option<usize>,
     ) -> Result<Tree> {
@@ -268,11 +276,20 @@ impl Recogniser {
         let mut candidate = found.map(Candidate::new).transpose()?;
         if let Some(candidate) = candidate.as_mut().filter(|it| it.has_several_inputs()) {
             if self.passes_order_on(node, reading.needs) {
-                candidate.obstacle = Some("the order of its input is needed above it");
+                candidate.obstacle = Some(format!("{asker} needs the order of its input"));
             } else if is_union(node) && reading.may_stop {
-                candidate.obstacle = Some("a LIMIT may need only some of its inputs");
+                candidate.obstacle = Some("a LIMIT may need only some of its inputs".into());
             }
         }
+        let left_over = (reader.is_none() && candidate.is_none())
+            .then(|| left_over(node, asker, may_mix(node, reading.needs, self.extent)))
+            .flatten();
+        let asker = match node.fetch().is_none() && only_passes_rows(node)
+            || node.is::<SortPreservingMergeExec>()
+        {
+            true => asker,
+            false => node.name(),
+        };
         let own_bound = ranks::bound_by(node);
         let passes_bound = node.is::<ProjectionExec>() || below_exchange(node).is_some();
         let bound = own_bound
@@ -285,7 +302,7 @@ impl Recogniser {
             .enumerate();
         let children = children.map(|(index, (child, reading))| {
             let own = candidate.as_ref().map(|candidate| (candidate, index));
-            self.visit(child, reading, reader.or(own), bound)
+            self.visit(child, (reading, asker), reader.or(own), bound)
         });
         Ok(Tree {
             stock: Arc::clone(node),
@@ -293,6 +310,8 @@ impl Recogniser {
             only_bounds_window: own_bound.is_some_and(|bound| bound.is_all),
             candidate,
             placed: None,
+            is_part: reader.is_some(),
+            left_over,
             rows: OnceCell::new(),
             scan: None,
             reading,
