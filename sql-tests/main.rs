@@ -54,9 +54,9 @@ enum Command {
     /// The child process of the test of exit handlers.
     #[command(hide = true)]
     Exit,
-    /// The child process of a test of the cache.
+    /// The child process of a test that needs one of its own.
     #[command(hide = true)]
-    Cache { test: String },
+    Child { module: String, test: String },
 }
 
 fn main() -> ExitCode {
@@ -87,8 +87,8 @@ fn run(options: Options) -> Result<ExitCode> {
         Some(Command::Exit) => {
             return block_on(api::exit_during_a_compile()).map(|()| ExitCode::SUCCESS);
         }
-        Some(Command::Cache { test }) => {
-            return block_on(api::test_cache(&test)).map(|()| ExitCode::SUCCESS);
+        Some(Command::Child { module, test }) => {
+            return block_on(api::in_child(&module, &test)).map(|()| ExitCode::SUCCESS);
         }
         Some(Command::Faults { kind }) => {
             return block_on(api::inject_faults(&kind)).map(|()| ExitCode::SUCCESS);

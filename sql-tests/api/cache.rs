@@ -7,30 +7,13 @@ use std::time::Duration;
 use datafusion_cuda::CudaSessionExt;
 
 use futures::future::try_join_all;
-use sqllogictest::harness::Trial;
 use tempfile::TempDir;
 
-use super::child::run_child;
+use super::child::in_children;
 use super::scans::{in_groups_of, rows};
 use super::table;
 use crate::harness::parquet::settle;
-use crate::harness::{Result, Route, Run, Session, ensure, ensure_says, trial};
-
-macro_rules! in_children {
-    ($($test:ident),+ $(,)?) => {
-        pub fn trials() -> Vec<Trial> {
-            let child = |name: &'static str| trial(format!("cache::{name}"), async move || run_child(&["cache", name], &[]).map(drop));
-            vec![$(child(stringify!($test))),+]
-        }
-
-        pub async fn in_child(name: &str) -> Result {
-            match name {
-                $(stringify!($test) => $test().await,)+
-                _ => Err("there is no such test".into()),
-            }
-        }
-    };
-}
+use crate::harness::{Result, Route, Run, Session, ensure, ensure_says};
 
 in_children![
     a_second_query_uploads_nothing,
@@ -43,7 +26,8 @@ in_children![
     it_gives_way_to_queries_and_pins,
     it_goes_with_the_last_context,
     its_limit_is_checked,
-    auto_caches_what_work_returns_to,
+    auto_fills_it_in_a_first_run,
+    it_gets_the_row_groups_that_a_join_leaves,
 ];
 
 const SUMS: &str = "SELECT k, sum(v), max(s) FROM t GROUP BY k";
@@ -433,26 +417,45 @@ async fn its_limit_is_checked() -> Result {
     )
 }
 
-async fn auto_caches_what_work_returns_to() -> Result {
+async fn auto_fills_it_in_a_first_run() -> Result {
     let session = caching().await?;
-    session.run(&table(150_000, 7)).await?;
+    session.run(&table(1_000_000, 7)).await?;
     session.set("cuda.mode", "auto")?;
-    let placement = session.ctx.cuda_explain(super::SUMS).await?.remove(0);
-    assert!(!placement.on_device);
-    ensure_says(&placement.reason, &["ms on the GPU", "ms on the CPU"])?;
-    assert_eq!(
-        session.same(super::SUMS).await?.count("CudaAggregateExec"),
-        0
-    );
-    for _ in 0..600 {
+    session.set_partitions(1)?;
+    session.ctx.cuda_ready().await?;
+    for expected in [(2, 0), (0, 2)] {
         let run = session.same(super::SUMS).await?;
-        // No query waits for the load.
-        assert_eq!(run.metric("bytes_to_device"), 0, "{run}");
-        if run.used_device() {
-            assert_eq!(counts(&run), (0, 2));
-            return Ok(());
-        }
-        tokio::time::sleep(Duration::from_millis(200)).await;
+        assert_eq!(
+            (counts(&run), run.metric("strategy_stock")),
+            (expected, 0),
+            "{run}"
+        );
     }
-    Err("the table was never cached".into())
+    Ok(())
+}
+
+async fn it_gets_the_row_groups_that_a_join_leaves() -> Result {
+    let (session, folder) = (caching().await?, TempDir::new()?);
+    write(&session, &folder.path().join("t.parquet"), 0..8000).await?;
+    session.register_parquet("t", folder.path()).await?;
+    // The last keys are in no row.
+    for (keys, decoded, pruned) in [
+        ("2400, 2600", 2, 14),
+        ("2400, 2600", 0, 14),
+        ("2900, 3100", 1, 14),
+        ("9000, 9100", 0, 16),
+    ] {
+        session
+            .run(&format!(
+                "CREATE OR REPLACE TABLE few AS SELECT value AS id FROM range({keys})"
+            ))
+            .await?;
+        let run = session
+            .same("SELECT k, sum(v), max(s) FROM few JOIN t USING (id) GROUP BY k")
+            .await?;
+        let groups =
+            ["row_groups_decoded", "row_groups_pruned_dynamically"].map(|name| run.metric(name));
+        assert_eq!(groups, [decoded, pruned], "{run}");
+    }
+    Ok(())
 }

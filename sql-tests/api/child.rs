@@ -6,6 +6,29 @@ use std::process::Command;
 
 use crate::harness::{Result, ensure};
 
+/// As `trials!`, for tests that each need a process of their own.
+macro_rules! in_children {
+    ($($test:ident),+ $(,)?) => {
+        pub fn trials() -> Vec<sqllogictest::harness::Trial> {
+            let module = module_path!().rsplit("::").next().unwrap();
+            let child = |test: &'static str| {
+                let run = async move || super::child::run_child(&["child", module, test], &[]).map(drop);
+                $crate::harness::trial(format!("{module}::{test}"), run)
+            };
+            vec![$(child(stringify!($test))),+]
+        }
+
+        pub async fn in_child(test: &str) -> Result {
+            match test {
+                $(stringify!($test) => $test().await,)+
+                _ => Err("there is no such test".into()),
+            }
+        }
+    };
+}
+
+pub(super) use in_children;
+
 /// The lines that a subcommand prints, and its log.
 pub fn run_child(
     arguments: &[&str],

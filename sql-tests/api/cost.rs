@@ -1,4 +1,4 @@
-//! Host memory and compile time grow no faster than the query needs.
+//! Host memory grows no faster than the query needs.
 
 use std::sync::Arc;
 
@@ -9,16 +9,12 @@ use datafusion::catalog::streaming::StreamingTable;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::PartitionStream;
-use datafusion_cuda::CudaSessionExt;
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 
-use crate::harness::{Result, Route, Session, ensure_says, trials};
+use crate::harness::{Result, Route, Session, trials};
 
-trials![
-    wide_rows_do_not_pile_up_on_the_host,
-    auto_leaves_what_would_compile_for_long,
-];
+trials![wide_rows_do_not_pile_up_on_the_host,];
 
 const BATCH_ROWS: usize = 2000;
 const BATCH_BYTES: usize = 1500 * BATCH_ROWS;
@@ -101,25 +97,4 @@ async fn wide_rows_do_not_pile_up_on_the_host() -> Result {
         );
     }
     Ok(())
-}
-
-async fn auto_leaves_what_would_compile_for_long() -> Result {
-    let session = Session::new("auto")?;
-    session
-        .run("CREATE TABLE t AS SELECT value % 10 AS k, 'text ' || value AS s FROM range(100000)")
-        .await?;
-    session.take(Route::Pinned).await?;
-    let likes = |count| {
-        let terms = Vec::from_iter((0..count).map(|n| format!("s LIKE '%{n}%7'")));
-        format!(
-            "SELECT count(*) FROM t WHERE {} GROUP BY k",
-            terms.join(" OR ")
-        )
-    };
-    assert!(session.ctx.cuda_explain(&likes(40)).await?[0].on_device);
-    let long = session.ctx.cuda_explain(&likes(400)).await?.remove(0);
-    assert!(!long.on_device);
-    ensure_says(&long.reason, &["seconds to compile"])?;
-    session.set("cuda.mode", "strict")?;
-    session.ensure_fused(&likes(400)).await
 }

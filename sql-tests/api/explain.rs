@@ -10,6 +10,8 @@ trials![
     analyze_shows_strategies_bytes_and_times,
     placements_say_where_and_why,
     placements_name_the_expressions_left_to_the_cpu,
+    joins_sorts_and_windows_are_in_the_short_form,
+    a_reason_names_the_operator_in_the_way,
     explaining_executes_nothing,
 ];
 
@@ -123,6 +125,46 @@ async fn placements_name_the_expressions_left_to_the_cpu() -> Result {
     }
     let column = format!("SELECT cpu_expressions FROM cuda_explain('{sql}')");
     ensure_says(&text(&session, &column).await?, &["gcd"])
+}
+
+async fn joins_sorts_and_windows_are_in_the_short_form() -> Result {
+    let session = Session::with(&[SMALL]).await?;
+    let sql = "SELECT sum(a.v) OVER (PARTITION BY b.k) AS s FROM t a JOIN t b USING (v) ORDER BY s";
+    let short = session.ctx.cuda_explain(sql).await?;
+    let operators = Vec::from_iter(short.iter().map(|p| (&*p.operator, p.on_device)));
+    assert_eq!(
+        operators,
+        [("sort", true), ("window", true), ("join", true)]
+    );
+    let all = session.ctx.cuda_explain_all(sql).await?;
+    assert!(all.len() == 5 && all.starts_with(&short), "{all:?}");
+    Ok(())
+}
+
+async fn a_reason_names_the_operator_in_the_way() -> Result {
+    let session = Session::with(&[SMALL]).await?;
+    session.set("datafusion.optimizer.prefer_hash_join", false)?;
+    let merged = "SELECT a.k FROM t a JOIN t b USING (v)";
+    for (sql, operator, name) in [
+        (merged, "join", "SortMergeJoinExec"),
+        (merged, "sort", "SortMergeJoinExec"),
+        (
+            "SELECT sum(x) FROM (SELECT unnest([k, v]) AS x FROM t)",
+            "scan",
+            "UnnestExec",
+        ),
+        ("SELECT sum(value) FROM range(9)", "scan", "LazyMemoryExec"),
+        ("SELECT v FROM t", "scan", "the query's result"),
+    ] {
+        let all = session.ctx.cuda_explain_all(sql).await?;
+        let placement = all.iter().find(|p| p.operator == operator).ok_or(sql)?;
+        assert!(!placement.on_device, "{placement:?}");
+        ensure_says(&placement.reason, &[name])?;
+    }
+    ensure_says(
+        &session.error(merged).await?,
+        &["cuda.mode is strict", "SortMergeJoinExec"],
+    )
 }
 
 async fn explaining_executes_nothing() -> Result {

@@ -1,7 +1,6 @@
 //! The stock plan behind a device node, and plans that are changed after the plugin's rule.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::datasource::MemTable;
@@ -11,6 +10,7 @@ use datafusion::physical_plan::collect;
 use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::physical_plan::limit::LocalLimitExec;
 use datafusion::prelude::{ParquetReadOptions, col};
+use datafusion_cuda::CudaSessionExt;
 
 use super::table;
 use crate::harness::{Result, Route, Run, Session, compare, trials};
@@ -28,17 +28,6 @@ fn limited(mode: &str, host_bytes: usize) -> Result<Session> {
     let disk = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
     let runtime = RuntimeEnvBuilder::new().with_memory_limit(host_bytes, 1.0);
     Session::on(runtime.with_disk_manager_builder(disk).build_arc()?, mode)
-}
-
-/// Runs `sql` until the device is ready for it, if it is to run there.
-async fn warm(session: &Session, sql: &str) -> Result<Run> {
-    loop {
-        let run = session.same(sql).await?;
-        if run.metric("strategy_stock") == 0 || run.metric("copy_time") > 0 {
-            return Ok(run);
-        }
-        tokio::time::sleep(Duration::from_millis(300)).await;
-    }
 }
 
 /// Registers the rows of `sql` as `t`, in one partition that is declared sorted by `keys`.
@@ -62,7 +51,9 @@ async fn a_sorted_window_needs_no_more_memory_than_stock() -> Result {
         )
         .await?;
         let ranks = "SELECT id, row_number() OVER (PARTITION BY u ORDER BY id) AS n FROM t";
-        let run = warm(&session, &format!("SELECT id FROM ({ranks}) WHERE n = 1")).await?;
+        let run = session
+            .same(&format!("SELECT id FROM ({ranks}) WHERE n = 1"))
+            .await?;
         assert_eq!(run.rows().len(), 21_000);
         assert_eq!(run.count("CudaTopKExec"), 0, "{run}");
     }
@@ -79,7 +70,10 @@ async fn a_value_larger_than_the_limit_allows_is_grouped() -> Result {
             ))
             .await?;
         session.set("cuda.memory_limit", "32M")?;
-        let run = warm(&session, "SELECT length(s), count(*) FROM t GROUP BY s").await?;
+        session.ctx.cuda_ready().await?;
+        let run = session
+            .same("SELECT length(s), count(*) FROM t GROUP BY s")
+            .await?;
         assert_eq!(
             run.sorted_rows(),
             ["20000000 1".into(), format!("5 {}", rows - 1)]

@@ -268,6 +268,9 @@ async fn on_a_small_card() -> Result {
     session.run(&table(2_000_000, 10)).await?;
     session.same_by(Route::Streamed, SUMS).await?;
     session.set("cuda.mode", "auto")?;
+    let placement = session.ctx.cuda_explain(SUMS).await?.remove(0);
+    assert!(!placement.on_device);
+    ensure_says(&placement.reason, &["no memory"])?;
     session
         .same(SUMS)
         .await?

@@ -21,6 +21,7 @@ trials![
     pairs_come_in_bounded_batches,
     a_limit_ends_a_join_of_billions,
     a_table_past_the_memory_limit_splits,
+    paused_joins_leave_others_half_the_memory,
     a_hot_key_past_the_memory_limit_finishes,
     the_tables_keys_keep_rows_off_the_link,
     unions_stay_on_the_device,
@@ -28,7 +29,7 @@ trials![
     an_error_is_stocks_and_only_of_a_row_that_joins,
     a_needed_order_keeps_a_join_on_the_cpu,
     a_dropped_join_frees_its_memory,
-    explain_lists_joins_only_when_asked,
+    explain_lists_scans_only_when_asked,
 ];
 
 const STOCK_JOINS: [&str; 4] = [
@@ -382,6 +383,42 @@ async fn a_table_past_the_memory_limit_splits() -> Result {
     .await
 }
 
+/// Each stops amid a part of its split table. The joins that come after them may keep none.
+async fn paused_joins_leave_others_half_the_memory() -> Result {
+    const LIMIT: usize = 1100 << 10;
+    let (left, right) = (
+        rows_with("value * 79190000171", 15_000),
+        rows_with("value * 7 % 20001 * 79190000171", 16_000),
+    );
+    let session = tables(&left, &right).await?;
+    session.set("datafusion.optimizer.join_reordering", false)?;
+    session.set_partitions(1)?;
+    session.set("cuda.memory_limit", LIMIT)?;
+    let mut paused = Vec::new();
+    while paused.len() < 100 {
+        let frame = session
+            .ctx
+            .sql("SELECT l.v, r.v FROM l JOIN r USING (k)")
+            .await?;
+        let plan = frame.create_physical_plan().await?;
+        let mut rows = execute_stream(plan.clone(), session.ctx.task_ctx())?;
+        rows.next().await.ok_or("no rows")??;
+        assert!(session.ctx.cuda_memory_used()? <= LIMIT / 2);
+        paused.push(rows);
+        if metric(&plan, "tables_not_kept") > 0 {
+            break;
+        }
+    }
+    for sql in of_every_type("l.k = r.k AND l.v + r.v > 9") {
+        session
+            .same(&sql)
+            .await?
+            .ensure_counted(&["tables_not_kept"])?;
+    }
+    drop(paused);
+    session.ensure_memory_returns().await
+}
+
 async fn a_hot_key_past_the_memory_limit_finishes() -> Result {
     let session = tables(
         &rows_with("value / 39000", 40_000),
@@ -487,6 +524,11 @@ async fn a_needed_order_keeps_a_join_on_the_cpu() -> Result {
     let session = tables(&rows_with("value * 3", 50), "SELECT 1").await?;
     session.set_partitions(1)?;
     let sql = "SELECT value, s FROM l JOIN range(1000) ON k = value ORDER BY value";
+    ensure_says(
+        &session.error(sql).await?,
+        &["strict", "result needs the order"],
+    )?;
+    session.set("cuda.mode", "always")?;
     let run = session.same(sql).await?;
     assert_eq!(
         (run.count("HashJoinExec"), run.count("SortExec")),
@@ -518,7 +560,7 @@ async fn a_dropped_join_frees_its_memory() -> Result {
     session.ensure_memory_returns().await
 }
 
-async fn explain_lists_joins_only_when_asked() -> Result {
+async fn explain_lists_scans_only_when_asked() -> Result {
     let session = tables(
         &rows_with("value", 5),
         "SELECT value AS k, [value] AS list FROM range(5)",
@@ -532,7 +574,10 @@ async fn explain_lists_joins_only_when_asked() -> Result {
             ))
             .await
     };
-    assert_eq!(listed(format!("'{sums}'")).await?.rows(), ["aggregate gpu"]);
+    assert_eq!(
+        listed(format!("'{sums}'")).await?.rows(),
+        ["aggregate gpu", "join gpu"]
+    );
     assert_eq!(
         listed(format!("'{sums}', 'all'")).await?.rows(),
         ["aggregate gpu", "join gpu", "scan cpu", "scan cpu"]
@@ -543,7 +588,7 @@ async fn explain_lists_joins_only_when_asked() -> Result {
             .await?,
         &["'all'", "some"],
     )?;
-    // `strict` lets a join stay on the CPU.
+    session.set("cuda.mode", "always")?;
     let lists = "SELECT v, list FROM l JOIN r USING (k)";
     assert_eq!(session.same(lists).await?.count("HashJoinExec"), 1);
     ensure_says(

@@ -30,6 +30,7 @@ mod size;
 mod sorted;
 mod sorts;
 mod stages;
+mod starting;
 mod strategies;
 mod streams;
 mod supported;
@@ -40,7 +41,6 @@ mod windows;
 use sqllogictest::harness::Trial;
 
 pub use bad_input::probe;
-pub use cache::in_child as test_cache;
 pub use faults::in_child as inject_faults;
 pub use process::exit_during_a_compile;
 
@@ -57,12 +57,22 @@ fn table(rows: usize, keys: usize) -> String {
     )
 }
 
+/// Runs a test that needs a process of its own.
+pub async fn in_child(module: &str, test: &str) -> crate::harness::Result {
+    match module {
+        "cache" => cache::in_child(test).await,
+        "starting" => starting::in_child(test).await,
+        _ => Err("there is no such module".into()),
+    }
+}
+
 pub fn trials() -> Vec<Trial> {
     let modules = [
         cases::trials,
         strategies::trials,
         supported::trials,
         stages::trials,
+        starting::trials,
         seam::trials,
         shapes::trials,
         streams::trials,

@@ -8,7 +8,6 @@ use datafusion::logical_expr::{ColumnarValue, Volatility, create_udaf, create_ud
 use datafusion::prelude::{SessionConfig, SessionContext, col, lit};
 use datafusion_cuda::{CudaExt, CudaSessionExt};
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::{SMALL, SMALL_SUMS, SUMS, table};
 use crate::harness::{Result, Route, Run, Session, ensure_says, trials};
@@ -24,7 +23,7 @@ trials![
     off_gives_stock_plans_and_ignores_pins,
     auto_keeps_small_host_data_on_the_cpu,
     auto_runs_pinned_data_on_the_device,
-    auto_runs_stock_until_its_kernels_are_loaded,
+    auto_runs_a_new_shape_on_the_device_unless_it_is_light,
     always_falls_back_and_strict_refuses,
     settings_are_listed_and_private_to_a_session,
     dataframes_run_on_the_device,
@@ -187,19 +186,14 @@ async fn auto_runs_pinned_data_on_the_device() -> Result {
     session.same_by(Route::Pinned, top).await.map(drop)
 }
 
-async fn auto_runs_stock_until_its_kernels_are_loaded() -> Result {
+async fn auto_runs_a_new_shape_on_the_device_unless_it_is_light() -> Result {
     let session = Session::new("auto")?;
     session.run(&table(2_000_000, 10)).await?;
-    // No other test has these kernels.
+    session.ctx.cuda_ready().await?;
     let sql = "SELECT k % 7 AS r, bit_xor(v % 11 + k) AS x FROM t GROUP BY r ORDER BY x, r LIMIT 3";
-    let mut run = session.same(sql).await?;
-    assert!(!run.used_device(), "{run}");
-    while run.metric("strategy_stock") > 0 {
-        tokio::time::sleep(Duration::from_millis(500)).await;
-        run = session.same(sql).await?;
-    }
+    let run = session.same(sql).await?;
     assert!(
-        run.used_device() && run.metric("compile_time") < 1000,
+        run.used_device() && run.metric("strategy_stock") == 0,
         "{run}"
     );
     for light in ["SELECT sum(v) FROM t", "SELECT v FROM t ORDER BY v LIMIT 9"] {
@@ -220,6 +214,15 @@ async fn always_falls_back_and_strict_refuses() -> Result {
         ),
         ("SELECT count(*) FROM t GROUP BY make_array(k, 1)", "List"),
         ("SELECT v FROM t ORDER BY make_array(k, v) LIMIT 2", "List"),
+        ("SELECT v FROM t ORDER BY make_array(k, v)", "the sort"),
+        (
+            "SELECT median(v) OVER (PARTITION BY k) FROM t",
+            "the window",
+        ),
+        (
+            "SELECT a.v FROM t a JOIN t b ON make_array(a.v) = make_array(b.k)",
+            "the join",
+        ),
     ] {
         session.run("SET cuda.mode = 'strict'").await?;
         ensure_says(&session.error(sql).await?, &["cuda.mode is strict", cause])?;
@@ -232,9 +235,9 @@ async fn always_falls_back_and_strict_refuses() -> Result {
     // What the device can run still runs there, below what it cannot.
     let mixed = "SELECT max([s]) FROM (SELECT sum(v) AS s FROM t GROUP BY k)";
     session.same_both_ways(mixed).await?;
-    // A query without an aggregate or a top-k gives `strict` nothing to refuse.
+    // A query that only filters gives `strict` nothing to refuse.
     session.run("SET cuda.mode = 'strict'").await?;
-    session.same("SELECT v FROM t ORDER BY v").await.map(drop)
+    session.same("SELECT v FROM t WHERE k = 1").await.map(drop)
 }
 
 async fn settings_are_listed_and_private_to_a_session() -> Result {

@@ -1,20 +1,14 @@
 //! What `auto` chooses, by its estimates.
 
-use std::time::Duration;
-
-use datafusion::physical_plan::execute_stream;
 use datafusion_cuda::{CudaSessionExt, Placement};
-use futures::StreamExt;
 
 use super::scans::in_groups_of;
 use crate::harness::{Result, Session, ensure_says, trials};
-use crate::plan::{metric, nodes};
 
 trials![
     files_are_priced_by_what_is_read,
     text_files_are_priced_by_their_size,
     a_guessed_filter_hides_no_large_scan,
-    only_a_large_first_query_waits
 ];
 
 const ROWS: &str = "SELECT value AS id, value * 48271 % 1000003 AS k FROM range(1000000)";
@@ -96,31 +90,5 @@ async fn a_guessed_filter_hides_no_large_scan() -> Result {
     )
     .await?;
     assert!(placement.on_device, "{}", placement.reason);
-    Ok(())
-}
-
-async fn only_a_large_first_query_waits() -> Result {
-    let session = Session::new("auto")?;
-    let batch = session
-        .run("SELECT value FROM range(8000)")
-        .await?
-        .batches
-        .remove(0);
-    // No other test has these shapes, so their kernels are not loaded.
-    for (key, batches, stands_in) in [("% 7 ^ 3", 400, true), ("% 7 | 8", 200_000, false)] {
-        session.register_batches("t", vec![vec![batch.clone(); batches]])?;
-        let sql = format!("SELECT value {key}, bit_xor(value) FROM t GROUP BY 1");
-        let plan = session.ctx.sql(&sql).await?.create_physical_plan().await?;
-        assert!(
-            nodes(&plan)
-                .iter()
-                .any(|node| node.name() == "CudaAggregateExec")
-        );
-        let mut batches = execute_stream(plan.clone(), session.ctx.task_ctx())?;
-        while metric(&plan, "strategy_stock") + metric(&plan, "kernel_launches") == 0 {
-            let _ = tokio::time::timeout(Duration::from_millis(20), batches.next()).await;
-        }
-        assert_eq!(metric(&plan, "strategy_stock") > 0, stands_in);
-    }
     Ok(())
 }

@@ -17,7 +17,6 @@ trials![
     sums_are_rounded_once,
     extremes_stay_right,
     equal_sums_of_one_query_are_equal,
-    auto_runs_equal_sums_in_one_place,
     the_setting_turns_them_off,
 ];
 
@@ -200,22 +199,6 @@ async fn equal_sums_of_one_query_are_equal() -> Result {
             run.ensure_on_device(route)?;
         }
     }
-    Ok(())
-}
-
-/// One of the two sums has its kernels, and the other lacks those of the maximum above it.
-async fn auto_runs_equal_sums_in_one_place() -> Result {
-    let session = Session::with(&[&sales(2_000_000)]).await?;
-    let sums = "SELECT k, sum(x * 0.9 - k) AS total FROM t GROUP BY k";
-    session.run(sums).await?;
-    session.set("cuda.mode", "auto")?;
-    let sql =
-        format!("SELECT total FROM ({sums}) UNION ALL SELECT min(total * total) FROM ({sums})");
-    let run = session.run(&sql).await?;
-    assert!(
-        run.used_device() != (run.metric("strategy_stock") > 0),
-        "{run}"
-    );
     Ok(())
 }
 

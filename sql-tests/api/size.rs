@@ -135,6 +135,7 @@ async fn a_query_below_the_limits_compiles() -> Result {
     let words =
         "CREATE TABLE words AS SELECT k, 'a text that is not inline ' || (v * 977) AS s FROM t";
     let session = Session::with(&[SMALL, words]).await?;
+    session.set("cuda.back_end", "compiled")?;
     let deep = nested(&session, 98)?;
     let most_seconds = if session.is_emulated().await? {
         300
@@ -230,6 +231,7 @@ async fn no_text_of_the_users_reaches_a_kernel() -> Result {
              WHERE \"s{name}\" <> '{literal}7' GROUP BY 1 ORDER BY 2 LIMIT 2"
         );
         let session = Session::with(&[&table]).await?;
+        session.set("cuda.back_end", "compiled")?;
         session.ensure_fused(&sql).await?;
         compile_times.push(
             session
