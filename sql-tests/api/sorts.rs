@@ -19,7 +19,7 @@ trials![
     runs_spill_and_merge,
     auto_sorts_few_rows_on_the_host,
     limits_stay_on_the_device,
-    strict_allows_a_sort_on_the_cpu,
+    a_sort_of_lists_stays_on_the_cpu,
 ];
 
 fn ensure_sorted_on_device(run: &Run) -> Result {
@@ -199,13 +199,14 @@ async fn limits_stay_on_the_device() -> Result {
     Ok(())
 }
 
-async fn strict_allows_a_sort_on_the_cpu() -> Result {
+async fn a_sort_of_lists_stays_on_the_cpu() -> Result {
     let session =
         Session::with(&["CREATE TABLE t AS SELECT value AS v, [value] AS l FROM range(10)"])
             .await?;
     let sql = "SELECT l, row_number() OVER (ORDER BY v) FROM t ORDER BY l DESC";
+    session.set("cuda.mode", "always")?;
     assert_eq!(session.same(sql).await?.count("CudaSortExec"), 0);
-    assert!(session.ctx.cuda_explain(sql).await?.is_empty());
+    assert_eq!(session.ctx.cuda_explain(sql).await?.len(), 2);
     let all = session.ctx.cuda_explain_all(sql).await?;
     let operators = Vec::from_iter(
         all.iter()

@@ -240,6 +240,7 @@ async fn past_the_memory_limit() -> Result {
 
 async fn other_functions_stay_on_the_cpu() -> Result {
     let session = Session::with(&[&super::table(500, 7)]).await?;
+    session.set("cuda.mode", "always")?;
     for call in [
         "stddev(v)",
         "corr(v, k)",

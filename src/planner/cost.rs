@@ -6,7 +6,7 @@
 use datafusion::arrow::datatypes::Schema;
 
 use crate::column::Kind;
-use crate::device::{Device, Rates};
+use crate::device::Rates;
 use crate::pipeline::{DeviceOperator, Gpu};
 use crate::plan::{Cost, ScanPlan};
 use crate::source::Work;
@@ -19,12 +19,6 @@ const DECODE_SECONDS: f64 = 3.9e-3;
 const LAUNCHES: f64 = 10.;
 /// The device works on several inputs at once, so a further one adds only this part of its own.
 const OVERLAP: f64 = 0.25;
-/// Those of a middling card, for one that is yet to start.
-const UNKNOWN_CARD: Rates = Rates {
-    memory: 1e12,
-    link: 25e9,
-    launch_seconds: 5e-6,
-};
 /// Nanoseconds of one core: to open a file for stock, and for the device, which also asks the store about it.
 const STOCK_FILE: f64 = 150e3;
 const DEVICE_FILE: f64 = 300e3;
@@ -106,10 +100,10 @@ impl InputCost {
 impl Machine {
     /// So many `cores` beside the card of `gpu`.
     pub fn new(cores: usize, gpu: &Gpu) -> Self {
-        let device = Device::ready(gpu.ordinal).and_then(Result::ok);
+        let device = gpu.device();
         Self {
             cores,
-            rates: device.map_or(UNKNOWN_CARD, |device| device.rates()),
+            rates: device.map_or(Rates::ASSUMED, |device| device.rates()),
         }
     }
 
