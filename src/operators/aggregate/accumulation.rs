@@ -8,7 +8,7 @@ use super::table::{GroupTable, Heaps, concatenate};
 use crate::codegen::{Aggregation, Bindings, Collector, Entries};
 use crate::column::DeviceBatch;
 use crate::device::Stream;
-use crate::primitives::{Aggregator, compact, sort};
+use crate::primitives::{compact, sort};
 
 /// The groups of all the batches so far. All its work must be on one stream, which then outlasts
 /// every use of the heaps that it holds.

@@ -29,7 +29,7 @@ pub(in crate::planner) struct Fused {
     pub demands: Demands,
 }
 
-/// Each pass that derives a column is a kernel to compile. Stock nodes compute what needs more than so many.
+/// Each pass that derives a column takes a launch, and memory. Stock nodes compute what needs more than so many.
 const MOST_PASSES: usize = 32;
 
 /// What an operator's expressions need, beside its own kernels.

@@ -20,7 +20,7 @@ pub(crate) struct GroupCode {
     pub key_words: usize,
     pub value_words: usize,
     /// A one-word key is known to be below 2 to this power.
-    pub(super) key_bits: Option<u32>,
+    pub key_bits: Option<u32>,
     pub(in crate::primitives) description: Description,
 }
 
