@@ -31,11 +31,12 @@ def main() -> None:
         def take_turns(sql: str) -> tuple[float, float]:
             assert rust.stdin and rust.stdout
             print(sql, end="\0", file=rust.stdin, flush=True)
-            rust_ms = float(rust.stdout.readline())
+            rust_ms = float(rust.stdout.readline().split(",")[0])
             start = time.perf_counter()
             ctx.sql(sql).collect()
             return rust_ms, 1000 * (time.perf_counter() - start)
 
+        take_turns("SET cuda.back_end = 'compiled'")
         print("case,path,median_ms")
         for file in arguments.queries:
             sql = file.read_text()

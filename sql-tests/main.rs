@@ -22,6 +22,9 @@ use sqllogictest::harness::Arguments;
 
 use harness::{Result, block_on, files};
 
+/// So that `auto` chooses alike on every card.
+const RATES: &str = "3000e9,25e9,5e-6";
+
 #[derive(Parser)]
 #[command(args_conflicts_with_subcommands = true)]
 struct Options {
@@ -61,6 +64,8 @@ enum Command {
 
 fn main() -> ExitCode {
     env_logger::init();
+    // SAFETY: there is no other thread yet.
+    unsafe { std::env::set_var("DATAFUSION_CUDA_RATES", RATES) };
     match run(Options::parse()) {
         Ok(code) => code,
         Err(error) => {

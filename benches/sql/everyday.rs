@@ -7,7 +7,7 @@ use datafusion::common::Result;
 use datafusion::prelude::SessionContext;
 
 use crate::workload::{TPCH_SCALE_FACTOR, Workload, own_files};
-use crate::{Options, Route, Tally, clients, first_runs, first_use, tpch_queries};
+use crate::{Options, Route, Tally, clients, first_use, tpch_queries};
 
 const SMALL_ROWS: f64 = 1e3;
 const MICRO_ROWS: f64 = 1e8;
@@ -23,7 +23,7 @@ pub enum Situation {
     Small,
     /// Sorted Parquet files that a top-k or a filter prunes, and a join on them.
     Pruned,
-    /// A fresh process's first query, and a new query shape with and without the disk cache.
+    /// A fresh process's first query, and a new query shape: interpreted, compiled, and from the disk cache.
     FirstUse,
     /// 100 million pinned rows, and ten times as many.
     Billion,
@@ -37,9 +37,6 @@ pub enum Situation {
     OnlyQuery,
     /// A Parquet file of 1,000 rows, and 10,000 such files.
     SmallFiles,
-    /// TPC-H with an empty kernel cache: the wait for each query's kernels, and its first run in `auto` on cached
-    /// columns. It takes `--tpch-files`.
-    FirstRuns,
     /// The cases of `micro.sql` on a pin, from one client and from sixteen.
     Clients,
 }
@@ -51,7 +48,7 @@ pub async fn measure(options: &Options, mut situations: &[Situation], tally: &mu
     let situations = situations.iter().filter(|situation| {
         options.tpch_files.is_some()
             || situations.len() == 1
-            || !matches!(situation, Situation::OnlyQuery | Situation::FirstRuns)
+            || !matches!(situation, Situation::OnlyQuery)
     });
     let mut options = options.clone();
     options.paths.retain(|&route| route != Route::Streamed);
@@ -63,7 +60,6 @@ pub async fn measure(options: &Options, mut situations: &[Situation], tally: &mu
             Situation::FirstUse => first_use::measure(&options),
             Situation::OnlyQuery => first_use::measure_only_query(&options),
             Situation::SmallFiles => small_files(options, tally).await,
-            Situation::FirstRuns => first_runs::measure(&options),
             Situation::Clients => clients::measure(&options).await,
             Situation::Billion => billion(options, tally).await,
             Situation::Spill => spill(options, tally).await,

@@ -23,18 +23,22 @@ pub fn measure(options: &Options) -> Result<()> {
     let cases = [
         "first_query,stock",
         "first_query,auto",
+        "new_shape_interpreted,pinned",
         "new_shape_compiled,pinned",
         "new_shape_from_disk,pinned",
         "new_shape_again,pinned",
     ];
     let mut rounds = Vec::new();
     for _ in 0..options.runs.min(MOST_ROUNDS) {
-        let (empty, cache) = (tempfile::tempdir()?, tempfile::tempdir()?);
-        let [stock, _] = child(options, Route::Stock, empty.path())?;
-        let [auto, _] = child(options, Route::Auto, empty.path())?;
-        let [compiled, _] = child(options, Route::Pinned, cache.path())?;
-        let [from_disk, again] = child(options, Route::Pinned, cache.path())?;
-        rounds.push([stock, auto, compiled, from_disk, again]);
+        let cache = tempfile::tempdir()?;
+        let child = |route, back_end| child(options, route, back_end, cache.path());
+        // This one leaves the fixed set on disk.
+        let [interpreted, _] = child(Route::Pinned, "interpreted")?;
+        let [stock, _] = child(Route::Stock, "auto")?;
+        let [auto, _] = child(Route::Auto, "auto")?;
+        let [compiled, _] = child(Route::Pinned, "compiled")?;
+        let [from_disk, again] = child(Route::Pinned, "compiled")?;
+        rounds.push([stock, auto, interpreted, compiled, from_disk, again]);
     }
     for (index, case) in cases.iter().enumerate() {
         let times = rounds.iter().map(|round| round[index]);
@@ -59,7 +63,7 @@ pub fn measure_only_query(options: &Options) -> Result<()> {
             false => exec_err!("the fresh process failed: {}", output.status),
         }
     };
-    // This leaves the kernels on disk.
+    // This brings the files into the page cache.
     run(Route::Auto)?;
     let mut times = [Vec::new(), Vec::new()];
     for _ in 0..options.runs.min(MOST_ROUNDS) {
@@ -89,7 +93,7 @@ async fn only_query(options: &Options, route: Route) -> Result<()> {
 }
 
 /// This program again, with its kernels cached in `cache`.
-pub fn fresh_process(options: &Options, cache: &Path) -> Result<Command> {
+fn fresh_process(options: &Options, cache: &Path) -> Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
     command
         .args(["--scale", &options.scale.to_string()])
@@ -108,8 +112,9 @@ pub fn fresh_process(options: &Options, cache: &Path) -> Result<Command> {
 }
 
 /// The times of a fresh process's first and second runs of the query.
-fn child(options: &Options, route: Route, cache: &Path) -> Result<[f64; 2]> {
+fn child(options: &Options, route: Route, back_end: &str, cache: &Path) -> Result<[f64; 2]> {
     let mut child = fresh_process(options, cache)?;
+    child.args(["--set", &format!("cuda.back_end={back_end}")]);
     let output = child.args(["--first-use", &route.name()]).output()?;
     let text = String::from_utf8_lossy(&output.stdout);
     let times: Vec<f64> = text.split_whitespace().flat_map(str::parse).collect();

@@ -3,7 +3,6 @@
 mod checksum;
 mod clients;
 mod everyday;
-mod first_runs;
 mod first_use;
 mod on_demand;
 mod paths;
@@ -28,7 +27,7 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_cuda::{CudaExt, CudaSessionExt};
 
 use paths::{Route, Tally};
-use timing::{ms_since, set_mode};
+use timing::{ms_since, set, set_mode};
 use workload::{TPCH_SCALE_FACTOR, Workload};
 
 #[global_allocator]
@@ -69,6 +68,9 @@ struct Options {
     /// Writes TPC-H's queries to this folder, a file each, and times nothing.
     #[arg(long, value_name = "FOLDER")]
     write_tpch_queries: Option<PathBuf>,
+    /// Writes TPC-DS's tables to this folder, at ten times `--scale`, and times nothing.
+    #[arg(long, value_name = "FOLDER")]
+    write_tpcds_files: Option<PathBuf>,
     /// Times TPC-DS instead of the workloads: the queries `q1.sql` to `q99.sql` that this folder has, at ten times
     /// `--scale`, from Parquet files.
     #[arg(long, value_name = "FOLDER")]
@@ -88,11 +90,8 @@ struct Options {
     /// Makes this one of the fresh processes that time a first use.
     #[arg(long, hide = true)]
     first_use: Option<Route>,
-    /// Or one of those that time TPC-H's first runs.
-    #[arg(long, hide = true)]
-    first_run: Option<String>,
-    /// Times the statements of standard input, for `benches/python_tpch.py`.
-    #[arg(long, hide = true)]
+    /// Times the statements of standard input, for `benches/sitting.py` and `benches/python_tpch.py`.
+    #[arg(long)]
     on_demand: bool,
     /// Prints the plan of the last run, with its metrics.
     #[arg(long)]
@@ -119,11 +118,12 @@ impl Options {
         if let Some(route) = self.first_use {
             return first_use::in_fresh_process(self, route).await;
         }
-        if let Some(name) = &self.first_run {
-            return first_runs::in_fresh_process(self, name).await;
-        }
         if self.on_demand {
             return on_demand::serve(self).await;
+        }
+        if let Some(folder) = &self.write_tpcds_files {
+            let ctx = SessionContext::new_with_config(self.config());
+            return tpcds::register(&ctx, folder, TPCH_SCALE_FACTOR * self.scale).await;
         }
         if let Some(folder) = &self.write_tpch_queries {
             std::fs::create_dir_all(folder)?;
@@ -134,7 +134,7 @@ impl Options {
         }
         let ctx = SessionContext::new_with_config(self.config());
         let partitions = ctx.state().config().target_partitions();
-        let device = self.with_plugin(&ctx).await?.cuda_device().await?;
+        let device = self.with_plugin(&ctx).await?.cuda_ready().await?;
         eprintln!(
             "{}, {partitions} partitions, scale {}",
             device.name(),
@@ -218,17 +218,17 @@ impl Options {
         Ok(())
     }
 
-    /// A second session over the catalog of `stock`.
+    /// A second session over the catalog of `stock`. It waits for generated kernels, which a warm query would have.
     async fn with_plugin(&self, stock: &SessionContext) -> Result<SessionContext> {
         let ctx = SessionContext::new_with_config_rt(self.config(), stock.runtime_env());
         ctx.register_catalog_list(stock.state().catalog_list().clone());
         let ctx = ctx.with_cuda()?;
+        set(&ctx, "cuda.back_end", "compiled")?;
         for setting in &self.settings {
             let Some((key, value)) = setting.split_once('=') else {
                 return exec_err!("--set takes KEY=VALUE, not {setting}");
             };
-            let state = ctx.state_ref();
-            state.write().config_mut().options_mut().set(key, value)?;
+            set(&ctx, key, value)?;
         }
         Ok(ctx)
     }

@@ -106,7 +106,7 @@ impl Lane<'_> {
     /// Runs the query until the device is ready for it, and checks the first and the last answer.
     async fn warm_up(&mut self) -> Result<()> {
         let start = Instant::now();
-        // `auto` would get there by itself, after as many runs as it takes to lose the time of a load.
+        // Its columns are then cached even if `auto` would not have loaded them.
         if matches!(self.route, Route::Cached | Route::Uncached) {
             set_mode(self.ctx, "always").await?;
             Run::new(self.ctx, self.sql).await?;
@@ -115,7 +115,7 @@ impl Lane<'_> {
         for round in 0.. {
             let run = Run::new(self.ctx, self.sql).await?;
 
-            // In `auto`, stock runs while the device warms up. `--everyday first-use` times that.
+            // In `auto`, stock runs while the card starts. `--everyday first-use` times that.
             let is_stock = plan::metric(&run.plan, "strategy_stock") > 0;
             let may_cache =
                 self.route == Route::Cached && round < MOST_CACHING_RUNS && reads_files(&run);

@@ -54,3 +54,8 @@ pub async fn set_mode(ctx: &SessionContext, mode: &str) -> Result<()> {
         .await
         .map(drop)
 }
+
+pub fn set(ctx: &SessionContext, key: &str, value: &str) -> Result<()> {
+    let state = ctx.state_ref();
+    state.write().config_mut().options_mut().set(key, value)
+}

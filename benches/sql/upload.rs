@@ -38,6 +38,7 @@ pub async fn measure(scale: f64, runs: u32) -> Result<()> {
     let table = MemTable::try_new(partitions[0][0].schema(), partitions)?;
     ctx.register_table("t", Arc::new(table))?;
     set_mode(&ctx, "strict").await?;
+    ctx.sql("SET cuda.back_end = 'compiled'").await?;
     ctx.sql("SET cuda.cache_limit = '0'").await?;
 
     let first = Run::new(&ctx, SQL).await?;

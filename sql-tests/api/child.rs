@@ -40,11 +40,11 @@ pub fn run_child(
         .env("RUST_LOG", "datafusion_cuda=warn");
     let output = child.envs(variables.iter().copied()).output()?;
     let log = String::from_utf8(output.stderr)?;
-    let last = Vec::from_iter(log.lines().rev().take(20));
+    let lines = String::from_utf8(output.stdout)?;
+    let last = Vec::from_iter(lines.lines().chain(log.lines()).rev().take(40));
     ensure!(
         output.status.success(),
         "{arguments:?} failed. Its last lines, last first: {last:#?}"
     );
-    let lines = String::from_utf8(output.stdout)?;
     Ok((lines.lines().map(Into::into).collect(), log))
 }

@@ -1,7 +1,7 @@
 //! Calls to the driver and the compiler that fail. Only the emulator can make them, and for a whole
 //! process, so each test runs in a child.
 
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::CString;
 use std::time::Duration;
 
 use datafusion_cuda::CudaSessionExt;
@@ -11,6 +11,7 @@ use sqllogictest::harness::Trial;
 use super::child::run_child;
 use super::scans::in_groups_of;
 use super::{SUMS, table};
+use crate::harness::machine::{BACK_END_VARIABLE, CACHE_VARIABLE, cache_with_fixed_set, emulator};
 use crate::harness::parquet::settle;
 use crate::harness::{Result, Route, Session, ensure, ensure_says, trial};
 
@@ -71,17 +72,6 @@ const QUERIES: [(&str, usize, &str); 11] = [
     ),
 ];
 
-type Fail = unsafe extern "C" fn(*const c_char) -> c_int;
-
-fn emulator() -> Option<Fail> {
-    // SAFETY: the driver's library may be loaded twice, it is never unloaded, and only the emulator
-    // has this function, with this type.
-    unsafe {
-        let library = Box::leak(Box::new(libloading::Library::new("libcuda.so").ok()?));
-        library.get("cudaEmulatorFail").ok().map(|fail| *fail)
-    }
-}
-
 /// Makes `calls` fail from now on, and says whether any had since the last time.
 fn fail(calls: &str) -> Result<bool> {
     let (fail, calls) = (
@@ -96,14 +86,16 @@ fn fail(calls: &str) -> Result<bool> {
 pub fn trials() -> Vec<Trial> {
     let each_call = KINDS.map(|kind| {
         trial(format!("faults::every_{kind}"), async move || {
+            if kind != "compile" {
+                return run_child(&["faults", kind], &[]).map(drop);
+            }
             // A kernel that is cached is not compiled.
-            let cache = tempfile::tempdir()?;
-            let variables = [("DATAFUSION_CUDA_CACHE", cache.path().as_os_str())];
-            run_child(
-                &["faults", kind],
-                &variables[..usize::from(kind == "compile")],
-            )
-            .map(drop)
+            let cache = cache_with_fixed_set()?;
+            let variables = [
+                (CACHE_VARIABLE, cache.path().as_os_str()),
+                (BACK_END_VARIABLE, "compiled".as_ref()),
+            ];
+            run_child(&["faults", kind], &variables).map(drop)
         })
     });
     let others = [
@@ -195,11 +187,13 @@ async fn fail_each_call(kind: &str) -> Result {
             let held = session.ctx.cuda_memory_used()?;
             for call in 1.. {
                 // Kernels and pages stay once they are made, so the second is always the next.
+                // The first of all may be one that the card's start can do without.
                 let lasts = kind == "compile" || kind == "hostalloc";
-                fail(&format!(
-                    "{kind}:{}",
-                    if lasts { call.min(2) } else { call }
-                ))?;
+                fail(&match call {
+                    1 if lasts => format!("{kind}:1,{kind}:2"),
+                    _ if lasts => format!("{kind}:2"),
+                    _ => format!("{kind}:{call}"),
+                })?;
                 let outcome = session.run(sql).await;
                 let has_failed = fail("")?;
                 match outcome {

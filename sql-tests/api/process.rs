@@ -7,12 +7,17 @@ use std::{env, fs};
 
 use super::child::run_child;
 use super::{SMALL, SMALL_SUMS, SUMS};
+use crate::harness::machine::{CACHE_VARIABLE, cache_entries, cache_with_fixed_set};
 use crate::harness::{Result, Session, ensure_says, trials};
 
 trials![
     a_toolkits_stub_does_not_hide_the_driver,
-    exit_handlers_run_during_a_compile
+    exit_handlers_run_during_a_compile,
+    a_short_process_leaves_the_fixed_set_on_disk,
 ];
+
+/// The cache also has entries that are not kernels.
+const LEAST_KERNEL_BYTES: u64 = 1000;
 
 async fn a_toolkits_stub_does_not_hide_the_driver() -> Result {
     // Any library stands in for the stub: one of this process that is not the driver.
@@ -35,13 +40,40 @@ async fn a_toolkits_stub_does_not_hide_the_driver() -> Result {
 }
 
 async fn exit_handlers_run_during_a_compile() -> Result {
-    let cache = tempfile::tempdir()?;
-    let (lines, _) = run_child(
-        &["exit"],
-        &[("DATAFUSION_CUDA_CACHE", cache.path().as_os_str())],
-    )?;
+    let cache = cache_with_fixed_set()?;
+    let (lines, _) = run_child(&["exit"], &[(CACHE_VARIABLE, cache.path().as_os_str())])?;
     assert_eq!(lines, ["a kernel is compiling", "the handler ran"]);
     Ok(())
+}
+
+async fn a_short_process_leaves_the_fixed_set_on_disk() -> Result {
+    let (cache, started) = (cache_with_fixed_set()?, tempfile::tempdir()?);
+    let variables = [(CACHE_VARIABLE, cache.path().as_os_str())];
+    // The cache may also have the sets of other versions, but a start marks its own as used.
+    let since = started.path().metadata()?.modified()?;
+    run_child(&["probe"], &variables)?;
+    let mut kernels = Vec::new();
+    for entry in cache_entries(cache.path(), true)? {
+        let metadata = entry.metadata()?;
+        if metadata.modified()? > since && metadata.len() > LEAST_KERNEL_BYTES {
+            kernels.push((metadata.len(), entry));
+        }
+    }
+    let (_, lacking) = kernels.into_iter().min().ok_or("no kernel was used")?;
+    fs::remove_file(&lacking)?;
+    let (lines, _) = run_child(&["exit"], &variables)?;
+    assert_eq!(lines, ["a kernel is compiling", "the handler ran"]);
+    while !lacking.exists() {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    Ok(())
+}
+
+pub fn is_compiling() -> Result<bool> {
+    let is_compiler = |thread: fs::DirEntry| {
+        fs::read(thread.path().join("comm")).is_ok_and(|name| name.starts_with(b"cuda-compiler"))
+    };
+    Ok(fs::read_dir("/proc/self/task")?.flatten().any(is_compiler))
 }
 
 /// Returns while a kernel compiles, in a process that has an exit handler of its own.
@@ -54,11 +86,9 @@ pub async fn exit_during_a_compile() -> Result {
     }
     atexit(handler);
     let session = Session::with(&[SMALL]).await?;
+    session.set("cuda.back_end", "compiled")?;
     tokio::spawn(async move { session.run(SUMS).await.map(drop) });
-    let is_compiler = |thread: fs::DirEntry| {
-        fs::read(thread.path().join("comm")).is_ok_and(|name| name.starts_with(b"cuda-compiler"))
-    };
-    while !fs::read_dir("/proc/self/task")?.flatten().any(is_compiler) {
+    while !is_compiling()? {
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
     tokio::time::sleep(Duration::from_millis(20)).await;

@@ -202,13 +202,16 @@ async fn a_new_literal_compiles_nothing() -> Result {
         )
     };
     for route in Route::BOTH {
+        session.set("cuda.back_end", "compiled")?;
         session.same_by(route, &sql(1_000_003)).await?;
-        // No earlier run has used this literal, so a cache on disk cannot hide a compile. It is as
-        // wide as the first, because a literal's width chooses the arithmetic.
+        // Whatever is not loaded is now interpreted. No earlier run has used this literal. It is as wide as the first,
+        // because a literal's width chooses the arithmetic.
+        session.set("cuda.back_end", "auto")?;
         let run = session
             .same_by(route, &sql(rand::random_range(1 << 20..1 << 30)))
             .await?;
-        assert!(run.metric("compile_time") < 30_000_000, "{run}");
+        assert_eq!(run.metric("back_end_interpreted"), 0, "{run}");
+        run.ensure_counted(&["back_end_specialised"])?;
     }
     Ok(())
 }

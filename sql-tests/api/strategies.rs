@@ -61,6 +61,7 @@ async fn many_keys_grow_the_table_or_partition() -> Result {
 
 async fn millions_of_keys_are_partitioned() -> Result {
     let session = session(&table(4_000_000, 2_000_003)).await?;
+    session.set("cuda.back_end", "compiled")?;
     let sql = format!("{SUMS} HAVING sum(v) % 100 = 0");
     let run = session.same_by(Route::Pinned, &sql).await?;
     run.ensure_counted(&["strategy_partitioned"])

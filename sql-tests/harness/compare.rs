@@ -60,6 +60,15 @@ pub async fn answers(stock: &SessionState, expected: &Run, actual: &Run) -> Resu
     compared.await.map_err(|e| format!("{e}\n{actual}").into())
 }
 
+/// Checks that two runs of a query have the same rows in some order, to the bit.
+pub fn bit_for_bit(first: &Run, second: &Run) -> Result {
+    let (first, second) = (Rows::new(first)?.sorted()?, Rows::new(second)?.sorted()?);
+    ensure!(first.len == second.len, "the counts of rows differ");
+    first.equal(&second, false)?;
+    ensure!(first.columns == second.columns, "the bits of a NaN differ");
+    Ok(())
+}
+
 pub fn has_float_sums(run: &Run) -> bool {
     let text = run.logical.display_indent().to_string();
     FLOAT_SUMS.iter().any(|name| text.contains(name))

@@ -3,6 +3,7 @@
 pub mod cells;
 pub mod compare;
 pub mod files;
+pub mod machine;
 pub mod parquet;
 pub mod script;
 mod session;

@@ -17,7 +17,7 @@ use datafusion::physical_planner::DefaultPhysicalPlanner;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_cuda::{CudaExt, CudaSessionExt};
 
-use super::{Result, cells, compare, ensure};
+use super::{Result, cells, compare, ensure, machine};
 use crate::plan;
 
 /// Where a query finds its tables.
@@ -138,6 +138,7 @@ impl Session {
         let ctx = SessionContext::new_with_config_rt(config, runtime).with_cuda()?;
         let session = Self { ctx };
         session.set("cuda.mode", mode)?;
+        session.set("cuda.back_end", &*machine::BACK_END)?;
         session.set("cuda.cache_limit", "0")?;
         Ok(session)
     }

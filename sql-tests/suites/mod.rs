@@ -23,6 +23,7 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 use sqllogictest::harness::Trial;
 
+use crate::harness::machine::BACK_END;
 use crate::harness::{Result, Session, block_on, ensure, trial};
 
 /// Work that takes longer is named, as it may never end.
@@ -56,8 +57,8 @@ pub enum Suite {
 
 impl Suite {
     pub fn run(self) -> Result {
-        let device = block_on(Session::new("always")?.ctx.cuda_device())?;
-        println!("On {}", device.name());
+        let device = block_on(Session::new("always")?.ctx.cuda_ready())?;
+        println!("On {}, with the back end `{}`", device.name(), *BACK_END);
         match self {
             Self::Datafusion(options) => options.run(),
             Self::Tpch(options) => options.run(),

@@ -104,6 +104,8 @@ calls! {
 
     fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int) {
         const MULTIPROCESSOR_COUNT: c_int = 16;
+        const MEMORY_CLOCK_RATE: c_int = 36;
+        const GLOBAL_MEMORY_BUS_WIDTH: c_int = 37;
         const CAPABILITY_MAJOR: c_int = 75;
         const CAPABILITY_MINOR: c_int = 76;
         const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: c_int = 97;
@@ -111,6 +113,8 @@ calls! {
         Card::numbered(device)?;
         give(value, match attribute {
             MULTIPROCESSOR_COUNT => MULTIPROCESSORS as c_int,
+            MEMORY_CLOCK_RATE => 5_001_000,
+            GLOBAL_MEMORY_BUS_WIDTH => 256,
             CAPABILITY_MAJOR => SETTINGS.capability.0,
             CAPABILITY_MINOR => SETTINGS.capability.1,
             MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => MOST_SHARED_BYTES as c_int,

@@ -1,7 +1,7 @@
 //! NVRTC's functions. Each is safe on the terms of NVIDIA's documentation: its pointers are valid,
 //! and a program is used by one thread at a time.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use crate::compiler;
 use crate::image::{self, File, Source};
@@ -18,7 +18,11 @@ pub struct Program {
     source: Source,
     log: Vec<u8>,
     image: Vec<u8>,
+    /// Says whether to stop compiling, and what it is given.
+    callback: Option<(Callback, *mut c_void)>,
 }
+
+type Callback = unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int;
 
 /// # Safety
 /// `list` must hold `count` C strings.
@@ -77,7 +81,18 @@ pub unsafe extern "C" fn nvrtcCreateProgram(
         source: Source(files),
         log: vec![0],
         image: Vec::new(),
+        callback: None,
     }));
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvrtcSetFlowCallback(
+    program: &mut Program,
+    callback: Callback,
+    payload: *mut c_void,
+) -> c_int {
+    program.callback = Some((callback, payload));
     SUCCESS
 }
 
@@ -96,7 +111,9 @@ pub unsafe extern "C" fn nvrtcCompileProgram(
         .source
         .0
         .push(File::new("options", options.join("\n")));
-    match compiler::compile(&program.source) {
+    // SAFETY: the callback is given its own payload.
+    let ask = |(callback, payload): (Callback, _)| unsafe { callback(payload, std::ptr::null_mut()) } != 0;
+    match compiler::compile(&program.source, || program.callback.is_some_and(ask)) {
         Ok(object) => {
             program.image = image::encode(&program.source, object);
             SUCCESS

@@ -3,6 +3,7 @@
 //! Neighbouring seeds share a schema and the shape of a query, and so their kernels. They differ in
 //! data, literals and settings.
 
+mod back_ends;
 mod data;
 mod query;
 
@@ -21,11 +22,14 @@ use rand::{Rng, SeedableRng};
 use sqllogictest::harness::Trial;
 
 use super::{conclude, cores, in_parallel};
+use crate::harness::machine::BACK_END;
 use crate::harness::parquet::{any_way, settle, write};
-use crate::harness::{Result, Route, Session, compare, ensure, trial};
+use crate::harness::{Result, Route, Session, block_on, compare, ensure, trial};
 
 const SEEDS_A_SHAPE: u64 = 5;
 const QUICK_SHAPES: u64 = 54;
+/// Under every back end, one quick shape in so many is held against the others.
+const SHAPES_A_COMPARISON: u64 = 13;
 const SHAPES_A_REPORT: usize = 50;
 /// A run of this many queries must have met every strategy.
 const THOROUGH: u64 = 5000;
@@ -70,6 +74,7 @@ const STRATEGIES: [&str; 22] = [
     "columns_cached",
 ];
 const COLLECTED: [&str; 4] = ["approx_distinct", "array_agg", "string_agg", "nth_value(k1"];
+const USED_DEVICE: &str = "used the device";
 const BOTH_FAIL: &str = "the same kind of error as stock";
 
 #[derive(Args)]
@@ -98,11 +103,19 @@ struct Focus {
     /// Gives every query a tight limit on device memory.
     #[arg(long)]
     tight: bool,
+    /// Also runs each query under each back end, and holds their results against each other bit for bit.
+    #[arg(long)]
+    back_ends: bool,
+    /// Gives each query a new shape, interprets it, and checks that the fixed set of kernels is all that is loaded.
+    #[arg(long, conflicts_with = "back_ends")]
+    no_compiles: bool,
 }
 
 impl Focus {
     fn expects(self, strategy: &str) -> bool {
+        let compiles = ["compiled", "alternating"].contains(&&**BACK_END) && !self.no_compiles;
         match (self.joins, self.analyses) {
+            _ if strategy == "strategy_partitioned" && !compiles => false,
             (true, _) => strategy.contains("join"),
             (_, true) => ["radix", "ranks", "window", "runs", "values"]
                 .iter()
@@ -126,7 +139,17 @@ impl Options {
                 seeds.start.max(first)..seeds.end.min(end),
             )
         });
-        let (shapes, tally): (Vec<_>, _) = (shapes.collect(), Tally::default());
+        let shapes = match self.focus.no_compiles {
+            true => Vec::from_iter(
+                (first..)
+                    .step_by(SEEDS_A_SHAPE as usize)
+                    .take(queries as usize)
+                    .map(|seed| (format!("seed {seed}"), seed..seed + 1)),
+            ),
+            false => shapes.collect(),
+        };
+        let device = block_on(Session::new("always")?.ctx.cuda_ready())?;
+        let (fixed, tally) = (device.programs_loaded(), Tally::default());
         let done = AtomicUsize::new(0);
         let failures = in_parallel(self.jobs, &shapes, async |seeds| {
             let outcome = check(seeds.clone(), self.focus, &tally).await;
@@ -143,6 +166,18 @@ impl Options {
         );
         for (name, count) in &tally {
             println!("{count:>8}  {name}");
+        }
+        if self.focus.no_compiles {
+            let more = device.programs_loaded() - fixed;
+            ensure!(
+                more == 0,
+                "{more} programs were loaded beside the fixed {fixed}. RUST_LOG=datafusion_cuda=debug shows them"
+            );
+            let on_device = tally.get(USED_DEVICE).unwrap_or(&0);
+            ensure!(
+                on_device * 2 > queries,
+                "too few queries used the device to prove much"
+            );
         }
         if queries >= THOROUGH {
             let unmet: Vec<_> = STRATEGIES
@@ -164,7 +199,12 @@ pub fn quick_trials() -> Vec<Trial> {
     let test = |shape| {
         let name = format!("generator::shape_{shape:02}");
         trial(name, async move || {
-            check(seeds(shape), Focus::default(), &Tally::default()).await
+            let back_ends = *BACK_END == "compiled" || shape % SHAPES_A_COMPARISON == 0;
+            let focus = Focus {
+                back_ends,
+                ..Focus::default()
+            };
+            check(seeds(shape), focus, &Tally::default()).await
         })
     };
     (0..QUICK_SHAPES).map(test).collect()
@@ -202,6 +242,9 @@ async fn check(seeds: Range<u64>, focus: Focus, tally: &Tally) -> Result {
             "strict"
         };
         let session = Session::new("off")?;
+        if focus.no_compiles {
+            session.set("cuda.back_end", "interpreted")?;
+        }
         session.register("t", table)?;
         if is_join {
             description += &add_samples(&session, &query.sql, rows, &mut values).await?;
@@ -253,7 +296,14 @@ async fn check(seeds: Range<u64>, focus: Focus, tally: &Tally) -> Result {
             "cuda.repeatable_sums",
             !seed.is_multiple_of(SEEDS_A_PLAIN_SUM),
         )?;
-        match compare(&session, &query, seed % SEEDS_A_SECOND_PASS == 1).await {
+        let compared = async {
+            let mut traits = compare(&session, &query, seed % SEEDS_A_SECOND_PASS == 1).await?;
+            if focus.back_ends {
+                traits.push(back_ends::compare(&session, &query).await?);
+            }
+            Result::Ok(traits)
+        };
+        match compared.await {
             Ok(traits) => traits
                 .into_iter()
                 .for_each(|name| *tally.lock().entry(name).or_default() += 1),
@@ -383,7 +433,7 @@ async fn compare(
         .filter(|s| run.metric(s) > 0)
         .collect();
     traits.extend((run.metric("strategy_stock") > 0).then_some("started again on the CPU"));
-    traits.extend(run.used_device().then_some("used the device"));
+    traits.extend(run.used_device().then_some(USED_DEVICE));
     traits.extend(
         run.node_names()
             .iter()
