@@ -1,5 +1,6 @@
 //! The tests that need more than SQL text: plans, metrics, the Rust API and child processes.
 
+mod back_ends;
 mod bad_input;
 mod cache;
 mod cases;
@@ -60,6 +61,7 @@ fn table(rows: usize, keys: usize) -> String {
 /// Runs a test that needs a process of its own.
 pub async fn in_child(module: &str, test: &str) -> crate::harness::Result {
     match module {
+        "back_ends" => back_ends::in_child(test).await,
         "cache" => cache::in_child(test).await,
         "starting" => starting::in_child(test).await,
         _ => Err("there is no such module".into()),
@@ -68,6 +70,7 @@ pub async fn in_child(module: &str, test: &str) -> crate::harness::Result {
 
 pub fn trials() -> Vec<Trial> {
     let modules = [
+        back_ends::trials,
         cases::trials,
         strategies::trials,
         supported::trials,

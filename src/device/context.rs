@@ -39,8 +39,6 @@ pub(super) struct Context {
     pub budget: Budget,
     pub spares: Spares,
     pub launches: AtomicU64,
-    /// The greatest rate of an upload so far, in bytes a second.
-    pub link_rate: AtomicU64,
     pub idle_queues: Mutex<Vec<&'static Queue>>,
     name: String,
     capability: (i32, i32),
@@ -106,19 +104,6 @@ impl Device {
         let account = Account::new(Arc::default(), *self);
         account.session.choice.set(back_end);
         Stream::new(account, Staging::LARGEST, false)
-    }
-
-    /// The bytes a second that uploads have reached, if there has been a large one.
-    pub(crate) fn link_rate(&self) -> Option<f64> {
-        Some(self.0.link_rate.load(Ordering::Relaxed) as f64).filter(|rate| *rate > 0.)
-    }
-
-    pub(crate) fn note_upload(&self, bytes: u64, nanoseconds: u64) {
-        const LEAST_BYTES: u64 = 4 << 20;
-        if bytes >= LEAST_BYTES && nanoseconds > 0 {
-            let rate = bytes as f64 / nanoseconds as f64 * 1e9;
-            self.0.link_rate.fetch_max(rate as u64, Ordering::Relaxed);
-        }
     }
 
     pub(crate) fn capability(&self) -> (i32, i32) {
@@ -187,7 +172,6 @@ impl Context {
             budget: Budget::default(),
             spares: Spares::default(),
             launches: AtomicU64::new(0),
-            link_rate: AtomicU64::new(0),
             idle_queues: Mutex::default(),
             name: card.name()?,
             capability: card.capability()?,
