@@ -105,8 +105,6 @@ fn fresh_process(options: &Options, cache: &Path) -> Result<Command> {
                 .flat_map(|setting| ["--set", setting]),
         )
         .env("DATAFUSION_CUDA_CACHE", cache)
-        // Recent versions of NVRTC have a cache too.
-        .env("CUDA_CACHE_DISABLE", "1")
         .stderr(Stdio::inherit());
     Ok(command)
 }

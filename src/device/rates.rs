@@ -84,9 +84,7 @@ impl Device {
     }
 
     fn kept_rates(&self) -> Result<Rates> {
-        // Machines may share a home folder, and have the same card on different links.
-        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-        let card = format!("rates {} {} {host}", self.0.ordinal, self.name());
+        let card = format!("rates {} {}", self.0.ordinal, self.name());
         let name = cache::name_of(Sha256::new_with_prefix(card));
         let kept = cache::get().and_then(|cache| cache.read(&name, Kind::Fixed));
         if let Some(rates) = kept.and_then(|text| Rates::parse(str::from_utf8(&text).ok()?)) {

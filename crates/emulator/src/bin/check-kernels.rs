@@ -15,12 +15,6 @@ mod error {
     pub type Result<T> = std::result::Result<T, Error>;
 }
 
-mod exit {
-    pub fn is_exiting() -> bool {
-        false
-    }
-}
-
 mod headers {
     pub type Header = (&'static str, &'static str);
 }
@@ -72,7 +66,7 @@ impl Program {
     fn compiles(&self, nvrtc: &Nvrtc, architecture: &str) -> bool {
         let mut options = self.options.clone();
         options.push(format!("{ARCHITECTURE_OPTION}{architecture}"));
-        let outcome = nvrtc.cubin(&self.source, &self.headers, &options);
+        let outcome = nvrtc.cubin(&self.source, &self.headers, &options, &|| false);
         if let Err(error::Error::Compile(log)) = &outcome {
             eprintln!("{} fails for {architecture}: {log}", self.folder.display());
         }
