@@ -33,7 +33,6 @@ impl Choice {
     /// A program that is asked for both before and after this call is one that repeats.
     pub fn begin_query(&self) {
         static QUERIES: AtomicU64 = AtomicU64::new(0);
-        super::exit::watch_for_exit();
         self.0.lock().1 = QUERIES.fetch_add(1, Relaxed) + 1;
     }
 }

@@ -11,12 +11,12 @@ use super::compiler::Target;
 use super::current::Current;
 use super::driver::{Handle, call, sys};
 use super::error::{Error, Result, Status, check, lost};
+use super::libraries;
 use super::programs::Programs;
 use super::rates::Rates;
 use super::spares::Spares;
 use super::staging::{Staging, StagingPools};
 use super::stream::{Queue, Stream};
-use super::{exit, libraries};
 use crate::settings::BackEnd;
 
 const OLDEST_CAPABILITY: (i32, i32) = (7, 5);
@@ -54,7 +54,6 @@ impl Device {
         if let Some(outcome) = Self::opened(ordinal) {
             return outcome;
         }
-        exit::watch_for_exit();
         let _one_at_a_time = OPENING.lock();
         Self::opened(ordinal).unwrap_or_else(|| {
             let outcome = Context::new(ordinal).map(|context| Self(Box::leak(Box::new(context))));

@@ -44,8 +44,13 @@ pub(super) fn is_exiting() -> bool {
 }
 
 /// A library also adds handlers during a call, which would run before ours. But `exit` first of all destroys its
-/// thread's own variables. So if this is the main thread, one of them gets to run our handler.
-pub(super) fn watch_for_exit() {
+/// thread's own variables. So the main thread is given one that runs our handler, when the program is loaded.
+#[used]
+// SAFETY: the section lists functions for the loader to call, and this one needs nothing that `main` sets up.
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = watch_for_exit;
+
+extern "C" fn watch_for_exit() {
     struct Watch;
     impl Drop for Watch {
         fn drop(&mut self) {
@@ -58,8 +63,7 @@ pub(super) fn watch_for_exit() {
     thread_local!(static WATCH: Watch = const { Watch });
     // SAFETY: the call takes no memory.
     if unsafe { libc::syscall(libc::SYS_gettid) } == process::id() as libc::c_long {
-        // It fails in an exit handler.
-        let _ = WATCH.try_with(|_| ());
+        WATCH.with(|_| ());
     }
 }
 

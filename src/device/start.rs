@@ -54,7 +54,6 @@ impl Start {
         {
             return;
         }
-        exit::watch_for_exit();
         let sources = self.sources;
         let work = move || {
             let outcome = std::panic::catch_unwind(|| run(ordinal, sources))
