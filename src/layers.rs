@@ -1,7 +1,7 @@
 //! Holds the layering of `docs/architecture.md`.
 
 /// Each uses only those after it.
-const LAYERS: [&str; 15] = [
+const LAYERS: [&str; 16] = [
     "distributed",
     "session",
     "planner",
@@ -13,6 +13,7 @@ const LAYERS: [&str; 15] = [
     "codegen",
     "column",
     "primitives",
+    "ir",
     "device",
     "settings",
     "chunks",

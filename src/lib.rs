@@ -28,6 +28,7 @@ mod codegen;
 mod column;
 mod device;
 pub mod distributed;
+mod ir;
 #[cfg(test)]
 mod layers;
 mod operators;

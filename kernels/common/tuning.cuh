@@ -135,3 +135,8 @@ constexpr int PAGE_STRINGS = 1024;
 constexpr int PAGE_STRING_BYTES = 8192;
 // The rows that a block stores in another encoding.
 constexpr int RECODE_ROWS = 8192;
+
+// The interpreter: a block's threads, and the blocks that a multiprocessor should have registers
+// for.
+constexpr int INTERPRETER_THREADS = 64;
+constexpr int INTERPRETER_BLOCKS = 12;

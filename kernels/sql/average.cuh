@@ -1,17 +1,13 @@
-// The last step of averages and medians.
+// The last step of averages, medians and statistics.
 #pragma once
+#include "accumulators.cuh"
 #include "sql.cuh"
 
 namespace sql {
 
-struct Quotient {
-  i128 value;
-  bool overflows;
-};
-
-// sum * scale / count, truncated. It overflows if the product does not fit in `sum_words` words, or
-// if the result's magnitude reaches `limit`.
-__device__ __noinline__ Quotient decimal_average(i256 sum, int sum_words, u64 scale, u64 count,
+// sum * scale / count, truncated, in two words. The third says whether it overflows: if the product
+// does not fit in `sum_words` words, or if the result's magnitude reaches `limit`.
+__device__ __noinline__ i256 decimal_average(i256 sum, int sum_words, u64 scale, u64 count,
                                                  i128 limit) {
   const bool negative = (i64)sum.words[3] < 0;
   u64 product[4], increment = negative, carry = 0;
@@ -32,7 +28,8 @@ __device__ __noinline__ Quotient decimal_average(i256 sum, int sum_words, u64 sc
   }
   const u128 magnitude = (u128)from_words(product[0], product[1]);
   overflows |= carry || product[2] || product[3] || magnitude >= (u128)limit;
-  return {(i128)(negative ? 0 - magnitude : magnitude), overflows};
+  const i128 quotient = negative ? 0 - magnitude : magnitude;
+  return {{word_of(quotient, 0), word_of(quotient, 1), overflows}};
 }
 
 // The mean of the two middle values. Integers give their exact sum halved, towards zero.
@@ -58,6 +55,13 @@ INLINE T interpolate(T low, T high, f64 index) {
   const f64 fraction = index - floor(index);
   const f64 weight = (f64)(u64)(fraction * 1e6) / 1e6;
   return fraction == 0 ? low : (T)((f64)low + ((f64)high - (f64)low) * weight);
+}
+
+// What `read` gives for the moments of so many variables.
+template <class Read>
+INLINE f64 of_moments(int variables, bool is_vast, Read read) {
+  if (variables == 1) return is_vast ? read(Moments<1, true>()) : read(Moments<1, false>());
+  return is_vast ? read(Moments<2, true>()) : read(Moments<2, false>());
 }
 
 }  // namespace sql

@@ -30,6 +30,8 @@ INLINE i32 first_day_of(u32 month) {
 struct Day {
   i32 day;
   bool exists;
+
+  INLINE u64 word() const { return (u32)day | (u64)exists << 32; }
 };
 
 // The day of a date, whose month and day count from 1.
@@ -50,6 +52,9 @@ BULKY i32 add_months(u32 day, u32 months) {
 // repeated it.
 struct Offsets {
   i32 count, earlier, later;
+
+  // The offset, below whether it is the only one.
+  INLINE u64 word() const { return (u32)earlier | (u64)(count == 1) << 32; }
 };
 
 // A table of `count` periods of at least two days each, and then one that starts at the end of

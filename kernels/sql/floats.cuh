@@ -49,10 +49,10 @@ INLINE Float absolute(Float x) {
 
 // The `result` of an operation on `a` and `b`. A NaN is that of the first operand that is one, and
 // else a new one, with the sign that the host gives it.
-template <bool NEGATIVE, class Float>
-INLINE Float with_host_nan(Float result, Float a, Float b) {
+template <class Float>
+INLINE Float with_host_nan(Float result, Float a, Float b, bool negative) {
   if (result == result) return result;
-  const auto bits = a != a ? bits_of(a) : b != b ? bits_of(b) : NEGATIVE ? Format<Float>::SIGN : 0;
+  const auto bits = a != a ? bits_of(a) : b != b ? bits_of(b) : negative ? Format<Float>::SIGN : 0;
   return bit_cast<Float>(bits | Format<Float>::QUIET_NAN);
 }
 

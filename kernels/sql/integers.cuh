@@ -10,10 +10,6 @@ INLINE bool fits_a_word(i128 x) { return x == (i64)x; }
 // Whether `sum`, which is `a + b` wrapped, is not their sum.
 INLINE bool sum_overflows(i128 a, i128 b, i128 sum) { return ((a ^ sum) & (b ^ sum)) < 0; }
 
-INLINE bool difference_overflows(i128 a, i128 b, i128 difference) {
-  return sum_overflows(b, difference, a);
-}
-
 __device__ __noinline__ inline bool wide_product_overflows(i128 a, i128 b) {
   const u128 x = magnitude(a), y = magnitude(b), small = lesser(x, y), large = greater(x, y);
   const u128 high = (large >> 64) * (u64)small + ((u128)(u64)large * (u64)small >> 64);

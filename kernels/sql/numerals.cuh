@@ -39,7 +39,9 @@ struct Numeral {
   u32 scale;
   bool is_negative, is_plain;
 
-  INLINE i64 value() const { return is_negative ? 0 - digits : digits; }
+  INLINE i128 words() const {
+    return from_words(digits, scale | (u64)is_negative << 32 | (u64)is_plain << 33);
+  }
 };
 
 BULKY Numeral read_numeral(Text text) {

@@ -93,13 +93,12 @@ struct RepeatableSum {
   }
 
   // Infinities of both signs give the NaN that the host makes.
-  template <bool NEW_NAN_IS_NEGATIVE>
-  __device__ __noinline__ f64 value() const {
+  __device__ __noinline__ f64 value(bool new_nan_is_negative) const {
     constexpr u64 TAG = AddDigit::NOT_FINITE, INFINITE = 0x7ffull << 52, QUIET = 1ull << 51;
     const bool both = has(0, TAG) & has(1, TAG), is_nan = has(2, TAG) | has(3, TAG) | both;
     if (is_nan | has(0, TAG) | has(1, TAG)) {
       const bool negative =
-          !has(2, TAG) && (has(3, TAG) || (both ? NEW_NAN_IS_NEGATIVE : has(1, TAG)));
+          !has(2, TAG) && (has(3, TAG) || (both ? new_nan_is_negative : has(1, TAG)));
       return bit_cast<f64>((u64)negative << 63 | INFINITE | (is_nan ? QUIET : 0));
     }
     int bins[4], lowest = 0;

@@ -1,4 +1,4 @@
-// What every generated row program uses.
+// What every row program uses.
 #pragma once
 #include "common.cuh"
 #include "text.cuh"
@@ -12,12 +12,11 @@ struct __align__(16) i256 {
 
 INLINE i128 from_words(u64 low, u64 high) { return (i128)((u128)high << 64 | low); }
 
-// Word `index` of an integer that is extended to any width, the least significant first.
-template <class T>
-INLINE u64 word_of(T value, int index) {
-  return (u64)((i128)value >> lesser(64 * index, 127));
-}
-
+// Word `index` of a value, the least significant first.
+INLINE u64 word_of(f32 value, int) { return bit_cast<u32>(value); }
+INLINE u64 word_of(f64 value, int) { return bit_cast<u64>(value); }
+INLINE u64 word_of(i128 value, int index) { return (u64)(value >> 64 * index); }
+INLINE u64 word_of(Text value, int index) { return index ? value.tail : value.head; }
 INLINE u64 word_of(const i256& value, int index) { return value.words[index]; }
 
 // `value` as an integer of 8 or 16 bits, held in 32. NVRTC 13.0 gets the 16-bit negation of -32768
@@ -55,11 +54,20 @@ INLINE bool never() {
   return multiprocessors == 0;
 }
 
-// The length of the run of sorted entries that are the `same` as the one at `first`, up to `most`.
-// Each lies `step` words after the one before.
-template <class Same>
-INLINE u64 run_length(const u64* first, i64 step, u64 most, Same same) {
-  auto is_in_run = [&](u64 index) { return same(first, first + (i64)index * step); };
+// Whether the `words` words at two addresses hold the same values. `texts` has a bit for each word
+// at which a view starts.
+BULKY bool same_keys(u64 first, u64 second, u32 words, u128 texts) {
+  const u64 *a = array<u64>(first), *b = array<u64>(second);
+  for (u32 i = 0; i < words; i += 1 + (u32)(texts >> i & 1)) {
+    if (texts >> i & 1 ? !equal(text_at(a + i), text_at(b + i)) : a[i] != b[i]) return false;
+  }
+  return true;
+}
+
+// The length of the run of sorted entries with the same keys as the one at `first`, up to `most`.
+// Each lies `step` bytes after the one before.
+BULKY u64 run_length(u64 first, i64 step, u64 most, u32 words, u128 texts) {
+  auto is_in_run = [&](u64 index) { return same_keys(first, first + index * step, words, texts); };
   u64 inside = 0, outside = 1;
   for (; outside < most && is_in_run(outside); outside *= 2) inside = outside;
   for (outside = lesser(outside, most); outside - inside > 1;) {

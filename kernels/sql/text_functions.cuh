@@ -25,13 +25,12 @@ INLINE bool has_character(Text text, u32 character) {
   return false;
 }
 
-template <bool LEFT, bool RIGHT>
-BULKY Text trimmed(Text text, Text characters) {
+BULKY Text trimmed(Text text, Text characters, bool left, bool right) {
   u32 start = 0, end = text.length();
-  while (LEFT && start < end && has_character(characters, character_at(text, start))) {
+  while (left && start < end && has_character(characters, character_at(text, start))) {
     start += character_bytes(text.byte(start));
   }
-  while (RIGHT && start < end) {
+  while (right && start < end) {
     const u32 last = character_before(text, end);
     if (!has_character(characters, character_at(text, last))) break;
     end = last;
@@ -76,15 +75,14 @@ BULKY void write_replaced(Writer& out, Text text, Text old, Text replacement) {
 }
 
 // `text`, cut or filled to `width` characters.
-template <bool LEFT>
-BULKY void write_padded(Writer& out, Text text, i64 width, Text fill) {
+BULKY void write_padded(Writer& out, Text text, i64 width, Text fill, bool left) {
   const u32 end = skip_characters(text, 0, width), step = character_count(fill);
-  if (!LEFT) out.append(text, 0, end);
+  if (!left) out.append(text, 0, end);
   for (i64 lacking = greater(width, 0ll) - character_count(text); step && lacking > 0;
        lacking -= step) {
     out.append(fill, 0, skip_characters(fill, 0, lacking));
   }
-  if (LEFT) out.append(text, 0, end);
+  if (left) out.append(text, 0, end);
 }
 
 // The host's tables for a change of case. They are sorted by a character's bytes, the first
@@ -125,31 +123,29 @@ struct Cases {
     return before == CASED && after != CASED;
   }
 
-  template <bool LOWER>
-  __device__ __noinline__ Change changed(Text text, u32 at) const {
+  __device__ __noinline__ Change changed(Text text, u32 at, bool lower) const {
     constexpr u32 CAPITAL_SIGMA = 0xa3ce, FINAL_SIGMA = 0x82cf;
     const u32 character = character_at(text, at);
-    if (LOWER && character == CAPITAL_SIGMA && is_final(text, at)) return {0, 2, FINAL_SIGMA};
+    if (lower && character == CAPITAL_SIGMA && is_final(text, at)) return {0, 2, FINAL_SIGMA};
     const Change change = find<Change>(changes, change_count, key(character));
     return change.character == key(character) ? change
                                               : Change{0, character_bytes(character), character};
   }
 };
 
-template <bool LOWER>
-BULKY void write_in_case(Writer& out, Text text, Cases cases) {
+BULKY void write_in_case(Writer& out, Text text, Cases cases, bool lower) {
   for (u32 at = 0; at < text.length();) {
     const u64 word = word_at(text, at);
     if (word & HIGH_BIT_OF_BYTES) {
-      const Cases::Change change = cases.changed<LOWER>(text, at);
+      const Cases::Change change = cases.changed(text, at, lower);
       out.append(change.bytes, change.length);
       at += character_bytes(word);
       continue;
     }
     // The high bit of a byte comes to say whether it is a letter of the other case.
-    constexpr u64 FIRST = LOWER ? 'A' : 'a';
-    const u64 letters = (word + (0x80 - FIRST) * LOW_BIT_OF_BYTES) &
-                        ~(word + (0x80 - FIRST - 26) * LOW_BIT_OF_BYTES);
+    const u64 first = lower ? 'A' : 'a';
+    const u64 letters = (word + (0x80 - first) * LOW_BIT_OF_BYTES) &
+                        ~(word + (0x80 - first - 26) * LOW_BIT_OF_BYTES);
     out.append(word ^ (letters & HIGH_BIT_OF_BYTES) >> 2, lesser(text.length() - at, 8u));
     at += 8;
   }

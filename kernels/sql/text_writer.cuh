@@ -22,13 +22,22 @@ struct HeapWords {
 class Writer {
  public:
   // On the second run, `offsets` has the first word of each row's text in the `heap`.
-  INLINE Writer(u64 offsets, u64 heap, u64 row) {
-    if (!heap) return;
-    const u64* own = array<u64>(offsets) + row;
-    target = array<u64>(heap) + own[0], is_done = own[0] == own[1];
+  static INLINE bool has_work(u64 offsets, u64 heap, u64 row) {
+    return !heap || array<u64>(offsets)[row] != array<u64>(offsets)[row + 1];
   }
 
-  INLINE bool has_work() const { return !is_done; }
+  static INLINE Writer of(u64 offsets, u64 heap, u64 row) {
+    Writer writer = {};
+    if (heap) writer.target = array<u64>(heap) + array<u64>(offsets)[row];
+    return writer;
+  }
+
+  template <class Write>
+  INLINE Writer after(Write write) const {
+    Writer next = *this;
+    write(next);
+    return next;
+  }
 
   // Appends the `count` low bytes of a word whose others are zeros.
   INLINE void append(u64 word, u32 count) {
@@ -60,9 +69,8 @@ class Writer {
   }
 
  private:
-  u64* target = nullptr;
-  u64 length = 0, pending = 0, first = 0, second = 0;
-  bool is_done = false;
+  u64* target;
+  u64 length, pending, first, second;
 
   INLINE void flush() {
     if (length < 8) first = pending;

@@ -9,19 +9,22 @@ use datafusion::arrow::datatypes::DataType;
 use super::builder::Builder;
 use super::materialize::narrowest;
 use super::program::Binding;
-use super::value::Value;
+use super::value::{Value, or_true};
 use super::{Input, Lowered, Materialize};
 use crate::column::Kind;
-use crate::primitives::JoinIndex;
+use crate::ir::{Op, Term, call};
 
-/// Which rows the program keeps.
+/// The first words of a table's view, which are all that a search needs.
+const PROBED_VIEW_WORDS: usize = 5;
+
+/// Which rows the program keeps. Its bits are for those with no key, those with a key whose word is 0, and the others.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Keep {
     #[default]
-    All,
-    WithKey,
-    Matched,
-    Unmatched,
+    All = 0b111,
+    WithKey = 0b110,
+    Matched = 0b100,
+    Unmatched = 0b011,
 }
 
 /// The keys of a join, as columns of what an input's steps give.
@@ -36,31 +39,28 @@ pub(crate) fn fit_in_a_word(kinds: &[Kind], nulls_are_equal: bool) -> bool {
     !nulls_are_equal && kinds.len() <= 2 && kinds.iter().all(|kind| kind.bytes() <= bytes)
 }
 
-/// C++ for the words that tell `value` from others of its kind.
-fn words_of(value: &Value) -> Vec<String> {
-    let code = &value.code;
+/// The words that tell `value` from others of its kind.
+fn words_of(value: &Value) -> Vec<Term> {
+    let term = &value.term;
     match value.kind {
-        Kind::Text => vec![format!("sql::hash({code})")],
+        Kind::Text => vec![call!(Hash, term)],
         // -0.0 matches 0.0.
-        Kind::F32 | Kind::F64 => vec![format!("({code} == 0 ? 0 : join_word({code}))")],
-        kind => (0..kind.bytes().div_ceil(8))
-            .map(|index| format!("sql::word_of({code}, {index})"))
-            .collect(),
+        Kind::F32 | Kind::F64 => vec![term.is_not(0).or_zero(&term.word(0))],
+        kind => (0..kind.words()).map(|index| term.word(index)).collect(),
     }
 }
 
-fn key_word(builder: &mut Builder, keys: &[Value], nulls_are_equal: bool) -> String {
+fn key_word(keys: &[Value], nulls_are_equal: bool) -> Term {
     let kinds = Vec::from_iter(keys.iter().map(|key| key.kind));
     let is_exact = fit_in_a_word(&kinds, nulls_are_equal);
-    let mut key = "0ull".to_owned();
+    let mut key = Term::zero(Kind::U64);
     for (index, value) in keys.iter().enumerate() {
         for word in words_of(value) {
-            let code = match is_exact {
+            key = match is_exact {
                 true if index == 0 => word,
-                true => format!("{key} << 32 | (u32){word}"),
-                false => format!("mix({key}) + ({} ? {word} : 1)", value.is_valid()),
+                true => (key << 32) | word.to(Kind::U32),
+                false => call!(Mix, key) + value.is_valid().choose(word, 1),
             };
-            key = builder.variable(Kind::U64, code);
         }
     }
     key
@@ -69,7 +69,6 @@ fn key_word(builder: &mut Builder, keys: &[Value], nulls_are_equal: bool) -> Str
 /// A row that the table drops raises no error in the steps, as stock's dynamic filter may prune it.
 pub(crate) fn join_input(input: &Input, keys: &JoinKeys) -> Lowered<Materialize> {
     let (mut builder, fails) = Builder::before_failing(input)?;
-    builder.include("join_table.cuh");
     let (values, key_fails) = builder.deferring_faults(|builder| {
         keys.columns
             .iter()
@@ -77,32 +76,15 @@ pub(crate) fn join_input(input: &Input, keys: &JoinKeys) -> Lowered<Materialize>
             .collect::<Lowered<Vec<_>>>()
     });
     let values = values?;
-    let key = key_word(&mut builder, &values, keys.nulls_are_equal);
-    let has_key = builder.all(
-        values
-            .iter()
-            .filter(|_| !keys.nulls_are_equal)
-            .map(|key| &key.valid),
-    );
-    let valid = has_key.as_deref().unwrap_or("true");
+    let key = key_word(&values, keys.nulls_are_equal);
+    let has_key = Value::all_valid(values.iter().filter(|_| !keys.nulls_are_equal));
+    let valid = or_true(&has_key);
 
-    let view = Vec::from_iter(
-        (0..JoinIndex::VIEW_WORDS).map(|word| builder.binding(Binding::JoinView(word))),
-    );
-    let table = builder.variable_of("JoinView", format!("{{{}}}", view.join(", ")));
-    let word = builder.variable(
-        Kind::U64,
-        format!("!{valid} ? 0 : {table}.slots ? {table}.find({key}) : {key}"),
-    );
-    let keep = builder.binding(Binding::Keep);
-    let tests = [
-        (Keep::All, "true"),
-        (Keep::WithKey, valid),
-        (Keep::Matched, &format!("{word} != 0")),
-        (Keep::Unmatched, &format!("{word} == 0")),
-    ];
-    let tests = tests.map(|(rule, test)| format!("({keep} == {} && {test})", rule as u8));
-    builder.keep_if(&Vec::from_iter(tests.into_iter().chain(key_fails)).join(" | "));
+    let mut operands = vec![valid.clone(), key];
+    operands.extend((0..PROBED_VIEW_WORDS).map(|word| builder.binding(Binding::JoinView(word))));
+    let word = Term::apply(Op::Probe, operands);
+    let keep = builder.binding(Binding::Keep) >> (valid + word.is_not(0));
+    builder.keep_if(&key_fails.into_iter().fold((keep & 1).is_not(0), |a, b| a | b));
     if let Some(fails) = fails {
         builder.fail_if(&fails);
     }

@@ -1,17 +1,17 @@
 //! Programs that write their values out as columns.
 
-use std::fmt::Write;
 use std::sync::Arc;
 
 use datafusion::common::Result;
 
 use super::builder::Builder;
 use super::program::{Binding, Bindings, Entries, Program};
-use super::value::{Codes, Value};
+use super::value::{Codes, Value, or_true};
 use super::{Input, Lowered};
 use crate::column::{DeviceBatch, DeviceColumn, Encoding, Kind, Layout, Range};
 use crate::device::Stream;
-use crate::primitives::{compact, compact_source, for_each, for_each_source};
+use crate::ir::{Store, Term};
+use crate::primitives::{compact, for_each};
 
 #[derive(Debug)]
 pub(crate) struct Materialize {
@@ -34,46 +34,33 @@ impl Materialize {
     pub(super) fn plain(builder: Builder, values: &[Value]) -> Lowered<Self> {
         let columns = values.iter().map(|value| {
             let layout = Layout::of(&value.data_type, value.kind, value.valid.is_some());
-            (layout, value.code.clone(), value.valid.clone())
+            (layout, value.term.clone(), value.valid.clone())
         });
         Self::new(builder, columns.collect())
     }
 
-    /// Writes columns, each given by its layout, the code of what it stores, and its validity.
+    /// Writes columns, each given by its layout, what it stores, and its validity.
     pub(super) fn new(
         mut builder: Builder,
-        columns: Vec<(Layout, String, Option<String>)>,
+        columns: Vec<(Layout, Term, Option<Term>)>,
     ) -> Lowered<Self> {
-        let (mut fields, mut stores, mut bytes) = (String::new(), String::new(), 0);
-        for (index, (layout, code, valid)) in columns.iter().enumerate() {
-            let stored = layout.stored().name();
-            let valid = valid.as_deref().unwrap_or("true");
-            let values = builder.binding(Binding::OutputValues(index));
-            builder.statement(format!(
-                "out.c{index} = {valid} ? ({stored})({code}) : {stored}{{}}"
-            ));
-            let _ = write!(fields, " {stored} c{index};");
-            let _ = writeln!(
-                stores,
-                "    sql::array<{stored}>({values})[at] = out.c{index};"
-            );
-            bytes += layout.stored().bytes().max(4);
-            if layout.nullable {
-                let validity = builder.binding(Binding::OutputValidity(index));
-                builder.statement(format!("out.n{index} = {valid}"));
-                let _ = write!(fields, " bool n{index};");
-                let _ = writeln!(
-                    stores,
-                    "    sql::array<bool>({validity})[at] = out.n{index};"
-                );
-            }
+        let mut stores = Vec::new();
+        for (index, (layout, stored, valid)) in columns.iter().enumerate() {
+            let (kind, valid) = (layout.stored(), or_true(valid));
+            stores.push(Store {
+                kind,
+                address: builder.binding(Binding::OutputValues(index)),
+                value: valid.or_zero(&stored.to(kind.held())),
+            });
+            stores.extend(layout.nullable.then(|| Store {
+                kind: Kind::Bool,
+                address: builder.binding(Binding::OutputValidity(index)),
+                value: valid,
+            }));
         }
-        let members = format!(
-            "  struct Output {{{fields} }};\n  INLINE void store(u64 at, const Output& out) const {{\n{stores}  }}\n"
-        );
         Ok(Self {
             drops_rows: builder.drops_rows(),
-            program: builder.finish("Output", bytes, &members)?,
+            program: builder.finish_stores(stores)?,
             layouts: columns.into_iter().map(|column| column.0).collect(),
         })
     }
@@ -86,17 +73,9 @@ impl Materialize {
         self.program.columns()
     }
 
-    pub fn compile_seconds(&self) -> f64 {
-        self.program.compile_seconds
-    }
-
-    /// The sources of the kernels that [`Self::run`] may launch.
-    pub fn sources(&self) -> Vec<String> {
-        let own = match self.drops_rows {
-            true => compact_source(self.program.code()),
-            false => for_each_source(self.program.code()),
-        };
-        self.program.derived_sources().chain([own]).collect()
+    /// See [`Program::passes`].
+    pub(super) fn passes(&self) -> usize {
+        self.program.passes()
     }
 
     /// Queues the program over `entries`, if it reads any, and else over `batch`.
@@ -178,10 +157,6 @@ impl Decode {
         is_encoded.then(all).transpose()
     }
 
-    pub fn programs(&self) -> &[Materialize] {
-        &self.0
-    }
-
     pub fn run(&self, stream: &Stream, batch: &DeviceBatch) -> Result<DeviceBatch> {
         let mut plain = DeviceBatch {
             range: 0..batch.rows(),
@@ -201,17 +176,17 @@ pub(super) fn narrowest(
     builder: &mut Builder,
     value: Value,
     encoded: bool,
-) -> (Layout, String, Option<String>) {
+) -> (Layout, Term, Option<Term>) {
     let is_narrow = |range: &Range| range.bits() <= 64 && value.kind != Kind::Bool;
-    let (encoding, code) = match (value.coded, value.range.filter(is_narrow)) {
+    let (encoding, stored) = match (value.coded, value.range.filter(is_narrow)) {
         (Some((code, Codes::Stored(dictionary))), _) if encoded => {
             (Encoding::Dictionary(dictionary), code)
         }
         (_, Some(range)) if encoded => (
             Encoding::Narrow(range),
-            format!("(u64){} - {}", value.code, builder.word(range.least as u64)),
+            value.term.word(0) - builder.word(range.least as u64),
         ),
-        _ => (Encoding::Plain, value.code),
+        _ => (Encoding::Plain, value.term),
     };
     let layout = Layout {
         data_type: value.data_type,
@@ -219,5 +194,5 @@ pub(super) fn narrowest(
         nullable: value.valid.is_some(),
         encoding,
     };
-    (layout, code, value.valid)
+    (layout, stored, value.valid)
 }

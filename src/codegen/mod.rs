@@ -31,6 +31,7 @@ use crate::column::{Encoding, Layout};
 
 pub(crate) use aggregate::{Aggregation, AggregationSpec, Collector, TableCode, sums_floats};
 
+pub(crate) use derived::fixed_sources;
 pub(crate) use expression::type_name_of;
 pub(crate) use join::{JoinKeys, Keep, fit_in_a_word, join_input};
 pub(crate) use materialize::{Decode, Materialize};
@@ -185,8 +186,8 @@ pub(crate) struct Support {
 /// Whether a row program can have `expr`, from columns of `schema`.
 pub(crate) fn check(expr: &Expr, schema: &SchemaRef) -> Lowered<Support> {
     let mut builder = builder::Builder::new(&Input::on_host(Arc::clone(schema), Vec::new()))?;
-    builder.evaluate(expr, None)?;
+    let value = builder.evaluate(expr, None)?;
     let by_stock = std::mem::take(&mut builder.by_stock);
-    let passes = builder.finish("bool", 1, "")?.passes();
+    let passes = Materialize::plain(builder, &[value])?.passes();
     Ok(Support { passes, by_stock })
 }

@@ -3,22 +3,16 @@
 //! A value takes only the bits that its range or its dictionary needs, so several often share a
 //! word. Text that has no dictionary stays a view of two words, and is compared in full.
 
-use std::fmt::Write;
 use std::ops::Range;
 
 use datafusion::arrow::compute::SortOptions;
 
 use super::Lowered;
 use super::builder::Builder;
-use super::value::Value;
+use super::value::{Value, or_true};
 use crate::column::Kind;
-use crate::device::LONG_PROGRAM;
-use crate::primitives::OrderCode;
-
-/// With more texts than this, the functions over a tuple are called, and not copied to each use.
-const MOST_INLINE_TEXTS: usize = 4;
-/// More words than this do not fit in registers, so they are visited in a loop.
-pub(super) const MOST_UNROLLED_WORDS: usize = 128;
+use crate::ir::{Op, Term, call};
+use crate::primitives::KeyWord;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Packing {
@@ -41,7 +35,7 @@ enum Word {
 
 #[derive(Clone, Debug)]
 struct Field {
-    /// A value like those that the field holds. Its code means nothing.
+    /// A value like those that the field holds. Its term means nothing.
     like: Value,
     options: SortOptions,
     null: Option<Span>,
@@ -185,68 +179,44 @@ impl Packing {
         (0..self.words.len()).filter(|word| matches!(self.words[*word], Word::Text { .. }))
     }
 
-    /// The code of each word, given a value for each field, or `None` for a null.
+    /// The words, given a value for each field, or `None` for a null.
     pub fn pack<'a>(
         &self,
         builder: &mut Builder,
         values: impl IntoIterator<Item = Option<&'a Value>>,
-    ) -> Vec<String> {
-        builder.include("operators.cuh");
-        let mut parts = vec![Vec::new(); self.words.len()];
+    ) -> Vec<Term> {
+        let mut words = vec![Term::zero(Kind::U64); self.words.len()];
+        let mut put = |word: usize, part: Term| words[word] = &words[word] | part;
         for (field, value) in self.fields.iter().zip(values) {
-            let valid = value.map_or("false", Value::is_valid);
+            let valid = value.map_or_else(|| false.into(), Value::is_valid);
             if let Some(null) = field.null {
-                let not = if field.options.nulls_first { "" } else { "!" };
-                parts[null.word].push(format!("(u64){not}{valid} << {}", self.shift(null)));
+                let bit = if field.options.nulls_first { valid.clone() } else { !&valid };
+                put(null.word, bit.word(0) << self.shift(null));
             }
             let Some(value) = value else { continue };
-            let code = &value.code;
             match &field.place {
                 Place::Bits(span) => {
                     let word = match (&value.coded, value.range) {
                         (Some((place, _)), _) => place.clone(),
-                        (_, Some(range)) => {
-                            format!("((u64){code} - {})", builder.word(range.least as u64))
-                        }
-                        _ if value.kind == Kind::Bool => format!("(u64){code}"),
-                        _ => format!("Ordered<{}>::word({code})", value.kind.name()),
+                        (_, Some(range)) => value.term.word(0) - builder.word(range.least as u64),
+                        _ if value.kind.is_float() => call!(OrderedWord, value),
+                        _ => value.term.word(0) + sign_bit(value.kind),
                     };
-                    let flip = if field.options.descending {
-                        span.mask()
-                    } else {
-                        0
-                    };
-                    parts[span.word].push(format!(
-                        "({valid} ? {word} ^ {flip}ull : 0) << {}",
-                        self.shift(*span)
-                    ));
+                    let word = valid.or_zero(&(word ^ field.flip_bits(*span)));
+                    put(span.word, word << self.shift(*span));
                 }
-                Place::Words(words) => {
-                    for (index, word) in words.clone().enumerate() {
+                Place::Words(places) => {
+                    for (index, word) in places.clone().enumerate() {
                         let part = match value.kind {
-                            Kind::Text => format!("{code}.{}", ["head", "tail"][index]),
-                            _ => format!(
-                                "sql::word_of({code}, {}) ^ {}ull",
-                                words.len() - 1 - index,
-                                field.flip(index)
-                            ),
+                            Kind::Text => value.term.word(index),
+                            _ => value.term.word(places.len() - 1 - index) ^ field.flip(index),
                         };
-                        parts[word].push(format!("({valid} ? {part} : 0)"));
+                        put(word, valid.or_zero(&part));
                     }
                 }
             }
         }
-        let word = |parts: Vec<String>| {
-            if parts.is_empty() {
-                "0".to_owned()
-            } else {
-                parts.join(" | ")
-            }
-        };
-        parts
-            .into_iter()
-            .map(|parts| builder.variable(Kind::U64, word(parts)))
-            .collect()
+        words
     }
 
     /// The field at `index`, from the words that `word` gives. It is null unless `present`.
@@ -254,156 +224,79 @@ impl Packing {
         &self,
         builder: &mut Builder,
         index: usize,
-        present: Option<String>,
-        word: impl Fn(&mut Builder, usize) -> String,
+        present: Option<Term>,
+        word: impl Fn(&mut Builder, usize) -> Term,
     ) -> Lowered<Value> {
-        builder.include("operators.cuh");
         let field = &self.fields[index];
         let (like, data_type) = (&field.like, &field.like.data_type);
-        let bits = |builder: &mut Builder, span: Span| {
-            format!(
-                "({} >> {} & {}ull)",
-                word(builder, span.word),
-                self.shift(span),
-                span.mask()
-            )
-        };
-        let is_valid = field.null.map(|null| {
-            let bit = bits(builder, null);
-            builder.variable(
-                Kind::Bool,
-                format!("{bit} == {}", u8::from(field.options.nulls_first)),
-            )
-        });
-        let valid = builder.all([&present, &is_valid]);
+        let bits = |builder: &mut Builder, span: Span| (word(builder, span.word) >> self.shift(span)) & span.mask();
+        let is_valid = field.null.map(|null| bits(builder, null).is(field.options.nulls_first));
+        let valid = Term::all([&present, &is_valid]);
         let value = match &field.place {
             Place::Bits(span) => {
-                let flip = if field.options.descending {
-                    span.mask()
-                } else {
-                    0
-                };
-                let valid = valid.as_deref().unwrap_or("true");
-                let word = format!("({valid} ? {} ^ {flip}ull : 0)", bits(builder, *span));
+                let word = or_true(&valid).or_zero(&(bits(builder, *span) ^ field.flip_bits(*span)));
                 match (&like.coded, like.range) {
                     (Some((_, codes)), _) => builder.look_up(data_type, codes, &word)?,
                     (_, Some(range)) => builder.widen(data_type, range, &word)?,
-                    _ if like.kind == Kind::Bool => builder.value(data_type, word, None)?,
-                    _ => builder.value(
-                        data_type,
-                        format!("Ordered<{}>::value({word})", like.kind.name()),
-                        None,
-                    )?,
+                    _ if like.kind.is_float() => {
+                        let term = Term::apply_for(Op::OrderedValue, like.kind, vec![word]);
+                        Value::new(data_type, term, None)?
+                    }
+                    _ => Value::new(data_type, word - sign_bit(like.kind), None)?,
                 }
             }
             Place::Words(words) => {
-                let mut parts: Vec<String> =
-                    words.clone().map(|index| word(builder, index)).collect();
+                let mut parts = Vec::from_iter(words.clone().map(|index| word(builder, index)));
                 if like.kind != Kind::Text {
-                    let flipped = parts
-                        .iter()
-                        .enumerate()
-                        .map(|(i, part)| format!("{part} ^ {}ull", field.flip(i)));
+                    let flipped = parts.iter().enumerate().map(|(i, part)| part ^ field.flip(i));
                     parts = flipped.rev().collect();
                 }
-                builder.value_of_words(data_type, &parts, None)?
+                Value::of_words(data_type, &parts, None)?
             }
         };
         Ok(Value { valid, ..value })
     }
 
-    /// A C++ function `name(a, b)` that says whether the first `words` words hold equal values.
-    pub fn equal_function(&self, name: &str, words: usize) -> String {
-        if self.is_plain() && words > MOST_UNROLLED_WORDS {
-            return format!(
-                "  static INLINE bool {name}(const u64* a, const u64* b) {{\n#pragma unroll 1\n    for (int i = 0; i < {words}; i++) if (a[i] != b[i]) return false;\n    return true;\n  }}\n"
-            );
-        }
-        let tests = self.words[..words]
-            .iter()
-            .enumerate()
-            .map(|(i, word)| match word {
-                Word::Bits(_) => format!(" && a[{i}] == b[{i}]"),
-                Word::Text { .. } => {
-                    format!(" && sql::equal(sql::text_at(a + {i}), sql::text_at(b + {i}))")
-                }
-                Word::TextTail => String::new(),
-            });
-        format!(
-            "{} bool {name}(const u64* a, const u64* b) {{ return true{}; }}\n",
-            self.function_start(),
-            tests.collect::<String>()
-        )
+    /// What each word is, to an algorithm.
+    pub fn key_words(&self) -> Vec<KeyWord> {
+        let describe = |word: &Word| match *word {
+            Word::Bits(_) => KeyWord::Bits,
+            Word::Text { descending } => KeyWord::Text { descending },
+            Word::TextTail => KeyWord::TextTail,
+        };
+        self.words.iter().map(describe).collect()
     }
 
-    pub fn hash_function(&self) -> String {
-        if self.is_plain() && self.words() > MOST_UNROLLED_WORDS {
-            return format!(
-                "  static INLINE u64 hash(const u64* a) {{\n    u64 h = 0;\n#pragma unroll 1\n    for (int i = 0; i < {}; i++) h = mix(h ^ a[i]);\n    return h;\n  }}\n",
-                self.words()
-            );
-        }
-        let steps = self.words.iter().enumerate().map(|(i, word)| match word {
-            Word::Bits(_) => format!(" h = mix(h ^ a[{i}]);"),
-            Word::Text { .. } => format!(" h = mix(h ^ sql::hash(sql::text_at(a + {i})));"),
-            Word::TextTail => String::new(),
-        });
-        format!(
-            "{} u64 hash(const u64* a) {{ u64 h = 0;{} return h; }}\n",
-            self.function_start(),
-            steps.collect::<String>()
-        )
+    /// A bit for each word at which a view starts. Entries that are sorted have no more words than that holds.
+    fn text_bits(&self) -> Term {
+        let bits = self.text_words().fold(0, |bits, word| bits | 1 << word);
+        Term::number(Kind::I128, bits)
     }
 
-    /// The members of a C++ struct that orders tuples, as `kernels/order/ranked.cuh` describes it.
-    pub fn order_members(&self) -> String {
-        let mut tests = String::new();
-        for (i, word) in self.words.iter().enumerate() {
-            let _ = match word {
-                Word::Bits(_) => {
-                    writeln!(tests, "    if (a[{i}] != b[{i}]) return a[{i}] < b[{i}];")
-                }
-                Word::Text { descending } => writeln!(
-                    tests,
-                    "    if (int c = sql::compare(sql::text_at(a + {i}), sql::text_at(b + {i}))) return c {} 0;",
-                    if *descending { '>' } else { '<' }
-                ),
-                Word::TextTail => Ok(()),
-            };
-        }
-        format!(
-            "  static constexpr int WORDS = {};\n  static constexpr bool PLAIN = {};
-{} bool less(const u64* a, const u64* b) {{\n{tests}    return false;\n  }}\n",
-            self.words.len(),
-            self.is_plain(),
-            self.function_start()
-        )
+    /// Whether the sorted entries at two addresses have equal values in their first `words` words.
+    pub fn is_same(&self, a: &Term, b: &Term, words: usize) -> Term {
+        call!(SameKeys, a, b, words, self.text_bits())
     }
 
-    pub fn order_code(&self) -> OrderCode {
-        OrderCode {
-            source: format!(
-                "#include \"ranked.cuh\"\n#include \"text.cuh\"\nstruct Order {{\n{}}};\n",
-                self.order_members()
-            ),
-            words: self.words.len(),
-            plain: self.is_plain(),
-        }
-    }
-
-    fn function_start(&self) -> String {
-        match self.text_words().count() > MOST_INLINE_TEXTS {
-            true => format!("{LONG_PROGRAM}  static BULKY"),
-            false => "  static INLINE".into(),
-        }
-    }
-
-    fn is_plain(&self) -> bool {
-        self.text_words().next().is_none()
+    /// How many entries in a row, up to `most`, are the same in that way as the one at the address `first`. They
+    /// follow it if `direction` is 1, and come before it if that is -1.
+    pub fn run_length(&self, first: &Term, direction: i64, most: Term, words: usize) -> Term {
+        let step = direction * 8 * self.words() as i64;
+        call!(RunLength, first, step, most, words, self.text_bits())
     }
 }
 
+/// What makes the least integer of `kind` 0.
+fn sign_bit(kind: Kind) -> u64 {
+    u64::from(kind.is_signed()) << (8 * kind.bytes() - 1)
+}
+
 impl Field {
+    /// The bits to flip in a value that lies in `span`.
+    fn flip_bits(&self, span: Span) -> u64 {
+        if self.options.descending { span.mask() } else { 0 }
+    }
+
     /// The bits to flip in word `index` of a wide integer, so that unsigned order is its order.
     fn flip(&self, index: usize) -> u64 {
         let sign = if index == 0 { 1 << 63 } else { 0 };

@@ -1,4 +1,4 @@
-//! A generated row program, and the arguments of one run of it.
+//! A row program, and the arguments of one run of it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,17 +13,18 @@ use super::replay::Trace;
 use super::{Expr, Keep};
 use crate::column::{DeviceBatch, DeviceColumn, Kind, view_of};
 use crate::device::{self, Buffer, Stream};
+use crate::ir::Term;
 use crate::primitives::{JoinIndex, RowCode, Rows};
 
 /// A kernel's arguments take 4 KiB at most, and the algorithms need some of that. After so many
 /// words, `Rows` holds the address of the rest.
 pub(super) const PASSED_WORDS: usize = 400;
 
-/// C++ for one word of the arguments.
-pub(super) fn argument_word(index: usize) -> String {
+/// One word of the arguments.
+pub(super) fn argument_word(index: usize) -> Term {
     match index.checked_sub(PASSED_WORDS) {
-        None => format!("w[{index}]"),
-        Some(index) => format!("((const u64*)w[{PASSED_WORDS}])[{index}]"),
+        None => Term::argument(index),
+        Some(index) => Term::argument(PASSED_WORDS).load(Kind::U64, index),
     }
 }
 
@@ -132,8 +133,6 @@ pub(crate) struct Program {
     pub(super) code: RowCode,
     pub(super) arguments: Vec<Argument>,
     pub(super) trace: Trace,
-    /// About the time that one kernel over it takes to compile, beyond what any takes.
-    pub compile_seconds: f64,
 }
 
 impl Program {
@@ -159,11 +158,6 @@ impl Program {
     /// How many recipes it derives columns by.
     pub(super) fn passes(&self) -> usize {
         BTreeSet::from_iter(self.derived().map(Arc::as_ptr)).len()
-    }
-
-    /// The kernels that a run may launch before its algorithm's.
-    pub fn derived_sources(&self) -> impl Iterator<Item = String> {
-        BTreeSet::from_iter(self.derived().flat_map(|derived| derived.sources())).into_iter()
     }
 
     /// `batch` with the program's derived columns, so that a run on any slice of it need not make them.

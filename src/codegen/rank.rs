@@ -10,7 +10,8 @@ use super::program::Binding;
 use super::value::Value;
 use super::{Input, Lowered, Materialize, Program, Unsupported};
 use crate::column::Kind;
-use crate::primitives::{OrderCode, compact_source, order_sources};
+use crate::ir::Term;
+use crate::primitives::OrderCode;
 
 /// Which rows a top-k keeps.
 #[derive(Clone, Debug)]
@@ -66,7 +67,7 @@ impl Ranking {
                 OrderCode::MOST_WORDS - 1
             )));
         }
-        let row = Value::new(&DataType::UInt64, "row".into(), None)?;
+        let row = Value::new(&DataType::UInt64, Term::row(), None)?;
         packing.push_ordered(&row, SortOptions::default());
         let words = packing.pack(&mut builder, values.iter().chain([&row]).map(Some));
 
@@ -84,8 +85,8 @@ impl Ranking {
             words.len()
         };
         Ok(Self {
-            order: packing.order_code(),
-            keys: builder.finish_words(&format!("Ranked<{}>", words.len()), &words, "")?,
+            order: OrderCode::new(&packing.key_words()),
+            keys: builder.finish_words(words)?,
             gather: gather(
                 input.supply.is_resident.then_some(input),
                 entry_words,
@@ -93,15 +94,6 @@ impl Ranking {
             )?,
             ranks: ranks.transpose()?,
         })
-    }
-
-    /// The kernels that keep `k` rows.
-    pub fn sources(&self, k: usize) -> Vec<String> {
-        let k = self.ranks.is_none().then_some(k);
-        let mut sources = order_sources(&self.order, self.keys.code(), k);
-        sources.extend(self.ranks.iter().map(|ranks| compact_source(ranks.code())));
-        sources.extend(self.keys.derived_sources().chain(self.gather.sources()));
-        sources
     }
 }
 
@@ -113,33 +105,22 @@ fn ranks(
     k: usize,
 ) -> Lowered<Program> {
     let mut builder = Builder::over_entries();
-    let words = packing.words();
-    let (entries, k) = (
-        builder.binding(Binding::Entries),
-        builder.word(k.min(usize::MAX - 1) as u64),
-    );
-    let at = |row: &str| format!("sql::array<u64>({entries}) + {row} * {words}");
-    let mut members = packing.equal_function("same_group", group_words);
+    let (words, row) = (packing.words(), Term::row());
+    let k = builder.word(k.min(usize::MAX - 1) as u64);
     let first_peer = match peer_words {
         Some(peer_words) => {
-            members += &packing.equal_function("ties", peer_words);
-            builder.variable(
-                Kind::U64,
-                format!(
-                    "row + 1 - sql::run_length({}, -{words}, row + 1, ties)",
-                    at("row")
-                ),
-            )
+            let own = builder.entry_at(words, &row);
+            &row + 1 - packing.run_length(&own, -1, &row + 1, peer_words)
         }
-        None => "row".to_owned(),
+        None => row,
     };
-    let first = at(&first_peer);
-    builder.keep_if(&format!(
-        "{first_peer} < {k} || !same_group({first}, {first} - {k} * {words})"
-    ));
-    let rank = format!("sql::run_length({first}, -{words}, {first_peer} + 1, same_group)");
-    let number = format!("({})[{}]", at("row"), words - 1);
-    builder.finish_stored(&[rank, number], &members)
+    let is_near_start = first_peer.is_below(&k);
+    let first = builder.entry_at(words, &first_peer);
+    let earlier = builder.entry_at(words, &is_near_start.choose(&first_peer, &first_peer - k));
+    builder.keep_if(&(is_near_start | !packing.is_same(&first, &earlier, group_words)));
+    let rank = packing.run_length(&first, -1, first_peer + 1, group_words);
+    let number = builder.binding(Binding::Entries).load(Kind::U64, Term::row() * words + (words - 1));
+    builder.finish_stored(vec![rank, number])
 }
 
 fn gather(input: Option<&Input>, words: usize, has_rank: bool) -> Lowered<Materialize> {

@@ -13,10 +13,7 @@ use super::materialize::narrowest;
 use super::packing::Packing;
 use super::value::Value;
 use super::{Expr, Input, Lowered, Materialize, Step, Supply, resolve};
-use crate::column::{
-    DeviceBatch, Encoding, KeyBits, Kind, Layout, Range, gather_sources, sort_sources,
-    text_rank_sources,
-};
+use crate::column::{DeviceBatch, Encoding, KeyBits, Kind, Layout, Range};
 use crate::device::Stream;
 use crate::primitives::RadixSort;
 
@@ -152,41 +149,9 @@ impl Sorting {
         self.rows.supply.layouts.iter().flatten().cloned().collect()
     }
 
-    fn programs(&self) -> impl Iterator<Item = &Materialize> {
-        let read = match &self.read {
-            Read::Columns(_) => None,
-            Read::Program(program) => Some(&**program),
-        };
-        read.into_iter()
-            .chain((!self.bits.words.is_empty()).then_some(&self.words))
-    }
-
     /// Whether [`Self::words`] has to sort text.
     pub fn ranks_text(&self) -> bool {
         !self.texts.is_empty()
-    }
-
-    /// The kernels of [`Self::collect`] and [`Self::words`].
-    pub fn key_sources(&self) -> Vec<String> {
-        let ranks = text_rank_sources()
-            .into_iter()
-            .filter(|_| self.ranks_text());
-        let own = self.programs().flat_map(Materialize::sources);
-        own.chain(ranks).collect()
-    }
-
-    /// The same, and those that put the rows in order.
-    pub fn sources(&self) -> Vec<String> {
-        let mut sources = self.key_sources();
-        // With no keys, the rows stay where they are.
-        if !self.bits.words.is_empty() {
-            sources.extend(sort_sources().chain(gather_sources()));
-        }
-        sources
-    }
-
-    pub fn compile_seconds(&self) -> f64 {
-        self.programs().map(Materialize::compile_seconds).sum()
     }
 
     /// The rows of `batch` that pass the input's steps, in the layouts of [`Self::rows`].

@@ -5,21 +5,21 @@ use datafusion::arrow::datatypes::DataType;
 use super::derived::Derived;
 use super::{Lowered, Unsupported};
 use crate::column::{Dictionary, Kind, Range};
+use crate::ir::Term;
 
 /// An SQL value inside a row program.
 #[derive(Clone, Debug)]
 pub(crate) struct Value {
     pub data_type: DataType,
     pub kind: Kind,
-    /// A C++ variable of the kind's type, or an `i32` if that [`is_small`]. On a null or excluded
-    /// row it holds anything, except that text is always safe to read.
-    pub code: String,
-    /// A C++ `bool` that is false where the value is null, unless it never is.
-    pub valid: Option<String>,
+    /// On a null or excluded row it holds anything, except that text is always safe to read.
+    pub term: Term,
+    /// False where the value is null, unless it never is.
+    pub valid: Option<Term>,
     /// What is known of an integer, beyond its kind, on the rows where it is valid and not excluded.
     pub range: Option<Range>,
-    /// The variable that holds the value's place in a dictionary, if it was read from one.
-    pub coded: Option<(String, Codes)>,
+    /// The value's place in a dictionary, if it was read from one.
+    pub coded: Option<(Term, Codes)>,
 }
 
 /// What the codes of some text stand for. They order as it does.
@@ -40,28 +40,45 @@ impl Codes {
 }
 
 impl Value {
-    pub fn new(data_type: &DataType, code: String, valid: Option<String>) -> Lowered<Self> {
+    /// `term`, converted to the kind of `data_type`.
+    pub fn new(data_type: &DataType, term: impl Into<Term>, valid: Option<Term>) -> Lowered<Self> {
+        let kind = kind_of(data_type)?;
         Ok(Self {
-            kind: kind_of(data_type)?,
+            kind,
             data_type: data_type.clone(),
-            code,
+            term: term.into().to(kind),
             valid,
             range: None,
             coded: None,
         })
     }
 
-    /// C++ that is true where the value is not null.
-    pub fn is_valid(&self) -> &str {
-        self.valid.as_deref().unwrap_or("true")
+    /// The value whose bytes are the first ones of `words`.
+    pub fn of_words(data_type: &DataType, words: &[Term], valid: Option<Term>) -> Lowered<Self> {
+        Self::new(data_type, Term::of_words(kind_of(data_type)?, words), valid)
     }
 
-    /// C++ that is true where a boolean is true, and so not null.
-    pub fn is_true(&self) -> String {
-        match &self.valid {
-            Some(valid) => format!("({valid} & {})", self.code),
-            None => self.code.clone(),
-        }
+    /// The result of a function of `operands`, which is null where any of them is.
+    pub fn of<'a>(
+        data_type: &DataType,
+        term: Term,
+        operands: impl IntoIterator<Item = &'a Value>,
+    ) -> Lowered<Self> {
+        Self::new(data_type, term, Self::all_valid(operands))
+    }
+
+    /// What is true where none of `values` is null, unless none ever is.
+    pub fn all_valid<'a>(values: impl IntoIterator<Item = &'a Value>) -> Option<Term> {
+        Term::all(values.into_iter().map(|value| &value.valid))
+    }
+
+    pub fn is_valid(&self) -> Term {
+        or_true(&self.valid)
+    }
+
+    /// Whether a boolean is true, and so not null.
+    pub fn is_true(&self) -> Term {
+        self.is_valid() & &self.term
     }
 
     /// The values that an integer can have.
@@ -82,15 +99,12 @@ pub(super) fn plain(data_type: &DataType) -> &DataType {
     }
 }
 
-/// Whether `kind` is an integer that no arithmetic may be done in: see `sql::wrapped`.
-pub(super) fn is_small(kind: Kind) -> bool {
-    matches!(kind, Kind::I8 | Kind::I16 | Kind::U8 | Kind::U16)
+pub(super) fn or_true(condition: &Option<Term>) -> Term {
+    condition.clone().unwrap_or_else(|| true.into())
 }
 
-/// C++ that wraps the integer `code` to `kind`.
-pub(super) fn converted(kind: Kind, code: &str) -> String {
-    match is_small(kind) {
-        true => format!("sql::wrapped<{}>({code})", kind.name()),
-        false => format!("({})({code})", kind.name()),
+impl From<&Value> for Term {
+    fn from(value: &Value) -> Self {
+        value.term.clone()
     }
 }

@@ -5,25 +5,7 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::{DataType, Field, IntervalUnit, Schema};
 
 use crate::device::Buffer;
-
-/// The type that a value has inside a kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    Bool,
-    I8,
-    I16,
-    I32,
-    I64,
-    I128,
-    I256,
-    U8,
-    U16,
-    U32,
-    U64,
-    F32,
-    F64,
-    Text,
-}
+pub(crate) use crate::ir::Kind;
 
 impl Kind {
     /// The kind of an Arrow type's values, if the device can hold them.
@@ -54,41 +36,6 @@ impl Kind {
         })
     }
 
-    /// The type's name in CUDA C++.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Bool => "bool",
-            Self::I8 => "i8",
-            Self::I16 => "i16",
-            Self::I32 => "i32",
-            Self::I64 => "i64",
-            Self::I128 => "i128",
-            Self::I256 => "sql::i256",
-            Self::U8 => "u8",
-            Self::U16 => "u16",
-            Self::U32 => "u32",
-            Self::U64 => "u64",
-            Self::F32 => "f32",
-            Self::F64 => "f64",
-            Self::Text => "sql::Text",
-        }
-    }
-
-    pub fn bytes(self) -> usize {
-        match self {
-            Self::Bool | Self::I8 | Self::U8 => 1,
-            Self::I16 | Self::U16 => 2,
-            Self::I32 | Self::U32 | Self::F32 => 4,
-            Self::I64 | Self::U64 | Self::F64 => 8,
-            Self::I128 | Self::Text => 16,
-            Self::I256 => 32,
-        }
-    }
-
-    pub fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::F64)
-    }
-
     /// All the values of a boolean, or of an integer of up to 128 bits.
     pub fn range(self) -> Option<Range> {
         let unused = 128 - 8 * self.bytes().min(16);
@@ -100,7 +47,7 @@ impl Kind {
             Self::U8 | Self::U16 | Self::U32 | Self::U64 => {
                 Some(Range::new(0, (u128::MAX >> unused) as i128))
             }
-            Self::I256 | Self::F32 | Self::F64 | Self::Text => None,
+            Self::I256 | Self::F32 | Self::F64 | Self::Text | Self::Writer => None,
         }
     }
 

@@ -7,13 +7,15 @@ use datafusion::arrow::datatypes::DataType;
 
 use datafusion::common::ScalarValue;
 
-use super::cells::{Cells, Operation};
+use super::cells::Cells;
 use crate::codegen::builder::Builder;
 use crate::codegen::expression::choose;
 use crate::codegen::packing::Packing;
-use crate::codegen::value::Value;
+use crate::codegen::value::{Value, or_true};
 use crate::codegen::{Lowered, Unsupported};
 use crate::column::{Kind, Range};
+use crate::ir::{Op, Term, call};
+use crate::primitives::Accumulator;
 
 /// One call of an aggregate function, as a row sees it.
 pub(super) struct Call<'a> {
@@ -23,7 +25,7 @@ pub(super) struct Call<'a> {
     /// The arguments, or the columns of DataFusion's state.
     pub arguments: Vec<Value>,
     /// The `FILTER` clause.
-    pub filter: Option<String>,
+    pub filter: Option<Term>,
     /// The function's type, or the types of its state.
     pub outputs: Vec<DataType>,
     pub reads_state: bool,
@@ -49,7 +51,7 @@ pub(super) type Finish = Box<dyn Fn(&mut Group) -> Lowered<Vec<Value>>>;
 pub(super) fn or_else(finish: Finish, default: ScalarValue) -> Finish {
     Box::new(move |group| {
         let (value, default) = (finish(group)?.remove(0), group.builder.literal(&default)?);
-        let chosen = choose(group.builder, value.is_valid(), &value, &default)?;
+        let chosen = choose(&value.is_valid(), &value, &default)?;
         Ok(vec![Value {
             valid: default.valid.and(chosen.valid.clone()),
             ..chosen
@@ -59,15 +61,14 @@ pub(super) fn or_else(finish: Finish, default: ScalarValue) -> Finish {
 
 impl Group<'_> {
     /// The word at place `at` of the value.
-    pub fn word(&mut self, at: usize) -> String {
+    pub fn word(&mut self, at: usize) -> Term {
         self.builder
             .entry_word(self.entry_words, self.key_words + at)
     }
 
     /// Whether the group has had a value, given what [`Call::presence`] made.
-    pub fn is_present(&mut self, presence: Option<usize>) -> Option<String> {
-        let word = self.word(presence?);
-        Some(self.builder.variable(Kind::Bool, format!("{word} != 0")))
+    pub fn is_present(&mut self, presence: Option<usize>) -> Option<Term> {
+        Some(self.word(presence?).is_not(0))
     }
 }
 
@@ -82,42 +83,27 @@ pub(super) enum Total {
 
 impl Total {
     /// The sum as a value of `data_type`. An integer is cut or extended to that type's width.
-    pub fn value(
-        self,
-        group: &mut Group,
-        data_type: &DataType,
-        valid: Option<String>,
-    ) -> Lowered<Value> {
-        let mut words: Vec<String> = match self {
+    pub fn value(self, group: &mut Group, data_type: &DataType, valid: Option<Term>) -> Lowered<Value> {
+        let mut words: Vec<Term> = match self {
             Self::Integer(at, words) => (at..at + words).map(|at| group.word(at)).collect(),
-            Self::Float(at) => {
-                let word = group.word(at);
-                return group.builder.value_of_words(data_type, &[word], valid);
-            }
+            Self::Float(at) => return Value::of_words(data_type, &[group.word(at)], valid),
             Self::Repeatable(places) => {
-                let words = places.map(|at| group.word(at)).join(", ");
-                let builder = &mut *group.builder;
-                builder.include("repeatable_sum.cuh");
-                let sum = builder.variable_of("sql::RepeatableSum", format!("{{{{{words}}}}}"));
-                builder.describe_rare_failure(
+                let mut operands = Vec::from(places.map(|at| group.word(at)));
+                group.builder.describe_rare_failure(
                     "a float sum has over 34 billion values in one group. Run SET cuda.repeatable_sums = false",
                 );
-                builder.fail_if(&format!("{sum}.has_overflowed()"));
-                let negative =
-                    (black_box(f64::INFINITY) - black_box(f64::INFINITY)).is_sign_negative();
-                return builder.value(data_type, format!("{sum}.value<{negative}>()"), valid);
+                group.builder.fail_if(&Term::apply(Op::DigitsOverflow, operands.clone()));
+                let nan = black_box(f64::INFINITY) - black_box(f64::INFINITY);
+                operands.push(nan.is_sign_negative().into());
+                return Value::new(data_type, Term::apply(Op::SumOfDigits, operands), valid);
             }
         };
-        let sign = format!("(u64)((i64){} >> 63)", words[words.len() - 1]);
-        let kind = Kind::of(data_type).ok_or_else(|| Unsupported::of_type(data_type))?;
-        if kind.is_float() {
-            words.resize(2, sign);
-            group.builder.include("integers.cuh");
-            let code = format!("sql::to_double(sql::from_words({}))", words.join(", "));
-            return group.builder.value(data_type, code, valid);
+        let sign = words[words.len() - 1].to(Kind::I64).word(1);
+        words.resize(Kind::I256.words(), sign);
+        match data_type.is_floating() {
+            true => Value::new(data_type, call!(ToDouble, Term::of_words(Kind::I128, &words)), valid),
+            false => Value::of_words(data_type, &words, valid),
         }
-        words.resize(kind.bytes().div_ceil(8), sign);
-        group.builder.value_of_words(data_type, &words, valid)
     }
 }
 
@@ -130,53 +116,35 @@ impl Call<'_> {
     }
 
     /// Whether a row counts: it passes the filter, and none of `values` is null.
-    pub fn counts<'v>(&mut self, values: impl IntoIterator<Item = &'v Value>) -> Option<String> {
-        let valid: Vec<_> = values
-            .into_iter()
-            .map(|value| value.valid.clone())
-            .collect();
-        self.builder.all(valid.iter().chain([&self.filter]))
+    pub fn counts<'v>(&self, values: impl IntoIterator<Item = &'v Value>) -> Option<Term> {
+        Term::all([&Value::all_valid(values), &self.filter])
     }
 
     /// An accumulator that gets `words` from the rows that count.
-    pub fn cell(
-        &mut self,
-        operation: Operation,
-        counts: &Option<String>,
-        words: Vec<String>,
-    ) -> usize {
-        let words = match counts {
-            Some(counts) => words
-                .iter()
-                .map(|word| format!("{counts} ? {word} : 0"))
-                .collect(),
-            None => words,
-        };
-        self.cells.add(self.stage, operation, words)
+    pub fn cell(&mut self, accumulator: Accumulator, counts: &Option<Term>, words: Vec<Term>) -> usize {
+        let words = words.iter().map(|word| or_true(counts).or_zero(&word.to(Kind::U64)));
+        self.cells.add(self.stage, accumulator, words.collect())
     }
 
     /// Counts the rows that count.
-    pub fn count(&mut self, counts: &Option<String>) -> usize {
-        self.cell(Operation::Add(1), counts, vec!["1".into()])
+    pub fn count(&mut self, counts: &Option<Term>) -> usize {
+        self.cell(Accumulator::Add(1), &None, vec![or_true(counts)])
     }
 
     /// An accumulator that is 0 while no row has counted, unless every group has such a row.
-    pub fn presence(&mut self, counts: &Option<String>) -> Option<usize> {
+    pub fn presence(&mut self, counts: &Option<Term>) -> Option<usize> {
         (counts.is_some() || self.has_empty_groups).then(|| self.count(counts))
     }
 
     /// Sums `value`. An integer wraps at `words` words, and takes fewer where it cannot fill them.
-    pub fn total(&mut self, value: &Value, counts: &Option<String>, words: usize) -> Total {
-        let code = &value.code;
+    pub fn total(&mut self, value: &Value, counts: &Option<Term>, words: usize) -> Total {
         if value.kind.is_float() && self.repeatable_sums {
-            return Total::Repeatable([0, 1, 2, 3].map(|word| {
-                let digit = format!("sql::AddDigit::of({code}, {word})");
-                self.cell(Operation::AddDigit, counts, vec![digit])
-            }));
+            let digit = |word| self.cell(Accumulator::AddDigit, counts, vec![call!(Digit, value, word)]);
+            return Total::Repeatable([0, 1, 2, 3].map(digit));
         }
         if value.kind.is_float() {
-            let bits = format!("bit_cast<u64>((f64){code})");
-            return Total::Float(self.cell(Operation::AddFloat, counts, vec![bits]));
+            let bits = value.term.to(Kind::F64).word(0);
+            return Total::Float(self.cell(Accumulator::AddFloat, counts, vec![bits]));
         }
         let rows = self.most_rows.map_or(u64::MAX.into(), |rows| rows as i128);
         let sums = value.bounds().and_then(|range| {
@@ -190,14 +158,12 @@ impl Call<'_> {
             Some(_) => words.min(2),
             None => words,
         };
-        let parts = (0..words)
-            .map(|index| format!("sql::word_of({code}, {index})"))
-            .collect();
-        Total::Integer(self.cell(Operation::Add(words), counts, parts), words)
+        let parts = (0..words).map(|index| value.term.word(index)).collect();
+        Total::Integer(self.cell(Accumulator::Add(words), counts, parts), words)
     }
 
     /// Keeps the greatest of the tuples of the rows that count, and outputs its last value.
-    pub fn greatest(&mut self, tuple: &[(Value, SortOptions)], counts: &Option<String>) -> Finish {
+    pub fn greatest(&mut self, tuple: &[(Value, SortOptions)], counts: &Option<Term>) -> Finish {
         let mut packing = Packing::default();
         let last = tuple
             .iter()
@@ -207,12 +173,12 @@ impl Call<'_> {
         let mut words = packing.pack(self.builder, tuple.iter().map(|part| Some(&part.0)));
         let (at, presence) = if words.len() == 1 {
             (
-                self.cell(Operation::MaxWord, counts, words),
+                self.cell(Accumulator::MaxWord, counts, words),
                 self.presence(counts),
             )
         } else {
-            words.insert(0, "2".into());
-            let version = self.cell(Operation::MaxTuple(packing.clone()), counts, words);
+            words.insert(0, 2.into());
+            let version = self.cell(Accumulator::MaxTuple(packing.key_words()), counts, words);
             (version + 1, Some(version))
         };
         let data_type = self.outputs[0].clone();

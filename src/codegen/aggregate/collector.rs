@@ -23,6 +23,7 @@ use crate::codegen::program::Binding;
 use crate::codegen::value::Value;
 use crate::codegen::{Expr, Hoisted, Lowered, Program, Unsupported, refuse, resolve};
 use crate::column::Kind;
+use crate::ir::{Term, call};
 use crate::primitives::OrderCode;
 
 #[derive(Debug)]
@@ -125,8 +126,8 @@ impl CollectorBuilder {
             let mut value = match expr {
                 Some(expr) => rows.evaluate(expr, key.filter.as_ref())?,
                 None => {
-                    let number = format!("{} + row", rows.binding(Binding::FirstRow));
-                    rows.value(&DataType::UInt64, number, None)?
+                    let number = rows.binding(Binding::FirstRow) + Term::row();
+                    Value::new(&DataType::UInt64, number, None)?
                 }
             };
             if let Some(valid) = value.valid.take_if(|_| !key.keeps_nulls) {
@@ -143,8 +144,8 @@ impl CollectorBuilder {
         }
         let words = packing.pack(&mut rows, values.iter().map(Some));
         let collect = match key.is_distinct {
-            true => rows.finish_words("Entry<Group>", &words, "")?,
-            false => rows.finish_stored(&words, "")?,
+            true => rows.finish_words(words)?,
+            false => rows.finish_stored(words)?,
         };
         Ok(Self {
             key,
@@ -180,17 +181,8 @@ impl CollectorBuilder {
                 }
             }
         }
-        let (entries, words) = (rows.binding(Binding::Entries), self.packing.words());
-        rows.prelude = format!(
-            "struct Keys {{\n{}}};\n",
-            self.packing.equal_function("equal", self.key_words)
-        );
-        let own = format!("sql::array<u64>({entries}) + row * {words}");
-        values.push(rows.value(
-            &DataType::Boolean,
-            format!("row == 0 || !Keys::equal({own} - {words}, {own})"),
-            None,
-        )?);
+        let starts_group = starts_group(&self.packing, &mut rows, self.key_words);
+        values.push(Value::new(&DataType::Boolean, starts_group, None)?);
         accumulated(&mut self.fold, call, (rows, &values), arguments)
     }
 
@@ -212,87 +204,47 @@ impl CollectorBuilder {
         }
         let (builder, words) = (&mut self.fold, self.packing.words());
         // The first pair of each group speaks for all of them.
-        let (entries, rows) = (
-            builder.binding(Binding::Entries),
-            builder.binding(Binding::RowCount),
-        );
-        let first = builder.variable_of(
-            "u64*",
-            format!("sql::array<u64>({entries}) + row * {words}"),
-        );
-        builder.keep_if(&format!(
-            "row == 0 || !Group::equal({first} - {words}, {first})"
-        ));
+        let starts_group = starts_group(&self.packing, builder, self.key_words);
+        builder.keep_if(&starts_group);
         if matches!(function, Function::Stock { .. }) {
             return self.accumulated(call, filter, hoisted);
         }
-        let given = builder.binding(Binding::GroupRows);
-        let count = builder.variable(
-            Kind::U64,
-            format!(
-                "{given} ? {given} : sql::run_length({first}, {words}, {rows} - row, Group::equal)"
-            ),
-        );
+        let first = builder.entry_at(words, &Term::row());
+        let (given, rest) = (builder.binding(Binding::GroupRows), builder.binding(Binding::RowCount) - Term::row());
+        let is_given = given.is_not(0);
+        let count = is_given.choose(given, self.packing.run_length(&first, 1, rest, self.key_words));
         let share = if function == Function::Median {
             0.5
         } else {
             percentile(call)?
         };
-        let index = format!(
-            "bit_cast<f64>({}) * (f64)({count} - 1)",
-            builder.word(share.to_bits())
-        );
-        let index = builder.variable(Kind::F64, index);
+        let index = call!(F64OfBits, builder.word(share.to_bits())) * (&count - 1);
         let place = 2 * self.shares.len();
         self.shares.push(share);
-        let mut neighbour = |round: &str, place: usize| {
-            let word = |_: &mut Builder, word| {
-                format!("{first}[({given} ? {place} : (u64){round}({index})) * {words} + {word}]")
-            };
+        let mut neighbour = |rounded: Term, place: usize| {
+            let start = is_given.choose(place, rounded.to(Kind::U64)) * words;
+            let word = |_: &mut Builder, word: usize| first.load(Kind::U64, &start + word);
             self.packing.unpack(builder, self.field, None, word)
         };
-        let (
-            Value {
-                code: low,
-                kind,
-                data_type,
-                ..
-            },
-            high,
-        ) = (
-            neighbour("floor", place)?,
-            neighbour("ceil", place + 1)?.code,
-        );
-        let code = match function {
-            _ if matches!(kind, Kind::I256 | Kind::Text | Kind::Bool)
-                || data_type != *call.field().data_type() =>
-            {
+        let low = neighbour(call!(Floor, &index), place)?;
+        let (high, data_type) = (neighbour(call!(Ceil, &index), place + 1)?, &low.data_type);
+        let result = match function {
+            _ if matches!(low.kind, Kind::I256 | Kind::Text | Kind::Bool) || data_type != call.field().data_type() => {
                 return refuse(format!("percentiles of {data_type}"));
             }
-            Function::Median => format!("{count} % 2 ? {low} : sql::midpoint({low}, {high})"),
-            _ if matches!(data_type, DataType::Float32 | DataType::Float64) => {
-                format!("sql::interpolate({low}, {high}, {index})")
-            }
-            _ => {
-                return refuse(format!("percentile_cont of {data_type}"));
-            }
+            Function::Median => (count & 1).is(1).choose(&low, call!(Midpoint, &low, &high)),
+            _ if matches!(data_type, DataType::Float32 | DataType::Float64) => call!(Interpolate, &low, &high, index),
+            _ => return refuse(format!("percentile_cont of {data_type}")),
         };
-        builder.include("average.cuh");
-        builder.value(&data_type, code, None)
+        Value::new(data_type, result, None)
     }
 
-    /// Ends the collector, whose fold contributes `value` to the main table. If it `is_one_of_many`, the
-    /// places of its own words are arguments, so that collectors of one kind share their program.
-    pub fn finish(mut self, value: Vec<String>, is_one_of_many: bool) -> Lowered<Collector> {
+    /// Ends the collector, whose fold contributes `value` to the main table.
+    pub fn finish(mut self, value: Vec<Term>) -> Lowered<Collector> {
         let words = self.packing.words();
-        let mut entry: Vec<String> = (0..self.key_words)
-            .map(|index| self.fold.entry_word(words, index))
-            .collect();
-        entry.extend(value);
-        let fold = match is_one_of_many {
-            true => self.fold.finish_sparse("Entry<Group>", &entry)?,
-            false => self.fold.finish_words("Entry<Group>", &entry, "")?,
-        };
+        let keys = (0..self.key_words).map(|index| self.fold.entry_word(words, index));
+        let entry = keys.chain(value).collect();
+        let fold = self.fold.finish_words(entry)?;
         Ok(Collector {
             collect: self.collect,
             shares: (!self.key.keeps_nulls || !self.key.is_sorted).then_some(self.shares),
@@ -300,14 +252,20 @@ impl CollectorBuilder {
             is_distinct: self.key.is_distinct,
             sort: match self.key.is_sorted {
                 true => Some((
-                    self.packing.order_code(),
-                    Builder::copying_entries(&format!("Ranked<{words}>"), words)?,
+                    OrderCode::new(&self.packing.key_words()), Builder::copying_entries(words)?,
                 )),
                 false => None,
             },
             fold,
         })
     }
+}
+
+/// Whether a pair is the first with its `key_words`, in a program over the sorted pairs.
+fn starts_group(packing: &Packing, builder: &mut Builder, key_words: usize) -> Term {
+    let row = Term::row();
+    let [own, before] = [&row, &(row.greater(1) - 1)].map(|at| builder.entry_at(packing.words(), at));
+    row.is(0) | !packing.is_same(&before, &own, key_words)
 }
 
 /// The `field` of a pair, in a program over the pairs.

@@ -94,18 +94,16 @@ impl FrameFold {
                 "a window's accumulators take over {MOST_WORDS} words"
             )));
         }
-        builder.prelude = group.source.clone();
         Ok(Self {
-            rows: builder.finish_stored(&cells.contribution(Some(0)), "")?,
+            rows: builder.finish_stored(cells.contribution(Some(0)))?,
             data_type: data_type.clone(),
             group,
             finish,
         })
     }
 
-    /// The result, in a program whose variable `entry` holds the fold of a frame.
-    pub fn result(&self, builder: &mut Builder, entry: String) -> Lowered<Value> {
-        builder.entry = Some(entry);
+    /// The result, in a program whose entries are the folds of the frames.
+    pub fn result(&self, builder: &mut Builder) -> Lowered<Value> {
         let mut group = Group {
             builder,
             key_words: 0,

@@ -10,12 +10,13 @@ use datafusion::logical_expr::AggregateUDF;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 
 use super::call::{Call, Finish, Group, Total};
-use super::cells::Operation;
 use super::statistics::{self, Statistic};
 use crate::codegen::program::Binding;
 use crate::codegen::value::{Value, kind_of};
 use crate::codegen::{Lowered, Unsupported, refuse};
 use crate::column::Kind;
+use crate::ir::{Term, call};
+use crate::primitives::Accumulator;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Function {
@@ -187,8 +188,8 @@ impl Function {
                 let value = call.argument(0)?;
                 let counts = call.counts((skips_nulls || self == Self::Any).then_some(&value));
                 // The row's number breaks ties, so that all calls with one order choose one row.
-                let number = format!("{} + row", call.builder.binding(Binding::FirstRow));
-                let rest = [call.builder.value(&DataType::UInt64, number, None)?, value];
+                let number = call.builder.binding(Binding::FirstRow) + Term::row();
+                let rest = [Value::new(&DataType::UInt64, number, None)?, value];
                 let tuple = order
                     .into_iter()
                     .chain(rest.map(|value| (value, SortOptions::default())));
@@ -209,21 +210,14 @@ fn counter(call: &mut Call, values: &[Value], state: usize) -> Lowered<usize> {
     }
     let state = call.argument(state)?;
     Ok(call.cell(
-        Operation::Add(1),
-        &state.valid,
-        vec![format!("(u64){}", state.code)],
+        Accumulator::Add(1), &state.valid, vec![state.term]
     ))
 }
 
 fn count(call: &mut Call) -> Lowered<Finish> {
     let at = counter(call, &call.arguments.clone(), 0)?;
     Ok(Box::new(move |group| {
-        let count = group.word(at);
-        Ok(vec![group.builder.value_of_words(
-            &DataType::Int64,
-            &[count],
-            None,
-        )?])
+Ok(vec![Value::new(&DataType::Int64, group.word(at), None)?])
     }))
 }
 
@@ -295,29 +289,23 @@ fn average(call: &mut Call) -> Lowered<Finish> {
                 total.value(group, &sum_type, valid)?,
             ]);
         }
-        let divisor = format!("greater({count}, 1ull)");
-        let code = match data_type {
-            DataType::Float64 => format!(
-                "{} / (f64){divisor}",
-                total.value(group, &sum_type, None)?.code
-            ),
-            DataType::Duration(_) => format!(
-                "{} / (i64){divisor}",
-                total.value(group, &sum_type, None)?.code
-            ),
+        let divisor = count.greater(1);
+        let mean = match data_type {
+            DataType::Float64 => total.value(group, &sum_type, None)?.term / divisor,
+            DataType::Duration(_) => total.value(group, &sum_type, None)?.term / divisor.to(Kind::I64),
             _ => decimal_average(group, total, &divisor, &sum_type, &data_type)?,
         };
-        Ok(vec![group.builder.value(&data_type, code, valid)?])
+        Ok(vec![Value::new(&data_type, mean, valid)?])
     }))
 }
 
 fn decimal_average(
     group: &mut Group,
     total: Total,
-    count: &str,
+    count: &Term,
     sum_type: &DataType,
     data_type: &DataType,
-) -> Lowered<String> {
+) -> Lowered<Term> {
     use DataType::*;
     let (
         Decimal64(_, sum_scale @ 0..)
@@ -328,23 +316,16 @@ fn decimal_average(
     else {
         return refuse(format!("an average of type {data_type}"));
     };
-    let sum = total.value(group, &Decimal256(76, 0), None)?.code;
+    let sum = total.value(group, &Decimal256(76, 0), None)?.term;
     let (builder, sum_words) = (&mut *group.builder, kind_of(sum_type)?.bytes() / 8);
     let (scale, limit) = (
         10u64.pow(scale.abs_diff(*sum_scale).into()),
-        10u128.pow((*precision).into()),
+        10i128.pow((*precision).into()),
     );
-    let limit = format!(
-        "sql::from_words({}ull, {}ull)",
-        limit as u64,
-        (limit >> 64) as u64
-    );
-    builder.include("average.cuh");
-    let quotient = format!("sql::decimal_average({sum}, {sum_words}, {scale}, {count}, {limit})");
-    let quotient = builder.variable_of("sql::Quotient", quotient);
+    let quotient = call!(DecimalAverage, sum, sum_words, scale, count, Term::number(Kind::I128, limit));
     builder.describe_failure("Arithmetic Overflow in AvgAccumulator");
-    builder.fail_if(&format!("{quotient}.overflows"));
-    Ok(format!("({}){quotient}.value", kind_of(data_type)?.name()))
+    builder.fail_if(&quotient.word(2).is_not(0));
+    Ok(call!(I128OfWords, quotient.word(0), quotient.word(1)))
 }
 
 fn bitwise(call: &mut Call, function: Function) -> Lowered<Finish> {
@@ -353,25 +334,16 @@ fn bitwise(call: &mut Call, function: Function) -> Lowered<Finish> {
         return refuse(format!("bitwise aggregates of {data_type}"));
     }
     // AND is the complement of the OR of complements, whose identity is 0.
-    let not = if function == Function::And { "~" } else { "" };
-    let operation = if function == Function::Xor {
-        Operation::Xor
-    } else {
-        Operation::Or
+    let flip = if function == Function::And { u64::MAX } else { 0 };
+    let accumulator = match function {
+        Function::Xor => Accumulator::Xor,
+        _ => Accumulator::Or,
     };
     let counts = call.counts([&value]);
-    let at = call.cell(
-        operation,
-        &counts,
-        vec![format!("{not}(u64){}", value.code)],
-    );
+    let at = call.cell(accumulator, &counts, vec![value.term.word(0) ^ flip]);
     let presence = call.presence(&counts);
     Ok(Box::new(move |group| {
-        let (word, valid) = (group.word(at), group.is_present(presence));
-        Ok(vec![group.builder.value_of_words(
-            &data_type,
-            &[format!("{not}{word}")],
-            valid,
-        )?])
+        let (word, valid) = (group.word(at) ^ flip, group.is_present(presence));
+        Ok(vec![Value::new(&data_type, word, valid)?])
     }))
 }

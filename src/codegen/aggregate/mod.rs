@@ -10,7 +10,6 @@ mod frame;
 mod functions;
 mod statistics;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Schema, SchemaRef};
@@ -39,8 +38,6 @@ pub(super) use frame::FrameFold;
 
 /// Bounds the time to compile a kernel, and the registers that it needs.
 const MAX_ENTRY_WORDS: usize = 400;
-/// Up to so many collectors each have a program of their own, which keeps its entry in registers.
-const MOST_COLLECTOR_PROGRAMS: usize = 4;
 /// Each is a pass over the input.
 const MAX_GROUPING_SETS: usize = 4096;
 
@@ -177,33 +174,20 @@ impl Aggregation {
             spec.schema.fields().iter().map(|field| field.data_type()),
         )?;
 
-        let has_many_collectors = collectors.len() > MOST_COLLECTOR_PROGRAMS;
         let collectors = collectors
             .into_iter()
             .enumerate()
             .map(|(index, collector)| {
-                collector.finish(cells.contribution(Some(index + 1)), has_many_collectors)
+                collector.finish(cells.contribution(Some(index + 1)))
             });
         Ok(Self {
             table,
-            rows: rows.finish_words(
-                "Entry<Group>",
-                &[key_words, cells.contribution(Some(0))].concat(),
-                "",
-            )?,
+            rows: rows.finish_words([key_words, cells.contribution(Some(0))].concat())?,
             empty_groups: sets.empty_groups(&packing, &cells)?,
             grouping_ids: sets.ids,
             collectors: collectors.collect::<Lowered<_>>()?,
             finish: Materialize::plain(builder, &columns)?,
         })
-    }
-
-    /// Those that feed a table.
-    pub fn programs(&self) -> impl Iterator<Item = &Program> {
-        let collectors = self.collectors.iter();
-        collectors
-            .flat_map(|each| [&each.collect, &each.fold])
-            .chain([&self.rows])
     }
 
     /// `batch` with the derived columns of all that read it. They take memory that adding to a table cannot count on.
@@ -212,16 +196,6 @@ impl Aggregation {
         collects.try_fold(self.rows.derive(stream, batch)?, |batch, each| {
             each.derive(stream, batch)
         })
-    }
-
-    /// See [`Program::compile_seconds`]. A program that feeds a table has a kernel for each strategy.
-    pub fn compile_seconds(&self) -> f64 {
-        const STRATEGIES: f64 = 3.;
-        let distinct = HashMap::<_, _>::from_iter(
-            self.programs()
-                .map(|program| (&program.code().source, program.compile_seconds)),
-        );
-        STRATEGIES * distinct.values().sum::<f64>() + self.finish.compile_seconds()
     }
 
     /// The input columns that any of the programs reads.
@@ -445,7 +419,7 @@ impl GroupingSets {
         let word = builder.binding(Binding::GroupingId);
         Ok(Some(Value {
             range: Some(range),
-            ..builder.value_of_words(id_type, &[word], None)?
+            ..Value::new(id_type, word, None)?
         }))
     }
 
@@ -457,13 +431,13 @@ impl GroupingSets {
             let mut key = builder.evaluate(expr, None)?;
             if key.kind.is_float() {
                 // -0.0 is in the group of 0.0.
-                key.code = builder.variable(key.kind, format!("{0} == 0 ? 0 : {0}", key.code));
+                key.term = key.term.is_not(0).or_zero(&key.term);
             }
             let bit = self.keys - 1 - index;
             if self.id_type.is_some() && self.ids.iter().any(|id| id >> bit & 1 == 1) {
                 let id = builder.binding(Binding::GroupingId);
-                let is_in_set = builder.variable(Kind::Bool, format!("!({id} >> {bit} & 1)"));
-                key.valid = builder.all([&key.valid, &Some(is_in_set)]);
+                let is_in_set = (id & (1_u64 << bit)).is(0);
+                key.valid = Some(key.is_valid() & is_in_set);
             }
             keys.push(key);
         }
@@ -485,11 +459,7 @@ impl GroupingSets {
             &mut builder,
             std::iter::repeat_n(None, self.keys).chain([id.as_ref()]),
         );
-        let program = builder.finish_words(
-            "Entry<Group>",
-            &[keys, cells.contribution(None)].concat(),
-            "",
-        )?;
+        let program = builder.finish_words([keys, cells.contribution(None)].concat())?;
         Ok(Some((program, self.totals.clone())))
     }
 }

@@ -7,11 +7,12 @@ use datafusion::functions_aggregate::{correlation, covariance, regr, stddev, var
 use datafusion::logical_expr::AggregateUDF;
 
 use super::call::{Call, Finish, Group};
-use super::cells::Operation;
+use super::cells::spare_words;
 use crate::codegen::Lowered;
-use crate::codegen::program::Binding;
 use crate::codegen::value::Value;
 use crate::column::Kind;
+use crate::ir::{Term, call};
+use crate::primitives::Accumulator;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Statistic {
@@ -125,8 +126,8 @@ pub(super) fn accumulate(call: &mut Call, statistic: Statistic) -> Lowered<Finis
         statistic.has_plain_sums(is_scalar),
     );
     let (count, counts) = match call.reads_state {
-        true => (call.argument(0)?.code, call.counts(&arguments[..1])),
-        false => ("1".to_owned(), call.counts(&arguments)),
+        true => (call.argument(0)?.term, call.counts(&arguments[..1])),
+        false => (Term::from(1_u64), call.counts(&arguments)),
     };
     let column = |moment: Moment| {
         let index = match moment {
@@ -134,149 +135,102 @@ pub(super) fn accumulate(call: &mut Call, statistic: Statistic) -> Lowered<Finis
             Moment::Mean(variable) => variable,
             Moment::Comoment(_) => return None,
         };
-        arguments
-            .get(index)
-            .map(|value| format!("(f64){}", value.code))
+        arguments.get(index).map(|value| value.term.to(Kind::F64))
     };
-    let column = |moment| column(moment).unwrap_or_else(|| "0.0".into());
+    let column = |moment| column(moment).unwrap_or_else(|| Term::zero(Kind::F64));
     let float = |moment| match moment {
         _ if !(call.reads_state && has_plain_sums) => column(moment),
-        Moment::Mean(_) => format!("{} / (f64){count}", column(moment)),
+        Moment::Mean(_) => column(moment) / &count,
         Moment::Comoment(sum) => {
             let [a, b] = Moment::variables(sum).map(|variable| column(Moment::Mean(variable)));
-            format!("{} - {a} * ({b} / (f64){count})", column(moment))
+            column(moment) - a * (b / &count)
         }
     };
     let is_vast = arguments.iter().any(|value| value.kind == Kind::F64);
-    let operation = Operation::Moments { variables, is_vast };
-    let name = format!("sql::{}", operation.name(0));
+    let accumulator = Accumulator::Moments { variables, is_vast };
+    let means = || (0..variables).map(|i| float(Moment::Mean(i)));
     let mut words = vec![count.clone()];
-    for word in ["origin_word", "sum_word"] {
-        words.extend((0..variables).map(|i| format!("{name}::{word}({})", float(Moment::Mean(i)))));
-    }
-    let products = 0..2 * variables - 1;
-    words.extend(products.map(|i| format!("bit_cast<u64>({})", float(Moment::Comoment(i)))));
-    words.resize(words.len() + operation.spare_words(), "0".into());
-    let at = call.cell(operation, &counts, words);
+    words.extend(means().map(|mean| call!(OriginWord, mean)));
+    words.extend(means().map(|mean| call!(SumWord, mean)));
+    words.extend((0..2 * variables - 1).map(|i| float(Moment::Comoment(i)).word(0)));
+    words.resize(words.len() + spare_words(&accumulator), 0.into());
+    let at = call.cell(accumulator, &counts, words);
 
     let writes_state = call.writes_state;
-    Ok(Box::new(move |group| {
-        let mut moments = Moments::read(group, at, &name, variables);
+    Ok(Box::new(move |group: &mut Group| {
+        let moments = Moments {
+            address: group.builder.entry_at(group.entry_words, &Term::row()) + 8 * (group.key_words + at),
+            variables,
+            is_vast,
+            count: group.word(at),
+        };
         if !writes_state {
             return Ok(vec![moments.finish(statistic, is_scalar)?]);
         }
-        let mut columns = vec![Value::new(&DataType::UInt64, moments.count.clone(), None)?];
+        let mut columns = vec![Value::new(&DataType::UInt64, &moments.count, None)?];
         for &moment in state {
-            let code = if has_plain_sums {
-                moments.plain_sum(moment)
-            } else {
-                moments.get(moment)
+            let term = match has_plain_sums {
+                true => moments.plain_sum(moment),
+                false => moments.get(moment),
             };
-            columns.push(Value::new(&DataType::Float64, code, None)?);
+            columns.push(Value::new(&DataType::Float64, term, None)?);
         }
         Ok(columns)
     }))
 }
 
-struct Moments<'a, 'b> {
-    group: &'a mut Group<'b>,
-    /// The C++ struct.
-    name: &'a str,
+/// The accumulator of one group.
+struct Moments {
+    address: Term,
     variables: usize,
-    words: String,
-    count: String,
+    is_vast: bool,
+    count: Term,
 }
 
-impl<'a, 'b> Moments<'a, 'b> {
-    fn read(group: &'a mut Group<'b>, at: usize, name: &'a str, variables: usize) -> Self {
-        group.builder.include("accumulators.cuh");
-        let entries = group.builder.binding(Binding::Entries);
-        let words = format!(
-            "sql::array<u64>({entries}) + row * {} + {}",
-            group.entry_words,
-            group.key_words + at
-        );
-        Self {
-            count: group.word(at),
-            group,
-            name,
-            variables,
-            words,
+impl Moments {
+    fn get(&self, moment: Moment) -> Term {
+        match moment {
+            Moment::Mean(i) => call!(Mean, &self.address, self.variables, self.is_vast, i),
+            Moment::Comoment(sum) => {
+                let [i, j] = Moment::variables(sum);
+                call!(Comoment, &self.address, self.variables, self.is_vast, i, j)
+            }
         }
     }
 
-    fn get(&mut self, moment: Moment) -> String {
-        let call = match moment {
-            Moment::Mean(i) => format!("mean({}, {i})", self.words),
+    fn plain_sum(&self, moment: Moment) -> Term {
+        match moment {
+            Moment::Mean(_) => self.get(moment) * &self.count,
             Moment::Comoment(sum) => {
-                let [i, j] = Moment::variables(sum);
-                format!("comoment({}, {i}, {j})", self.words)
+                let [a, b] = Moment::variables(sum).map(|variable| self.get(Moment::Mean(variable)));
+                self.get(moment) + a * b * &self.count
             }
-        };
-        self.group
-            .builder
-            .variable(Kind::F64, format!("{}::{call}", self.name))
+        }
     }
 
-    fn plain_sum(&mut self, moment: Moment) -> String {
-        let (own, count) = (self.get(moment), self.count.clone());
-        let code = match moment {
-            Moment::Mean(_) => format!("{own} * (f64){count}"),
-            Moment::Comoment(sum) => {
-                let [a, b] =
-                    Moment::variables(sum).map(|variable| self.get(Moment::Mean(variable)));
-                format!("{own} + {a} * {b} * (f64){count}")
-            }
-        };
-        self.group.builder.variable(Kind::F64, code)
-    }
-
-    fn finish(&mut self, statistic: Statistic, is_scalar: bool) -> Lowered<Value> {
-        let n = self.count.clone();
-        let (y, yy) = (self.get(Moment::Mean(0)), self.get(Moment::Comoment(0)));
-        let last = self.variables - 1;
-        let x = self.get(Moment::Mean(last));
-        let (xy, xx) = (
-            self.get(Moment::Comoment(last)),
-            self.get(Moment::Comoment(2 * last)),
-        );
-        let (code, valid) = match statistic {
+    fn finish(&self, statistic: Statistic, is_scalar: bool) -> Lowered<Value> {
+        let (n, last) = (&self.count, self.variables - 1);
+        let [y, x] = &[0, last].map(|variable| self.get(Moment::Mean(variable)));
+        let [yy, xy, xx] = &[0, last, 2 * last].map(|sum| self.get(Moment::Comoment(sum)));
+        let has_slope = n.is_above(1) & xx.is_not(0);
+        let (term, valid) = match statistic {
             Statistic::Count => return Value::new(&DataType::UInt64, n, None),
-            Statistic::Moment(moment) => (self.get(moment), format!("{n} > 0")),
+            Statistic::Moment(moment) => (self.get(moment), n.is_above(0)),
             Statistic::Variance { sample, root } => {
-                let (lost, root) = (u8::from(sample), if root { "sqrt" } else { "" });
+                let variance = yy / (n - sample);
+                let result = if root { call!(Sqrt, variance) } else { variance };
                 // Without groups, stock DataFusion gives one row a variance of 0 even if it is NaN.
-                (
-                    format!("{is_scalar} && {n} == 1 ? 0 : {root}({yy} / (f64)({n} - {lost}))"),
-                    format!("{n} > {lost}"),
-                )
+                ((n.is(1) & is_scalar).choose(0, result), n.is_above(sample))
             }
-            Statistic::Covariance { sample } => {
-                let lost = u8::from(sample);
-                (
-                    format!("{xy} / (f64)({n} - {lost})"),
-                    format!("{n} > {lost}"),
-                )
-            }
+            Statistic::Covariance { sample } => (xy / (n - sample), n.is_above(sample)),
             Statistic::Correlation => (
-                format!("{xy} / (sqrt({xx}) * sqrt({yy}))"),
-                format!(
-                    "({x} != {x} && {y} != {y}) || ({x} == {x} && {y} == {y} && {n} > 1 && {xx} != 0 && {yy} != 0)"
-                ),
+                xy / (call!(Sqrt, xx) * call!(Sqrt, yy)),
+                (x.is_not(x) & y.is_not(y)) | (x.is(x) & y.is(y) & has_slope & yy.is_not(0)),
             ),
-            Statistic::Slope => (format!("{xy} / {xx}"), format!("{n} > 1 && {xx} != 0")),
-            Statistic::Intercept => (
-                format!("{y} - {xy} / {xx} * {x}"),
-                format!("{n} > 1 && {xx} != 0"),
-            ),
-            Statistic::R2 => (
-                format!("{xy} / {xx} * ({xy} / {yy})"),
-                format!("{n} > 1 && {xx} != 0 && {yy} != 0"),
-            ),
+            Statistic::Slope => (xy / xx, has_slope),
+            Statistic::Intercept => (y - xy / xx * x, has_slope),
+            Statistic::R2 => (xy / xx * (xy / yy), has_slope & yy.is_not(0)),
         };
-        let valid = self.group.builder.variable(Kind::Bool, valid);
-        self.group
-            .builder
-            .value(&DataType::Float64, code, Some(valid))
+        Value::new(&DataType::Float64, term, Some(valid))
     }
 }

@@ -7,6 +7,7 @@ use crate::codegen::derived::Derived;
 use crate::codegen::program::{Argument, Program};
 use crate::codegen::{Lowered, Supply};
 use crate::column::Kind;
+use crate::ir::{Term, call};
 
 impl Builder {
     pub fn supply(&self) -> &Supply {
@@ -15,18 +16,13 @@ impl Builder {
 
     /// Runs `write`. If that refuses, the program is as it was before.
     pub fn attempt<T>(&mut self, write: impl FnOnce(&mut Self) -> Lowered<T>) -> Lowered<T> {
-        let (body, variables, raw_fields) =
-            (self.body.len(), self.variables.len(), self.raw_fields.len());
+        let statements = self.statements.len();
         let (arguments, words) = (self.arguments.len(), self.argument_words);
         let (faults, by_stock) = (self.deferred.as_ref().map(Vec::len), self.by_stock.len());
         let (loaded, given) = (self.loaded.len(), self.given.len());
         let result = write(self);
         if result.is_err() {
-            self.body.truncate(body);
-            if self.variables.len() > variables {
-                self.variables.retain(|_, number| *number < variables);
-            }
-            self.raw_fields.truncate(raw_fields);
+            self.statements.truncate(statements);
             self.arguments.truncate(arguments);
             self.argument_words = words;
             self.by_stock.truncate(by_stock);
@@ -40,7 +36,7 @@ impl Builder {
     }
 
     /// Runs `write`, whose value matters only on the rows where `condition` is true.
-    pub fn only_where<T>(&mut self, condition: String, write: impl FnOnce(&mut Self) -> T) -> T {
+    pub fn only_where<T>(&mut self, condition: Term, write: impl FnOnce(&mut Self) -> T) -> T {
         self.wanted.push(condition);
         let result = write(self);
         self.wanted.pop();
@@ -58,22 +54,11 @@ impl Builder {
 
     /// Ends a pass, which has stored all that it has to. A row may be evaluated twice, and then stores the same again.
     pub fn finish_pass(self) -> Lowered<Program> {
-        let members = "  struct Output {};\n  INLINE void store(u64, const Output&) const {}\n";
-        // Its work is long, and copies of it for several rows would only take longer to compile.
-        self.finish(
-            "Output",
-            crate::primitives::RowCode::BYTES_IN_FLIGHT,
-            members,
-        )
+        self.finish_stores(Vec::new())
     }
 
-    /// C++ for the address of the values, or of the validity, of one column of `derived`.
-    pub fn derived_address(
-        &mut self,
-        derived: &Arc<Derived>,
-        column: usize,
-        is_validity: bool,
-    ) -> String {
+    /// The address of the values, or of the validity, of one column of `derived`.
+    pub fn derived_address(&mut self, derived: &Arc<Derived>, column: usize, is_validity: bool) -> Term {
         self.argument(Argument::Derived {
             derived: Arc::clone(derived),
             column,
@@ -81,42 +66,19 @@ impl Builder {
         })
     }
 
-    /// A variable that holds element `index` of one column of `derived`.
-    pub fn derived(
-        &mut self,
-        derived: &Arc<Derived>,
-        column: usize,
-        kind: Kind,
-        index: &str,
-    ) -> String {
-        let values = self.derived_address(derived, column, false);
-        self.element(
-            kind,
-            format!("sql::array<{}>({values})[{index}]", kind.name()),
-            index,
-        )
+    /// Element `index` of one column of `derived`.
+    pub fn derived(&mut self, derived: &Arc<Derived>, column: usize, kind: Kind, index: &Term) -> Term {
+        element(self.derived_address(derived, column, false).load(kind, index), index)
     }
 
-    pub fn derived_validity(
-        &mut self,
-        derived: &Arc<Derived>,
-        column: usize,
-        index: &str,
-    ) -> String {
-        let validity = self.derived_address(derived, column, true);
-        self.element(
-            Kind::Bool,
-            format!("!{validity} || sql::array<bool>({validity})[{index}]"),
-            index,
-        )
+    pub fn derived_validity(&mut self, derived: &Arc<Derived>, column: usize, index: &Term) -> Term {
+        element(call!(IsValid, self.derived_address(derived, column, true), index), index)
     }
+}
 
-    fn element(&mut self, kind: Kind, code: String, index: &str) -> String {
-        let code = if index == "row" {
-            self.load(kind, code)
-        } else {
-            code
-        };
-        self.variable(kind, code)
+fn element(load: Term, index: &Term) -> Term {
+    match *index == Term::row() {
+        true => call!(Early, load),
+        false => load,
     }
 }

@@ -15,12 +15,10 @@ use super::{Derived, Recipe, Source};
 use crate::chunks::in_chunks;
 use crate::codegen::builder::Builder;
 use crate::codegen::value::{Value, kind_of};
-use crate::codegen::{Expr, Lowered, Materialize, Program};
-use crate::column::{
-    DeviceColumn, Layout, RowNumbers, download, gather_sources, relocate_sources, to_opaque,
-    upload_sources,
-};
+use crate::codegen::{Expr, Lowered, Materialize};
+use crate::column::{DeviceColumn, Layout, RowNumbers, download, to_opaque};
 use crate::device::Counter;
+use crate::ir::Term;
 
 /// One thread takes the groups that start in a stretch of so many values, and downloads so many at a time.
 const CHUNK_ROWS: usize = 16 * BATCH_ROWS;
@@ -71,12 +69,8 @@ pub(in crate::codegen) fn accumulated(
         arguments,
         result: Field::new("", data_type.clone(), true),
     });
-    let code = fold.derived(&derived, 0, kind_of(&data_type)?, "row");
-    Value::new(
-        &data_type,
-        code,
-        Some(fold.derived_validity(&derived, 0, "row")),
-    )
+    let result = fold.derived(&derived, 0, kind_of(&data_type)?, &Term::row());
+    Value::new(&data_type, result, Some(fold.derived_validity(&derived, 0, &Term::row())))
 }
 
 impl Accumulated {
@@ -94,21 +88,6 @@ impl Accumulated {
 impl Recipe for Accumulated {
     fn is_by_row(&self) -> bool {
         true
-    }
-
-    fn pass(&self) -> Option<&Program> {
-        None
-    }
-
-    fn sources(&self) -> Vec<String> {
-        let uploads = upload_sources(&Schema::new(vec![self.result.clone()]), &[0]);
-        [
-            self.values.sources(),
-            gather_sources().into(),
-            relocate_sources().into(),
-            uploads,
-        ]
-        .concat()
     }
 
     fn make(&self, source: &mut Source) -> Result<Vec<Arc<DeviceColumn>>> {

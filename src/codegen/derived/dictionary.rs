@@ -25,9 +25,10 @@ use crate::codegen::program::Binding;
 use crate::codegen::value::{Codes, Value, kind_of};
 use crate::codegen::{Bindings, Expr, Lowered, Materialize, Program, refuse};
 use crate::column::{
-    DeviceBatch, DeviceColumn, Dictionary, Kind, Layout, download, relocate_sources, upload_sources,
+    DeviceBatch, DeviceColumn, Dictionary, Kind, Layout, download,
 };
 use crate::device::{Counter, Stream};
+use crate::ir::Term;
 
 /// The most combinations of entries. A core takes some milliseconds for so many.
 const MOST_ENTRIES: usize = 1 << 14;
@@ -63,18 +64,15 @@ struct Table {
 /// The value of `expr`, if all its columns have dictionaries that are small enough.
 pub(in crate::codegen) fn look_up(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
     let (stock, values) = Stock::new(builder, expr)?;
-    let (mut operands, mut entries, mut entry) = (Vec::new(), 1_usize, "0".to_owned());
+    let (mut operands, mut entries, mut entry) = (Vec::new(), 1_usize, Term::zero(Kind::U64));
     for value in &values {
         let Some((code, Codes::Stored(dictionary))) = &value.coded else {
             return refuse("a table of values that have no dictionary");
         };
         let count = dictionary.len + usize::from(value.valid.is_some());
         entries = entries.saturating_mul(count);
-        let (all, valid) = (builder.word(count as u64), value.is_valid());
-        entry = builder.variable(
-            Kind::U64,
-            format!("{entry} * {all} + ({valid} ? {code} : {all} - 1)"),
-        );
+        let all = builder.word(count as u64);
+        entry = entry * &all + value.is_valid().choose(code, &all - 1);
         operands.push((Arc::clone(dictionary), count));
     }
     if operands.is_empty() || entries > MOST_ENTRIES {
@@ -84,7 +82,7 @@ pub(in crate::codegen) fn look_up(builder: &mut Builder, expr: &Expr) -> Lowered
     }
     let (data_type, mut marking) = (stock.data_type.clone(), builder.pass());
     let flags = marking.binding(Binding::OutputValues(0));
-    marking.statement(format!("sql::array<bool>({flags})[{entry}] = true"));
+    marking.statement(flags.store(Kind::Bool, &entry, true));
     let derived = Derived::new(Lookup {
         stock,
         operands,
@@ -108,8 +106,8 @@ pub(in crate::codegen) fn look_up(builder: &mut Builder, expr: &Expr) -> Lowered
     Ok(Value { valid, ..value })
 }
 
-/// C++ for the address of the texts that [`Codes::Derived`] stand for.
-pub(in crate::codegen) fn texts_of(builder: &mut Builder, derived: &Arc<Derived>) -> String {
+/// The address of the texts that [`Codes::Derived`] stand for.
+pub(in crate::codegen) fn texts_of(builder: &mut Builder, derived: &Arc<Derived>) -> Term {
     builder.derived_address(derived, TEXTS, false)
 }
 
@@ -117,11 +115,7 @@ pub(in crate::codegen) fn texts_of(builder: &mut Builder, derived: &Arc<Derived>
 static COPY: LazyLock<Materialize> = LazyLock::new(|| {
     let mut builder = Builder::over_entries();
     let views = builder.binding(Binding::Target);
-    let text = builder.value(
-        &DataType::BinaryView,
-        format!("sql::array<sql::Text>({views})[row]"),
-        None,
-    );
+    let text = Value::new(&DataType::BinaryView, views.load(Kind::Text, Term::row()), None);
     text.and_then(|text| Materialize::plain(builder, &[text]))
         .expect("text can be copied")
 });
@@ -288,15 +282,6 @@ impl Lookup {
 impl Recipe for Lookup {
     fn is_by_row(&self) -> bool {
         false
-    }
-
-    fn pass(&self) -> Option<&Program> {
-        None
-    }
-
-    fn sources(&self) -> Vec<String> {
-        let uploads = upload_sources(&self.stock.results(), &[VALUES]);
-        [COPY.sources(), relocate_sources().into(), uploads].concat()
     }
 
     fn make(&self, source: &mut Source) -> Result<Vec<Arc<DeviceColumn>>> {

@@ -18,12 +18,13 @@ use datafusion::common::Result;
 use super::{Bindings, Program};
 use crate::column::{DerivedColumns, DeviceBatch, DeviceColumn};
 use crate::device::Stream;
-use crate::primitives::{for_each, for_each_source};
+use crate::primitives::for_each;
 
 pub(super) use accumulated::{accumulated, result_of_none};
 pub(super) use dictionary::{look_up, texts_of};
 pub(super) use on_host::by_stock;
 pub(super) use text::built_text;
+pub(crate) use text::fixed_sources;
 
 /// The recipe for some derived columns.
 #[derive(Debug)]
@@ -35,12 +36,6 @@ pub(crate) struct Derived {
 pub(super) trait Recipe: std::fmt::Debug + Send + Sync {
     /// Whether its columns have a value for each row of the program.
     fn is_by_row(&self) -> bool;
-
-    /// The program that it runs over those rows, if any.
-    fn pass(&self) -> Option<&Program>;
-
-    /// The other kernels that it may launch.
-    fn sources(&self) -> Vec<String>;
 
     /// Its columns, for the `rows` of a run. It adds the memory that their text points into to the batch's heaps.
     fn make(&self, rows: &mut Source) -> Result<Vec<Arc<DeviceColumn>>>;
@@ -102,16 +97,5 @@ impl Derived {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             recipe: Box::new(recipe),
         })
-    }
-
-    pub(super) fn sources(&self) -> Vec<String> {
-        let pass = self.recipe.pass().map(|pass| for_each_source(pass.code()));
-        pass.into_iter().chain(self.recipe.sources()).collect()
-    }
-
-    pub(super) fn compile_seconds(&self) -> f64 {
-        /// What any kernel takes.
-        const KERNEL_SECONDS: f64 = 0.2;
-        self.recipe.pass().map_or(0., |_| KERNEL_SECONDS)
     }
 }

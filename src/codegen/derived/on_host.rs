@@ -16,10 +16,10 @@ use crate::codegen::program::Binding;
 use crate::codegen::value::{Value, kind_of, plain};
 use crate::codegen::{Expr, Lowered, Program};
 use crate::column::{
-    DeviceBatch, DeviceColumn, Kind, Layout, RowNumbers, download, gather_sources,
-    relocate_sources, upload_sources,
+    DeviceBatch, DeviceColumn, Kind, Layout, RowNumbers, download,
 };
 use crate::device::Counter;
+use crate::ir::Term;
 
 /// Operands with more values than this, or than there are rows, get a slot for each row.
 const MOST_SLOTS: usize = 1 << 24;
@@ -43,24 +43,20 @@ struct OnHost {
 pub(in crate::codegen) fn by_stock(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
     let (stock, operands) = Stock::new(builder, expr)?;
     let (slot, slots) = slot(builder, &operands).unzip();
-    let slot = slot.unwrap_or_else(|| "row".into());
+    let slot = slot.unwrap_or_else(Term::row);
 
     let mut pass = builder.pass();
     let flags = pass.binding(Binding::OutputValues(operands.len()));
-    let flag = format!("sql::array<bool>({flags})[{slot}]");
-    pass.keep_if(&format!("!{flag}"));
+    pass.keep_if(&!flags.load(Kind::Bool, &slot));
     let mut layouts = Vec::new();
     for (index, value) in operands.iter().enumerate() {
-        let (kind, valid, code) = (value.kind.name(), value.is_valid(), &value.code);
         let values = pass.binding(Binding::OutputValues(index));
         let validity = pass.binding(Binding::OutputValidity(index));
-        pass.statement(format!(
-            "sql::array<{kind}>({values})[{slot}] = {valid} ? ({kind})({code}) : {kind}{{}}"
-        ));
-        pass.statement(format!("sql::array<bool>({validity})[{slot}] = {valid}"));
+        pass.statement(values.store(value.kind, &slot, value.is_valid().or_zero(&value.term)));
+        pass.statement(validity.store(Kind::Bool, &slot, value.is_valid()));
         layouts.push(Layout::of(plain(&value.data_type), value.kind, true));
     }
-    pass.statement(format!("{flag} = true"));
+    pass.statement(flags.store(Kind::Bool, &slot, true));
 
     let data_type = stock.data_type.clone();
     let derived = Derived::new(OnHost {
@@ -71,13 +67,13 @@ pub(in crate::codegen) fn by_stock(builder: &mut Builder, expr: &Expr) -> Lowere
     });
     let failed = builder.derived(&derived, 1, Kind::Bool, &slot);
     builder.fail_if(&failed);
-    let code = builder.derived(&derived, 0, kind_of(&data_type)?, &slot);
+    let result = builder.derived(&derived, 0, kind_of(&data_type)?, &slot);
     let valid = builder.derived_validity(&derived, 0, &slot);
-    Value::new(&data_type, code, Some(valid))
+    Value::new(&data_type, result, Some(valid))
 }
 
-/// C++ for the slot of a row's `operands`, and the number of slots, unless they can have too many values.
-fn slot(builder: &mut Builder, operands: &[Value]) -> Option<(String, usize)> {
+/// The slot of a row's `operands`, and the number of slots, unless they can have too many values.
+fn slot(builder: &mut Builder, operands: &[Value]) -> Option<(Term, usize)> {
     let size = |value: &Value| match &value.coded {
         Some((_, codes)) => Some(codes.len()),
         None => {
@@ -103,20 +99,15 @@ fn slot(builder: &mut Builder, operands: &[Value]) -> Option<(String, usize)> {
     if slots > most {
         return None;
     }
-    let mut slot = "0".to_owned();
+    let mut slot = Term::zero(Kind::U64);
     for value in operands {
         let place = match (&value.coded, value.bounds()) {
             (Some((code, _)), _) => code.clone(),
-            (_, range) => format!(
-                "(u64){} - {}",
-                value.code,
-                builder.word(range?.least as u64)
-            ),
+            (_, range) => value.term.word(0) - builder.word(range?.least as u64),
         };
-        let (all, valid) = (builder.word(with_null(value)? as u64), value.is_valid());
+        let all = builder.word(with_null(value)? as u64);
         // An excluded row may hold anything.
-        let code = format!("{slot} * {all} + lesser<u64>({valid} ? {place} : ~0ull, {all} - 1)");
-        slot = builder.variable(Kind::U64, code);
+        slot = slot * &all + value.is_valid().choose(place, u64::MAX).lesser(&all - 1);
     }
     Some((slot, slots))
 }
@@ -124,18 +115,6 @@ fn slot(builder: &mut Builder, operands: &[Value]) -> Option<(String, usize)> {
 impl Recipe for OnHost {
     fn is_by_row(&self) -> bool {
         self.slots.is_none()
-    }
-
-    fn pass(&self) -> Option<&Program> {
-        Some(&self.pass)
-    }
-
-    fn sources(&self) -> Vec<String> {
-        let has_text = self.layouts.iter().any(|layout| layout.kind == Kind::Text);
-        let mut sources = upload_sources(&self.stock.results(), &[0]);
-        sources.extend(gather_sources());
-        sources.extend(relocate_sources().into_iter().filter(|_| has_text));
-        sources
     }
 
     fn make(&self, source: &mut Source) -> Result<Vec<Arc<DeviceColumn>>> {

@@ -12,54 +12,41 @@ use crate::codegen::program::Binding;
 use crate::codegen::value::Value;
 use crate::codegen::{Lowered, Program};
 use crate::column::{DeviceColumn, Kind, Layout};
+use crate::ir::{Term, call};
 use crate::primitives::{RowCode, Rows, exclusive_sum, exclusive_sum_source};
 
 #[derive(Debug)]
 struct BuiltText(Program);
 
 fn heap_words() -> RowCode {
-    RowCode {
-        source: "#include \"text_writer.cuh\"\ntypedef sql::HeapWords Rows;\n".into(),
-        row_bytes: 8,
-    }
+    RowCode::new("#include \"text_writer.cuh\"\ntypedef sql::HeapWords Rows;\n", 8)
 }
 
-/// The text that the statements `writes` give to `text`, a `sql::Writer`, on the rows where it is `valid`.
+/// The sources of the fixed kernels that programs launch.
+pub(crate) fn fixed_sources() -> Vec<String> {
+    vec![exclusive_sum_source(&heap_words())]
+}
+
+/// The text that `write` adds to an empty writer, on the rows where it is `valid`.
 pub(in crate::codegen) fn built_text(
     builder: &mut Builder,
     data_type: &DataType,
-    valid: Option<String>,
-    writes: &[String],
+    valid: Option<Term>,
+    write: impl FnOnce(Term) -> Term,
 ) -> Lowered<Value> {
-    builder.include("text_writer.cuh");
-    let mut pass = builder.pass();
+    let (mut pass, row) = (builder.pass(), &Term::row());
     valid.iter().for_each(|valid| pass.keep_if(valid));
-    let [views, offsets, heap] = [0, 1, 2].map(|index| pass.binding(Binding::OutputValues(index)));
-    pass.statement(format!("sql::Writer text({offsets}, {heap}, row)"));
-    pass.keep_if("text.has_work()");
-    writes.iter().for_each(|write| pass.statement(write));
-    pass.statement(format!(
-        "sql::array<sql::Text>({views})[row] = text.finish()"
-    ));
+    let [views, offsets, heap] = &[0, 1, 2].map(|index| pass.binding(Binding::OutputValues(index)));
+    pass.keep_if(&call!(HasWork, offsets, heap, row));
+    let text = call!(Written, write(call!(NewWriter, offsets, heap, row)));
+    pass.statement(views.store(Kind::Text, row, text));
     let derived = Derived::new(BuiltText(pass.finish_pass()?));
-    Value::new(
-        data_type,
-        builder.derived(&derived, 0, Kind::Text, "row"),
-        valid,
-    )
+    Value::new(data_type, builder.derived(&derived, 0, Kind::Text, row), valid)
 }
 
 impl Recipe for BuiltText {
     fn is_by_row(&self) -> bool {
         true
-    }
-
-    fn pass(&self) -> Option<&Program> {
-        Some(&self.0)
-    }
-
-    fn sources(&self) -> Vec<String> {
-        vec![exclusive_sum_source(&heap_words())]
     }
 
     fn make(&self, source: &mut Source) -> Result<Vec<Arc<DeviceColumn>>> {

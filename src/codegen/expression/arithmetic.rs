@@ -6,12 +6,13 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::DataFusionError;
 use datafusion::logical_expr::Operator;
 
-use super::exact::{Exact, OnError, Op, between, constant, range_of, unsigned};
+use super::exact::{Exact, OnError, Op, between, constant, range_of};
 use super::{float, refuse};
 use crate::codegen::Lowered;
 use crate::codegen::builder::Builder;
 use crate::codegen::value::Value;
 use crate::column::{Kind, Range};
+use crate::ir::call;
 
 /// A decimal type of up to 128 bits whose scale is not negative.
 #[derive(Clone, Copy)]
@@ -58,7 +59,7 @@ pub(super) fn arithmetic(
     }
     let data_type = result_type(left, op, right)?;
     if left.kind.is_float() {
-        return float::arithmetic(builder, left, op, right);
+        return float::arithmetic(left, op, right);
     }
     let factors = match (types, Decimal::of(types.0), Decimal::of(types.1)) {
         ((Timestamp(..) | Duration(_), Timestamp(..) | Duration(_)), ..) => Some((1, 1)),
@@ -129,7 +130,7 @@ fn days_between(builder: &mut Builder, left: &Value, right: &Value) -> Lowered<V
 pub(super) fn negate(builder: &mut Builder, value: &Value, is_array: bool) -> Lowered<Value> {
     let data_type = &value.data_type;
     if data_type.is_floating() {
-        return float::apply(builder, "negated", value, data_type);
+        return Value::of(data_type, call!(Negated, value), [value]);
     }
     let mut exact = Exact::new(builder);
     let a = exact.operand(value)?;
@@ -147,17 +148,17 @@ pub(super) fn negate(builder: &mut Builder, value: &Value, is_array: bool) -> Lo
 }
 
 /// `&`, `|`, `^`, `<<` or `>>`. A shift counts modulo the width of its type.
-pub(super) fn bitwise(builder: &mut Builder, a: &Value, op: Operator, b: &Value) -> Lowered<Value> {
+pub(super) fn bitwise(a: &Value, op: Operator, b: &Value) -> Lowered<Value> {
     if !a.data_type.is_integer() || a.data_type != b.data_type {
         return refuse(format!("{} {op} {}", a.data_type, b.data_type));
     }
-    let (x, y, mask) = (&a.code, &b.code, 8 * a.kind.bytes() - 1);
-    let code = match op {
-        Operator::BitwiseAnd => format!("{x} & {y}"),
-        Operator::BitwiseOr => format!("{x} | {y}"),
-        Operator::BitwiseXor => format!("{x} ^ {y}"),
-        Operator::BitwiseShiftLeft => format!("({}){x} << ({y} & {mask})", unsigned(a.kind)),
-        _ => format!("{x} >> ({y} & {mask})"),
+    let (x, y, mask) = (&a.term, &b.term, 8 * a.kind.bytes() as u32 - 1);
+    let term = match op {
+        Operator::BitwiseAnd => x & y,
+        Operator::BitwiseOr => x | y,
+        Operator::BitwiseXor => x ^ y,
+        Operator::BitwiseShiftLeft => x << (y & mask),
+        _ => x >> (y & mask),
     };
     let most = |value: &Value| Some(value.bounds().filter(|all| all.least >= 0)?.greatest);
     let greatest = match op {
@@ -165,9 +166,8 @@ pub(super) fn bitwise(builder: &mut Builder, a: &Value, op: Operator, b: &Value)
         Operator::BitwiseShiftRight => most(a),
         _ => None,
     };
-    let valid = builder.all([&a.valid, &b.valid]);
     Ok(Value {
         range: greatest.map(|greatest| between(0, greatest)),
-        ..builder.value(&a.data_type, code, valid)?
+        ..Value::of(&a.data_type, term, [a, b])?
     })
 }

@@ -14,6 +14,7 @@ use crate::codegen::program::integer_of;
 use crate::codegen::value::Value;
 use crate::codegen::{Expr, Lowered};
 use crate::column::{Kind, Range};
+use crate::ir::Term;
 
 /// Whether it is `||`, or a match of a regular expression.
 pub(super) fn is_of_text(link: &BinaryExpr) -> bool {
@@ -40,9 +41,7 @@ pub(super) fn binary(builder: &mut Builder, expr: &Expr, link: &BinaryExpr) -> L
         let text = lower(builder, left)?;
         let flags = matches!(op, RegexIMatch | RegexNotIMatch).then_some("i");
         let matches = regex::is_match(builder, &text, right, flags)?;
-        return not_if(
-            builder,
-            matches,
+        return not_if(matches,
             matches!(op, RegexNotMatch | RegexNotIMatch),
         );
     } else if is_comparison(link)
@@ -51,11 +50,11 @@ pub(super) fn binary(builder: &mut Builder, expr: &Expr, link: &BinaryExpr) -> L
         && !(left.is::<Literal>() && right.is::<Literal>())
     {
         let [left, right] = [left, right].map(|side| interval_in_order(builder, side));
-        return compare::compare(builder, &left?, op, &right?);
+        return compare::compare(&left?, op, &right?);
     } else if matches!(op, Eq | NotEq)
         && let Some(is_equal) = tuple::is_among(builder, left, std::slice::from_ref(right))?
     {
-        return not_if(builder, is_equal, op == NotEq);
+        return not_if(is_equal, op == NotEq);
     }
     chain(builder, link)
 }
@@ -99,12 +98,12 @@ fn apply(builder: &mut Builder, left: Value, link: &BinaryExpr, right: &Expr) ->
         And | Or => logic(builder, &left, op, |builder| lower(builder, right)),
         Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom => {
             let right = lower(builder, right)?;
-            compare::compare(builder, &left, op, &right)
+            compare::compare(&left, op, &right)
         }
         LikeMatch | NotLikeMatch | ILikeMatch | NotILikeMatch => {
             let any_case = matches!(op, ILikeMatch | NotILikeMatch);
             let matches = like::like(builder, &left, right, any_case)?;
-            not_if(builder, matches, matches!(op, NotLikeMatch | NotILikeMatch))
+            not_if(matches, matches!(op, NotLikeMatch | NotILikeMatch))
         }
         Plus | Minus | Multiply => {
             if let Some(interval) = Interval::of(right).filter(|_| op != Multiply) {
@@ -126,7 +125,7 @@ fn apply(builder: &mut Builder, left: Value, link: &BinaryExpr, right: &Expr) ->
             }
             match op {
                 Divide | Modulo => arithmetic::arithmetic(builder, &left, op, &right),
-                _ => arithmetic::bitwise(builder, &left, op, &right),
+                _ => arithmetic::bitwise(&left, op, &right),
             }
         }
         _ => refuse(format!("the operator {op}")),
@@ -156,27 +155,24 @@ pub(super) fn logic(
     right: impl FnOnce(&mut Builder) -> Lowered<Value>,
 ) -> Lowered<Value> {
     // One false side decides an AND, and one true side an OR.
-    let sign = if op == Operator::And { "!" } else { "" };
-    let decides = |side: &Value| match &side.valid {
-        Some(valid) => format!("({valid} & {sign}{})", side.code),
-        None => format!("{sign}{}", side.code),
-    };
+    let signed = |term: &Term| if op == Operator::And { !term } else { term.clone() };
+    let decides = |side: &Value| side.is_valid() & signed(&side.term);
     expect_boolean(left)?;
-    let right = builder.guarded(&format!("!{}", decides(left)), right)?;
+    let right = builder.guarded(&!decides(left), right)?;
     expect_boolean(&right)?;
-    let decided = format!("({} | {})", decides(left), decides(&right));
-    let valid = (left.valid.is_some() || right.valid.is_some()).then(|| {
-        let code = format!("({} & {}) | {decided}", left.is_valid(), right.is_valid());
-        builder.variable(Kind::Bool, code)
-    });
-    builder.value(&DataType::Boolean, format!("{sign}{decided}"), valid)
+    let valid = Value::all_valid([left, &right]).map(|both| both | decides(left) | decides(&right));
+    let term = match (&valid, op) {
+        (None, Operator::And) => &left.term & &right,
+        _ => signed(&(decides(left) | decides(&right))),
+    };
+    Value::new(&DataType::Boolean, term, valid)
 }
 
 /// `NOT value` if `negated`, and else `value`.
-pub(super) fn not_if(builder: &mut Builder, value: Value, negated: bool) -> Lowered<Value> {
+pub(super) fn not_if(value: Value, negated: bool) -> Lowered<Value> {
     expect_boolean(&value)?;
     if !negated {
         return Ok(value);
     }
-    builder.value(&DataType::Boolean, format!("!{}", value.code), value.valid)
+    Value::new(&DataType::Boolean, !value.term, value.valid)
 }

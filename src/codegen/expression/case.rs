@@ -8,29 +8,29 @@ use super::{binary, cast, compare, lower, null, refuse};
 use crate::codegen::Lowered;
 use crate::codegen::builder::Builder;
 use crate::codegen::value::Value;
-use crate::column::Kind;
+use crate::ir::Term;
 
 pub(super) fn case(builder: &mut Builder, case: &CaseExpr) -> Lowered<Value> {
     let base = case.expr().map(|base| lower(builder, base)).transpose()?;
-    let mut undecided = base.as_ref().map_or("true", Value::is_valid).to_owned();
+    let mut undecided = base.as_ref().map_or_else(|| true.into(), Value::is_valid);
     let mut branches = Vec::new();
     for (when, then) in case.when_then_expr() {
         let mut test = builder.guarded(&undecided, |builder| lower(builder, when))?;
         if let Some(base) = &base {
-            test = compare::identical(builder, base, &test)?;
+            test = compare::identical(base, &test)?;
         }
         binary::expect_boolean(&test)?;
-        let taken = format!("({undecided} & {})", test.is_true());
+        let taken = &undecided & test.is_true();
         let value = builder.guarded(&taken, |builder| lower(builder, then))?;
-        undecided = builder.variable(Kind::Bool, format!("{undecided} & !{}", test.is_true()));
+        undecided = undecided & !test.is_true();
         branches.push((test.is_true(), value));
     }
     if let Some(base) = &base {
-        undecided = format!("{undecided} | !{}", base.is_valid());
+        undecided = undecided | !base.is_valid();
     }
     let otherwise = match case.else_expr() {
         Some(otherwise) => builder.guarded(&undecided, |builder| lower(builder, otherwise))?,
-        None => null(builder, &DataType::Null)?,
+        None => null(&DataType::Null)?,
     };
 
     let mut types = branches.iter().map(|branch| &branch.1.data_type);
@@ -44,33 +44,21 @@ pub(super) fn case(builder: &mut Builder, case: &CaseExpr) -> Lowered<Value> {
             return refuse(format!("a CASE of {data_type} and {}", value.data_type));
         }
         let value = cast::cast(builder, value, &data_type, OnError::Null)?;
-        result = choose(builder, &test, &value, &result)?;
+        result = choose(&test, &value, &result)?;
     }
     Ok(result)
 }
 
 /// `a` where `test` is true, and else `b`.
-pub(in crate::codegen) fn choose(
-    builder: &mut Builder,
-    test: &str,
-    a: &Value,
-    b: &Value,
-) -> Lowered<Value> {
-    let valid = match a.valid == b.valid {
-        true => a.valid.clone(),
-        false => {
-            let code = format!("{test} ? {} : {}", a.is_valid(), b.is_valid());
-            Some(builder.variable(Kind::Bool, code))
-        }
-    };
-    let range = match (a.is_valid(), b.is_valid()) {
-        ("false", _) => b.range,
-        (_, "false") => a.range,
+pub(in crate::codegen) fn choose(test: &Term, a: &Value, b: &Value) -> Lowered<Value> {
+    let valid = (a.valid.is_some() || b.valid.is_some()).then(|| test.choose(a.is_valid(), b.is_valid()));
+    let range = match [a, b].map(|value| value.is_valid().constant()) {
+        [Some(0), _] => b.range,
+        [_, Some(0)] => a.range,
         _ => a.range.zip(b.range).map(|(a, b)| hull(a, b)),
     };
-    let code = format!("{test} ? {} : {}", a.code, b.code);
     Ok(Value {
         range,
-        ..builder.value(&a.data_type, code, valid)?
+        ..Value::new(&a.data_type, test.choose(a, b), valid)?
     })
 }

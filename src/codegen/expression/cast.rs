@@ -3,15 +3,16 @@
 use datafusion::arrow::array::new_empty_array;
 use datafusion::arrow::compute;
 use datafusion::arrow::datatypes::DataType;
-use datafusion::common::{DataFusionError, ScalarValue};
+use datafusion::common::DataFusionError;
 
 use super::arithmetic::Decimal;
-use super::exact::{Exact, I64, Int, OnError, Op, between, constant, on_failure, range_of};
-use super::{float, null, plain, refuse, retyped, time};
+use super::exact::{Exact, I64, Int, OnError, Op, between, constant, number, on_failure, range_of};
+use super::{null, plain, refuse, retyped, time};
 use crate::codegen::Lowered;
 use crate::codegen::builder::Builder;
 use crate::codegen::value::{Value, kind_of};
 use crate::column::Kind;
+use crate::ir::{Term, call};
 
 pub(super) fn cast(
     builder: &mut Builder,
@@ -23,7 +24,7 @@ pub(super) fn cast(
         return Ok(value);
     }
     if value.data_type.is_null() {
-        return null(builder, to);
+        return null(to);
     }
     kind_of(to)?;
     // Arrow refuses here what it would refuse for any rows, such as an unknown time zone.
@@ -75,7 +76,7 @@ fn cast_plain(
     } else if !is_number(from) && *from != DataType::Boolean {
         lacking(from, to)
     } else if *to == DataType::Boolean {
-        builder.value(to, format!("{} != 0", value.code), value.valid)
+        Value::new(to, value.term, value.valid)
     } else if to.is_floating() {
         to_float(builder, &value, to)
     } else if is_number(to) {
@@ -101,66 +102,51 @@ fn cast_text(
         return lacking(&value.data_type, to);
     }
     if to.is_string() && !value.data_type.is_string() {
-        builder.include("strings.cuh");
-        let failed = builder.variable(Kind::Bool, format!("!sql::is_utf8({})", value.code));
+        let failed = !call!(IsUtf8, &value);
         value.valid = on_failure(builder, value.valid, &failed, on_error);
     }
     Ok(retyped(value, to))
 }
 
 fn to_float(builder: &mut Builder, value: &Value, to: &DataType) -> Lowered<Value> {
-    let x = &value.code;
-    let code = match (value.kind, Decimal::of(&value.data_type)) {
-        (Kind::F32, _) => return float::apply(builder, "widened", value, to),
-        (Kind::F64, _) => return float::apply(builder, "narrowed", value, to),
-        (_, None) => x.clone(),
+    let term = match (value.kind, Decimal::of(&value.data_type)) {
+        (Kind::F32, _) => call!(Widened, value),
+        (Kind::F64, _) => call!(Narrowed, value),
+        (_, None) => value.term.clone(),
         (_, Some(decimal)) => {
-            let one = float_one(builder, decimal)?;
-            if value.bounds().is_some_and(|range| range.is_within(I64)) {
-                format!("(f64)(i64){x} / {one}")
-            } else {
-                builder.include("integers.cuh");
-                format!("sql::to_double({x}) / {one}")
-            }
+            let whole = match value.bounds().is_some_and(|range| range.is_within(I64)) {
+                true => value.term.to(Kind::I64).to(Kind::F64),
+                false => call!(ToDouble, value),
+            };
+            whole / float_one(builder, decimal)
         }
     };
-    builder.value(to, code, value.valid.clone())
+    Value::of(to, term, [value])
 }
 
-/// C++ for the double that Arrow takes for a decimal's 1, which is not always the nearest.
-fn float_one(builder: &mut Builder, decimal: Decimal) -> Lowered<String> {
-    let one = ScalarValue::from(10f64.powi(decimal.scale.cast_signed()));
-    Ok(builder.literal(&one)?.code)
+/// The double that Arrow takes for a decimal's 1, which is not always the nearest.
+fn float_one(builder: &mut Builder, decimal: Decimal) -> Term {
+    call!(F64OfBits, builder.word(10f64.powi(decimal.scale.cast_signed()).to_bits()))
 }
 
 /// A float is cut short to make an integer, and rounded to make a decimal.
 fn from_float(exact: &mut Exact, value: &Value, to: &DataType) -> Lowered<Int> {
-    let x = &value.code;
+    let x = value.term.to(Kind::F64);
     let (whole, limit) = match Decimal::of(to) {
-        Some(decimal) => {
-            let one = float_one(exact.builder, decimal)?;
-            (format!("round({one} * {x})"), decimal.limit())
-        }
-        None => (format!("trunc((f64){x})"), range_of(to)?),
+        Some(decimal) => (call!(Round, float_one(exact.builder, decimal) * x), decimal.limit()),
+        None => (call!(Trunc, x), range_of(to)?),
     };
-    let whole = exact.builder.variable(Kind::F64, whole);
     // The bounds of a type are exact as doubles, which those of a precision are not.
-    let (held, fits, convert) = if limit.is_within(I64) {
-        (
-            I64,
-            format!("{whole} >= -0x1p63 && {whole} < 0x1p63"),
-            "(i64)",
-        )
+    let (fits, result) = if limit.is_within(I64) {
+        let fits = whole.is_at_least(i64::MIN as f64) & whole.is_below(-(i64::MIN as f64));
+        (fits.clone(), number(fits.or_zero(&whole).to(Kind::I64), I64))
     } else {
-        exact.builder.include("integers.cuh");
-        let all = between(i128::MIN, i128::MAX);
-        (all, format!("fabs({whole}) < 0x1p127"), "sql::from_double")
+        let fits = call!(Absolute, &whole).is_below(-(i128::MIN as f64));
+        (fits.clone(), number(call!(FromDouble, fits.or_zero(&whole)), between(i128::MIN, i128::MAX)))
     };
-    let fits = exact.builder.variable(Kind::Bool, fits);
     exact.null_with(value);
-    exact.fail_if(format!("!{fits}"));
-    let number = exact.number(format!("{convert}({fits} ? {whole} : 0.0)"), held);
-    Ok(exact.within(&number, limit))
+    exact.fail_if(!fits);
+    Ok(exact.within(&result, limit))
 }
 
 /// Casts among booleans, integers and decimals.

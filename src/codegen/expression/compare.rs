@@ -7,34 +7,24 @@ use super::exact::I64;
 use super::function::Arguments;
 use super::{choose, plain, refuse};
 use crate::codegen::Lowered;
-use crate::codegen::builder::Builder;
 use crate::codegen::value::Value;
 use crate::column::Kind;
+use crate::ir::call;
 
 /// An SQL comparison operator, under which -0.0 equals 0.0.
-pub(super) fn compare(builder: &mut Builder, a: &Value, op: Operator, b: &Value) -> Lowered<Value> {
-    let symbol = match op {
-        Operator::NotEq => "!=",
-        Operator::Lt => "<",
-        Operator::LtEq => "<=",
-        Operator::Gt => ">",
-        Operator::GtEq => ">=",
-        _ => "==",
-    };
-    let holds = relation(builder, a, symbol, b, true)?;
-    let sign = match op {
-        Operator::IsDistinctFrom => "!",
-        Operator::IsNotDistinctFrom => "",
-        _ => return Ok(holds),
-    };
-    let both_null = format!("!({} | {})", a.is_valid(), b.is_valid());
-    let code = format!("{sign}({} | {both_null})", holds.is_true());
-    builder.value(&DataType::Boolean, code, None)
+pub(super) fn compare(a: &Value, op: Operator, b: &Value) -> Lowered<Value> {
+    let holds = relation(a, op, b, true)?;
+    let is_same = || holds.is_true() | !(a.is_valid() | b.is_valid());
+    match op {
+        Operator::IsDistinctFrom => Value::new(&DataType::Boolean, !is_same(), None),
+        Operator::IsNotDistinctFrom => Value::new(&DataType::Boolean, is_same(), None),
+        _ => Ok(holds),
+    }
 }
 
 /// The equality of `IN`, `CASE` and `nullif`, under which floats are equal if their bits are.
-pub(super) fn identical(builder: &mut Builder, a: &Value, b: &Value) -> Lowered<Value> {
-    relation(builder, a, "==", b, false)
+pub(super) fn identical(a: &Value, b: &Value) -> Lowered<Value> {
+    relation(a, Operator::Eq, b, false)
 }
 
 /// Checks that values of two types are held alike.
@@ -46,56 +36,47 @@ pub(super) fn expect_comparable(a: &DataType, b: &DataType) -> Lowered<()> {
     refuse(format!("comparisons of {a} with {b}"))
 }
 
-fn relation(
-    builder: &mut Builder,
-    a: &Value,
-    symbol: &str,
-    b: &Value,
-    zeros_are_equal: bool,
-) -> Lowered<Value> {
+/// An `op` that is no order, and not `<>`, stands for `=`.
+fn relation(a: &Value, op: Operator, b: &Value, zeros_are_equal: bool) -> Lowered<Value> {
+    use Operator::{Gt, GtEq, Lt, LtEq, NotEq};
     expect_comparable(&a.data_type, &b.data_type)?;
-    let (x, y) = (&a.code, &b.code);
     let fits_a_word = |value: &Value| value.range.is_some_and(|range| range.is_within(I64));
-    let code = match (a.kind, symbol) {
-        (Kind::Text, "==") => format!("sql::equal({x}, {y})"),
-        (Kind::Text, "!=") => format!("!sql::equal({x}, {y})"),
-        (Kind::Text, _) => format!("sql::compare({x}, {y}) {symbol} 0"),
-        (Kind::F32 | Kind::F64, _) => {
-            builder.include("floats.cuh");
-            // Stock does not look for zeros inside a dictionary.
-            let place = |value: &Value| match zeros_are_equal && value.data_type.is_floating() {
-                true => format!("sql::place_in_comparison({})", value.code),
-                false => format!("sql::place_in_order({})", value.code),
-            };
-            format!("{} {symbol} {}", place(a), place(b))
-        }
-        (Kind::I128, _) if fits_a_word(a) && fits_a_word(b) => {
-            format!("(i64){x} {symbol} (i64){y}")
-        }
-        _ => format!("{x} {symbol} {y}"),
+    // Stock does not look for zeros inside a dictionary.
+    let place = |value: &Value| match zeros_are_equal && value.data_type.is_floating() {
+        true => call!(PlaceInComparison, value),
+        false => call!(PlaceInOrder, value),
     };
-    let valid = builder.all([&a.valid, &b.valid]);
-    builder.value(&DataType::Boolean, code, valid)
+    let (x, y) = match a.kind {
+        Kind::Text if matches!(op, Lt | LtEq | Gt | GtEq) => (call!(Compare, a, b), 0.into()),
+        Kind::Text => (call!(Equal, a, b), true.into()),
+        Kind::F32 | Kind::F64 => (place(a), place(b)),
+        Kind::I128 if fits_a_word(a) && fits_a_word(b) => (a.term.to(Kind::I64), b.term.to(Kind::I64)),
+        _ => (a.term.clone(), b.term.clone()),
+    };
+    let holds = match op {
+        NotEq => x.is_not(y),
+        Lt => x.is_below(y),
+        LtEq => x.is_at_most(y),
+        Gt => x.is_above(y),
+        GtEq => x.is_at_least(y),
+        _ => x.is(y),
+    };
+    Value::of(&DataType::Boolean, holds, [a, b])
 }
 
-pub(super) fn null_if(builder: &mut Builder, value: Value, other: &Value) -> Lowered<Value> {
-    let is_equal = identical(builder, &value, other)?.is_true();
-    let valid = builder.variable(Kind::Bool, format!("{} & !{is_equal}", value.is_valid()));
-    Ok(Value {
-        valid: Some(valid),
-        ..value
-    })
+pub(super) fn null_if(value: Value, other: &Value) -> Lowered<Value> {
+    let valid = Some(value.is_valid() & !identical(&value, other)?.is_true());
+    Ok(Value { valid, ..value })
 }
 
-/// `greatest` or `least`, which skip nulls. A value takes the lead if it stands in the relation `symbol` to it.
-pub(super) fn extreme(arguments: &mut Arguments, symbol: &str) -> Lowered<Value> {
-    let (mut values, builder) = (arguments.all()?, &mut *arguments.builder);
+/// `greatest` or `least`, which skip nulls. A value takes the lead if it stands in the relation `op` to it.
+pub(super) fn extreme(arguments: &mut Arguments, op: Operator) -> Lowered<Value> {
+    let mut values = arguments.all()?;
     let first = values.remove(0);
     values.iter().try_fold(first, |lead, value| {
-        let beats = relation(builder, value, symbol, &lead, false)?.code;
-        let beats = format!("({} & (!{} | {beats}))", value.is_valid(), lead.is_valid());
+        let beats = value.is_valid() & (!lead.is_valid() | relation(value, op, &lead, false)?.term);
         let is_nullable = lead.valid.is_some() && value.valid.is_some();
-        let chosen = choose(builder, &beats, value, &lead)?;
+        let chosen = choose(&beats, value, &lead)?;
         Ok(Value {
             valid: chosen.valid.filter(|_| is_nullable),
             ..chosen

@@ -7,8 +7,9 @@ use datafusion::arrow::datatypes::DataType;
 use super::refuse;
 use crate::codegen::Lowered;
 use crate::codegen::builder::Builder;
-use crate::codegen::value::{Value, converted, kind_of};
+use crate::codegen::value::{Value, kind_of, or_true};
 use crate::column::{Kind, Range};
+use crate::ir::{Term, call};
 
 pub(super) const I32: Range = between(i32::MIN as i128, i32::MAX as i128);
 pub(super) const I64: Range = between(i64::MIN as i128, i64::MAX as i128);
@@ -42,11 +43,6 @@ fn narrowest(range: Range) -> Kind {
     }
 }
 
-/// The unsigned type in which arithmetic on `kind` wraps. C++ would make a narrower one signed.
-pub(super) fn unsigned(kind: Kind) -> String {
-    format!("u{}", 8 * kind.bytes().max(4))
-}
-
 /// What a row gets if a check fails.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum OnError {
@@ -72,14 +68,14 @@ impl Op {
         corners(a, b, apply)
     }
 
-    fn wrapped(self, a: &Int, b: &Int, kind: Kind) -> String {
-        let symbol = match self {
-            Self::Add => '+',
-            Self::Subtract => '-',
-            Self::Multiply => '*',
+    fn wrapped(self, a: &Int, b: &Int, kind: Kind) -> Term {
+        let (a, b) = (a.to(kind.held()), b.to(kind.held()));
+        let result = match self {
+            Self::Add => a + b,
+            Self::Subtract => a - b,
+            Self::Multiply => a * b,
         };
-        let unsigned = unsigned(kind);
-        converted(kind, &format!("({unsigned}){a} {symbol} ({unsigned}){b}"))
+        result.to(kind)
     }
 }
 
@@ -92,43 +88,45 @@ fn corners(a: Range, b: Range, apply: fn(i128, i128) -> Option<i128>) -> Option<
     Some(hull(edge(a.least)?, edge(a.greatest)?))
 }
 
-/// A number in the narrowest of `i32`, `i64` and `i128` that holds its range. It displays as C++.
+/// A number in the narrowest of `i32`, `i64` and `i128` that holds its range.
 ///
 /// On a row that is null, is excluded or has failed a check, it holds anything.
 #[derive(Clone)]
 pub(super) struct Int {
-    code: String,
+    pub term: Term,
     pub range: Range,
-    is_constant: bool,
 }
 
-impl std::fmt::Display for Int {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.code)
+impl std::ops::Deref for Int {
+    type Target = Term;
+
+    fn deref(&self) -> &Term {
+        &self.term
     }
 }
 
-/// A number in the source. It is a unit, a scale or a limit, and never a literal's own value.
-pub(super) fn constant(number: i128) -> Int {
-    let range = between(number, number);
-    let (low, high) = (number as u64, (number >> 64) as u64);
-    let code = match narrowest(range) {
-        Kind::I32 => format!("(i32){number}"),
-        Kind::I64 => format!("(i64){low}ull"),
-        _ => format!("sql::from_words({low}ull, {high}ull)"),
-    };
-    Int {
-        code,
-        range,
-        is_constant: true,
+impl From<&Int> for Term {
+    fn from(number: &Int) -> Self {
+        number.term.clone()
     }
+}
+
+/// The number that `term` computes, which the caller knows to lie in `range`.
+pub(super) fn number(term: impl Into<Term>, range: Range) -> Int {
+    let term = term.into().to(narrowest(range));
+    Int { term, range }
+}
+
+/// A number in the program. It is a unit, a scale or a limit, and never a literal's own value.
+pub(super) fn constant(value: i128) -> Int {
+    number(Term::number(Kind::I128, value), between(value, value))
 }
 
 /// A computation of one value. It gathers the validity of its operands and the checks on the way.
 pub(super) struct Exact<'a> {
     pub builder: &'a mut Builder,
-    valid: Vec<Option<String>>,
-    failures: Vec<String>,
+    valid: Vec<Option<Term>>,
+    failures: Vec<Term>,
 }
 
 impl<'a> Exact<'a> {
@@ -144,7 +142,7 @@ impl<'a> Exact<'a> {
     pub fn operand(&mut self, value: &Value) -> Lowered<Int> {
         let all = range_of(&value.data_type)?;
         self.null_with(value);
-        Ok(self.number(&value.code, value.range.unwrap_or(all)))
+        Ok(number(value, value.range.unwrap_or(all)))
     }
 
     /// Makes the result null where `value` is.
@@ -153,28 +151,18 @@ impl<'a> Exact<'a> {
     }
 
     /// A number that came from a literal.
-    pub fn argument(&mut self, number: i128) -> Int {
-        let range = between(number, number);
-        let mut code = self.builder.word(number as u64);
+    pub fn argument(&mut self, value: i128) -> Int {
+        let range = between(value, value);
+        let mut term = self.builder.word(value as u64);
         if !range.is_within(I64) {
-            let high = self.builder.word((number >> 64) as u64);
-            code = format!("sql::from_words({code}, {high})");
+            term = call!(I128OfWords, term, self.builder.word((value >> 64) as u64));
         }
-        self.number(code, range)
-    }
-
-    /// The number that `code` computes, which the caller knows to lie in `range`.
-    pub fn number(&mut self, code: impl AsRef<str>, range: Range) -> Int {
-        Int {
-            code: self.builder.variable(narrowest(range), code),
-            range,
-            is_constant: false,
-        }
+        number(term, range)
     }
 
     /// Adds a check, which fails where `condition` holds.
-    pub fn fail_if(&mut self, condition: String) {
-        self.failures.push(format!("({condition})"));
+    pub fn fail_if(&mut self, condition: Term) {
+        self.failures.push(condition);
     }
 
     /// Checks that `a` lies in `limit`.
@@ -183,20 +171,20 @@ impl<'a> Exact<'a> {
             return a.clone();
         }
         if a.range.least < limit.least {
-            self.fail_if(format!("{a} < {}", constant(limit.least)));
+            self.fail_if(a.is_below(&constant(limit.least)));
         }
         if a.range.greatest > limit.greatest {
-            self.fail_if(format!("{a} > {}", constant(limit.greatest)));
+            self.fail_if(a.is_above(&constant(limit.greatest)));
         }
         let clamp = |end: i128| end.clamp(limit.least, limit.greatest);
         let range = between(clamp(a.range.least), clamp(a.range.greatest));
-        self.number(&a.code, range)
+        number(a, range)
     }
 
     /// `a` as Rust's `as` makes it an integer of `kind`.
     pub fn wrap(&mut self, a: &Int, kind: Kind) -> Int {
         match kind.range().filter(|all| !a.range.is_within(*all)) {
-            Some(all) => self.number(converted(kind, &a.to_string()), all),
+            Some(all) => number(a.to(kind), all),
             None => a.clone(),
         }
     }
@@ -204,16 +192,14 @@ impl<'a> Exact<'a> {
     /// Applies `op`, and checks that the result fits in 128 bits.
     pub fn apply(&mut self, op: Op, a: &Int, b: &Int) -> Int {
         if let Some(range) = op.range(a.range, b.range) {
-            return self.number(op.wrapped(a, b, narrowest(range)), range);
+            return number(op.wrapped(a, b, narrowest(range)), range);
         }
-        let result = self.number(op.wrapped(a, b, Kind::I128), I128);
-        let name = match op {
-            Op::Add => "sum",
-            Op::Subtract => "difference",
-            Op::Multiply => "product",
-        };
-        self.builder.include("integers.cuh");
-        self.fail_if(format!("sql::{name}_overflows({a}, {b}, {result})"));
+        let result = number(op.wrapped(a, b, Kind::I128), I128);
+        self.fail_if(match op {
+            Op::Add => call!(SumOverflows, a, b, &result),
+            Op::Subtract => call!(SumOverflows, b, &result, a),
+            Op::Multiply => call!(ProductOverflows, a, b, &result),
+        });
         result
     }
 
@@ -222,7 +208,7 @@ impl<'a> Exact<'a> {
         let all = kind.range().unwrap_or(I128);
         match op.range(a.range, b.range) {
             Some(range) if range.is_within(all) => self.apply(op, a, b),
-            _ => self.number(op.wrapped(a, b, kind), all),
+            _ => number(op.wrapped(a, b, kind), all),
         }
     }
 
@@ -251,14 +237,14 @@ impl<'a> Exact<'a> {
     /// Checks that `a / b` does not overflow a type whose values are `limit`.
     pub fn check_quotient(&mut self, a: &Int, b: &Int, limit: Range) {
         if holds(a.range, limit.least) && holds(b.range, -1) {
-            self.fail_if(format!("({a} == {}) & ({b} == -1)", constant(limit.least)));
+            self.fail_if(a.is(&constant(limit.least)) & b.is(-1));
         }
     }
 
     /// `a / b` toward zero, wrapped to `limit`, which holds both. It checks that `b` is not 0.
     pub fn quotient(&mut self, a: &Int, b: &Int, limit: Range) -> Int {
         if holds(b.range, 0) {
-            self.fail_if(format!("{b} == 0"));
+            self.fail_if(b.is(0));
         }
         let range = if b.range.least >= 0 {
             let divisors = between(b.range.least.max(1), b.range.greatest.max(1));
@@ -270,24 +256,18 @@ impl<'a> Exact<'a> {
         let range = range.unwrap_or(limit);
         let kind = narrowest(hull(range, hull(a.range, b.range)));
         let divisor = Some(b.range.least).filter(|least| *least == b.range.greatest);
-        let code = match divisor {
+        let term = match divisor {
             Some(1) => return a.clone(),
-            Some(2..) if kind != Kind::I128 && b.is_constant => format!("{a} / {b}"),
+            Some(2..) if kind != Kind::I128 && b.constant().is_some() => a.to(kind) / b.to(kind),
             Some(divisor @ 2..) if kind != Kind::I128 => {
                 // A multiplication costs a tenth of a division.
                 let shift = (divisor - 1).ilog2();
                 let multiplier = (1u128 << (64 + shift)).div_ceil(divisor as u128);
-                let multiplier = self.builder.word(multiplier as u64);
-                let shift = self.builder.word(shift.into());
-                self.builder.include("integers.cuh");
-                format!("sql::quotient_by({a}, {multiplier}, {shift})")
+                call!(QuotientBy, a, self.builder.word(multiplier as u64), self.builder.word(shift.into()))
             }
-            _ => {
-                self.builder.include("integers.cuh");
-                format!("sql::quotient(({0}){a}, ({0}){b})", kind.name())
-            }
+            _ => call!(Quotient, a.to(kind), b.to(kind)),
         };
-        self.number(code, range)
+        number(term, range)
     }
 
     /// `a % b`, with the sign of `a`. It checks that `b` is not 0.
@@ -301,9 +281,8 @@ impl<'a> Exact<'a> {
     }
 
     fn left_over(&mut self, a: &Int, b: &Int, quotient: &Int, range: Range) -> Int {
-        let unsigned = unsigned(narrowest(range));
-        let code = format!("({unsigned}){a} - ({unsigned}){quotient} * ({unsigned}){b}");
-        self.number(code, range)
+        let kind = narrowest(range);
+        number(a.to(kind) - quotient.to(kind) * b.to(kind), range)
     }
 
     /// `a` over a positive constant, toward zero.
@@ -319,9 +298,8 @@ impl<'a> Exact<'a> {
         let quotient = self.over(a, divisor);
         let range = between(1 - divisor, divisor - 1);
         let rest = self.left_over(a, &constant(divisor), &quotient, range);
-        let half = constant(divisor / 2);
-        let step = format!("({rest} >= {half}) - ({rest} <= -{half})");
-        let step = self.number(step, between(-1, 1));
+        let step = rest.is_at_least(&constant(divisor / 2)) - rest.is_at_most(&constant(-divisor / 2));
+        let step = number(step, between(-1, 1));
         self.add(&quotient, &step)
     }
 
@@ -332,11 +310,11 @@ impl<'a> Exact<'a> {
             return self.quotient(a, divisor, I128);
         }
         // The complement of a negative number's quotient is the quotient of its complement.
-        let sign = self.number(format!("-({a} < 0)"), between(-1, 0));
-        let size = self.number(format!("{a} ^ {sign}"), between(0, greatest.max(!least)));
+        let sign = &a.term >> (8 * a.kind().bytes() - 1);
+        let size = number(&sign ^ a, between(0, greatest.max(!least)));
         let quotient = self.quotient(&size, divisor, I128);
         let range = between(least.div_euclid(by), greatest.div_euclid(by));
-        self.number(format!("{quotient} ^ {sign}"), range)
+        number(sign ^ &quotient, range)
     }
 
     /// `a` over a positive constant, rounded down.
@@ -359,30 +337,22 @@ impl<'a> Exact<'a> {
     ) -> Lowered<Value> {
         let all = range_of(data_type)?;
         let result = self.within(result, all);
-        let mut valid = self.builder.all(&self.valid);
-        if !self.failures.is_empty() {
-            let failed = self.builder.variable(Kind::Bool, self.failures.join(" | "));
+        let mut valid = Term::all(&self.valid);
+        if let Some(failed) = Term::any(self.failures) {
             valid = on_failure(self.builder, valid, &failed, on_error);
         }
         Ok(Value {
             range: Some(result.range).filter(|range| *range != all),
-            ..self.builder.value(data_type, result.code, valid)?
+            ..Value::new(data_type, result.term, valid)?
         })
     }
 }
 
-/// The validity of a result whose operands are `valid`, and whose check fails where the variable
-/// `failed` is true.
-pub(super) fn on_failure(
-    builder: &mut Builder,
-    valid: Option<String>,
-    failed: &str,
-    on_error: OnError,
-) -> Option<String> {
-    let is_valid = valid.as_deref().unwrap_or("true");
+/// The validity of a result whose operands are `valid`, and whose check fails where `failed` is true.
+pub(super) fn on_failure(builder: &mut Builder, valid: Option<Term>, failed: &Term, on_error: OnError) -> Option<Term> {
     if on_error == OnError::Null {
-        return Some(builder.variable(Kind::Bool, format!("{is_valid} & !{failed}")));
+        return Some(or_true(&valid) & !failed);
     }
-    builder.fail_if(&format!("{is_valid} & {failed}"));
+    builder.fail_if(&(or_true(&valid) & failed));
     valid
 }

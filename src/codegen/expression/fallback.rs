@@ -10,6 +10,7 @@ use crate::codegen::builder::Builder;
 use crate::codegen::derived::{by_stock, look_up};
 use crate::codegen::value::Value;
 use crate::codegen::{Expr, Lowered};
+use crate::ir::Term;
 
 /// Whether `expr` gives the same whenever it is evaluated for a row, as each program that needs it does that anew.
 fn is_repeatable(expr: &Expr) -> bool {
@@ -46,12 +47,12 @@ pub(super) fn from_stock(builder: &mut Builder, expr: &Expr) -> Option<Value> {
 pub(super) fn with_rare_cases(
     builder: &mut Builder,
     expr: &Expr,
-    (common, is_common): (Value, &str),
+    (common, is_common): (Value, Term),
 ) -> Lowered<Value> {
     if !builder.may_visit_host || !is_repeatable(expr) {
         return refuse(format!("the rare cases of {expr}"));
     }
-    let is_rare = builder.flag(format!("{} & !{is_common}", common.is_valid()));
+    let is_rare = common.is_valid() & !is_common;
     let rare = builder.guarded(&is_rare, |builder| by_stock(builder, expr))?;
-    case::choose(builder, &is_rare, &rare, &common)
+    case::choose(&is_rare, &rare, &common)
 }

@@ -7,12 +7,13 @@ use datafusion::physical_expr::expressions::BinaryExpr;
 use super::{check_size, lower};
 use crate::codegen::builder::Builder;
 use crate::codegen::{Expr, Lowered};
+use crate::ir::Term;
 
-/// C++ for what a predicate makes of a row.
+/// What a predicate makes of a row.
 pub(in crate::codegen) struct Verdict {
     /// Whether the row passes, or fails.
-    pub stays: String,
-    pub fails: Option<String>,
+    pub stays: Term,
+    pub fails: Option<Term>,
 }
 
 pub(in crate::codegen) fn verdict(builder: &mut Builder, predicate: &Expr) -> Lowered<Verdict> {
@@ -25,28 +26,20 @@ fn judge(builder: &mut Builder, predicate: &Expr) -> Lowered<Verdict> {
     let link = predicate.downcast_ref::<BinaryExpr>();
     let Some(link) = link.filter(|link| matches!(link.op(), Operator::And | Operator::Or)) else {
         let (value, fails) = builder.deferring_faults(|builder| lower(builder, predicate));
-        let passes = value?.is_true();
-        let stays = match &fails {
-            Some(fails) => builder.flag(format!("{passes} | {fails}")),
-            None => passes,
-        };
+        let stays = fails.iter().fold(value?.is_true(), |passes, fails| passes | fails);
         return Ok(Verdict { stays, fails });
     };
-    let left = judge(builder, link.left())?;
-    let not = if *link.op() == Operator::Or { "!" } else { "" };
-    let is_open = format!("{not}({})", left.stays);
-    let right = builder.only_where(is_open, |builder| judge(builder, link.right()))?;
-    if *link.op() == Operator::And {
-        let stays = builder.flag(format!("({}) & ({})", left.stays, right.stays));
-        let fails = builder.any(left.fails.into_iter().chain(right.fails));
-        let fails = fails.map(|fails| builder.flag(format!("{stays} & {fails}")));
-        return Ok(Verdict { stays, fails });
+    let (left, is_or) = (judge(builder, link.left())?, *link.op() == Operator::Or);
+    let is_open = if is_or { !&left.stays } else { left.stays.clone() };
+    let right = builder.only_where(is_open.clone(), |builder| judge(builder, link.right()))?;
+    if is_or {
+        let right_fails = right.fails.map(|fails| is_open & fails);
+        return Ok(Verdict {
+            stays: left.stays | right.stays,
+            fails: Term::any(left.fails.into_iter().chain(right_fails)),
+        });
     }
-    let right_fails = right
-        .fails
-        .map(|fails| builder.flag(format!("!({}) & {fails}", left.stays)));
-    Ok(Verdict {
-        stays: builder.flag(format!("({}) | ({})", left.stays, right.stays)),
-        fails: builder.any(left.fails.into_iter().chain(right_fails)),
-    })
+    let stays = left.stays & right.stays;
+    let fails = Term::any(left.fails.into_iter().chain(right.fails)).map(|fails| &stays & fails);
+    Ok(Verdict { stays, fails })
 }

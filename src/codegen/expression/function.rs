@@ -9,6 +9,7 @@ use datafusion::functions::datetime::to_timestamp::{
     ToTimestampSecondsFunc,
 };
 use datafusion::functions::{self as stock, core, datetime, string, unicode};
+use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 
 use super::exact::OnError;
@@ -19,7 +20,7 @@ use crate::codegen::builder::Builder;
 use crate::codegen::value::Value;
 use crate::codegen::{Expr, Lowered};
 
-/// Writes the code of a call, whose result has the given type.
+/// Writes the terms of a call, whose result has the given type.
 type Writer = fn(&mut Arguments, &DataType) -> Lowered<Value>;
 
 /// The writer of the first of these types that the function of `call` has.
@@ -60,16 +61,16 @@ fn of_others(call: &ScalarFunctionExpr) -> Option<Writer> {
         stock::math::abs::AbsFunc => |call, _| math::abs(call),
         stock::math::round::RoundFunc => math::round,
         stock::math::trunc::TruncFunc => |call, _| math::trunc(call),
-        stock::math::floor::FloorFunc => |call, _| math::floor_or_ceil(call, "floor"),
-        stock::math::ceil::CeilFunc => |call, _| math::floor_or_ceil(call, "ceil"),
+        stock::math::floor::FloorFunc => |call, _| math::floor_or_ceil(call, false),
+        stock::math::ceil::CeilFunc => |call, _| math::floor_or_ceil(call, true),
         stock::math::signum::SignumFunc => |call, _| real::signum(call),
         stock::math::nans::IsNanFunc => |call, _| real::is_nan(call),
         stock::math::nanvl::NanvlFunc => |call, _| real::nanvl(call),
-        core::greatest::GreatestFunc => |call, _| compare::extreme(call, ">"),
-        core::least::LeastFunc => |call, _| compare::extreme(call, "<"),
+        core::greatest::GreatestFunc => |call, _| compare::extreme(call, Operator::Gt),
+        core::least::LeastFunc => |call, _| compare::extreme(call, Operator::Lt),
         core::nullif::NullIfFunc => |call, _| {
             let [value, other] = call.values()?;
-            compare::null_if(call.builder, value, &other)
+            compare::null_if(value, &other)
         },
         unicode::character_length::CharacterLengthFunc => |call, to| text::length(call, true, to),
         string::octet_length::OctetLengthFunc => |call, to| text::length(call, false, to),

@@ -10,16 +10,17 @@ use super::compare::{expect_comparable, identical};
 use super::{binary, literal_of, lower, null, refuse, tuple};
 use crate::codegen::builder::Builder;
 use crate::codegen::program::integer_of;
-use crate::codegen::value::{Value, is_small};
+use crate::codegen::value::Value;
 use crate::codegen::{Expr, Lowered};
 use crate::column::Kind;
+use crate::ir::call;
 
 /// A list with more literals than this has them in a table.
 const MOST_COMPARED: usize = 8;
 
 pub(super) fn in_list(builder: &mut Builder, list: &InListExpr) -> Lowered<Value> {
     if let Some(found) = tuple::is_among(builder, list.expr(), list.list())? {
-        return binary::not_if(builder, found, list.negated());
+        return binary::not_if(found, list.negated());
     }
     let value = lower(builder, list.expr())?;
     let (mut literals, mut compared, mut has_null) = (Vec::new(), Vec::new(), false);
@@ -41,9 +42,9 @@ pub(super) fn in_list(builder: &mut Builder, list: &InListExpr) -> Lowered<Value
         let test = |builder: &mut Builder| match item {
             Some(item) => {
                 let item = lower(builder, item)?;
-                identical(builder, &value, &item)
+                identical(&value, &item)
             }
-            None => null(builder, &DataType::Boolean),
+            None => null(&DataType::Boolean),
         };
         found = Some(match found {
             Some(found) => binary::logic(builder, &found, Operator::Or, test)?,
@@ -51,7 +52,7 @@ pub(super) fn in_list(builder: &mut Builder, list: &InListExpr) -> Lowered<Value
         });
     }
     match found {
-        Some(found) => binary::not_if(builder, found, list.negated()),
+        Some(found) => binary::not_if(found, list.negated()),
         None => refuse("empty IN lists"),
     }
 }
@@ -67,22 +68,18 @@ fn search(builder: &mut Builder, value: &Value, literals: &[&Expr]) -> Lowered<V
     }
     let table = match value.kind {
         Kind::Text => text_table(&items),
-        // The search reads items of the type of the value's variable.
-        kind if is_small(kind) => number_table(&items, Kind::I32),
-        kind => number_table(&items, kind),
+        kind => number_table(&items, kind.held()),
     };
     let (Some(table), Ok(count)) = (table, u32::try_from(items.len())) else {
         return refuse(format!("this IN list of {}", value.data_type));
     };
-    let mut sought = value.code.clone();
-    if value.kind.is_float() {
-        builder.include("floats.cuh");
-        sought = format!("sql::bits_of({sought})");
-    }
-    builder.include("search.cuh");
-    let (table, count) = (builder.constant(table), builder.word(count.into()));
-    let code = format!("sql::is_listed({sought}, {table}, {count})");
-    builder.value(&DataType::Boolean, code, value.valid.clone())
+    let sought = match value.kind {
+        Kind::F32 => value.term.word(0).to(Kind::I32),
+        Kind::F64 => value.term.word(0).to(Kind::I64),
+        _ => value.term.clone(),
+    };
+    let found = call!(IsListed, sought, builder.constant(table), builder.word(count.into()));
+    Value::of(&DataType::Boolean, found, [value])
 }
 
 /// Integers, or the bits of floats as signed integers, in ascending order.

@@ -8,6 +8,7 @@ use super::{literal_of, lower, plain, refuse};
 use crate::codegen::builder::Builder;
 use crate::codegen::value::Value;
 use crate::codegen::{Expr, Lowered};
+use crate::ir::call;
 
 /// Each `%` of a pattern with at most this many gets a search of its own, a word at a time.
 const MOST_SEARCHES: usize = 4;
@@ -30,16 +31,17 @@ pub(super) fn like(
         for (place, part) in parts {
             values.push((place, builder.literal(&ScalarValue::from(part))?));
         }
-        return has_parts(builder, text, &values);
+        return has_parts(text, &values);
     }
     let pattern = lower(builder, pattern)?;
     if !plain(&pattern.data_type).is_string() {
         return refuse(format!("LIKE patterns of type {}", pattern.data_type));
     }
-    builder.include("like.cuh");
-    let code = format!("sql::like<{any_case}>({}, {})", text.code, pattern.code);
-    let valid = builder.all([&text.valid, &pattern.valid]);
-    builder.value(&DataType::Boolean, code, valid)
+    let matches = match any_case {
+        true => call!(LikeInAnyCase, text, &pattern),
+        false => call!(Like, text, &pattern),
+    };
+    Value::of(&DataType::Boolean, matches, [text, &pattern])
 }
 
 /// The text around the `%` signs of a pattern that has a few of them, and nothing else special.

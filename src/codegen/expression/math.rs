@@ -5,18 +5,19 @@ use datafusion::common::ScalarValue;
 use datafusion::logical_expr::Operator;
 
 use super::arithmetic::Decimal;
-use super::exact::{Exact, OnError, Op, between, constant, range_of};
+use super::exact::{Exact, OnError, Op, between, constant, number, range_of};
 use super::function::Arguments;
 use super::{float, literal_of};
 use crate::codegen::Lowered;
 use crate::codegen::value::Value;
 use crate::column::Kind;
+use crate::ir::{self, call};
 
 pub(super) fn abs(arguments: &mut Arguments) -> Lowered<Value> {
     let [value] = arguments.values()?;
     let data_type = &value.data_type;
     if data_type.is_floating() {
-        return float::apply(arguments.builder, "absolute", &value, data_type);
+        return Value::of(data_type, call!(Absolute, &value), [&value]);
     }
     if !data_type.is_numeric() {
         return arguments.refuse(&value);
@@ -34,16 +35,15 @@ pub(super) fn abs(arguments: &mut Arguments) -> Lowered<Value> {
             true => between(0, a.range.greatest.max(-a.range.least)),
             false => all,
         };
-        a = exact.number(format!("{a} < 0 ? {negated} : {a}"), range);
+        a = number(a.is_below(0).choose(&negated, &a), range);
     }
     exact.finish(&a, data_type, OnError::Fail)
 }
 
-/// `function` is `floor` or `ceil`.
-pub(super) fn floor_or_ceil(arguments: &mut Arguments, function: &str) -> Lowered<Value> {
+pub(super) fn floor_or_ceil(arguments: &mut Arguments, is_ceil: bool) -> Lowered<Value> {
     let [value] = arguments.values()?;
     if value.kind.is_float() {
-        return float::whole(arguments.builder, function, &value);
+        return float::whole(if is_ceil { ir::Op::Ceil } else { ir::Op::Floor }, &value);
     }
     let Some(decimal) = Decimal::of(&value.data_type) else {
         return arguments.refuse(&value);
@@ -53,7 +53,7 @@ pub(super) fn floor_or_ceil(arguments: &mut Arguments, function: &str) -> Lowere
     }
     let mut exact = Exact::new(arguments.builder);
     let mut a = exact.operand(&value)?;
-    if function == "ceil" {
+    if is_ceil {
         a = exact.add(&a, &constant(decimal.one() - 1));
     }
     let whole = exact.floor_over(&a, decimal.one());
@@ -75,9 +75,9 @@ pub(super) fn round(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> 
         };
         let builder = &mut *arguments.builder;
         let factor = builder.literal(&factor)?;
-        let scaled = float::arithmetic(builder, &value, Operator::Multiply, &factor)?;
-        let whole = float::whole(builder, "round", &scaled)?;
-        return float::arithmetic(builder, &whole, Operator::Divide, &factor);
+        let scaled = float::arithmetic(&value, Operator::Multiply, &factor)?;
+        let whole = float::whole(ir::Op::Round, &scaled)?;
+        return float::arithmetic(&whole, Operator::Divide, &factor);
     }
     let all = range_of(to)?;
     // The digits that are rounded off, the most that there are, and the result's limit.
@@ -129,19 +129,15 @@ pub(super) fn trunc(arguments: &mut Arguments) -> Lowered<Value> {
     }
     let factor = match (value.kind, places) {
         (Kind::F32 | Kind::F64, None) => {
-            let whole = float::whole(builder, "trunc", &value)?.code;
-            return builder.value(
-                &value.data_type,
-                format!("{} == 0 ? 0 : {whole}", value.code),
-                value.valid,
-            );
+            let whole = float::whole(ir::Op::Trunc, &value)?.term;
+            return Value::new(&value.data_type, value.term.is_not(0).or_zero(&whole), value.valid);
         }
         (Kind::F32, Some(places)) => ScalarValue::from(10f32.powi(places)),
         (Kind::F64, Some(places)) => ScalarValue::from(10f64.powi(places)),
         _ => return arguments.refuse(&value),
     };
     let factor = builder.literal(&factor)?;
-    let scaled = float::arithmetic(builder, &value, Operator::Multiply, &factor)?;
-    let whole = float::whole(builder, "trunc", &scaled)?;
-    float::arithmetic(builder, &whole, Operator::Divide, &factor)
+    let scaled = float::arithmetic(&value, Operator::Multiply, &factor)?;
+    let whole = float::whole(ir::Op::Trunc, &scaled)?;
+    float::arithmetic(&whole, Operator::Divide, &factor)
 }

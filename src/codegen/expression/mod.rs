@@ -1,7 +1,7 @@
-//! DataFusion's physical expressions as CUDA C++, with the same values, types, nulls and errors.
+//! DataFusion's physical expressions as terms, with the same values, types, nulls and errors.
 //!
-//! What cannot be matched exactly is [left to stock DataFusion](fallback), or else refused. The code has no branches around subexpressions: it
-//! runs on null and excluded rows too, so it is harmless on any operands.
+//! What cannot be matched exactly is [left to stock DataFusion](fallback), or else refused. Terms have no branches around subexpressions: they
+//! are computed on null and excluded rows too, so they are harmless on any operands.
 
 mod arithmetic;
 mod binary;
@@ -43,15 +43,16 @@ pub(super) use self::filter::verdict;
 pub(super) use self::time::Interval;
 pub(super) use self::tuple::fields_of;
 use super::builder::Builder;
-use super::value::{Value, plain};
+use super::value::{Value, kind_of, plain};
 use super::{Expr, Lowered, refuse};
+use crate::ir::Term;
 
 /// Bounds the stack that compiling takes. A chain such as `a OR b OR c` is one level.
 const MAX_DEPTH: usize = 100;
 /// Bounds the time that compiling takes. The literals of an `IN` list do not count.
 const MAX_TERMS: usize = 4000;
 
-/// Writes the code of `expr`, or says what the device lacks.
+/// The value of `expr`, or what the device lacks.
 pub(super) fn compile(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
     check_size(expr)?;
     lower(builder, expr)
@@ -107,7 +108,7 @@ fn is_costly(builder: &Builder, expr: &Expr) -> bool {
         && is_text(expr.children()[0])
 }
 
-/// The row program's own code for `expr`.
+/// The row program's own terms for `expr`.
 fn compute(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
     let cast = |builder: &mut Builder, operand, to, on_error| {
         let value = lower(builder, operand)?;
@@ -131,21 +132,21 @@ fn compute(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
     } else if let Some(like) = expr.downcast_ref::<LikeExpr>() {
         let text = lower(builder, like.expr())?;
         let matches = like::like(builder, &text, like.pattern(), like.case_insensitive())?;
-        binary::not_if(builder, matches, like.negated())
+        binary::not_if(matches, like.negated())
     } else if let Some(call) = expr.downcast_ref::<ScalarFunctionExpr>() {
         function::call(builder, call)
     } else if let Some(not) = expr.downcast_ref::<NotExpr>() {
         let value = lower(builder, not.arg())?;
-        binary::not_if(builder, value, true)
+        binary::not_if(value, true)
     } else if let Some(negative) = expr.downcast_ref::<NegativeExpr>() {
         let value = lower(builder, negative.arg())?;
         arithmetic::negate(builder, &value, reads_columns(negative.arg()))
     } else if let Some(test) = expr.downcast_ref::<IsNullExpr>() {
         let value = lower(builder, test.arg())?;
-        builder.value(&DataType::Boolean, format!("!{}", value.is_valid()), None)
+        Value::new(&DataType::Boolean, !value.is_valid(), None)
     } else if let Some(test) = expr.downcast_ref::<IsNotNullExpr>() {
         let value = lower(builder, test.arg())?;
-        builder.value(&DataType::Boolean, value.is_valid(), None)
+        Value::new(&DataType::Boolean, value.is_valid(), None)
     } else if expr.is::<ScalarSubqueryExpr>() {
         builder.evaluated_on_host(expr, &expr.data_type(builder.schema())?)
     } else {
@@ -195,6 +196,6 @@ fn retyped(value: Value, data_type: &DataType) -> Value {
     }
 }
 
-fn null(builder: &mut Builder, data_type: &DataType) -> Lowered<Value> {
-    builder.value(data_type, "{}", Some("false".into()))
+fn null(data_type: &DataType) -> Lowered<Value> {
+    Value::new(data_type, Term::zero(kind_of(data_type)?), Some(false.into()))
 }

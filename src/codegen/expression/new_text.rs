@@ -9,20 +9,16 @@ use datafusion::physical_expr::expressions::BinaryExpr;
 
 use super::exact::between;
 use super::function::Arguments;
-use super::text::listed;
 use super::{literal_of, lower, refuse};
 use crate::codegen::builder::Builder;
 use crate::codegen::derived::built_text;
 use crate::codegen::program::integer_of;
 use crate::codegen::value::Value;
 use crate::codegen::{Expr, Lowered};
+use crate::ir::{Term, call};
 
 /// Padding to more characters than this is left to stock DataFusion, with its own limit.
 const WIDEST_PADDING: i128 = 1 << 16;
-
-fn append(part: &Value) -> String {
-    format!("text.append({})", part.code)
-}
 
 /// A chain of `||`.
 pub(super) fn concatenation(builder: &mut Builder, chain: &Expr) -> Lowered<Value> {
@@ -42,13 +38,8 @@ pub(super) fn concatenation(builder: &mut Builder, chain: &Expr) -> Lowered<Valu
     {
         return refuse(format!("{data_type} || {}", other.data_type));
     }
-    let valid = builder.all(parts.iter().map(|part| &part.valid));
-    built_text(
-        builder,
-        data_type,
-        valid,
-        &Vec::from_iter(parts.iter().map(append)),
-    )
+    let append = |out, part| call!(AppendIf, out, true, part);
+    built_text(builder, data_type, Value::all_valid(&parts), |out| parts.iter().fold(out, append))
 }
 
 /// `concat`, or `concat_ws` if its first argument `is_separator`. They skip nulls.
@@ -59,42 +50,24 @@ pub(super) fn concat(
 ) -> Lowered<Value> {
     let mut parts = arguments.strings()?;
     let separator = is_separator.then(|| parts.remove(0));
-    let mut writes = vec!["bool has_part = false".to_owned()];
-    for part in &parts {
-        let (valid, text) = (part.is_valid(), append(part));
-        if let Some(separator) = &separator {
-            writes.push(format!("if ({valid} & has_part) {}", append(separator)));
+    let write = |mut out| {
+        let mut has_part = Term::from(false);
+        for part in &parts {
+            if let Some(separator) = &separator {
+                out = call!(AppendIf, out, part.is_valid() & &has_part, separator);
+            }
+            (out, has_part) = (call!(AppendIf, out, part.is_valid(), part), has_part | part.is_valid());
         }
-        writes.push(format!("if ({valid}) {text}, has_part = true"));
-    }
-    built_text(
-        arguments.builder,
-        to,
-        separator.and_then(|separator| separator.valid),
-        &writes,
-    )
-}
-
-/// The text that `function` of `kernels/sql/text_functions.cuh` writes for `operands`.
-fn written(
-    builder: &mut Builder,
-    function: &str,
-    operands: &[Value],
-    to: &DataType,
-) -> Lowered<Value> {
-    builder.include("text_functions.cuh");
-    let (operands, valid) = listed(builder, operands);
-    built_text(
-        builder,
-        to,
-        valid,
-        &[format!("sql::{function}(text, {operands})")],
-    )
+        out
+    };
+    built_text(arguments.builder, to, Value::all_valid(&separator), write)
 }
 
 pub(super) fn replace(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> {
-    let operands = arguments.strings()?;
-    written(arguments.builder, "write_replaced", &operands, to)
+    let operands = [arguments.string(0)?, arguments.string(1)?, arguments.string(2)?];
+    let [text, old, new] = &operands;
+    let write = |out| call!(WriteReplaced, out, text, old, new);
+    built_text(arguments.builder, to, Value::all_valid(&operands), write)
 }
 
 /// `lpad` or `rpad`.
@@ -109,12 +82,8 @@ pub(super) fn pad(arguments: &mut Arguments, is_left: bool, to: &DataType) -> Lo
         2 => arguments.builder.literal(&ScalarValue::from(" "))?,
         _ => arguments.string(2)?,
     };
-    written(
-        arguments.builder,
-        &format!("write_padded<{is_left}>"),
-        &[text, width, fill],
-        to,
-    )
+    let write = |out| call!(WritePadded, out, &text, &width, &fill, is_left);
+    built_text(arguments.builder, to, Value::all_valid([&text, &width, &fill]), write)
 }
 
 /// `lower` or `upper`.
@@ -132,19 +101,14 @@ pub(super) fn change_case(
     } else {
         (&*UPPER, &[][..])
     };
-    let fields = [
+    let [changes, change_count, roles, role_count] = [
         builder.constant(bytemuck::cast_slice(changes).to_vec()),
         builder.word(changes.len() as u64),
         builder.constant(bytemuck::cast_slice(roles).to_vec()),
         builder.word(roles.len() as u64),
     ];
-    let cases = Value::new(&DataType::Null, format!("{{{}}}", fields.join(", ")), None)?;
-    written(
-        builder,
-        &format!("write_in_case<{is_lower}>"),
-        &[text, cases],
-        to,
-    )
+    let write = |out| call!(WriteInCase, out, &text, changes, change_count, roles, role_count, is_lower);
+    built_text(builder, to, text.valid.clone(), write)
 }
 
 /// All that have a case, or that case passes over, and the one after each of their blocks.

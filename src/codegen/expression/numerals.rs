@@ -10,6 +10,7 @@ use crate::codegen::derived::built_text;
 use crate::codegen::value::{Value, kind_of, plain};
 use crate::codegen::{Expr, Lowered};
 use crate::column::{Kind, Range};
+use crate::ir::{Op, Term, call};
 
 /// The days of the years 0 to 9999.
 const FOUR_DIGIT_YEARS: Range = between(-719_528, 2_932_896);
@@ -30,12 +31,13 @@ pub(super) fn cast(
     }
 }
 
-fn is_in(code: &str, range: Range) -> String {
-    format!(
-        "((i128){code} >= {}) & ((i128){code} <= {})",
-        constant(range.least),
-        constant(range.greatest)
-    )
+fn is_in(number: &Term, range: Range) -> Term {
+    let number = number.to(Kind::I128);
+    number.is_at_least(&constant(range.least)) & number.is_at_most(&constant(range.greatest))
+}
+
+fn power_of_ten(kind: Kind, exponent: Term) -> Term {
+    Term::apply_for(Op::PowerOfTen, kind, vec![exponent])
 }
 
 fn read(builder: &mut Builder, expr: &Expr, text: &Value, to: &DataType) -> Lowered<Option<Value>> {
@@ -43,70 +45,50 @@ fn read(builder: &mut Builder, expr: &Expr, text: &Value, to: &DataType) -> Lowe
     if !(to.is_integer() || to.is_floating() || decimal.is_some() || *to == DataType::Date32) {
         return Ok(None);
     }
-    builder.include("numerals.cuh");
-    let (code, is_common) = if *to == DataType::Date32 {
-        let date = builder.variable_of("sql::Day", format!("sql::read_date({})", text.code));
-        (format!("{date}.day"), format!("{date}.exists"))
+    let (term, is_common) = if *to == DataType::Date32 {
+        let date = call!(ReadDate, text);
+        (date.to(Kind::I32), (date >> 32).is_not(0))
     } else {
-        let n = builder.variable_of("sql::Numeral", format!("sql::read_numeral({})", text.code));
-        let (code, fits) = if to.is_floating() {
+        let numeral = call!(ReadNumeral, text);
+        let (digits, own_scale) = (numeral.word(0), numeral.word(1).to(Kind::U32));
+        let [is_negative, is_plain] = [32, 33].map(|bit| (numeral.word(1) & (1_u64 << bit)).is_not(0));
+        let sign = is_negative.choose(-1, 1);
+        let (term, fits) = if to.is_floating() {
             // Both operands are exact, so the quotient is rounded once.
             let kind = kind_of(to)?;
-            let (name, (bits, scale)) = (
-                kind.name(),
-                if kind == Kind::F32 {
-                    (24, 10)
-                } else {
-                    (53, 22)
-                },
-            );
-            let one = format!("({n}.is_negative ? -1 : 1) * sql::power_of_ten<{name}>({n}.scale)");
-            (
-                format!("({name}){n}.digits / ({one})"),
-                format!("!({n}.digits >> {bits}) & ({n}.scale <= {scale})"),
-            )
+            let (bits, scale) = if kind == Kind::F32 { (24, 10) } else { (53, 22) };
+            let fits = (&digits >> bits).is(0) & own_scale.is_at_most(scale);
+            (digits.to(kind) / (sign * power_of_ten(kind, own_scale)), fits)
         } else {
             let scale = decimal.map_or(0, |decimal| decimal.scale);
             let limit = decimal.map_or_else(|| range_of(to), |decimal| Ok(decimal.limit()))?;
-            let factor = format!("sql::power_of_ten<u64>({scale} - lesser({n}.scale, {scale}u))");
-            let number = builder.variable(Kind::I128, format!("(i128){n}.value() * {factor}"));
-            let fits = format!("({n}.scale <= {scale}) & {}", is_in(&number, limit));
+            let factor = power_of_ten(Kind::U64, Term::from(scale) - own_scale.lesser(scale));
+            let number = (digits.to(Kind::I64) * sign).to(Kind::I128) * factor;
+            let fits = own_scale.is_at_most(scale) & is_in(&number, limit);
             (number, fits)
         };
-        (code, format!("{n}.is_plain & {fits}"))
+        (term, is_plain & fits)
     };
-    let is_common = builder.variable(Kind::Bool, is_common);
-    let common = builder.value(to, code, text.valid.clone())?;
-    with_rare_cases(builder, expr, (common, &is_common)).map(Some)
+    with_rare_cases(builder, expr, (Value::of(to, term, [text])?, is_common)).map(Some)
 }
 
-fn write(
-    builder: &mut Builder,
-    expr: &Expr,
-    value: &Value,
-    to: &DataType,
-) -> Lowered<Option<Value>> {
-    let (from, code) = (&value.data_type, &value.code);
-    let word = between(-i128::from(u64::MAX), u64::MAX.into());
-    let (write, common) = match Decimal::of(from) {
-        _ if *from == DataType::Date32 => {
-            (format!("sql::write_date(text, {code})"), FOUR_DIGIT_YEARS)
-        }
-        _ if from.is_integer() => (format!("sql::write_number(text, {code}, 0)"), word),
+fn write(builder: &mut Builder, expr: &Expr, value: &Value, to: &DataType) -> Lowered<Option<Value>> {
+    let (from, word) = (&value.data_type, between(-i128::from(u64::MAX), u64::MAX.into()));
+    let (scale, common) = match Decimal::of(from) {
+        _ if *from == DataType::Date32 => (None, FOUR_DIGIT_YEARS),
+        _ if from.is_integer() => (Some(0), word),
         Some(decimal) if decimal.scale <= GREATEST_SCALE => {
             let most = decimal.limit().greatest.min(word.greatest);
-            (
-                format!("sql::write_number(text, {code}, {})", decimal.scale),
-                between(-most, most),
-            )
+            (Some(decimal.scale), between(-most, most))
         }
         _ => return Ok(None),
     };
-    builder.include("numerals.cuh");
-    let text = built_text(builder, to, value.valid.clone(), &[write])?;
+    let text = built_text(builder, to, value.valid.clone(), |out| match scale {
+        Some(scale) => call!(WriteNumber, out, value, scale),
+        None => call!(WriteDate, out, value),
+    })?;
     if value.bounds().is_some_and(|range| range.is_within(common)) {
         return Ok(Some(text));
     }
-    let is_common = builder.variable(Kind::Bool, is_in(code, common));
-    with_rare_cases(builder, expr, (text, &is_common)).map(Some)
+    with_rare_cases(builder, expr, (text, is_in(&value.term, common))).map(Some)
 }

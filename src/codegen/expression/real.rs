@@ -11,20 +11,21 @@ use datafusion::logical_expr::{Operator, ScalarUDF};
 use super::function::Arguments;
 use super::{case, float};
 use crate::codegen::Lowered;
-use crate::codegen::value::Value;
+use crate::codegen::value::{Value, or_true};
 use crate::column::Kind;
+use crate::ir::{Op, Term, call};
 
-/// A function of DataFusion's, and its twin in CUDA or in `kernels/sql/reals.cuh`.
+/// A function of DataFusion's, and its twin on the device.
 pub(super) struct Real {
     stock: fn() -> Arc<ScalarUDF>,
-    twin: &'static str,
+    twin: Op,
     /// The NaN that the host gives outside its domain.
     nan: fn() -> f64,
-    /// C++ for the operands `a` and `b` on which stock fails.
-    fails: Option<fn(&str, &str) -> String>,
+    /// Whether stock fails on a first and a last operand.
+    fails: Option<fn(&Term, &Term) -> Term>,
 }
 
-const fn real(stock: fn() -> Arc<ScalarUDF>, twin: &'static str, nan: fn() -> f64) -> Real {
+const fn real(stock: fn() -> Arc<ScalarUDF>, twin: Op, nan: fn() -> f64) -> Real {
     Real {
         stock,
         twin,
@@ -35,27 +36,27 @@ const fn real(stock: fn() -> Arc<ScalarUDF>, twin: &'static str, nan: fn() -> f6
 
 const REALS: [Real; 14] = [
     Real {
-        fails: Some(|a, _| format!("{a} < 0")),
-        ..real(math::sqrt, "sqrt", || f64::NAN)
+        fails: Some(|a, _| a.is_below(0)),
+        ..real(math::sqrt, Op::Sqrt, || f64::NAN)
     },
     Real {
-        fails: Some(|a, b| format!("({a} == 0) & ({b} < 0)")),
-        ..real(math::power, "sql::exact_pow", || {
+        fails: Some(|a, b| a.is(0) & b.is_below(0)),
+        ..real(math::power, Op::Power, || {
             black_box(-1f64).powf(black_box(0.3))
         })
     },
-    real(math::cbrt, "sql::exact_cbrt", || f64::NAN),
-    real(math::exp, "exp", || f64::NAN),
-    real(math::ln, "log", || black_box(-1f64).ln()),
-    real(math::log2, "sql::exact_log2", || black_box(-1f64).log2()),
-    real(math::log10, "sql::exact_log10", || black_box(-1f64).log10()),
-    real(math::sin, "sin", || black_box(f64::INFINITY).sin()),
-    real(math::cos, "cos", || black_box(f64::INFINITY).cos()),
-    real(math::tan, "tan", || black_box(f64::INFINITY).tan()),
-    real(math::asin, "asin", || black_box(2f64).asin()),
-    real(math::acos, "acos", || black_box(2f64).acos()),
-    real(math::atan, "atan", || f64::NAN),
-    real(math::atan2, "atan2", || f64::NAN),
+    real(math::cbrt, Op::Cbrt, || f64::NAN),
+    real(math::exp, Op::Exp, || f64::NAN),
+    real(math::ln, Op::Ln, || black_box(-1f64).ln()),
+    real(math::log2, Op::Log2, || black_box(-1f64).log2()),
+    real(math::log10, Op::Log10, || black_box(-1f64).log10()),
+    real(math::sin, Op::Sin, || black_box(f64::INFINITY).sin()),
+    real(math::cos, Op::Cos, || black_box(f64::INFINITY).cos()),
+    real(math::tan, Op::Tan, || black_box(f64::INFINITY).tan()),
+    real(math::asin, Op::Asin, || black_box(2f64).asin()),
+    real(math::acos, Op::Acos, || black_box(2f64).acos()),
+    real(math::atan, Op::Atan, || f64::NAN),
+    real(math::atan2, Op::Atan2, || f64::NAN),
 ];
 
 impl Real {
@@ -65,27 +66,13 @@ impl Real {
 
     pub fn call(&self, arguments: &mut Arguments) -> Lowered<Value> {
         let values = floats(arguments)?;
-        let (builder, first) = (&mut *arguments.builder, &values[0]);
-        let (a, b) = (&first.code, &values[values.len() - 1].code);
-        let valid = builder.all(values.iter().map(|value| &value.valid));
+        let (first, last, valid) = (&values[0], &values[values.len() - 1], Value::all_valid(&values));
         if let Some(fails) = self.fails {
-            builder.fail_if(&format!(
-                "{} & ({})",
-                valid.as_deref().unwrap_or("true"),
-                fails(a, b)
-            ));
+            arguments.builder.fail_if(&(or_true(&valid) & fails(&first.term, &last.term)));
         }
-        builder.include("reals.cuh");
-        let operands = Vec::from_iter(values.iter().map(|value| format!("(f64){}", value.code)));
-        let result = format!(
-            "({}){}({})",
-            first.kind.name(),
-            self.twin,
-            operands.join(", ")
-        );
-        let negative = (self.nan)().is_sign_negative();
-        let code = format!("sql::with_host_nan<{negative}>({result}, {a}, {b})");
-        builder.value(&first.data_type, code, valid)
+        let result = Term::apply(self.twin, values.iter().map(Term::from).collect()).to(first.kind);
+        let term = call!(WithHostNan, result, first, last, (self.nan)().is_sign_negative());
+        Value::new(&first.data_type, term, valid)
     }
 }
 
@@ -107,22 +94,17 @@ pub(super) fn scaled(arguments: &mut Arguments, factors: (f32, f64)) -> Lowered<
         _ => ScalarValue::from(factors.1),
     };
     let factor = arguments.builder.literal(&factor)?;
-    float::arithmetic(arguments.builder, &value, Operator::Multiply, &factor)
+    float::arithmetic(&value, Operator::Multiply, &factor)
 }
 
 pub(super) fn signum(arguments: &mut Arguments) -> Lowered<Value> {
-    let Value {
-        code: x,
-        kind,
-        data_type,
-        valid,
-        ..
-    } = floats(arguments)?.remove(0);
-    arguments.builder.include("floats.cuh");
-    let (name, sign) = (kind.name(), format!("({x} > 0) - ({x} < 0)"));
-    let code =
-        format!("{x} == {x} ? ({name})({sign}) : bit_cast<{name}>(sql::Format<{name}>::QUIET_NAN)");
-    arguments.builder.value(&data_type, code, valid)
+    let value = floats(arguments)?.remove(0);
+    let nan = match value.kind {
+        Kind::F32 => call!(F32OfBits, f32::NAN.to_bits()),
+        _ => f64::NAN.into(),
+    };
+    let x = &value.term;
+    Value::of(&value.data_type, x.is(x).choose(x.is_above(0) - x.is_below(0), nan), [&value])
 }
 
 pub(super) fn is_nan(arguments: &mut Arguments) -> Lowered<Value> {
@@ -130,17 +112,13 @@ pub(super) fn is_nan(arguments: &mut Arguments) -> Lowered<Value> {
     if !value.data_type.is_numeric() || value.kind == Kind::I256 {
         return arguments.refuse(&value);
     }
-    arguments.builder.value(
-        &DataType::Boolean,
-        format!("{0} != {0}", value.code),
-        value.valid,
-    )
+    Value::of(&DataType::Boolean, value.term.is_not(&value), [&value])
 }
 
 pub(super) fn nanvl(arguments: &mut Arguments) -> Lowered<Value> {
     let [value, other] = &floats(arguments)?[..] else {
         return arguments.refuse_form("that number of arguments");
     };
-    let is_nan = format!("({} & ({1} != {1}))", value.is_valid(), value.code);
-    case::choose(arguments.builder, &is_nan, other, value)
+    let is_nan = value.is_valid() & value.term.is_not(value);
+    case::choose(&is_nan, other, value)
 }

@@ -13,6 +13,7 @@ use super::{literal_of, refuse};
 use crate::codegen::builder::Builder;
 use crate::codegen::value::{Value, plain};
 use crate::codegen::{Expr, Lowered};
+use crate::ir::call;
 
 /// These bound a table, which takes 514 bytes a state, and the time to build it.
 const MOST_STATES: usize = 4096;
@@ -50,10 +51,8 @@ pub(super) fn is_match(
     let Some(table) = table else {
         return refuse("an automaton for this regular expression");
     };
-    builder.include("text_functions.cuh");
     let table = builder.constant(bytemuck::cast_slice(&table).to_vec());
-    let code = format!("sql::is_accepted({}, {table}, {START})", text.code);
-    builder.value(&DataType::Boolean, code, text.valid.clone())
+    Value::of(&DataType::Boolean, call!(IsAccepted, text, table, u32::from(START)), [text])
 }
 
 fn table_of(pattern: &str) -> Option<Table> {

@@ -3,13 +3,13 @@
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 
-use super::exact::{OnError, between, on_failure};
+use super::exact::between;
 use super::function::Arguments;
 use super::{literal_of, regex};
 use crate::codegen::Lowered;
-use crate::codegen::builder::Builder;
 use crate::codegen::value::Value;
 use crate::column::Kind;
+use crate::ir::{Term, call};
 
 /// Where in a string a part must be.
 #[derive(Clone, Copy)]
@@ -20,24 +20,13 @@ pub(super) enum Place {
 }
 
 /// Whether `text` has all of `parts`, each after the one before.
-pub(super) fn has_parts(
-    builder: &mut Builder,
-    text: &Value,
-    parts: &[(Place, Value)],
-) -> Lowered<Value> {
-    builder.include("strings.cuh");
-    let mut from = "0".to_owned();
-    for (place, part) in parts {
-        let function = match place {
-            Place::Start => "match_start",
-            Place::End => "match_end",
-            Place::Anywhere => "match_anywhere",
-        };
-        let code = format!("sql::{function}({}, {from}, {})", text.code, part.code);
-        from = builder.variable(Kind::I64, code);
-    }
-    let valid = builder.all(parts.iter().map(|part| &part.1.valid).chain([&text.valid]));
-    builder.value(&DataType::Boolean, format!("{from} >= 0"), valid)
+pub(super) fn has_parts(text: &Value, parts: &[(Place, Value)]) -> Lowered<Value> {
+    let end = parts.iter().fold(Term::from(0), |from, (place, part)| match place {
+        Place::Start => call!(MatchStart, text, from, part),
+        Place::End => call!(MatchEnd, text, from, part),
+        Place::Anywhere => call!(MatchAnywhere, text, from, part),
+    });
+    Value::of(&DataType::Boolean, end.is_at_least(0), parts.iter().map(|part| &part.1).chain([text]))
 }
 
 /// `starts_with`, `ends_with` or `contains`.
@@ -45,7 +34,7 @@ pub(super) fn has(arguments: &mut Arguments, place: Place) -> Lowered<Value> {
     let [text, part] = arguments.values()?;
     check(arguments, &text, &[])?;
     check(arguments, &part, &[])?;
-    has_parts(arguments.builder, &text, &[(place, part)])
+    has_parts(&text, &[(place, part)])
 }
 
 pub(super) fn length(
@@ -55,13 +44,11 @@ pub(super) fn length(
 ) -> Lowered<Value> {
     let [text] = arguments.values()?;
     check(arguments, &text, &[])?;
-    let code = if in_characters {
-        arguments.builder.include("strings.cuh");
-        format!("sql::character_count({})", text.code)
-    } else {
-        format!("{}.length()", text.code)
+    let count = match in_characters {
+        true => call!(CharacterCount, &text),
+        false => text.term.word(0).to(Kind::U32),
     };
-    let length = arguments.builder.value(to, code, text.valid)?;
+    let length = Value::new(to, count, text.valid)?;
     let most = length.bounds().map(|all| all.greatest.min(u32::MAX.into()));
     Ok(Value {
         range: most.map(|most| between(0, most)),
@@ -70,30 +57,27 @@ pub(super) fn length(
 }
 
 pub(super) fn substr(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> {
-    let (text, first) = (arguments.value(0)?, arguments.value(1)?);
-    let mut failed = format!("({} == (i64)(1ull << 63))", first.code);
-    let mut numbers = vec![first];
-    if arguments.exprs.len() > 2 {
-        let count = arguments.value(2)?;
-        failed = format!("{failed} | ({} < 0)", count.code);
-        numbers.push(count);
-    }
-    let result = slice(arguments, "substring", &text, &numbers, to)?;
-    let failed = arguments.builder.variable(Kind::Bool, failed);
-    on_failure(
-        arguments.builder,
-        result.valid.clone(),
-        &failed,
-        OnError::Fail,
-    );
+    let operands = arguments.all()?;
+    check(arguments, &operands[0], &operands[1..])?;
+    let (term, failed) = match &operands[..] {
+        [text, first] => (call!(Suffix, text, first), first.term.is(i64::MIN)),
+        [text, first, count] => (call!(Substring, text, first, count), first.term.is(i64::MIN) | count.term.is_below(0)),
+        _ => return arguments.refuse_form("that number of arguments"),
+    };
+    let result = Value::of(to, term, &operands)?;
+    arguments.builder.fail_if(&(result.is_valid() & failed));
     Ok(result)
 }
 
 /// `left` or `right`.
 pub(super) fn end(arguments: &mut Arguments, is_right: bool, to: &DataType) -> Lowered<Value> {
-    let [text, count] = arguments.values()?;
-    let function = if is_right { "rightmost" } else { "leftmost" };
-    slice(arguments, function, &text, &[count], to)
+    let operands @ [text, count] = &arguments.values()?;
+    check(arguments, text, &operands[1..])?;
+    let term = match is_right {
+        true => call!(Rightmost, text, count),
+        false => call!(Leftmost, text, count),
+    };
+    Value::of(to, term, operands)
 }
 
 /// `ltrim`, `rtrim` or `btrim`.
@@ -106,17 +90,12 @@ pub(super) fn trim(
     if operands.len() == 1 {
         operands.push(arguments.builder.literal(&ScalarValue::from(" "))?);
     }
-    apply(
-        arguments.builder,
-        &format!("trimmed<{left}, {right}>"),
-        &operands,
-        to,
-    )
+    Value::of(to, call!(Trimmed, &operands[0], &operands[1], left, right), &operands)
 }
 
 pub(super) fn strpos(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> {
-    let operands = arguments.strings()?;
-    apply(arguments.builder, "position", &operands, to)
+    let (text, part) = (&arguments.string(0)?, &arguments.string(1)?);
+    Value::of(to, call!(Position, text, part), [text, part])
 }
 
 pub(super) fn split_part(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> {
@@ -126,12 +105,9 @@ pub(super) fn split_part(arguments: &mut Arguments, to: &DataType) -> Lowered<Va
         arguments.value(2)?,
     ];
     check(arguments, &operands[0], &operands[2..])?;
-    let field = apply(arguments.builder, "field", &operands, to)?;
-    arguments.builder.fail_if(&format!(
-        "{} & ({} == 0)",
-        field.is_valid(),
-        operands[2].code
-    ));
+    let [text, delimiter, number] = &operands;
+    let field = Value::of(to, call!(Field, text, delimiter, number), &operands)?;
+    arguments.builder.fail_if(&(field.is_valid() & number.term.is(0)));
     Ok(field)
 }
 
@@ -150,44 +126,6 @@ pub(super) fn regexp_like(arguments: &mut Arguments, _: &DataType) -> Lowered<Va
         &arguments.exprs[1],
         flags.flatten(),
     )
-}
-
-/// `operands` as a call's arguments, and the condition that none is null.
-pub(super) fn listed<'a>(
-    builder: &mut Builder,
-    operands: impl IntoIterator<Item = &'a Value>,
-) -> (String, Option<String>) {
-    let (codes, valid): (Vec<_>, Vec<_>) = operands
-        .into_iter()
-        .map(|operand| (operand.code.as_str(), &operand.valid))
-        .unzip();
-    (codes.join(", "), builder.all(valid))
-}
-
-/// Applies a function of `kernels/sql/text_functions.cuh`.
-fn apply(
-    builder: &mut Builder,
-    function: &str,
-    operands: &[Value],
-    to: &DataType,
-) -> Lowered<Value> {
-    builder.include("text_functions.cuh");
-    let (operands, valid) = listed(builder, operands);
-    builder.value(to, format!("sql::{function}({operands})"), valid)
-}
-
-fn slice(
-    arguments: &mut Arguments,
-    function: &str,
-    text: &Value,
-    numbers: &[Value],
-    to: &DataType,
-) -> Lowered<Value> {
-    check(arguments, text, numbers)?;
-    let builder = &mut *arguments.builder;
-    builder.include("strings.cuh");
-    let (operands, valid) = listed(builder, std::iter::once(text).chain(numbers));
-    builder.value(to, format!("sql::{function}({operands})"), valid)
 }
 
 fn check(arguments: &Arguments, text: &Value, numbers: &[Value]) -> Lowered<()> {

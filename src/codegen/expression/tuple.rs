@@ -14,6 +14,7 @@ use super::{compare, literal_of, lower, refuse};
 use crate::codegen::builder::Builder;
 use crate::codegen::value::Value;
 use crate::codegen::{Expr, Lowered};
+use crate::ir::Term;
 
 /// The fields of `expr`, if it is a struct that is written out, and so is not null.
 pub(in crate::codegen) fn fields_of(expr: &Expr, schema: &Schema) -> Option<Vec<Expr>> {
@@ -60,18 +61,18 @@ pub(super) fn is_among(
         return Ok(None);
     };
     let values = fields.iter().map(|field| lower(builder, field));
-    let (values, mut found) = (values.collect::<Lowered<Vec<_>>>()?, "false".to_owned());
+    let (values, mut found) = (values.collect::<Lowered<Vec<_>>>()?, Term::from(false));
     for item in items {
         let item = fields_of(item, &schema).filter(|item| item.len() == values.len());
         let Some(item) = item.filter(|_| values.iter().all(|value| !value.kind.is_float())) else {
             return refuse("this comparison of structs");
         };
-        let mut tests = vec!["true".to_owned()];
+        let mut is_same = Term::from(true);
         for (value, field) in values.iter().zip(&item) {
             let field = lower(builder, field)?;
-            tests.push(compare::compare(builder, value, Operator::IsNotDistinctFrom, &field)?.code);
+            is_same = is_same & compare::compare(value, Operator::IsNotDistinctFrom, &field)?.term;
         }
-        found = builder.flag(format!("{found} | ({})", tests.join(" & ")));
+        found = found | is_same;
     }
-    builder.value(&DataType::Boolean, found, None).map(Some)
+    Value::new(&DataType::Boolean, found, None).map(Some)
 }

@@ -12,12 +12,12 @@ use datafusion::physical_expr::window::WindowExpr;
 use self::frame::{RangeKey, Runs, measures_values};
 use super::aggregate::FrameFold;
 use super::builder::Builder;
-use super::program::Binding;
 use super::value::Value;
-use super::{Bindings, Expr, Input, Lowered, Materialize, Program, SortSpec, Sorting, Unsupported};
+use super::{Bindings, Entries, Expr, Input, Lowered, Materialize, Program, SortSpec, Sorting, Unsupported};
 use crate::column::{DeviceBatch, DeviceColumn, Kind, Layout};
 use crate::device::Stream;
-use crate::primitives::{RangeFold, for_each, for_each_source};
+use crate::ir::Term;
+use crate::primitives::{RangeFold, for_each};
 
 pub(crate) use function::WindowFunction;
 
@@ -34,10 +34,19 @@ pub(crate) struct WindowSpec {
 
 #[derive(Debug)]
 pub(crate) struct WindowColumn {
-    /// For an aggregate: the program that gives each row's contribution, and the tree that folds those.
-    fold: Option<(Program, RangeFold)>,
-    /// Reads the sorted rows and their runs, and the tree as its target.
+    fold: Option<Fold>,
+    /// Reads the sorted rows and their runs or, for an aggregate, the fold of each frame.
     result: Materialize,
+}
+
+/// What an aggregate needs before its result.
+#[derive(Debug)]
+struct Fold {
+    /// Reads the sorted rows and their runs, and writes each frame as a word.
+    frames: Materialize,
+    /// Gives each row's contribution.
+    rows: Program,
+    tree: RangeFold,
 }
 
 impl WindowSpec {
@@ -113,85 +122,57 @@ impl WindowSpec {
             }
             _ => None,
         };
-        let value = |runs: &mut Runs, of, code: String| runs.builder.value(&of, code, None);
-        let mut result = match (function, &fold) {
-            (_, Some(fold)) => {
-                let (builder, [start, end]) = (&mut runs.builder, &frame);
-                builder.prelude = RangeFold::new(&fold.group).source;
-                let (tree, count) = (
-                    builder.binding(Binding::Target),
-                    builder.binding(Binding::RowCount),
-                );
-                let code = format!("fold_range(sql::array<Fold>({tree}), {count}, {start}, {end})");
-                let entry = builder.variable_of("Fold", code);
-                fold.result(builder, entry)?
-            }
-            (WindowFunction::Shift(_, rows, default), _) => {
-                let at = format!("row + {}", runs.builder.word(*rows as u64));
+        if let Some(fold) = fold {
+            let ([start, end], mut builder) = (frame.map(|edge| edge.word(0)), Builder::over_entries());
+            let result = fold.result(&mut builder)?;
+            return Ok(WindowColumn {
+                result: column_of(builder, result, data_type)?,
+                fold: Some(Fold {
+                    frames: Materialize::plain(runs.builder, &[Value::new(&UInt64, start | (end << 32), None)?])?,
+                    tree: RangeFold::new(&fold.group),
+                    rows: fold.rows,
+                }),
+            });
+        }
+        let share = |rows: Term, all: Term| Value::new(&Float64, rows.to(Kind::F64) / all, None);
+        let count = |term| Value::new(&UInt64, term, None);
+        let result = match function {
+            WindowFunction::Shift(_, rows, default) => {
+                let at = Term::row() + runs.builder.word(*rows as u64);
                 runs.fetch(fetched, at, &frame, default)?
             }
-            (WindowFunction::Nth(_, place), _) => {
+            WindowFunction::Nth(_, place) => {
                 let step = runs.builder.word((place - i64::from(*place >= 0)) as u64);
-                let at = format!("{} + {step}", frame[usize::from(*place < 0)]);
+                let at = &frame[usize::from(*place < 0)] + step;
                 runs.fetch(fetched, at, &frame, &ScalarValue::try_from(&data_type)?)?
             }
-            (WindowFunction::Rank, _) => {
-                let code = format!("{} - {start} + 1", runs.peer_edge(false)?);
-                value(&mut runs, UInt64, code)?
-            }
-            (WindowFunction::DenseRank, _) => {
-                let code = format!("{} - {} + 1", runs.peers.clone(), runs.peers_at(&start)?);
-                value(&mut runs, UInt64, code)?
-            }
-            (WindowFunction::PercentRank, _) => {
-                let code = format!(
-                    "(f64)({} - {start}) / greater({end} - {start} - 1, 1ll)",
-                    runs.peer_edge(false)?
-                );
-                value(&mut runs, Float64, code)?
-            }
-            (WindowFunction::CumeDist, _) => {
-                let code = format!(
-                    "(f64)({} - {start}) / ({end} - {start})",
-                    runs.peer_edge(true)?
-                );
-                value(&mut runs, Float64, code)?
-            }
-            (WindowFunction::Ntile(buckets), _) => ntile(&mut runs, *buckets)?,
-            _ => value(&mut runs, UInt64, format!("row - {start} + 1"))?,
+            WindowFunction::Rank => count(runs.peer_edge(false)? - start + 1)?,
+            WindowFunction::DenseRank => count(runs.peers.clone() - runs.peers_at(&start)? + 1)?,
+            WindowFunction::PercentRank => share(runs.peer_edge(false)? - &start, (end - start - 1).greater(1))?,
+            WindowFunction::CumeDist => share(runs.peer_edge(true)? - &start, end - start)?,
+            WindowFunction::Ntile(buckets) => count(ntile(Term::row() - &start, end - start, runs.builder.word(*buckets)))?,
+            _ => count(Term::row() - start + 1)?,
         };
-        if Kind::of(&data_type) != Some(result.kind) {
-            return Err(Unsupported::of_type(&data_type));
-        }
-        result.data_type = data_type;
         Ok(WindowColumn {
-            fold: fold.map(|fold| (fold.rows, RangeFold::new(&fold.group))),
-            result: Materialize::plain(runs.builder, &[result])?,
+            fold: None,
+            result: column_of(runs.builder, result, data_type)?,
         })
     }
 }
 
-/// The first buckets have one more row than the others.
-fn ntile(
-    Runs {
-        builder,
-        start,
-        end,
-        ..
-    }: &mut Runs,
-    buckets: u64,
-) -> Lowered<Value> {
-    let buckets = builder.word(buckets);
-    let mut number = |code: String| builder.variable(Kind::U64, code);
-    let (size, larger) = (
-        number(format!("({end} - {start}) / {buckets}")),
-        number(format!("({end} - {start}) % {buckets}")),
-    );
-    let at = number(format!("row - {start}"));
-    let code = format!(
-        "1 + ({at} < {larger} * ({size} + 1) ? {at} / ({size} + 1) : ({at} - {larger}) / greater({size}, 1ull))"
-    );
-    builder.value(&DataType::UInt64, code, None)
+fn column_of(builder: Builder, result: Value, data_type: DataType) -> Lowered<Materialize> {
+    if Kind::of(&data_type) != Some(result.kind) {
+        return Err(Unsupported::of_type(&data_type));
+    }
+    Materialize::plain(builder, &[Value { data_type, ..result }])
+}
+
+/// The bucket of the row `at` some place among so many `rows`. The first buckets have one more row than the others.
+fn ntile(at: Term, rows: Term, buckets: Term) -> Term {
+    let size = &rows / &buckets;
+    let larger = rows - &size * buckets;
+    let is_in_larger = at.is_below(&larger * (&size + 1));
+    is_in_larger.choose(&at / (&size + 1), (&at - larger) / size.greater(1)) + 1
 }
 
 impl WindowColumn {
@@ -201,22 +182,7 @@ impl WindowColumn {
 
     /// The device memory for each row that it needs while it runs.
     pub fn working_bytes(&self) -> usize {
-        self.fold.as_ref().map_or(0, |fold| fold.1.row_bytes())
-    }
-
-    pub fn sources(&self) -> Vec<String> {
-        let mut sources = self.result.sources();
-        if let Some((rows, tree)) = &self.fold {
-            sources.extend(
-                rows.derived_sources()
-                    .chain([for_each_source(rows.code()), tree.source.clone()]),
-            );
-        }
-        sources
-    }
-
-    pub fn compile_seconds(&self) -> f64 {
-        self.result.compile_seconds() + self.fold.as_ref().map_or(0., |fold| fold.0.compile_seconds)
+        self.fold.as_ref().map_or(0, |fold| fold.tree.row_bytes() + 8)
     }
 
     /// Its column for the sorted `rows`, which have these `runs`.
@@ -226,24 +192,19 @@ impl WindowColumn {
         rows: &DeviceBatch,
         runs: &[Arc<DeviceColumn>],
     ) -> Result<DeviceBatch> {
-        let (mut all, mut tree) = (rows.clone(), None);
-        if let Some((program, fold)) = &self.fold {
-            let (built, ((), heaps)) = fold.build(stream, rows.rows(), |entries| {
-                let bindings = Bindings {
-                    target: Some(entries),
-                    ..Bindings::default()
-                };
-                program.run(stream, rows, bindings, |code, rows| {
-                    for_each(stream, code, rows)
-                })
-            })?;
-            (tree, all.heaps) = (Some(built), heaps);
-        }
+        let (mut all, count) = (rows.clone(), rows.rows());
         all.columns.extend(runs.iter().cloned().map(Some));
-        let bindings = Bindings {
-            target: tree.as_ref(),
-            ..Bindings::default()
+        let Some(fold) = &self.fold else {
+            return self.result.run(stream, &all, None);
         };
-        self.result.run_with(stream, &all, bindings)
+        let frames = fold.frames.run(stream, &all, None)?;
+        let (buffer, ((), heaps)) = fold.tree.run(stream, count, frames.values(stream, 0)?, |entries| {
+            let bindings = Bindings {
+                target: Some(entries),
+                ..Bindings::default()
+            };
+            fold.rows.run(stream, rows, bindings, |code, rows| for_each(stream, code, rows))
+        })?;
+        self.result.run(stream, &DeviceBatch::of_heaps(heaps), Some(&Entries { buffer, count }))
     }
 }

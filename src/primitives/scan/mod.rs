@@ -2,6 +2,7 @@
 
 mod arrays;
 mod by_key;
+pub(super) mod interpret;
 mod prefix;
 mod range_fold;
 mod store;

@@ -19,8 +19,8 @@ fn refusal(expr: &Expr) -> String {
 fn source(sql: &str) -> String {
     let table = table();
     let mut builder = table.builder();
-    builder.evaluate(&table.plan(sql).unwrap(), None).unwrap();
-    builder.finish("bool", 1, "").unwrap().code.source
+    let word = builder.evaluate(&table.plan(sql).unwrap(), None).unwrap().term.word(0);
+    builder.finish_words(vec![word]).unwrap().code.source().into()
 }
 
 #[test]

@@ -153,7 +153,7 @@ impl Table {
             let value = value.unwrap_or_else(|reason| panic!("{expr}: {reason}"));
             let is_wanted = builder.evaluate(&filter, None).unwrap().is_true();
             Value {
-                valid: builder.all([&value.valid, &Some(is_wanted)]),
+                valid: Some(value.is_valid() & is_wanted),
                 ..value
             }
         });

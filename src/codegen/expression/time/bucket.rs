@@ -9,7 +9,7 @@ use super::{
     per_second, start_of_months, weekday,
 };
 use crate::codegen::Lowered;
-use crate::codegen::expression::exact::{Exact, I64, Int, OnError, Op, between, constant, hull};
+use crate::codegen::expression::exact::{Exact, I64, Int, OnError, Op, between, constant, hull, number};
 use crate::codegen::expression::function::Arguments;
 use crate::codegen::expression::{literal_of, reads_columns};
 use crate::codegen::value::Value;
@@ -147,19 +147,18 @@ fn bin_by_months(exact: &mut Exact, time: &Int, origin: i128, stride: i128) -> I
     let origin_day = exact.argument(origin.div_euclid(NANOS_IN_DAY));
     let time_of_day = exact.argument(origin.rem_euclid(NANOS_IN_DAY));
     let after = |exact: &mut Exact, months: &Int| {
-        let day = add_months(exact, &origin_day, months);
+        let day = add_months(&origin_day, months);
         let midnight = exact.times(&day, NANOS_IN_DAY);
         exact.add(&midnight, &time_of_day)
     };
     let day = exact.floor_over(time, NANOS_IN_DAY);
-    let (month, origin_month) = (month_of(exact, &day), month_of(exact, &origin_day));
+    let (month, origin_month) = (month_of(&day), month_of(&origin_day));
     let months = exact.subtract(&month, &origin_month);
     let stride = exact.argument(stride);
     let months = round_down(exact, &months, &stride);
     // A bin that starts in the time's own month can start after it.
     let start = after(exact, &months);
     let fewer = exact.subtract(&months, &stride);
-    let code = format!("{start} > {time} ? {fewer} : {months}");
-    let months = exact.number(code, hull(fewer.range, months.range));
+    let months = number(start.is_above(time).choose(&fewer, &months), hull(fewer.range, months.range));
     after(exact, &months)
 }

@@ -6,11 +6,12 @@ use datafusion::physical_expr::expressions::CastExpr;
 use super::zone::Zone;
 use super::{Interval, NANOS_IN_SECOND, calendar, per_day, per_second, with_whole};
 use crate::codegen::builder::Builder;
-use crate::codegen::expression::exact::{Exact, I32, I64, OnError};
+use crate::codegen::expression::exact::{Exact, I32, I64, OnError, number};
 use crate::codegen::expression::function::Arguments;
 use crate::codegen::expression::{cast::cast, literal_of, lower, refuse, retyped};
 use crate::codegen::value::Value;
 use crate::codegen::{Expr, Lowered};
+use crate::ir::call;
 
 pub(crate) fn make_date(arguments: &mut Arguments) -> Lowered<Value> {
     let parts: [Value; 3] = arguments.values()?;
@@ -19,13 +20,9 @@ pub(crate) fn make_date(arguments: &mut Arguments) -> Lowered<Value> {
     }
     let mut exact = Exact::new(arguments.builder);
     parts.iter().for_each(|part| exact.null_with(part));
-    exact.builder.include("calendar.cuh");
-    let parts = parts.map(|part| part.code).join(", ");
-    let date = exact
-        .builder
-        .variable_of("sql::Day", format!("sql::day_of({parts})"));
-    exact.fail_if(format!("!{date}.exists"));
-    let day = exact.number(format!("{date}.day"), I32);
+    let date = call!(DayOf, &parts[0], &parts[1], &parts[2]);
+    exact.fail_if((&date >> 32).is(0));
+    let day = number(date, I32);
     let day = exact.within(&day, calendar(1));
     exact.finish(&day, &DataType::Date32, OnError::Fail)
 }

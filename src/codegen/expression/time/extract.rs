@@ -6,10 +6,11 @@ use datafusion::arrow::datatypes::DataType;
 use super::zone::Zone;
 use super::{SECONDS_IN_DAY, calendar, month_of, per_day, start_of_months, weekday, with_whole};
 use crate::codegen::Lowered;
-use crate::codegen::expression::exact::{Exact, Int, OnError, between, constant};
+use crate::codegen::expression::exact::{Exact, Int, OnError, between, constant, number};
 use crate::codegen::expression::function::Arguments;
 use crate::codegen::expression::literal_of;
 use crate::codegen::value::Value;
+use crate::column::Kind;
 
 #[derive(Clone, Copy)]
 enum Part {
@@ -89,11 +90,11 @@ pub(crate) fn date_part(arguments: &mut Arguments, to: &DataType) -> Lowered<Val
     };
     let result = match (&value.data_type, part) {
         (from, Part::Epoch) => {
-            let code = match from {
-                Date32 => format!("(f64){a} * {SECONDS_IN_DAY}.0"),
-                _ => format!("(f64){a} / {per_second}.0"),
+            let seconds = match from {
+                Date32 => a.to(Kind::F64) * SECONDS_IN_DAY as f64,
+                _ => a.to(Kind::F64) / per_second as f64,
             };
-            return exact.builder.value(to, code, value.valid.clone());
+            return Value::of(to, seconds, [&value]);
         }
         (Date32, Part::OfDate(part)) => {
             let day = exact.within(&a, limit);
@@ -128,7 +129,7 @@ pub(crate) fn date_part(arguments: &mut Arguments, to: &DataType) -> Lowered<Val
 fn part_of_day(exact: &mut Exact, day: &Int, part: DatePart) -> Int {
     let from_zero = match part {
         DatePart::Year => {
-            let month = month_of(exact, day);
+            let month = month_of(day);
             return exact.floor_over(&month, 12);
         }
         DatePart::IsoYear => {
@@ -141,7 +142,7 @@ fn part_of_day(exact: &mut Exact, day: &Int, part: DatePart) -> Int {
         }
         DatePart::IsoDayOfWeek => weekday(exact, day),
         DatePart::Month | DatePart::Quarter => {
-            let month = month_of(exact, day);
+            let month = month_of(day);
             let month = exact.modulo(&month, 12);
             exact.over(
                 &month,
@@ -167,7 +168,7 @@ fn part_of_day(exact: &mut Exact, day: &Int, part: DatePart) -> Int {
 fn days_into(exact: &mut Exact, day: &Int, months: i128) -> Int {
     let start = start_of_months(exact, day, months);
     let days = exact.subtract(day, &start);
-    exact.number(days.to_string(), between(0, 31 * months - 1))
+    number(&days, between(0, 31 * months - 1))
 }
 
 /// A week belongs to the year that its Thursday is in.

@@ -57,7 +57,7 @@ impl Interval {
         let mut time = exact.within(&time, calendar(per_day));
         if self.months != 0 {
             let months = exact.argument(sign * self.months);
-            let change = |exact: &mut Exact, day: &Int| add_months(exact, day, &months);
+            let change = |_: &mut Exact, day: &Int| add_months(day, &months);
             time = change_day(&mut exact, &time, per_day, &zone, change);
         }
         if self.days != 0 && !zone.is_utc() {

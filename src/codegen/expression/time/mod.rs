@@ -12,8 +12,9 @@ mod zone;
 use chrono::NaiveDate;
 use datafusion::arrow::datatypes::{DataType, Date32Type, TimeUnit};
 
-use super::exact::{Exact, Int, between, constant};
+use super::exact::{Exact, Int, between, constant, number};
 use crate::column::Range;
+use crate::ir::call;
 
 pub(super) use bucket::{date_bin, date_trunc};
 pub(super) use cast::cast;
@@ -43,30 +44,27 @@ fn calendar(per_day: i128) -> Range {
 }
 
 /// The months from January of year 0 to the one that holds `day`.
-fn month_of(exact: &mut Exact, day: &Int) -> Int {
+fn month_of(day: &Int) -> Int {
     // 400 years have 146,097 days, and no month starts over 3 days from where their mean puts it.
     let estimate = |day: i128| 1970 * 12 + (day * 4800).div_euclid(146_097);
     let (least, greatest) = (day.range.least - 4, day.range.greatest + 4);
-    exact.builder.include("calendar.cuh");
     let range = between(estimate(least), estimate(greatest));
-    exact.number(format!("sql::month_of({day})"), range)
+    number(call!(MonthOf, day), range)
 }
 
 /// The first day of the month, quarter or year, of so many `months`, that holds `day`.
 fn start_of_months(exact: &mut Exact, day: &Int, months: i128) -> Int {
-    let month = month_of(exact, day);
+    let month = month_of(day);
     let period = exact.floor_over(&month, months);
     let month = exact.times(&period, months);
     let range = between(day.range.least - 31 * months, day.range.greatest);
-    exact.number(format!("sql::first_day_of({month})"), range)
+    number(call!(FirstDayOf, &month), range)
 }
 
-fn add_months(exact: &mut Exact, day: &Int, months: &Int) -> Int {
+fn add_months(day: &Int, months: &Int) -> Int {
     let least = day.range.least + 31 * months.range.least.min(0);
     let greatest = day.range.greatest + 31 * months.range.greatest.max(0);
-    exact.builder.include("calendar.cuh");
-    let code = format!("sql::add_months({day}, {months})");
-    exact.number(code, between(least, greatest))
+    number(call!(AddMonths, day, months), between(least, greatest))
 }
 
 /// The days since the last Monday.

@@ -9,8 +9,9 @@ use datafusion::common::DataFusionError;
 use parking_lot::Mutex;
 
 use crate::codegen::Lowered;
-use crate::codegen::expression::exact::{Exact, Int, between};
+use crate::codegen::expression::exact::{Exact, Int, between, number};
 use crate::column::Range;
+use crate::ir::{Term, call};
 
 /// The seconds from 1811 to 2128. The zone database has changes from 1844 to 2099.
 const SEARCHED: std::ops::Range<i64> = -5_000_000_000..5_000_000_000;
@@ -22,8 +23,8 @@ type Period = [i64; 2];
 
 /// The zone of a timestamp type, inside a row program. Times are in seconds.
 pub(super) struct Zone {
-    /// The variable that holds the table, unless local time is UTC.
-    table: Option<String>,
+    /// The address of the table, and its periods, unless local time is UTC.
+    table: Option<[Term; 2]>,
     offsets: Range,
 }
 
@@ -35,10 +36,8 @@ impl Zone {
         let table = (offsets != between(0, 0)).then(|| {
             let words = periods.iter().flatten().chain(&[i64::MAX, 0]);
             let builder = &mut *exact.builder;
-            builder.include("calendar.cuh");
             let table = builder.constant(words.flat_map(|word| word.to_le_bytes()).collect());
-            let count = builder.word(periods.len() as u64);
-            builder.variable_of("sql::Zone", format!("{{{table}, {count}}}"))
+            [table, builder.word(periods.len() as u64)]
         });
         Ok(Self { table, offsets })
     }
@@ -48,31 +47,30 @@ impl Zone {
     }
 
     pub fn local(&self, exact: &mut Exact, utc: &Int) -> Int {
-        let Some(table) = &self.table else {
+        let Some([table, count]) = &self.table else {
             return utc.clone();
         };
-        let offset = exact.number(format!("{table}.offset_at({utc})"), self.offsets);
+        let offset = number(call!(OffsetAt, table, count, utc), self.offsets);
         exact.add(utc, &offset)
     }
 
     /// It checks that the clocks neither skipped nor repeated `local`.
     pub fn utc(&self, exact: &mut Exact, local: &Int) -> Int {
-        self.resolve(exact, local, format!("offsets_of({local})"))
+        self.resolve(exact, local, |[table, count]| call!(OffsetsOf, table, count, local))
     }
 
     /// The UTC of `local`, the start of an hour, a day or so on that holds a time with `offset`.
     pub fn utc_of_start(&self, exact: &mut Exact, local: &Int, offset: &Int) -> Int {
-        self.resolve(exact, local, format!("offset_of_start({local}, {offset})"))
+        self.resolve(exact, local, |[table, count]| call!(OffsetOfStart, table, count, local, offset))
     }
 
-    fn resolve(&self, exact: &mut Exact, local: &Int, call: String) -> Int {
+    fn resolve(&self, exact: &mut Exact, local: &Int, search: impl FnOnce(&[Term; 2]) -> Term) -> Int {
         let Some(table) = &self.table else {
             return local.clone();
         };
-        let code = format!("{table}.{call}");
-        let offsets = exact.builder.variable_of("sql::Offsets", code);
-        exact.fail_if(format!("{offsets}.count != 1"));
-        let offset = exact.number(format!("{offsets}.earlier"), self.offsets);
+        let found = search(table);
+        exact.fail_if((&found >> 32).is(0));
+        let offset = number(found, self.offsets);
         exact.subtract(local, &offset)
     }
 }
