@@ -1,4 +1,5 @@
-// Runs any row program. The source goes on to define Machine::execute, from the table of operations.
+// Runs any row program. The source goes on to define Machine::execute, from the table of
+// operations.
 //
 // A warp takes a tile of 128 rows, 4 to a thread, through all the instructions, and shares nothing
 // with other warps. A register has one word of a value for each of those rows: in two halves of 512
@@ -177,7 +178,8 @@ class Machine {
 extern "C" __global__ void __launch_bounds__(INTERPRETER_THREADS, INTERPRETER_BLOCKS)
     interpret(const Interpretation job) {
   Machine machine(job);
-  for (u64 tile = grid_thread() / WARP; tile * TILE_ROWS < job.rows; tile += grid_threads() / WARP) {
+  for (u64 tile = grid_thread() / WARP; tile * TILE_ROWS < job.rows;
+       tile += grid_threads() / WARP) {
     machine.run(tile);
   }
 }

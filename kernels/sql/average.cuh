@@ -8,7 +8,7 @@ namespace sql {
 // sum * scale / count, truncated, in two words. The third says whether it overflows: if the product
 // does not fit in `sum_words` words, or if the result's magnitude reaches `limit`.
 __device__ __noinline__ i256 decimal_average(i256 sum, int sum_words, u64 scale, u64 count,
-                                                 i128 limit) {
+                                             i128 limit) {
   const bool negative = (i64)sum.words[3] < 0;
   u64 product[4], increment = negative, carry = 0;
   bool overflows = false;

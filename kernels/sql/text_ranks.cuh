@@ -41,7 +41,7 @@ struct Ranking {
   u32 *leaders, *depths;
   // The rows of this round, unless they are all.
   const u32* rows;
-    u64 has_pivots;
+  u64 has_pivots;
 
   INLINE u32 row(u64 at) const { return rows ? rows[at] : at; }
   INLINE sql::Text leader(u32 row) const { return texts[leaders[ranks[row]] * UNSCRAMBLE]; }

@@ -84,7 +84,11 @@ pub(crate) fn join_input(input: &Input, keys: &JoinKeys) -> Lowered<Materialize>
     operands.extend((0..PROBED_VIEW_WORDS).map(|word| builder.binding(Binding::JoinView(word))));
     let word = Term::apply(Op::Probe, operands);
     let keep = builder.binding(Binding::Keep) >> (valid + word.is_not(0));
-    builder.keep_if(&key_fails.into_iter().fold((keep & 1).is_not(0), |a, b| a | b));
+    builder.keep_if(
+        &key_fails
+            .into_iter()
+            .fold((keep & 1).is_not(0), |a, b| a | b),
+    );
     if let Some(fails) = fails {
         builder.fail_if(&fails);
     }

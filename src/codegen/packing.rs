@@ -190,7 +190,11 @@ impl Packing {
         for (field, value) in self.fields.iter().zip(values) {
             let valid = value.map_or_else(|| false.into(), Value::is_valid);
             if let Some(null) = field.null {
-                let bit = if field.options.nulls_first { valid.clone() } else { !&valid };
+                let bit = if field.options.nulls_first {
+                    valid.clone()
+                } else {
+                    !&valid
+                };
                 put(null.word, bit.word(0) << self.shift(null));
             }
             let Some(value) = value else { continue };
@@ -229,12 +233,17 @@ impl Packing {
     ) -> Lowered<Value> {
         let field = &self.fields[index];
         let (like, data_type) = (&field.like, &field.like.data_type);
-        let bits = |builder: &mut Builder, span: Span| (word(builder, span.word) >> self.shift(span)) & span.mask();
-        let is_valid = field.null.map(|null| bits(builder, null).is(field.options.nulls_first));
+        let bits = |builder: &mut Builder, span: Span| {
+            (word(builder, span.word) >> self.shift(span)) & span.mask()
+        };
+        let is_valid = field
+            .null
+            .map(|null| bits(builder, null).is(field.options.nulls_first));
         let valid = Term::all([&present, &is_valid]);
         let value = match &field.place {
             Place::Bits(span) => {
-                let word = or_true(&valid).or_zero(&(bits(builder, *span) ^ field.flip_bits(*span)));
+                let word =
+                    or_true(&valid).or_zero(&(bits(builder, *span) ^ field.flip_bits(*span)));
                 match (&like.coded, like.range) {
                     (Some((_, codes)), _) => builder.look_up(data_type, codes, &word)?,
                     (_, Some(range)) => builder.widen(data_type, range, &word)?,
@@ -248,7 +257,10 @@ impl Packing {
             Place::Words(words) => {
                 let mut parts = Vec::from_iter(words.clone().map(|index| word(builder, index)));
                 if like.kind != Kind::Text {
-                    let flipped = parts.iter().enumerate().map(|(i, part)| part ^ field.flip(i));
+                    let flipped = parts
+                        .iter()
+                        .enumerate()
+                        .map(|(i, part)| part ^ field.flip(i));
                     parts = flipped.rev().collect();
                 }
                 Value::of_words(data_type, &parts, None)?
@@ -294,7 +306,11 @@ fn sign_bit(kind: Kind) -> u64 {
 impl Field {
     /// The bits to flip in a value that lies in `span`.
     fn flip_bits(&self, span: Span) -> u64 {
-        if self.options.descending { span.mask() } else { 0 }
+        if self.options.descending {
+            span.mask()
+        } else {
+            0
+        }
     }
 
     /// The bits to flip in word `index` of a wide integer, so that unsigned order is its order.

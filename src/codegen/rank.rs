@@ -119,7 +119,9 @@ fn ranks(
     let earlier = builder.entry_at(words, &is_near_start.choose(&first_peer, &first_peer - k));
     builder.keep_if(&(is_near_start | !packing.is_same(&first, &earlier, group_words)));
     let rank = packing.run_length(&first, -1, first_peer + 1, group_words);
-    let number = builder.binding(Binding::Entries).load(Kind::U64, Term::row() * words + (words - 1));
+    let number = builder
+        .binding(Binding::Entries)
+        .load(Kind::U64, Term::row() * words + (words - 1));
     builder.finish_stored(vec![rank, number])
 }
 

@@ -65,7 +65,9 @@ impl Program {
             Output::Stores { stores, stride } => {
                 let at = call!(Place) * *stride;
                 let stores = stores.iter();
-                stores.map(|store| store.address.store(store.kind, &at, &store.value)).collect()
+                stores
+                    .map(|store| store.address.store(store.kind, &at, &store.value))
+                    .collect()
             }
             Output::Words(words) => {
                 let first = self.arguments.max(1);
@@ -95,23 +97,32 @@ impl Bytecode {
         };
         for &term in terms {
             let count = term.kind().words();
-            let operands = Vec::from_iter(term.operands().iter().flat_map(|of| &places[of]).copied());
+            let operands =
+                Vec::from_iter(term.operands().iter().flat_map(|of| &places[of]).copied());
             let words = match term.form() {
                 Form::Argument(index) => vec![uniform(Uniform::Argument(index))],
                 Form::Constant(bits) => {
-                    let word = |index: usize| Uniform::Constant((bits >> (64 * index.min(1))) as u64);
+                    let word =
+                        |index: usize| Uniform::Constant((bits >> (64 * index.min(1))) as u64);
                     (0..count).map(word).map(&mut uniform).collect()
                 }
                 Form::Operation(operation) => match operation.style() {
                     Style::Words(first) => {
                         let word = |index| operands.get(index).copied();
                         let words = (first..first + count).map(word);
-                        words.map(|word| word.unwrap_or_else(|| uniform(Uniform::Constant(0)))).collect()
+                        words
+                            .map(|word| word.unwrap_or_else(|| uniform(Uniform::Constant(0))))
+                            .collect()
                     }
                     style => {
-                        let results = computed..computed + count * usize::from(style != Style::Statement);
+                        let results =
+                            computed..computed + count * usize::from(style != Style::Statement);
                         computed = results.end;
-                        instructions.push(Instruction { operation, operands, results: results.clone() });
+                        instructions.push(Instruction {
+                            operation,
+                            operands,
+                            results: results.clone(),
+                        });
                         results.map(Word::Computed).collect()
                     }
                 },
@@ -130,10 +141,16 @@ impl Bytecode {
             }
         }
         let (mut registers, mut free) = (Vec::new(), Vec::new());
-        for Instruction { operation, operands, results } in instructions {
+        for Instruction {
+            operation,
+            operands,
+            results,
+        } in instructions
+        {
             let length = (1 + operands.len() + results.len()).div_ceil(4);
             let end = self.instructions.len() + 4 * length;
-            self.instructions.push(opcode(*operation) | (length as u32) << 16);
+            self.instructions
+                .push(opcode(*operation) | (length as u32) << 16);
             for word in operands {
                 let offset = match *word {
                     Word::Uniform(index) => uniform_offset(index) | 1,
@@ -151,7 +168,12 @@ impl Bytecode {
                 registers.push(register);
                 self.instructions.push((register * REGISTER_BYTES) as u32);
             }
-            free.extend(results.clone().filter(|number| uses[*number] == 0).map(|number| registers[number]));
+            free.extend(
+                results
+                    .clone()
+                    .filter(|number| uses[*number] == 0)
+                    .map(|number| registers[number]),
+            );
             self.instructions.resize(end, 0);
         }
         // The end.

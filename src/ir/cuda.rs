@@ -71,7 +71,11 @@ impl<'a> Body<'a> {
         let name = format!("v{}", self.names.len());
         let _ = match operation.style() {
             Style::Statement => writeln!(self.text, "    {code};"),
-            _ => writeln!(self.text, "    const {} {name} = {code};", term.kind().name()),
+            _ => writeln!(
+                self.text,
+                "    const {} {name} = {code};",
+                term.kind().name()
+            ),
         };
         name
     }
@@ -86,7 +90,9 @@ impl Program {
         let loaded: usize = terms.iter().filter(|term| is_early(term)).map(bytes).sum();
         let output: usize = self.outputs().iter().map(bytes).sum();
         // A program with no output is a pass that builds text or marks slots, whose work is long.
-        let is_long = output == 0 || bulky_calls(&terms) > MOST_UNROLLED_CALLS || terms.len() > MOST_UNROLLED_TERMS;
+        let is_long = output == 0
+            || bulky_calls(&terms) > MOST_UNROLLED_CALLS
+            || terms.len() > MOST_UNROLLED_TERMS;
         (loaded.max(output), is_long)
     }
 
@@ -114,11 +120,16 @@ impl Program {
         let mut eval = eval.compute(self.statements.iter().chain(self.outputs()));
         for (index, term) in self.outputs().into_iter().enumerate() {
             let _ = match self.output {
-                Output::Words(_) => writeln!(eval.text, "    out.words[{index}] = {};", eval.names[term]),
-                Output::Stores { .. } => writeln!(eval.text, "    out.c{index} = {};", eval.names[term]),
+                Output::Words(_) => {
+                    writeln!(eval.text, "    out.words[{index}] = {};", eval.names[term])
+                }
+                Output::Stores { .. } => {
+                    writeln!(eval.text, "    out.c{index} = {};", eval.names[term])
+                }
             };
         }
-        let (words, members, load, eval) = (self.arguments.max(1), self.store(), load.text, eval.text);
+        let (words, members, load, eval) =
+            (self.arguments.max(1), self.store(), load.text, eval.text);
         source
             + &format!(
                 "struct Rows {{
@@ -147,7 +158,10 @@ impl Program {
         for (index, store) in stores.iter().enumerate() {
             let (kind, address) = (store.kind.name(), &body.names[&store.address]);
             let _ = write!(fields, " {kind} c{index};");
-            let _ = writeln!(body.text, "    sql::array<{kind}>({address})[at * {stride}] = out.c{index};");
+            let _ = writeln!(
+                body.text,
+                "    sql::array<{kind}>({address})[at * {stride}] = out.c{index};"
+            );
         }
         format!(
             "  struct Output {{{fields} }};\n  INLINE bool store(u64 at, const Output& out) const {{\n{}    return true;\n  }}\n",

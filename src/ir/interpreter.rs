@@ -28,7 +28,11 @@ pub(crate) fn interpreter_source() -> &'static str {
         }
         source += "INLINE void Machine::execute(u32 opcode) {\n  switch (opcode) {\n";
         for (operation, opcode) in numbered() {
-            let _ = writeln!(source, "    case {opcode}: {{ {} }} break;", case(operation));
+            let _ = writeln!(
+                source,
+                "    case {opcode}: {{ {} }} break;",
+                case(operation)
+            );
         }
         source + "    default: __builtin_unreachable();\n  }\n}\n"
     });
@@ -42,13 +46,23 @@ fn case(operation: Operation) -> String {
     let (mut reads, mut next) = (String::new(), 1);
     for (index, kind) in operation.operands().enumerate() {
         let _ = match is_long {
-            true => write!(reads, "const auto a{index} = get<{}>({next}, r); ", kind.name()),
-            false => write!(reads, "const auto a{index} = read<{}>({next}); ", kind.name()),
+            true => write!(
+                reads,
+                "const auto a{index} = get<{}>({next}, r); ",
+                kind.name()
+            ),
+            false => write!(
+                reads,
+                "const auto a{index} = read<{}>({next}); ",
+                kind.name()
+            ),
         };
         next += kind.words();
     }
     let code = operation.code(|index| format!("a{index}{}", if is_long { "" } else { ".of[r]" }));
-    let all = |row: &str| format!("{reads}EachRow<{result}> out = {{}}; EACH_ROW(r) {{ {row} }} write({next}, out);");
+    let all = |row: &str| {
+        format!("{reads}EachRow<{result}> out = {{}}; EACH_ROW(r) {{ {row} }} write({next}, out);")
+    };
     match style {
         _ if is_long => format!("EACH_LIVE_ROW(r) {{ {reads}put<{result}>({next}, r, {code}); }}"),
         Style::Statement => format!(

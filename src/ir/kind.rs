@@ -69,11 +69,17 @@ impl Kind {
     }
 
     pub fn is_signed(self) -> bool {
-        matches!(self, Self::I8 | Self::I16 | Self::I32 | Self::I64 | Self::I128)
+        matches!(
+            self,
+            Self::I8 | Self::I16 | Self::I32 | Self::I64 | Self::I128
+        )
     }
 
     pub fn is_unsigned(self) -> bool {
-        matches!(self, Self::Bool | Self::U8 | Self::U16 | Self::U32 | Self::U64)
+        matches!(
+            self,
+            Self::Bool | Self::U8 | Self::U16 | Self::U32 | Self::U64
+        )
     }
 
     /// The kind of the terms that hold its values. No arithmetic is done in 8 or 16 bits: see `sql::wrapped`.

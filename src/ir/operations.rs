@@ -74,7 +74,9 @@ const LISTED: &[Kind] = &[I32, U32, I64, U64, I128, Text];
 const OF_WORDS: &[Kind] = &[F32, F64, I128, Text, I256];
 const VALUES: &[Kind] = &[Bool, I32, U32, I64, U64, I128, F32, F64, Text, I256];
 const SORTED: &[Kind] = &[I8, I16, U8, U16, I32, U32, I64, U64, I128, F32, F64];
-const STORED: &[Kind] = &[Bool, I8, I16, U8, U16, I32, U32, I64, U64, I128, F32, F64, Text, I256];
+const STORED: &[Kind] = &[
+    Bool, I8, I16, U8, U16, I32, U32, I64, U64, I128, F32, F64, Text, I256,
+];
 
 operations! {
     "sql.cuh" {
@@ -268,7 +270,9 @@ impl Op {
 
 impl Operation {
     pub fn all() -> impl Iterator<Item = Self> {
-        let of = |(op, of): &'static (Op, Definition)| of.kinds.iter().map(|&kind| Self { op: *op, kind });
+        let of = |(op, of): &'static (Op, Definition)| {
+            of.kinds.iter().map(|&kind| Self { op: *op, kind })
+        };
         DEFINITIONS.iter().flat_map(of)
     }
 
@@ -286,7 +290,9 @@ impl Operation {
         let (from, to) = (self.kind, self.result());
         match self.op.definition().style {
             Cast if !from.is_whole() || !to.is_whole() => Light,
-            Cast if to.bytes() == 8 || (from.is_unsigned() && from.bytes() < to.bytes()) => Words(0),
+            Cast if to.bytes() == 8 || (from.is_unsigned() && from.bytes() < to.bytes()) => {
+                Words(0)
+            }
             Cast => Light,
             style => style,
         }

@@ -41,7 +41,9 @@ impl Term {
         let mut hasher = DefaultHasher::new();
         (form, kind).hash(&mut hasher);
         let fingerprints = operands.iter().map(|operand| operand.0.fingerprint);
-        fingerprints.flatten().for_each(|word| hasher.write_u64(word));
+        fingerprints
+            .flatten()
+            .for_each(|word| hasher.write_u64(word));
         let mut other = hasher.clone();
         other.write_u8(1);
         Self(Arc::new(Node {
@@ -114,7 +116,11 @@ impl Term {
 
     /// The statement that sets such an element.
     pub fn store(&self, kind: Kind, index: impl Into<Term>, value: impl Into<Term>) -> Self {
-        Self::apply_for(Op::Store, kind, vec![self.clone(), index.into(), value.into()])
+        Self::apply_for(
+            Op::Store,
+            kind,
+            vec![self.clone(), index.into(), value.into()],
+        )
     }
 
     /// `self` as a cast of C++ converts it. An integer wraps.
@@ -145,7 +151,10 @@ impl Term {
     /// The same integer, if `self` only holds it in a wider kind.
     fn before_widening(&self) -> Option<&Self> {
         let Operation { op, kind } = self.operation()?;
-        let is_cast = matches!(op, Op::ToI32 | Op::ToU32 | Op::ToI64 | Op::ToU64 | Op::ToI128);
+        let is_cast = matches!(
+            op,
+            Op::ToI32 | Op::ToU32 | Op::ToI64 | Op::ToU64 | Op::ToI128
+        );
         let keeps_sign = kind.is_unsigned() || (kind.is_signed() && self.kind().is_signed());
         (is_cast && keeps_sign && kind.bytes() < self.kind().bytes()).then(|| &self.operands()[0])
     }
@@ -162,7 +171,9 @@ impl Term {
                 let op = [Op::Word0, Op::Word1, Op::Word2, Op::Word3][index];
                 Self::apply(op, vec![self.clone()])
             }
-            _ if kind.is_signed() => (self.word(kind.words() - 1).to(Kind::I64) >> 63).to(Kind::U64),
+            _ if kind.is_signed() => {
+                (self.word(kind.words() - 1).to(Kind::I64) >> 63).to(Kind::U64)
+            }
             _ => Self::zero(Kind::U64),
         }
     }
@@ -224,13 +235,15 @@ fn simplified(Operation { op, kind }: Operation, operands: &[Term]) -> Option<Te
         Op::Add | Op::Mul | Op::BitAnd | Op::BitOr | Op::BitXor => {}
         _ => return None,
     }
-    [(0, 1), (1, 0)].into_iter().find_map(|(known, other)| match (op, constant(known)?) {
-        (Op::Add | Op::BitOr | Op::BitXor, 0) | (Op::Mul, 1) => same(other),
-        (Op::BitAnd | Op::Mul, 0) => same(known),
-        (Op::BitAnd, 1) if kind == Kind::Bool => same(other),
-        (Op::BitOr, 1) if kind == Kind::Bool => same(known),
-        _ => None,
-    })
+    [(0, 1), (1, 0)]
+        .into_iter()
+        .find_map(|(known, other)| match (op, constant(known)?) {
+            (Op::Add | Op::BitOr | Op::BitXor, 0) | (Op::Mul, 1) => same(other),
+            (Op::BitAnd | Op::Mul, 0) => same(known),
+            (Op::BitAnd, 1) if kind == Kind::Bool => same(other),
+            (Op::BitOr, 1) if kind == Kind::Bool => same(known),
+            _ => None,
+        })
 }
 
 impl Drop for Node {
@@ -284,6 +297,10 @@ constants!(bool => Bool, i32 => I32, u32 => U32, i64 => I64, u64 => U64, usize =
 
 impl From<f64> for Term {
     fn from(number: f64) -> Self {
-        Self::new(Form::Constant(number.to_bits().into()), Kind::F64, Vec::new())
+        Self::new(
+            Form::Constant(number.to_bits().into()),
+            Kind::F64,
+            Vec::new(),
+        )
     }
 }

@@ -27,7 +27,11 @@ fn a_term_is_computed_once_and_only_if_it_is_needed() {
     let square = || column(0, Kind::U64) * column(0, Kind::U64);
     let _unused = square() + 1;
     let source = of_words(vec![square(), square()]).cuda();
-    assert_eq!((source.matches(" * ").count(), source.matches(" + ").count()), (1, 0), "{source}");
+    assert_eq!(
+        (source.matches(" * ").count(), source.matches(" + ").count()),
+        (1, 0),
+        "{source}"
+    );
 }
 
 #[test]
@@ -42,8 +46,9 @@ fn constants_wrap_as_the_device_would() {
 #[test]
 fn long_chains_and_wide_rows_hold_few_registers() {
     let columns = || (0..400).map(|index| column(index, Kind::U64));
-    
-    let chain = (0..100_000_usize).fold(Term::row(), |rest, n| Term::row().is(n).choose(n + 1, rest));
+
+    let chain =
+        (0..100_000_usize).fold(Term::row(), |rest, n| Term::row().is(n).choose(n + 1, rest));
     for words in [vec![chain], columns().collect()] {
         let bytes = of_words(words).bytecode(Pass::Whole).register_bytes();
         assert!(bytes <= 4 << 10, "{bytes}");

@@ -83,7 +83,12 @@ pub(super) enum Total {
 
 impl Total {
     /// The sum as a value of `data_type`. An integer is cut or extended to that type's width.
-    pub fn value(self, group: &mut Group, data_type: &DataType, valid: Option<Term>) -> Lowered<Value> {
+    pub fn value(
+        self,
+        group: &mut Group,
+        data_type: &DataType,
+        valid: Option<Term>,
+    ) -> Lowered<Value> {
         let mut words: Vec<Term> = match self {
             Self::Integer(at, words) => (at..at + words).map(|at| group.word(at)).collect(),
             Self::Float(at) => return Value::of_words(data_type, &[group.word(at)], valid),
@@ -92,7 +97,9 @@ impl Total {
                 group.builder.describe_rare_failure(
                     "a float sum has over 34 billion values in one group. Run SET cuda.repeatable_sums = false",
                 );
-                group.builder.fail_if(&Term::apply(Op::DigitsOverflow, operands.clone()));
+                group
+                    .builder
+                    .fail_if(&Term::apply(Op::DigitsOverflow, operands.clone()));
                 let nan = black_box(f64::INFINITY) - black_box(f64::INFINITY);
                 operands.push(nan.is_sign_negative().into());
                 return Value::new(data_type, Term::apply(Op::SumOfDigits, operands), valid);
@@ -101,7 +108,11 @@ impl Total {
         let sign = words[words.len() - 1].to(Kind::I64).word(1);
         words.resize(Kind::I256.words(), sign);
         match data_type.is_floating() {
-            true => Value::new(data_type, call!(ToDouble, Term::of_words(Kind::I128, &words)), valid),
+            true => Value::new(
+                data_type,
+                call!(ToDouble, Term::of_words(Kind::I128, &words)),
+                valid,
+            ),
             false => Value::of_words(data_type, &words, valid),
         }
     }
@@ -121,8 +132,15 @@ impl Call<'_> {
     }
 
     /// An accumulator that gets `words` from the rows that count.
-    pub fn cell(&mut self, accumulator: Accumulator, counts: &Option<Term>, words: Vec<Term>) -> usize {
-        let words = words.iter().map(|word| or_true(counts).or_zero(&word.to(Kind::U64)));
+    pub fn cell(
+        &mut self,
+        accumulator: Accumulator,
+        counts: &Option<Term>,
+        words: Vec<Term>,
+    ) -> usize {
+        let words = words
+            .iter()
+            .map(|word| or_true(counts).or_zero(&word.to(Kind::U64)));
         self.cells.add(self.stage, accumulator, words.collect())
     }
 
@@ -139,7 +157,13 @@ impl Call<'_> {
     /// Sums `value`. An integer wraps at `words` words, and takes fewer where it cannot fill them.
     pub fn total(&mut self, value: &Value, counts: &Option<Term>, words: usize) -> Total {
         if value.kind.is_float() && self.repeatable_sums {
-            let digit = |word| self.cell(Accumulator::AddDigit, counts, vec![call!(Digit, value, word)]);
+            let digit = |word| {
+                self.cell(
+                    Accumulator::AddDigit,
+                    counts,
+                    vec![call!(Digit, value, word)],
+                )
+            };
             return Total::Repeatable([0, 1, 2, 3].map(digit));
         }
         if value.kind.is_float() {

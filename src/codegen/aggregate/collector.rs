@@ -210,9 +210,15 @@ impl CollectorBuilder {
             return self.accumulated(call, filter, hoisted);
         }
         let first = builder.entry_at(words, &Term::row());
-        let (given, rest) = (builder.binding(Binding::GroupRows), builder.binding(Binding::RowCount) - Term::row());
+        let (given, rest) = (
+            builder.binding(Binding::GroupRows),
+            builder.binding(Binding::RowCount) - Term::row(),
+        );
         let is_given = given.is_not(0);
-        let count = is_given.choose(given, self.packing.run_length(&first, 1, rest, self.key_words));
+        let count = is_given.choose(
+            given,
+            self.packing.run_length(&first, 1, rest, self.key_words),
+        );
         let share = if function == Function::Median {
             0.5
         } else {
@@ -229,11 +235,15 @@ impl CollectorBuilder {
         let low = neighbour(call!(Floor, &index), place)?;
         let (high, data_type) = (neighbour(call!(Ceil, &index), place + 1)?, &low.data_type);
         let result = match function {
-            _ if matches!(low.kind, Kind::I256 | Kind::Text | Kind::Bool) || data_type != call.field().data_type() => {
+            _ if matches!(low.kind, Kind::I256 | Kind::Text | Kind::Bool)
+                || data_type != call.field().data_type() =>
+            {
                 return refuse(format!("percentiles of {data_type}"));
             }
             Function::Median => (count & 1).is(1).choose(&low, call!(Midpoint, &low, &high)),
-            _ if matches!(data_type, DataType::Float32 | DataType::Float64) => call!(Interpolate, &low, &high, index),
+            _ if matches!(data_type, DataType::Float32 | DataType::Float64) => {
+                call!(Interpolate, &low, &high, index)
+            }
             _ => return refuse(format!("percentile_cont of {data_type}")),
         };
         Value::new(data_type, result, None)
@@ -252,7 +262,8 @@ impl CollectorBuilder {
             is_distinct: self.key.is_distinct,
             sort: match self.key.is_sorted {
                 true => Some((
-                    OrderCode::new(&self.packing.key_words()), Builder::copying_entries(words)?,
+                    OrderCode::new(&self.packing.key_words()),
+                    Builder::copying_entries(words)?,
                 )),
                 false => None,
             },
@@ -264,7 +275,8 @@ impl CollectorBuilder {
 /// Whether a pair is the first with its `key_words`, in a program over the sorted pairs.
 fn starts_group(packing: &Packing, builder: &mut Builder, key_words: usize) -> Term {
     let row = Term::row();
-    let [own, before] = [&row, &(row.greater(1) - 1)].map(|at| builder.entry_at(packing.words(), at));
+    let [own, before] =
+        [&row, &(row.greater(1) - 1)].map(|at| builder.entry_at(packing.words(), at));
     row.is(0) | !packing.is_same(&before, &own, key_words)
 }
 

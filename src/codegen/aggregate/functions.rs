@@ -209,15 +209,13 @@ fn counter(call: &mut Call, values: &[Value], state: usize) -> Lowered<usize> {
         return Ok(call.count(&counts));
     }
     let state = call.argument(state)?;
-    Ok(call.cell(
-        Accumulator::Add(1), &state.valid, vec![state.term]
-    ))
+    Ok(call.cell(Accumulator::Add(1), &state.valid, vec![state.term]))
 }
 
 fn count(call: &mut Call) -> Lowered<Finish> {
     let at = counter(call, &call.arguments.clone(), 0)?;
     Ok(Box::new(move |group| {
-Ok(vec![Value::new(&DataType::Int64, group.word(at), None)?])
+        Ok(vec![Value::new(&DataType::Int64, group.word(at), None)?])
     }))
 }
 
@@ -292,7 +290,9 @@ fn average(call: &mut Call) -> Lowered<Finish> {
         let divisor = count.greater(1);
         let mean = match data_type {
             DataType::Float64 => total.value(group, &sum_type, None)?.term / divisor,
-            DataType::Duration(_) => total.value(group, &sum_type, None)?.term / divisor.to(Kind::I64),
+            DataType::Duration(_) => {
+                total.value(group, &sum_type, None)?.term / divisor.to(Kind::I64)
+            }
             _ => decimal_average(group, total, &divisor, &sum_type, &data_type)?,
         };
         Ok(vec![Value::new(&data_type, mean, valid)?])
@@ -322,7 +322,14 @@ fn decimal_average(
         10u64.pow(scale.abs_diff(*sum_scale).into()),
         10i128.pow((*precision).into()),
     );
-    let quotient = call!(DecimalAverage, sum, sum_words, scale, count, Term::number(Kind::I128, limit));
+    let quotient = call!(
+        DecimalAverage,
+        sum,
+        sum_words,
+        scale,
+        count,
+        Term::number(Kind::I128, limit)
+    );
     builder.describe_failure("Arithmetic Overflow in AvgAccumulator");
     builder.fail_if(&quotient.word(2).is_not(0));
     Ok(call!(I128OfWords, quotient.word(0), quotient.word(1)))
@@ -334,7 +341,11 @@ fn bitwise(call: &mut Call, function: Function) -> Lowered<Finish> {
         return refuse(format!("bitwise aggregates of {data_type}"));
     }
     // AND is the complement of the OR of complements, whose identity is 0.
-    let flip = if function == Function::And { u64::MAX } else { 0 };
+    let flip = if function == Function::And {
+        u64::MAX
+    } else {
+        0
+    };
     let accumulator = match function {
         Function::Xor => Accumulator::Xor,
         _ => Accumulator::Or,

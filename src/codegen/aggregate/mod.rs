@@ -177,9 +177,7 @@ impl Aggregation {
         let collectors = collectors
             .into_iter()
             .enumerate()
-            .map(|(index, collector)| {
-                collector.finish(cells.contribution(Some(index + 1)))
-            });
+            .map(|(index, collector)| collector.finish(cells.contribution(Some(index + 1))));
         Ok(Self {
             table,
             rows: rows.finish_words([key_words, cells.contribution(Some(0))].concat())?,

@@ -159,7 +159,8 @@ pub(super) fn accumulate(call: &mut Call, statistic: Statistic) -> Lowered<Finis
     let writes_state = call.writes_state;
     Ok(Box::new(move |group: &mut Group| {
         let moments = Moments {
-            address: group.builder.entry_at(group.entry_words, &Term::row()) + 8 * (group.key_words + at),
+            address: group.builder.entry_at(group.entry_words, &Term::row())
+                + 8 * (group.key_words + at),
             variables,
             is_vast,
             count: group.word(at),
@@ -202,7 +203,8 @@ impl Moments {
         match moment {
             Moment::Mean(_) => self.get(moment) * &self.count,
             Moment::Comoment(sum) => {
-                let [a, b] = Moment::variables(sum).map(|variable| self.get(Moment::Mean(variable)));
+                let [a, b] =
+                    Moment::variables(sum).map(|variable| self.get(Moment::Mean(variable)));
                 self.get(moment) + a * b * &self.count
             }
         }
@@ -218,7 +220,11 @@ impl Moments {
             Statistic::Moment(moment) => (self.get(moment), n.is_above(0)),
             Statistic::Variance { sample, root } => {
                 let variance = yy / (n - sample);
-                let result = if root { call!(Sqrt, variance) } else { variance };
+                let result = if root {
+                    call!(Sqrt, variance)
+                } else {
+                    variance
+                };
                 // Without groups, stock DataFusion gives one row a variance of 0 even if it is NaN.
                 ((n.is(1) & is_scalar).choose(0, result), n.is_above(sample))
             }

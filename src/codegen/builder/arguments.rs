@@ -59,8 +59,11 @@ impl Builder {
         // A range changes the program, so only wide decimals get one, which saves them 128-bit
         // arithmetic, and it is coarse.
         let integer = integer_of(literal).filter(|_| value.kind == Kind::I128);
-        let mut ranges = [Kind::I16, Kind::I32, Kind::I64].into_iter().filter_map(Kind::range);
-        let range = ranges.find(|range| integer.is_some_and(|n| Range::new(n, n).is_within(*range)));
+        let mut ranges = [Kind::I16, Kind::I32, Kind::I64]
+            .into_iter()
+            .filter_map(Kind::range);
+        let range =
+            ranges.find(|range| integer.is_some_and(|n| Range::new(n, n).is_within(*range)));
         Ok(Value { range, ..value })
     }
 

@@ -58,7 +58,12 @@ impl Builder {
     }
 
     /// The address of the values, or of the validity, of one column of `derived`.
-    pub fn derived_address(&mut self, derived: &Arc<Derived>, column: usize, is_validity: bool) -> Term {
+    pub fn derived_address(
+        &mut self,
+        derived: &Arc<Derived>,
+        column: usize,
+        is_validity: bool,
+    ) -> Term {
         self.argument(Argument::Derived {
             derived: Arc::clone(derived),
             column,
@@ -67,12 +72,30 @@ impl Builder {
     }
 
     /// Element `index` of one column of `derived`.
-    pub fn derived(&mut self, derived: &Arc<Derived>, column: usize, kind: Kind, index: &Term) -> Term {
-        element(self.derived_address(derived, column, false).load(kind, index), index)
+    pub fn derived(
+        &mut self,
+        derived: &Arc<Derived>,
+        column: usize,
+        kind: Kind,
+        index: &Term,
+    ) -> Term {
+        element(
+            self.derived_address(derived, column, false)
+                .load(kind, index),
+            index,
+        )
     }
 
-    pub fn derived_validity(&mut self, derived: &Arc<Derived>, column: usize, index: &Term) -> Term {
-        element(call!(IsValid, self.derived_address(derived, column, true), index), index)
+    pub fn derived_validity(
+        &mut self,
+        derived: &Arc<Derived>,
+        column: usize,
+        index: &Term,
+    ) -> Term {
+        element(
+            call!(IsValid, self.derived_address(derived, column, true), index),
+            index,
+        )
     }
 }
 

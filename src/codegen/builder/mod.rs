@@ -223,7 +223,13 @@ impl Builder {
             layout.ok_or_else(|| Unsupported(format!("column {input} is not on the device")))?;
         let (values, validity) = self.addresses(input, &layout);
         let row = at.unwrap_or(&self.input_row);
-        let load = |term| if at.is_none() { call!(Early, term) } else { term };
+        let load = |term| {
+            if at.is_none() {
+                call!(Early, term)
+            } else {
+                term
+            }
+        };
         let stored = load(values.load(layout.stored(), row));
         let valid = validity.map(|validity| load(call!(IsValid, validity, row)));
         let value = match &layout.encoding {
@@ -240,7 +246,9 @@ impl Builder {
     /// The addresses of the input's column at `input`: of its values and, if it is nullable, of its validity or 0.
     pub fn addresses(&mut self, input: usize, layout: &Layout) -> (Term, Option<Term>) {
         let values = self.argument(Argument::Values(input, layout.stored()));
-        let validity = layout.nullable.then(|| self.argument(Argument::Validity(input)));
+        let validity = layout
+            .nullable
+            .then(|| self.argument(Argument::Validity(input)));
         (values, validity)
     }
 

@@ -70,7 +70,11 @@ pub(in crate::codegen) fn accumulated(
         result: Field::new("", data_type.clone(), true),
     });
     let result = fold.derived(&derived, 0, kind_of(&data_type)?, &Term::row());
-    Value::new(&data_type, result, Some(fold.derived_validity(&derived, 0, &Term::row())))
+    Value::new(
+        &data_type,
+        result,
+        Some(fold.derived_validity(&derived, 0, &Term::row())),
+    )
 }
 
 impl Accumulated {

@@ -24,9 +24,7 @@ use crate::codegen::builder::Builder;
 use crate::codegen::program::Binding;
 use crate::codegen::value::{Codes, Value, kind_of};
 use crate::codegen::{Bindings, Expr, Lowered, Materialize, Program, refuse};
-use crate::column::{
-    DeviceBatch, DeviceColumn, Dictionary, Kind, Layout, download,
-};
+use crate::column::{DeviceBatch, DeviceColumn, Dictionary, Kind, Layout, download};
 use crate::device::{Counter, Stream};
 use crate::ir::Term;
 
@@ -115,7 +113,11 @@ pub(in crate::codegen) fn texts_of(builder: &mut Builder, derived: &Arc<Derived>
 static COPY: LazyLock<Materialize> = LazyLock::new(|| {
     let mut builder = Builder::over_entries();
     let views = builder.binding(Binding::Target);
-    let text = Value::new(&DataType::BinaryView, views.load(Kind::Text, Term::row()), None);
+    let text = Value::new(
+        &DataType::BinaryView,
+        views.load(Kind::Text, Term::row()),
+        None,
+    );
     text.and_then(|text| Materialize::plain(builder, &[text]))
         .expect("text can be copied")
 });

@@ -15,9 +15,7 @@ use crate::codegen::builder::Builder;
 use crate::codegen::program::Binding;
 use crate::codegen::value::{Value, kind_of, plain};
 use crate::codegen::{Expr, Lowered, Program};
-use crate::column::{
-    DeviceBatch, DeviceColumn, Kind, Layout, RowNumbers, download,
-};
+use crate::column::{DeviceBatch, DeviceColumn, Kind, Layout, RowNumbers, download};
 use crate::device::Counter;
 use crate::ir::Term;
 

@@ -19,7 +19,10 @@ use crate::primitives::{RowCode, Rows, exclusive_sum, exclusive_sum_source};
 struct BuiltText(Program);
 
 fn heap_words() -> RowCode {
-    RowCode::new("#include \"text_writer.cuh\"\ntypedef sql::HeapWords Rows;\n", 8)
+    RowCode::new(
+        "#include \"text_writer.cuh\"\ntypedef sql::HeapWords Rows;\n",
+        8,
+    )
 }
 
 /// The sources of the fixed kernels that programs launch.
@@ -41,7 +44,11 @@ pub(in crate::codegen) fn built_text(
     let text = call!(Written, write(call!(NewWriter, offsets, heap, row)));
     pass.statement(views.store(Kind::Text, row, text));
     let derived = Derived::new(BuiltText(pass.finish_pass()?));
-    Value::new(data_type, builder.derived(&derived, 0, Kind::Text, row), valid)
+    Value::new(
+        data_type,
+        builder.derived(&derived, 0, Kind::Text, row),
+        valid,
+    )
 }
 
 impl Recipe for BuiltText {

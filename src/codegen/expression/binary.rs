@@ -41,9 +41,7 @@ pub(super) fn binary(builder: &mut Builder, expr: &Expr, link: &BinaryExpr) -> L
         let text = lower(builder, left)?;
         let flags = matches!(op, RegexIMatch | RegexNotIMatch).then_some("i");
         let matches = regex::is_match(builder, &text, right, flags)?;
-        return not_if(matches,
-            matches!(op, RegexNotMatch | RegexNotIMatch),
-        );
+        return not_if(matches, matches!(op, RegexNotMatch | RegexNotIMatch));
     } else if is_comparison(link)
         && is_interval(left)
         && is_interval(right)
@@ -155,7 +153,13 @@ pub(super) fn logic(
     right: impl FnOnce(&mut Builder) -> Lowered<Value>,
 ) -> Lowered<Value> {
     // One false side decides an AND, and one true side an OR.
-    let signed = |term: &Term| if op == Operator::And { !term } else { term.clone() };
+    let signed = |term: &Term| {
+        if op == Operator::And {
+            !term
+        } else {
+            term.clone()
+        }
+    };
     let decides = |side: &Value| side.is_valid() & signed(&side.term);
     expect_boolean(left)?;
     let right = builder.guarded(&!decides(left), right)?;

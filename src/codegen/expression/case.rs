@@ -51,7 +51,8 @@ pub(super) fn case(builder: &mut Builder, case: &CaseExpr) -> Lowered<Value> {
 
 /// `a` where `test` is true, and else `b`.
 pub(in crate::codegen) fn choose(test: &Term, a: &Value, b: &Value) -> Lowered<Value> {
-    let valid = (a.valid.is_some() || b.valid.is_some()).then(|| test.choose(a.is_valid(), b.is_valid()));
+    let valid =
+        (a.valid.is_some() || b.valid.is_some()).then(|| test.choose(a.is_valid(), b.is_valid()));
     let range = match [a, b].map(|value| value.is_valid().constant()) {
         [Some(0), _] => b.range,
         [_, Some(0)] => a.range,

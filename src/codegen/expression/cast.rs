@@ -126,23 +126,38 @@ fn to_float(builder: &mut Builder, value: &Value, to: &DataType) -> Lowered<Valu
 
 /// The double that Arrow takes for a decimal's 1, which is not always the nearest.
 fn float_one(builder: &mut Builder, decimal: Decimal) -> Term {
-    call!(F64OfBits, builder.word(10f64.powi(decimal.scale.cast_signed()).to_bits()))
+    call!(
+        F64OfBits,
+        builder.word(10f64.powi(decimal.scale.cast_signed()).to_bits())
+    )
 }
 
 /// A float is cut short to make an integer, and rounded to make a decimal.
 fn from_float(exact: &mut Exact, value: &Value, to: &DataType) -> Lowered<Int> {
     let x = value.term.to(Kind::F64);
     let (whole, limit) = match Decimal::of(to) {
-        Some(decimal) => (call!(Round, float_one(exact.builder, decimal) * x), decimal.limit()),
+        Some(decimal) => (
+            call!(Round, float_one(exact.builder, decimal) * x),
+            decimal.limit(),
+        ),
         None => (call!(Trunc, x), range_of(to)?),
     };
     // The bounds of a type are exact as doubles, which those of a precision are not.
     let (fits, result) = if limit.is_within(I64) {
         let fits = whole.is_at_least(i64::MIN as f64) & whole.is_below(-(i64::MIN as f64));
-        (fits.clone(), number(fits.or_zero(&whole).to(Kind::I64), I64))
+        (
+            fits.clone(),
+            number(fits.or_zero(&whole).to(Kind::I64), I64),
+        )
     } else {
         let fits = call!(Absolute, &whole).is_below(-(i128::MIN as f64));
-        (fits.clone(), number(call!(FromDouble, fits.or_zero(&whole)), between(i128::MIN, i128::MAX)))
+        (
+            fits.clone(),
+            number(
+                call!(FromDouble, fits.or_zero(&whole)),
+                between(i128::MIN, i128::MAX),
+            ),
+        )
     };
     exact.null_with(value);
     exact.fail_if(!fits);

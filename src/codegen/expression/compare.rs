@@ -50,7 +50,9 @@ fn relation(a: &Value, op: Operator, b: &Value, zeros_are_equal: bool) -> Lowere
         Kind::Text if matches!(op, Lt | LtEq | Gt | GtEq) => (call!(Compare, a, b), 0.into()),
         Kind::Text => (call!(Equal, a, b), true.into()),
         Kind::F32 | Kind::F64 => (place(a), place(b)),
-        Kind::I128 if fits_a_word(a) && fits_a_word(b) => (a.term.to(Kind::I64), b.term.to(Kind::I64)),
+        Kind::I128 if fits_a_word(a) && fits_a_word(b) => {
+            (a.term.to(Kind::I64), b.term.to(Kind::I64))
+        }
         _ => (a.term.clone(), b.term.clone()),
     };
     let holds = match op {

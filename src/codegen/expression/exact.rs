@@ -263,7 +263,12 @@ impl<'a> Exact<'a> {
                 // A multiplication costs a tenth of a division.
                 let shift = (divisor - 1).ilog2();
                 let multiplier = (1u128 << (64 + shift)).div_ceil(divisor as u128);
-                call!(QuotientBy, a, self.builder.word(multiplier as u64), self.builder.word(shift.into()))
+                call!(
+                    QuotientBy,
+                    a,
+                    self.builder.word(multiplier as u64),
+                    self.builder.word(shift.into())
+                )
             }
             _ => call!(Quotient, a.to(kind), b.to(kind)),
         };
@@ -298,7 +303,8 @@ impl<'a> Exact<'a> {
         let quotient = self.over(a, divisor);
         let range = between(1 - divisor, divisor - 1);
         let rest = self.left_over(a, &constant(divisor), &quotient, range);
-        let step = rest.is_at_least(&constant(divisor / 2)) - rest.is_at_most(&constant(-divisor / 2));
+        let step =
+            rest.is_at_least(&constant(divisor / 2)) - rest.is_at_most(&constant(-divisor / 2));
         let step = number(step, between(-1, 1));
         self.add(&quotient, &step)
     }
@@ -349,7 +355,12 @@ impl<'a> Exact<'a> {
 }
 
 /// The validity of a result whose operands are `valid`, and whose check fails where `failed` is true.
-pub(super) fn on_failure(builder: &mut Builder, valid: Option<Term>, failed: &Term, on_error: OnError) -> Option<Term> {
+pub(super) fn on_failure(
+    builder: &mut Builder,
+    valid: Option<Term>,
+    failed: &Term,
+    on_error: OnError,
+) -> Option<Term> {
     if on_error == OnError::Null {
         return Some(or_true(&valid) & !failed);
     }

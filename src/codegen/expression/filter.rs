@@ -26,11 +26,17 @@ fn judge(builder: &mut Builder, predicate: &Expr) -> Lowered<Verdict> {
     let link = predicate.downcast_ref::<BinaryExpr>();
     let Some(link) = link.filter(|link| matches!(link.op(), Operator::And | Operator::Or)) else {
         let (value, fails) = builder.deferring_faults(|builder| lower(builder, predicate));
-        let stays = fails.iter().fold(value?.is_true(), |passes, fails| passes | fails);
+        let stays = fails
+            .iter()
+            .fold(value?.is_true(), |passes, fails| passes | fails);
         return Ok(Verdict { stays, fails });
     };
     let (left, is_or) = (judge(builder, link.left())?, *link.op() == Operator::Or);
-    let is_open = if is_or { !&left.stays } else { left.stays.clone() };
+    let is_open = if is_or {
+        !&left.stays
+    } else {
+        left.stays.clone()
+    };
     let right = builder.only_where(is_open.clone(), |builder| judge(builder, link.right()))?;
     if is_or {
         let right_fails = right.fails.map(|fails| is_open & fails);

@@ -21,11 +21,19 @@ pub(super) fn arithmetic(a: &Value, op: Operator, b: &Value) -> Lowered<Value> {
         Operator::Modulo => black_box(1f64) % black_box(0.),
         _ => black_box(0f64) / black_box(0.),
     };
-    Value::of(&a.data_type, call!(WithHostNan, result, a, b, nan.is_sign_negative()), [a, b])
+    Value::of(
+        &a.data_type,
+        call!(WithHostNan, result, a, b, nan.is_sign_negative()),
+        [a, b],
+    )
 }
 
 /// Applies `op`, which makes a whole number.
 pub(super) fn whole(op: Op, value: &Value) -> Lowered<Value> {
     let result = Term::apply(op, vec![value.into()]);
-    Value::of(&value.data_type, call!(WithHostNan, result, value, value, false), [value])
+    Value::of(
+        &value.data_type,
+        call!(WithHostNan, result, value, value, false),
+        [value],
+    )
 }

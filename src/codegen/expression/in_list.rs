@@ -78,7 +78,12 @@ fn search(builder: &mut Builder, value: &Value, literals: &[&Expr]) -> Lowered<V
         Kind::F64 => value.term.word(0).to(Kind::I64),
         _ => value.term.clone(),
     };
-    let found = call!(IsListed, sought, builder.constant(table), builder.word(count.into()));
+    let found = call!(
+        IsListed,
+        sought,
+        builder.constant(table),
+        builder.word(count.into())
+    );
     Value::of(&DataType::Boolean, found, [value])
 }
 

@@ -130,7 +130,11 @@ pub(super) fn trunc(arguments: &mut Arguments) -> Lowered<Value> {
     let factor = match (value.kind, places) {
         (Kind::F32 | Kind::F64, None) => {
             let whole = float::whole(ir::Op::Trunc, &value)?.term;
-            return Value::new(&value.data_type, value.term.is_not(0).or_zero(&whole), value.valid);
+            return Value::new(
+                &value.data_type,
+                value.term.is_not(0).or_zero(&whole),
+                value.valid,
+            );
         }
         (Kind::F32, Some(places)) => ScalarValue::from(10f32.powi(places)),
         (Kind::F64, Some(places)) => ScalarValue::from(10f64.powi(places)),

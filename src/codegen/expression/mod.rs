@@ -197,5 +197,9 @@ fn retyped(value: Value, data_type: &DataType) -> Value {
 }
 
 fn null(data_type: &DataType) -> Lowered<Value> {
-    Value::new(data_type, Term::zero(kind_of(data_type)?), Some(false.into()))
+    Value::new(
+        data_type,
+        Term::zero(kind_of(data_type)?),
+        Some(false.into()),
+    )
 }

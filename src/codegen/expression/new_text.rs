@@ -39,7 +39,9 @@ pub(super) fn concatenation(builder: &mut Builder, chain: &Expr) -> Lowered<Valu
         return refuse(format!("{data_type} || {}", other.data_type));
     }
     let append = |out, part| call!(AppendIf, out, true, part);
-    built_text(builder, data_type, Value::all_valid(&parts), |out| parts.iter().fold(out, append))
+    built_text(builder, data_type, Value::all_valid(&parts), |out| {
+        parts.iter().fold(out, append)
+    })
 }
 
 /// `concat`, or `concat_ws` if its first argument `is_separator`. They skip nulls.
@@ -56,7 +58,10 @@ pub(super) fn concat(
             if let Some(separator) = &separator {
                 out = call!(AppendIf, out, part.is_valid() & &has_part, separator);
             }
-            (out, has_part) = (call!(AppendIf, out, part.is_valid(), part), has_part | part.is_valid());
+            (out, has_part) = (
+                call!(AppendIf, out, part.is_valid(), part),
+                has_part | part.is_valid(),
+            );
         }
         out
     };
@@ -64,7 +69,11 @@ pub(super) fn concat(
 }
 
 pub(super) fn replace(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> {
-    let operands = [arguments.string(0)?, arguments.string(1)?, arguments.string(2)?];
+    let operands = [
+        arguments.string(0)?,
+        arguments.string(1)?,
+        arguments.string(2)?,
+    ];
     let [text, old, new] = &operands;
     let write = |out| call!(WriteReplaced, out, text, old, new);
     built_text(arguments.builder, to, Value::all_valid(&operands), write)
@@ -83,7 +92,12 @@ pub(super) fn pad(arguments: &mut Arguments, is_left: bool, to: &DataType) -> Lo
         _ => arguments.string(2)?,
     };
     let write = |out| call!(WritePadded, out, &text, &width, &fill, is_left);
-    built_text(arguments.builder, to, Value::all_valid([&text, &width, &fill]), write)
+    built_text(
+        arguments.builder,
+        to,
+        Value::all_valid([&text, &width, &fill]),
+        write,
+    )
 }
 
 /// `lower` or `upper`.
@@ -107,7 +121,18 @@ pub(super) fn change_case(
         builder.constant(bytemuck::cast_slice(roles).to_vec()),
         builder.word(roles.len() as u64),
     ];
-    let write = |out| call!(WriteInCase, out, &text, changes, change_count, roles, role_count, is_lower);
+    let write = |out| {
+        call!(
+            WriteInCase,
+            out,
+            &text,
+            changes,
+            change_count,
+            roles,
+            role_count,
+            is_lower
+        )
+    };
     built_text(builder, to, text.valid.clone(), write)
 }
 

@@ -51,14 +51,22 @@ fn read(builder: &mut Builder, expr: &Expr, text: &Value, to: &DataType) -> Lowe
     } else {
         let numeral = call!(ReadNumeral, text);
         let (digits, own_scale) = (numeral.word(0), numeral.word(1).to(Kind::U32));
-        let [is_negative, is_plain] = [32, 33].map(|bit| (numeral.word(1) & (1_u64 << bit)).is_not(0));
+        let [is_negative, is_plain] =
+            [32, 33].map(|bit| (numeral.word(1) & (1_u64 << bit)).is_not(0));
         let sign = is_negative.choose(-1, 1);
         let (term, fits) = if to.is_floating() {
             // Both operands are exact, so the quotient is rounded once.
             let kind = kind_of(to)?;
-            let (bits, scale) = if kind == Kind::F32 { (24, 10) } else { (53, 22) };
+            let (bits, scale) = if kind == Kind::F32 {
+                (24, 10)
+            } else {
+                (53, 22)
+            };
             let fits = (&digits >> bits).is(0) & own_scale.is_at_most(scale);
-            (digits.to(kind) / (sign * power_of_ten(kind, own_scale)), fits)
+            (
+                digits.to(kind) / (sign * power_of_ten(kind, own_scale)),
+                fits,
+            )
         } else {
             let scale = decimal.map_or(0, |decimal| decimal.scale);
             let limit = decimal.map_or_else(|| range_of(to), |decimal| Ok(decimal.limit()))?;
@@ -72,8 +80,16 @@ fn read(builder: &mut Builder, expr: &Expr, text: &Value, to: &DataType) -> Lowe
     with_rare_cases(builder, expr, (Value::of(to, term, [text])?, is_common)).map(Some)
 }
 
-fn write(builder: &mut Builder, expr: &Expr, value: &Value, to: &DataType) -> Lowered<Option<Value>> {
-    let (from, word) = (&value.data_type, between(-i128::from(u64::MAX), u64::MAX.into()));
+fn write(
+    builder: &mut Builder,
+    expr: &Expr,
+    value: &Value,
+    to: &DataType,
+) -> Lowered<Option<Value>> {
+    let (from, word) = (
+        &value.data_type,
+        between(-i128::from(u64::MAX), u64::MAX.into()),
+    );
     let (scale, common) = match Decimal::of(from) {
         _ if *from == DataType::Date32 => (None, FOUR_DIGIT_YEARS),
         _ if from.is_integer() => (Some(0), word),

@@ -66,12 +66,24 @@ impl Real {
 
     pub fn call(&self, arguments: &mut Arguments) -> Lowered<Value> {
         let values = floats(arguments)?;
-        let (first, last, valid) = (&values[0], &values[values.len() - 1], Value::all_valid(&values));
+        let (first, last, valid) = (
+            &values[0],
+            &values[values.len() - 1],
+            Value::all_valid(&values),
+        );
         if let Some(fails) = self.fails {
-            arguments.builder.fail_if(&(or_true(&valid) & fails(&first.term, &last.term)));
+            arguments
+                .builder
+                .fail_if(&(or_true(&valid) & fails(&first.term, &last.term)));
         }
         let result = Term::apply(self.twin, values.iter().map(Term::from).collect()).to(first.kind);
-        let term = call!(WithHostNan, result, first, last, (self.nan)().is_sign_negative());
+        let term = call!(
+            WithHostNan,
+            result,
+            first,
+            last,
+            (self.nan)().is_sign_negative()
+        );
         Value::new(&first.data_type, term, valid)
     }
 }
@@ -104,7 +116,11 @@ pub(super) fn signum(arguments: &mut Arguments) -> Lowered<Value> {
         _ => f64::NAN.into(),
     };
     let x = &value.term;
-    Value::of(&value.data_type, x.is(x).choose(x.is_above(0) - x.is_below(0), nan), [&value])
+    Value::of(
+        &value.data_type,
+        x.is(x).choose(x.is_above(0) - x.is_below(0), nan),
+        [&value],
+    )
 }
 
 pub(super) fn is_nan(arguments: &mut Arguments) -> Lowered<Value> {

@@ -52,7 +52,11 @@ pub(super) fn is_match(
         return refuse("an automaton for this regular expression");
     };
     let table = builder.constant(bytemuck::cast_slice(&table).to_vec());
-    Value::of(&DataType::Boolean, call!(IsAccepted, text, table, u32::from(START)), [text])
+    Value::of(
+        &DataType::Boolean,
+        call!(IsAccepted, text, table, u32::from(START)),
+        [text],
+    )
 }
 
 fn table_of(pattern: &str) -> Option<Table> {

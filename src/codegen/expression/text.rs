@@ -21,12 +21,18 @@ pub(super) enum Place {
 
 /// Whether `text` has all of `parts`, each after the one before.
 pub(super) fn has_parts(text: &Value, parts: &[(Place, Value)]) -> Lowered<Value> {
-    let end = parts.iter().fold(Term::from(0), |from, (place, part)| match place {
-        Place::Start => call!(MatchStart, text, from, part),
-        Place::End => call!(MatchEnd, text, from, part),
-        Place::Anywhere => call!(MatchAnywhere, text, from, part),
-    });
-    Value::of(&DataType::Boolean, end.is_at_least(0), parts.iter().map(|part| &part.1).chain([text]))
+    let end = parts
+        .iter()
+        .fold(Term::from(0), |from, (place, part)| match place {
+            Place::Start => call!(MatchStart, text, from, part),
+            Place::End => call!(MatchEnd, text, from, part),
+            Place::Anywhere => call!(MatchAnywhere, text, from, part),
+        });
+    Value::of(
+        &DataType::Boolean,
+        end.is_at_least(0),
+        parts.iter().map(|part| &part.1).chain([text]),
+    )
 }
 
 /// `starts_with`, `ends_with` or `contains`.
@@ -61,7 +67,10 @@ pub(super) fn substr(arguments: &mut Arguments, to: &DataType) -> Lowered<Value>
     check(arguments, &operands[0], &operands[1..])?;
     let (term, failed) = match &operands[..] {
         [text, first] => (call!(Suffix, text, first), first.term.is(i64::MIN)),
-        [text, first, count] => (call!(Substring, text, first, count), first.term.is(i64::MIN) | count.term.is_below(0)),
+        [text, first, count] => (
+            call!(Substring, text, first, count),
+            first.term.is(i64::MIN) | count.term.is_below(0),
+        ),
         _ => return arguments.refuse_form("that number of arguments"),
     };
     let result = Value::of(to, term, &operands)?;
@@ -90,7 +99,11 @@ pub(super) fn trim(
     if operands.len() == 1 {
         operands.push(arguments.builder.literal(&ScalarValue::from(" "))?);
     }
-    Value::of(to, call!(Trimmed, &operands[0], &operands[1], left, right), &operands)
+    Value::of(
+        to,
+        call!(Trimmed, &operands[0], &operands[1], left, right),
+        &operands,
+    )
 }
 
 pub(super) fn strpos(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> {
@@ -107,7 +120,9 @@ pub(super) fn split_part(arguments: &mut Arguments, to: &DataType) -> Lowered<Va
     check(arguments, &operands[0], &operands[2..])?;
     let [text, delimiter, number] = &operands;
     let field = Value::of(to, call!(Field, text, delimiter, number), &operands)?;
-    arguments.builder.fail_if(&(field.is_valid() & number.term.is(0)));
+    arguments
+        .builder
+        .fail_if(&(field.is_valid() & number.term.is(0)));
     Ok(field)
 }
 

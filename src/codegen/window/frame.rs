@@ -68,10 +68,18 @@ impl Runs {
     }
 
     /// The value of a `column` on the row `at`, or `otherwise` if that is not from `start` to before `end`.
-    pub fn fetch(&mut self, column: usize, at: Term, [start, end]: &[Term; 2], otherwise: &ScalarValue) -> Lowered<Value> {
+    pub fn fetch(
+        &mut self,
+        column: usize,
+        at: Term,
+        [start, end]: &[Term; 2],
+        otherwise: &ScalarValue,
+    ) -> Lowered<Value> {
         let at = at.to(Kind::I64);
         let is_inside = at.is_at_least(start) & at.is_below(end);
-        let value = self.builder.read(column, Some(&is_inside.choose(at, Term::row())))?;
+        let value = self
+            .builder
+            .read(column, Some(&is_inside.choose(at, Term::row())))?;
         choose(&is_inside, &value, &self.builder.literal(otherwise)?)
     }
 
@@ -122,10 +130,18 @@ impl Runs {
             .word((if follows { count } else { -count } + i64::from(is_past)) as u64);
         let (start, end) = (self.start.clone(), self.end.clone());
         if units == WindowFrameUnits::Rows {
-            return Ok((Term::row() + step).to(Kind::I64).greater(start).lesser(end));
+            return Ok((Term::row() + step)
+                .to(Kind::I64)
+                .greater(start)
+                .lesser(end));
         }
         let (first, last) = (self.peers_at(&start)?, self.peers_at(&(end - 1))?);
-        self.first_of_peers(&(&self.peers + step).to(Kind::I64).greater(first).lesser(last + 1))
+        self.first_of_peers(
+            &(&self.peers + step)
+                .to(Kind::I64)
+                .greater(first)
+                .lesser(last + 1),
+        )
     }
 
     /// As in stock DataFusion, a null's frame is its peers, and a target that overflows takes the partition's end.
@@ -137,14 +153,23 @@ impl Runs {
         is_past: bool,
     ) -> Lowered<Term> {
         let (own, peer_edge) = (self.builder.read(column, None)?, self.peer_edge(is_past)?);
-        let Self { builder, start, end, .. } = self;
+        let Self {
+            builder,
+            start,
+            end,
+            ..
+        } = self;
         let (start, end) = (&*start, &*end);
         // Stock's start never moves back, so the nulls at the end share an overflow of the value before them.
         let follows_value = follows && !is_past && !options.nulls_first;
-        let before = own.is_valid().choose(Term::row(), (&peer_edge - 1).greater(start));
+        let before = own
+            .is_valid()
+            .choose(Term::row(), (&peer_edge - 1).greater(start));
         let value = builder.read(column, follows_value.then_some(&before))?;
         let (target, overflows) = target(builder, &value, distance, follows == options.descending)?;
-        let layout = builder.supply().layouts[column].clone().expect("it has been read");
+        let layout = builder.supply().layouts[column]
+            .clone()
+            .expect("it has been read");
         let (values, validity) = builder.addresses(column, &layout);
         let mut operands = vec![values, validity.unwrap_or_else(|| 0.into())];
         operands.extend([options.descending, options.nulls_first, is_past].map(Term::from));
@@ -161,7 +186,12 @@ impl Runs {
 }
 
 /// `value` plus a `distance`, or minus it, and whether that overflows.
-fn target(builder: &mut Builder, value: &Value, distance: &ScalarValue, subtracts: bool) -> Lowered<(Term, Term)> {
+fn target(
+    builder: &mut Builder,
+    value: &Value,
+    distance: &ScalarValue,
+    subtracts: bool,
+) -> Lowered<(Term, Term)> {
     let (of, x) = (&value.data_type, &value.term);
     // Stock searches on from the last row's frame, which is the same only while targets keep their rows' order.
     let keeps_order = |interval: &Interval| match of {
@@ -179,7 +209,13 @@ fn target(builder: &mut Builder, value: &Value, distance: &ScalarValue, subtract
         return refuse(format!("a RANGE of {distance:?} over {of}"));
     }
     let distance = builder.literal(distance)?.term;
-    let moved = |x: &Term| if subtracts { x - &distance } else { x + &distance };
+    let moved = |x: &Term| {
+        if subtracts {
+            x - &distance
+        } else {
+            x + &distance
+        }
+    };
     let Some(all) = value.kind.range().filter(|_| of.is_integer()) else {
         return Ok((x.is(x).choose(moved(x), x), false.into()));
     };
@@ -188,5 +224,8 @@ fn target(builder: &mut Builder, value: &Value, distance: &ScalarValue, subtract
         target = target.greater(0);
     }
     let [least, greatest] = [all.least, all.greatest].map(|end| Term::number(Kind::I128, end));
-    Ok((target.to(value.kind), target.is_below(least) | target.is_above(greatest)))
+    Ok((
+        target.to(value.kind),
+        target.is_below(least) | target.is_above(greatest),
+    ))
 }

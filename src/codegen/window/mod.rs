@@ -13,7 +13,9 @@ use self::frame::{RangeKey, Runs, measures_values};
 use super::aggregate::FrameFold;
 use super::builder::Builder;
 use super::value::Value;
-use super::{Bindings, Entries, Expr, Input, Lowered, Materialize, Program, SortSpec, Sorting, Unsupported};
+use super::{
+    Bindings, Entries, Expr, Input, Lowered, Materialize, Program, SortSpec, Sorting, Unsupported,
+};
 use crate::column::{DeviceBatch, DeviceColumn, Kind, Layout};
 use crate::device::Stream;
 use crate::ir::Term;
@@ -123,12 +125,16 @@ impl WindowSpec {
             _ => None,
         };
         if let Some(fold) = fold {
-            let ([start, end], mut builder) = (frame.map(|edge| edge.word(0)), Builder::over_entries());
+            let ([start, end], mut builder) =
+                (frame.map(|edge| edge.word(0)), Builder::over_entries());
             let result = fold.result(&mut builder)?;
             return Ok(WindowColumn {
                 result: column_of(builder, result, data_type)?,
                 fold: Some(Fold {
-                    frames: Materialize::plain(runs.builder, &[Value::new(&UInt64, start | (end << 32), None)?])?,
+                    frames: Materialize::plain(
+                        runs.builder,
+                        &[Value::new(&UInt64, start | (end << 32), None)?],
+                    )?,
                     tree: RangeFold::new(&fold.group),
                     rows: fold.rows,
                 }),
@@ -148,9 +154,16 @@ impl WindowSpec {
             }
             WindowFunction::Rank => count(runs.peer_edge(false)? - start + 1)?,
             WindowFunction::DenseRank => count(runs.peers.clone() - runs.peers_at(&start)? + 1)?,
-            WindowFunction::PercentRank => share(runs.peer_edge(false)? - &start, (end - start - 1).greater(1))?,
+            WindowFunction::PercentRank => share(
+                runs.peer_edge(false)? - &start,
+                (end - start - 1).greater(1),
+            )?,
             WindowFunction::CumeDist => share(runs.peer_edge(true)? - &start, end - start)?,
-            WindowFunction::Ntile(buckets) => count(ntile(Term::row() - &start, end - start, runs.builder.word(*buckets)))?,
+            WindowFunction::Ntile(buckets) => count(ntile(
+                Term::row() - &start,
+                end - start,
+                runs.builder.word(*buckets),
+            ))?,
             _ => count(Term::row() - start + 1)?,
         };
         Ok(WindowColumn {
@@ -164,7 +177,13 @@ fn column_of(builder: Builder, result: Value, data_type: DataType) -> Lowered<Ma
     if Kind::of(&data_type) != Some(result.kind) {
         return Err(Unsupported::of_type(&data_type));
     }
-    Materialize::plain(builder, &[Value { data_type, ..result }])
+    Materialize::plain(
+        builder,
+        &[Value {
+            data_type,
+            ..result
+        }],
+    )
 }
 
 /// The bucket of the row `at` some place among so many `rows`. The first buckets have one more row than the others.
@@ -182,7 +201,9 @@ impl WindowColumn {
 
     /// The device memory for each row that it needs while it runs.
     pub fn working_bytes(&self) -> usize {
-        self.fold.as_ref().map_or(0, |fold| fold.tree.row_bytes() + 8)
+        self.fold
+            .as_ref()
+            .map_or(0, |fold| fold.tree.row_bytes() + 8)
     }
 
     /// Its column for the sorted `rows`, which have these `runs`.
@@ -198,13 +219,21 @@ impl WindowColumn {
             return self.result.run(stream, &all, None);
         };
         let frames = fold.frames.run(stream, &all, None)?;
-        let (buffer, ((), heaps)) = fold.tree.run(stream, count, frames.values(stream, 0)?, |entries| {
-            let bindings = Bindings {
-                target: Some(entries),
-                ..Bindings::default()
-            };
-            fold.rows.run(stream, rows, bindings, |code, rows| for_each(stream, code, rows))
-        })?;
-        self.result.run(stream, &DeviceBatch::of_heaps(heaps), Some(&Entries { buffer, count }))
+        let (buffer, ((), heaps)) =
+            fold.tree
+                .run(stream, count, frames.values(stream, 0)?, |entries| {
+                    let bindings = Bindings {
+                        target: Some(entries),
+                        ..Bindings::default()
+                    };
+                    fold.rows.run(stream, rows, bindings, |code, rows| {
+                        for_each(stream, code, rows)
+                    })
+                })?;
+        self.result.run(
+            stream,
+            &DeviceBatch::of_heaps(heaps),
+            Some(&Entries { buffer, count }),
+        )
     }
 }

@@ -18,7 +18,10 @@ fn tile_masks() -> RowCode {
 }
 
 pub(in crate::primitives) fn fixed_sources() -> Vec<String> {
-    vec![interpreter_source().into(), exclusive_sum_source(&tile_masks())]
+    vec![
+        interpreter_source().into(),
+        exclusive_sum_source(&tile_masks()),
+    ]
 }
 
 /// Stores the entries of the rows of `range` that pass, densely and in order, and gives their number. Word `w` of
@@ -87,10 +90,14 @@ fn launch(
         threads: THREADS,
         shared_bytes: if is_shared { block_bytes } else { 0 },
     };
-    let kernel = stream.module(interpreter_source())?.kernel(c"interpret", block)?;
+    let kernel = stream
+        .module(interpreter_source())?
+        .kernel(c"interpret", block)?;
     let (mut blocks, mut registers) = (kernel.blocks_for(range.len(), TILE_ROWS / 32), None);
     if !is_shared {
-        blocks = blocks.min(stream.account().available() / 4 / block_bytes).max(1);
+        blocks = blocks
+            .min(stream.account().available() / 4 / block_bytes)
+            .max(1);
         registers = Some(stream.zeroed(blocks * block_bytes)?);
     }
     let (image, instructions) = code.image(arguments);
@@ -98,7 +105,9 @@ fn launch(
     let job = Words(vec![
         image.address(),
         image.address() + instructions as u64,
-        registers.as_ref().map_or(0, |registers| registers.address()),
+        registers
+            .as_ref()
+            .map_or(0, |registers| registers.address()),
         code.register_bytes() as u64,
         range.start as u64,
         range.len() as u64,

@@ -16,9 +16,16 @@ pub(crate) fn compact_source(code: &RowCode) -> String {
 }
 
 /// The kernel of `source`, unless `code` is to be interpreted.
-fn compiled(stream: &Stream, code: &RowCode, source: &str, rows: usize) -> Result<Option<Arc<Module>>> {
+fn compiled(
+    stream: &Stream,
+    code: &RowCode,
+    source: &str,
+    rows: usize,
+) -> Result<Option<Arc<Module>>> {
     match code.is_interpretable() {
-        true => Ok(stream.specialised(&[source], rows)?.and_then(|mut modules| modules.pop())),
+        true => Ok(stream
+            .specialised(&[source], rows)?
+            .and_then(|mut modules| modules.pop())),
         false => stream.module(source).map(Some),
     }
 }

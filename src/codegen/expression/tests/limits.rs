@@ -19,8 +19,17 @@ fn refusal(expr: &Expr) -> String {
 fn source(sql: &str) -> String {
     let table = table();
     let mut builder = table.builder();
-    let word = builder.evaluate(&table.plan(sql).unwrap(), None).unwrap().term.word(0);
-    builder.finish_words(vec![word]).unwrap().code.source().into()
+    let word = builder
+        .evaluate(&table.plan(sql).unwrap(), None)
+        .unwrap()
+        .term
+        .word(0);
+    builder
+        .finish_words(vec![word])
+        .unwrap()
+        .code
+        .source()
+        .into()
 }
 
 #[test]

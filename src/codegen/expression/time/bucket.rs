@@ -9,7 +9,9 @@ use super::{
     per_second, start_of_months, weekday,
 };
 use crate::codegen::Lowered;
-use crate::codegen::expression::exact::{Exact, I64, Int, OnError, Op, between, constant, hull, number};
+use crate::codegen::expression::exact::{
+    Exact, I64, Int, OnError, Op, between, constant, hull, number,
+};
 use crate::codegen::expression::function::Arguments;
 use crate::codegen::expression::{literal_of, reads_columns};
 use crate::codegen::value::Value;
@@ -159,6 +161,9 @@ fn bin_by_months(exact: &mut Exact, time: &Int, origin: i128, stride: i128) -> I
     // A bin that starts in the time's own month can start after it.
     let start = after(exact, &months);
     let fewer = exact.subtract(&months, &stride);
-    let months = number(start.is_above(time).choose(&fewer, &months), hull(fewer.range, months.range));
+    let months = number(
+        start.is_above(time).choose(&fewer, &months),
+        hull(fewer.range, months.range),
+    );
     after(exact, &months)
 }

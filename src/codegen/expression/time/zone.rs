@@ -56,15 +56,24 @@ impl Zone {
 
     /// It checks that the clocks neither skipped nor repeated `local`.
     pub fn utc(&self, exact: &mut Exact, local: &Int) -> Int {
-        self.resolve(exact, local, |[table, count]| call!(OffsetsOf, table, count, local))
+        self.resolve(exact, local, |[table, count]| {
+            call!(OffsetsOf, table, count, local)
+        })
     }
 
     /// The UTC of `local`, the start of an hour, a day or so on that holds a time with `offset`.
     pub fn utc_of_start(&self, exact: &mut Exact, local: &Int, offset: &Int) -> Int {
-        self.resolve(exact, local, |[table, count]| call!(OffsetOfStart, table, count, local, offset))
+        self.resolve(exact, local, |[table, count]| {
+            call!(OffsetOfStart, table, count, local, offset)
+        })
     }
 
-    fn resolve(&self, exact: &mut Exact, local: &Int, search: impl FnOnce(&[Term; 2]) -> Term) -> Int {
+    fn resolve(
+        &self,
+        exact: &mut Exact,
+        local: &Int,
+        search: impl FnOnce(&[Term; 2]) -> Term,
+    ) -> Int {
         let Some(table) = &self.table else {
             return local.clone();
         };
