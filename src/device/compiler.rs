@@ -44,6 +44,8 @@ impl Unit {
         ];
         // It leaves out built-in declarations, which are a third of a small kernel's time.
         options.extend((nvrtc.version >= (12, 4)).then(|| "--minimal".into()));
+        // The interpreter's switch is otherwise a tree of comparisons.
+        options.extend((nvrtc.version >= (12, 4)).then(|| "--jump-table-density=1".into()));
         // NVRTC's own cache would repeat ours, and goes through the driver, which a background compile must leave alone.
         options.extend((nvrtc.version >= (12, 9)).then(|| "--no-cache".into()));
         // It must come before the first include.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::interpreter::opcode;
+use super::interpreter::head;
 use super::operations::{Operation, Style};
 use super::term::Form;
 use super::{Kind, Output, Program, Term, call, schedule};
@@ -147,10 +147,9 @@ impl Bytecode {
             results,
         } in instructions
         {
-            let length = (1 + operands.len() + results.len()).div_ceil(4);
-            let end = self.instructions.len() + 4 * length;
-            self.instructions
-                .push(opcode(*operation) | (length as u32) << 16);
+            let length = (1 + operands.len() + results.len().max(1)).div_ceil(4);
+            let start = self.instructions.len();
+            self.instructions.extend([head(*operation, length), 0]);
             for word in operands {
                 let offset = match *word {
                     Word::Uniform(index) => uniform_offset(index) | 1,
@@ -162,11 +161,15 @@ impl Bytecode {
                 };
                 self.instructions.push(offset as u32);
             }
-            for _ in results.clone() {
+            for number in results.clone() {
                 let register = free.pop().unwrap_or(self.registers);
                 self.registers = self.registers.max(register + 1);
                 registers.push(register);
-                self.instructions.push((register * REGISTER_BYTES) as u32);
+                let offset = (register * REGISTER_BYTES) as u32;
+                match number == results.start {
+                    true => self.instructions[start + 1] = offset,
+                    false => self.instructions.push(offset),
+                }
             }
             free.extend(
                 results
@@ -174,7 +177,7 @@ impl Bytecode {
                     .filter(|number| uses[*number] == 0)
                     .map(|number| registers[number]),
             );
-            self.instructions.resize(end, 0);
+            self.instructions.resize(start + 4 * length, 0);
         }
         // The end.
         self.instructions.extend([0; 4]);
