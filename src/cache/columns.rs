@@ -61,6 +61,9 @@ pub(super) struct State {
     is_watched: bool,
 }
 
+/// The starts and ends of some ranges of rows.
+type Stretches = BTreeSet<(usize, usize)>;
+
 pub(super) struct Entry {
     pub device: Device,
     pub name: String,
@@ -69,7 +72,7 @@ pub(super) struct Entry {
     places: OnceLock<HashMap<PieceId, Range<usize>>>,
     payer: Arc<Budget>,
     /// The sessions that have read it, each with the rows that it has read. No other may learn of those.
-    pub readers: Vec<(Weak<Budget>, BTreeSet<(usize, usize)>)>,
+    pub readers: Vec<(Weak<Budget>, Stretches)>,
     used: Instant,
 }
 
@@ -131,7 +134,7 @@ impl Entry {
     }
 
     /// The ranges of rows that `session` has read, unless it has read none.
-    pub fn read_by(&self, session: &Arc<Budget>) -> Option<&BTreeSet<(usize, usize)>> {
+    pub fn read_by(&self, session: &Arc<Budget>) -> Option<&Stretches> {
         let own = self
             .readers
             .iter()

@@ -226,8 +226,8 @@ fn convert(views: BinaryViewArray, data_type: &DataType) -> Result<ArrayRef> {
     };
     let cast = |array: &dyn Array, to: &DataType| Ok(cast_with_options(array, to, &options)?);
     match data_type {
-        // SAFETY: a string on the device is an uploaded one, or whole characters of one.
         Utf8View | Utf8 | LargeUtf8 => {
+            // SAFETY: a string on the device is an uploaded one, or whole characters of one.
             cast(&unsafe { views.to_string_view_unchecked() }, data_type)
         }
         _ if data_type.is_nested() => from_opaque(&views, data_type),

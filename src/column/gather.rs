@@ -13,7 +13,7 @@ const GATHER: &str = "#include \"gather.cuh\"\n";
 
 fn number_rows() -> RowCode {
     RowCode::new(
-        "#include \"array_rows.cuh\"\ntypedef NumberRows Rows;".into(),
+        "#include \"array_rows.cuh\"\ntypedef NumberRows Rows;",
         size_of::<u64>(),
     )
 }

@@ -87,7 +87,7 @@ impl Term {
     pub fn apply(op: Op, operands: Vec<Term>) -> Self {
         let definition = op.definition();
         let open = definition.operands.iter().zip(&operands);
-        let kinds = open.filter_map(|(kind, operand)| kind.is_none().then(|| operand.kind()));
+        let kinds = open.filter(|of| of.0.is_none()).map(|of| of.1.kind());
         let kind = match kinds.reduce(Kind::common) {
             Some(Kind::Bool) if !definition.kinds.contains(&Kind::Bool) => Kind::I32,
             common => common.unwrap_or(definition.kinds[0]),

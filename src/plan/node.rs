@@ -91,10 +91,10 @@ impl CudaExec {
                     let (input, context) = (Plan::clone(input), Arc::clone(&query.context));
                     let rows = async move {
                         let node = device_input(&input, scope).expect("it is a device node");
-                        node.open(context)
+                        node.open(context).await
                     };
                     Opening {
-                        rows: rows.flatten().boxed(),
+                        rows: rows.boxed(),
                         effect: node.effect(),
                     }
                 }

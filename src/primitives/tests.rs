@@ -220,7 +220,13 @@ fn few_groups_agree_and_stay_in_shared_memory() {
 #[test]
 fn both_forms_take_turns_on_one_growing_table() {
     let mut case = Case::new(&TEXT_KEY, &all_operations());
-    let skewed = |row: u64| if row % 4 == 0 { row / 4 % 4000 } else { 31 };
+    let skewed = |row: u64| {
+        if row.is_multiple_of(4) {
+            row / 4 % 4000
+        } else {
+            31
+        }
+    };
     let [first, second] = [33_000, 4000].map(|count| case.rows((0..count).map(skewed)));
     let expected = case.agreed(|stream| case.groups(&[(stream, &first), (stream, &second)]));
     assert!(expected.len() > 3000);
