@@ -105,7 +105,8 @@ async fn the_device_takes_over_from_a_stock_plan_with_no_row() -> Result {
         run.metric("strategy_stock") == 0 && run.used_device(),
         "{run}"
     );
-    compare::with_stock(&session.stock_state(), &run).await
+    compare::with_stock(&session.stock_state(), &run).await?;
+    Ok(())
 }
 
 async fn a_started_card_runs_the_first_query() -> Result {
