@@ -54,6 +54,7 @@ async fn every_format_shows_the_nodes_and_what_they_fused() -> Result {
 
 async fn analyze_shows_strategies_bytes_and_times() -> Result {
     let session = Session::with(&[SMALL]).await?;
+    session.set("cuda.back_end", "compiled")?;
     for level in ["dev", "summary"] {
         session.set("datafusion.explain.analyze_level", level)?;
         let plan = text(&session, &format!("EXPLAIN ANALYZE {QUERY}")).await?;

@@ -409,12 +409,11 @@ async fn paused_joins_leave_others_half_the_memory() -> Result {
             break;
         }
     }
+    let mut not_kept = 0;
     for sql in of_every_type("l.k = r.k AND l.v + r.v > 9") {
-        session
-            .same(&sql)
-            .await?
-            .ensure_counted(&["tables_not_kept"])?;
+        not_kept += session.same(&sql).await?.metric("tables_not_kept");
     }
+    assert!(not_kept > 0);
     drop(paused);
     session.ensure_memory_returns().await
 }

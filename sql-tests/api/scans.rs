@@ -277,7 +277,7 @@ async fn what_stays_with_stock_says_why() -> Result {
         .await?;
     session.register_parquet("n", &nested).await?;
     for (sql, cause) in [
-        ("SELECT * FROM t", "go to an operator on the CPU"),
+        ("SELECT * FROM t", "go to the query's result"),
         (
             "SELECT count(*), sum(1) FROM (SELECT v FROM t LIMIT 700)",
             "it has a LIMIT",
@@ -428,8 +428,8 @@ async fn a_scan_too_long_to_fuse_is_stocks() -> Result {
         Vec::from_iter((0..40).map(|term| format!("v * {}", 2 + 40 * column + term))).join(" + ")
     };
     let columns =
-        Vec::from_iter((0..60).map(|index| format!("{} AS c{index}", column(index)))).join(", ");
-    let sums = Vec::from_iter((0..60).map(|index| format!("sum(c{index})"))).join(", ");
+        Vec::from_iter((0..105).map(|index| format!("{} AS c{index}", column(index)))).join(", ");
+    let sums = Vec::from_iter((0..105).map(|index| format!("sum(c{index})"))).join(", ");
     let run = session
         .same(&format!("SELECT {sums} FROM (SELECT {columns} FROM t)"))
         .await?;

@@ -12,6 +12,7 @@ use tokio::task::spawn_blocking;
 
 use super::child::run_child;
 use super::{SMALL_SUMS, table};
+use crate::harness::machine::cache_entries;
 use crate::harness::{Result, Route, Session, ensure, ensure_says, trials};
 use crate::plan::metric;
 
@@ -114,7 +115,8 @@ async fn processes_share_a_card_and_a_cache() -> Result {
     for process in [start(&cache), start(&cache)] {
         assert_eq!(process.await??, "");
     }
-    let entries = Vec::from_iter(fs::read_dir(&cache)?.flatten().map(|entry| entry.path()));
+    let mut entries = cache_entries(&cache, true)?;
+    entries.retain(|entry| entry.metadata().is_ok_and(|file| file.len() > 100));
     fs::write(&entries[0], "damaged")?;
     assert_eq!(start(&cache).await??, "");
     assert!(fs::read(&entries[0])?.len() > 100);

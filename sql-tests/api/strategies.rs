@@ -131,6 +131,7 @@ fn top(k: usize) -> String {
 
 async fn a_small_k_uses_the_queue() -> Result {
     let session = session(&table(ROWS, 5000)).await?;
+    session.set("cuda.back_end", "compiled")?;
     for k in [1, 33, 1024] {
         check(&session, &top(k), &["strategy_priority_queue"]).await?;
     }
@@ -150,8 +151,14 @@ async fn top_k_of_the_worst_order_and_of_ties() -> Result {
     for keys in ["value AS k, value", "7 AS k, value * 0"] {
         let table = format!("CREATE TABLE t AS SELECT {keys} AS v FROM range(60000)");
         let session = session(&table).await?;
-        check(&session, &top(100), &["strategy_priority_queue"]).await?;
-        check(&session, &top(20_000), &["strategy_sort"]).await?;
+        for (back_end, strategy) in [
+            ("interpreted", "strategy_sort"),
+            ("compiled", "strategy_priority_queue"),
+        ] {
+            session.set("cuda.back_end", back_end)?;
+            check(&session, &top(100), &[strategy]).await?;
+            check(&session, &top(20_000), &["strategy_sort"]).await?;
+        }
     }
     Ok(())
 }

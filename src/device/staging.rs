@@ -190,6 +190,8 @@ pub(crate) struct Uploader<'a> {
     sent: usize,
     loan: Option<Loan<'a>>,
     staged: usize,
+    /// Whether its bytes count as data that crossed the link.
+    is_data: bool,
 }
 
 impl<'a> Uploader<'a> {
@@ -201,6 +203,7 @@ impl<'a> Uploader<'a> {
             sent: 0,
             loan: None,
             staged: 0,
+            is_data: true,
         })
     }
 
@@ -267,7 +270,9 @@ impl<'a> Uploader<'a> {
                 unsafe { call!(cuMemcpyHtoDAsync_v2(target, loan.memory.cast(), bytes, raw)) };
             check(status, "copy to the GPU")
         })?;
-        self.stream.add(Counter::BytesToDevice, bytes as u64);
+        if self.is_data {
+            self.stream.add(Counter::BytesToDevice, bytes as u64);
+        }
         self.sent += bytes;
         Ok(())
     }
@@ -290,6 +295,14 @@ impl Stream {
     pub(crate) fn upload<T: Pod>(&self, values: &[T]) -> Result<Buffer> {
         let mut uploader = Uploader::new(self, size_of_val(values))?;
         uploader.write(bytemuck::cast_slice(values))?;
+        uploader.finish()
+    }
+
+    /// The same, for what a launch reads as it does its arguments.
+    pub(crate) fn upload_code(&self, words: &[u64]) -> Result<Buffer> {
+        let mut uploader = Uploader::new(self, size_of_val(words))?;
+        uploader.is_data = false;
+        uploader.write(bytemuck::cast_slice(words))?;
         uploader.finish()
     }
 

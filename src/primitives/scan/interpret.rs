@@ -101,7 +101,7 @@ fn launch(
         registers = Some(stream.zeroed(blocks * block_bytes)?);
     }
     let (image, instructions) = code.image(arguments);
-    let image = stream.upload(&image)?;
+    let image = stream.upload_code(&image)?;
     let job = Words(vec![
         image.address(),
         image.address() + instructions as u64,
