@@ -54,11 +54,11 @@ fn name_of<T: PartialEq>(choices: [(&'static str, T); 4], value: T) -> &'static 
     found.map_or("", |choice| choice.0)
 }
 
-/// The most device memory that the cache takes.
+/// The most memory that a tier of the cache takes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum CacheLimit {
     Bytes(usize),
-    /// A part of what the session may use, from 0 to 1.
+    /// A part of what could be used, from 0 to 1.
     Share(f64),
 }
 
@@ -69,6 +69,16 @@ impl CacheLimit {
         };
         let share = percent.trim().parse::<f64>().ok()? / 100.;
         (0. ..=1.).contains(&share).then_some(Self::Share(share))
+    }
+
+    /// The `value` of the setting `key`, as it was written and as a limit.
+    fn setting(key: &str, value: &str) -> Result<(String, Self)> {
+        match Self::parse(value) {
+            Some(limit) => Ok((value.to_owned(), limit)),
+            None => config_err!(
+                "cuda.{key} is a size such as '8G', a percentage such as '50%', or '0', and not {value:?}"
+            ),
+        }
     }
 
     pub fn is_zero(self) -> bool {
@@ -92,6 +102,7 @@ pub(crate) struct CudaOptions {
     /// The limit as it was written, and in bytes.
     memory_limit: Option<(String, usize)>,
     cache_limit: (String, CacheLimit),
+    host_cache_limit: (String, CacheLimit),
     pub repeatable_sums: bool,
 }
 
@@ -103,6 +114,7 @@ impl Default for CudaOptions {
             device: 0,
             memory_limit: None,
             cache_limit: ("50%".into(), CacheLimit::Share(0.5)),
+            host_cache_limit: ("25%".into(), CacheLimit::Share(0.25)),
             repeatable_sums: true,
         }
     }
@@ -122,6 +134,10 @@ impl CudaOptions {
 
     pub fn cache_limit(&self) -> CacheLimit {
         self.cache_limit.1
+    }
+
+    pub fn host_cache_limit(&self) -> CacheLimit {
+        self.host_cache_limit.1
     }
 
     pub fn memory_limit(&self) -> Option<usize> {
@@ -183,17 +199,8 @@ impl ExtensionOptions for CudaOptions {
                 };
                 self.memory_limit = Some((value.to_owned(), bytes_of(value).ok_or_else(invalid)?));
             }
-            "cache_limit" => {
-                let invalid = || {
-                    config_datafusion_err!(
-                        "cuda.cache_limit is a size such as '8G', a percentage such as '50%', or '0', and not {value:?}"
-                    )
-                };
-                self.cache_limit = (
-                    value.to_owned(),
-                    CacheLimit::parse(value).ok_or_else(invalid)?,
-                );
-            }
+            "cache_limit" => self.cache_limit = CacheLimit::setting(key, value)?,
+            "host_cache_limit" => self.host_cache_limit = CacheLimit::setting(key, value)?,
             "repeatable_sums" => {
                 let invalid = |_| {
                     config_datafusion_err!(
@@ -204,7 +211,7 @@ impl ExtensionOptions for CudaOptions {
             }
             _ => {
                 return config_err!(
-                    "there is no setting cuda.{key}. There are cuda.mode, cuda.device, cuda.memory_limit, cuda.cache_limit, cuda.repeatable_sums and cuda.back_end"
+                    "there is no setting cuda.{key}. There are cuda.mode, cuda.device, cuda.memory_limit, cuda.cache_limit, cuda.host_cache_limit, cuda.repeatable_sums and cuda.back_end"
                 );
             }
         }
@@ -237,6 +244,11 @@ impl ExtensionOptions for CudaOptions {
                 "cuda.cache_limit",
                 &self.cache_limit.0,
                 "The most GPU memory that keeps columns for later queries, such as '8G' or '50%'",
+            ),
+            entry(
+                "cuda.host_cache_limit",
+                &self.host_cache_limit.0,
+                "The most host memory that keeps the columns for which the GPU has no room, such as '32G' or '25%'",
             ),
             entry(
                 "cuda.repeatable_sums",

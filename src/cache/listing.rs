@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::columns::{Cache, Owner, Pieces, STATE};
+use super::columns::{Cache, STATE};
+use super::tier::{Held, Tier};
+use super::{Owner, Pieces};
 
 /// What the cache holds of one column of one file, or of one table in memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,16 +16,27 @@ pub struct CachedColumn {
     pub column: String,
     /// The rows that are held.
     pub rows: usize,
-    /// The device memory that they take. Files that were read together share it by their rows.
+    /// The memory that they take. Files that were read together share it by their rows.
     pub bytes: usize,
+    /// Where they lie: `"device"` or `"host"`. The same rows can be in both.
+    pub tier: &'static str,
 }
 
 impl Cache {
-    /// What the card's cache holds of all that the session has read, by source and column.
+    /// What the cache holds of all that the session has read, by tier, source and column.
     pub fn list(&self) -> Vec<CachedColumn> {
-        let (mut state, mut sizes) = (STATE.lock(), BTreeMap::<_, (usize, f64)>::new());
+        let mut state = STATE.lock();
         state.sweep();
-        for (index, entry) in state
+        [
+            self.list_of(&state.on_device, "device"),
+            self.list_of(&state.on_host, "host"),
+        ]
+        .concat()
+    }
+
+    fn list_of<T: Held>(&self, all: &Tier<T>, tier: &'static str) -> Vec<CachedColumn> {
+        let mut sizes = BTreeMap::<_, (usize, f64)>::new();
+        for (index, entry) in all
             .entries
             .iter()
             .enumerate()
@@ -38,7 +51,7 @@ impl Cache {
                 end += rows;
                 read.contains(&(0, all)) || read.contains(&(end - rows, end))
             };
-            let row_bytes = entry.stored.bytes() as f64 / all as f64;
+            let row_bytes = entry.bytes as f64 / all as f64;
             for (rows, owner) in rows
                 .iter()
                 .zip(owners)
@@ -59,6 +72,7 @@ impl Cache {
                 column: column.clone(),
                 rows,
                 bytes: bytes.round() as usize,
+                tier,
             });
         columns.collect()
     }

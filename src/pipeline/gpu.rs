@@ -17,6 +17,7 @@ pub(crate) struct Gpu {
     pub ordinal: usize,
     pub budget: Arc<Budget>,
     pub cache_limit: CacheLimit,
+    pub host_cache_limit: CacheLimit,
 }
 
 impl Gpu {
@@ -28,6 +29,7 @@ impl Gpu {
             ordinal: options.device,
             budget: Arc::clone(budget),
             cache_limit: options.cache_limit(),
+            host_cache_limit: options.host_cache_limit(),
         }
     }
 

@@ -23,6 +23,7 @@ mod rerun;
 mod run;
 mod scan;
 mod start;
+mod streamed;
 
 use std::fmt;
 use std::sync::Arc;

@@ -11,18 +11,15 @@ use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, Sched
 use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet};
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use futures::future::BoxFuture;
-use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
+use futures::{FutureExt, TryFutureExt};
 
 use super::run::SharedRows;
+use super::streamed::{in_parts, pruned};
 use super::{DeviceNode, counted, write_parts};
-use crate::codegen::{Expr, Input, Supply};
-use crate::column::DeviceBatch;
-use crate::operators::{Union, load_scan};
-use crate::pipeline::{
-    Batch, DeviceOperator, Effect, Gpu, Opened, Plan, Query, Rows, in_parallel, is_store_error,
-    list, stream_of,
-};
-use crate::source::{Read, Reader, Request, Scan, execute};
+use crate::codegen::{Expr, Supply};
+use crate::operators::load_scan;
+use crate::pipeline::{Effect, Gpu, Opened, Plan, Query, Rows, in_parallel, is_store_error, list};
+use crate::source::{Scan, execute};
 
 /// A scan that a device node reads.
 #[derive(Clone, Debug)]
@@ -79,7 +76,7 @@ impl ScanPlan {
             }
         };
         if self.is_resident
-            && let Some(all) = load_scan(&query, &self.scan, &reader).await?
+            && let Some(all) = load_scan(&query, &self.scan, &reader, false).await?
         {
             let supply = Supply {
                 layouts: all.layouts(),
@@ -92,7 +89,7 @@ impl ScanPlan {
             });
         }
         if self.is_resident || !self.may_be_cached {
-            return streamed(decoded(reader, query));
+            return streamed(in_parts(&self.scan, reader, query).await?);
         }
         let partitions = query.parallelism();
         let rows = SharedRows::new(
@@ -103,48 +100,6 @@ impl ScanPlan {
             (0..partitions).map(|partition| rows.clone().of_partition(partition, partitions));
         streamed(Rows::Streams(streams.collect()))
     }
-}
-
-/// The plain rows of the pieces that are left when the first is asked for, by way of the cache.
-async fn pruned(scan: Arc<Scan>, reader: Arc<dyn Reader>, query: Query) -> Result<Rows> {
-    let (reader, schema) = (reader.pruned(&query), Arc::clone(&scan.schema));
-    let Some(all) = load_scan(&query, &scan, &reader).await? else {
-        return Ok(decoded(reader, query));
-    };
-    // A union of one input makes its rows plain, a morsel at a time.
-    let input = Input::of_layouts(Arc::clone(&schema), all.layouts());
-    let query = Query {
-        feeds_device: true,
-        ..query
-    };
-    let rows = Union { schema }
-        .bind(&[input])?
-        .run(query, vec![Rows::Resident(all)]);
-    rows.await
-}
-
-/// The rows of `reader`, which are decoded as they are needed.
-fn decoded(reader: Arc<dyn Reader>, query: Query) -> Rows {
-    let request = Request {
-        pieces: (0..reader.rows().len()).collect(),
-        columns: (0..query.schema.fields().len()).collect(),
-        query,
-        finish: |_, plain, _| Ok(plain),
-        is_dynamic: true,
-    };
-    let batches = |read| match read {
-        Read::Device(rows, columns) => stream_of(vec![Batch::Device(DeviceBatch::of_columns(
-            columns.into_iter().map(Some),
-            rows,
-        ))]),
-        Read::Host(_, batches) => batches.map_ok(Batch::Host).boxed(),
-    };
-    let streams = reader.read(request).into_iter();
-    Rows::Streams(
-        streams
-            .map(|reads| reads.map_ok(batches).try_flatten().boxed())
-            .collect(),
-    )
 }
 
 impl CudaReadExec {

@@ -158,11 +158,14 @@ impl Machine {
         let (mut stock, mut lacking) = (0., Work::default());
         for column in &statistics.columns {
             stock += column.work.stock;
-            if column.cached.is_none() || !is_resident {
-                lacking.staging += column.work.staging;
-                lacking.link_bytes += column.work.link_bytes;
-                lacking.decoded_bytes += column.work.decoded_bytes;
-            }
+            let work = match (&column.cached, column.is_encoded) {
+                (Some(_), _) => continue,
+                (None, true) => Work::of_upload(column.row_bytes * statistics.rows as f64),
+                (None, false) => column.work,
+            };
+            lacking.staging += work.staging;
+            lacking.link_bytes += work.link_bytes;
+            lacking.decoded_bytes += work.decoded_bytes;
         }
         let opening = self.seconds(DEVICE_FILE * files, statistics.files);
         let latency = if statistics.files > 0 {

@@ -179,7 +179,7 @@ pub(super) fn placements(tree: &Tree, cpu_reader: Option<&str>, all: &mut Vec<Pl
             (true, true) => "its columns are loaded, and then cached",
             (true, false) => "its columns are loaded for this query",
             (false, true) => "the row groups that a join leaves are loaded, and then cached",
-            (false, false) => "its row groups are decoded as they are needed",
+            (false, false) => "its row groups are read as they are needed",
         })),
         (Some(Err(cause)), _) => Some(Err(cause.0.clone())),
         (None, _) => None,

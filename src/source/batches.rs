@@ -1,5 +1,6 @@
 //! Tables in memory, as scans. A piece is an array, and is known by its address.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, RecordBatch};
@@ -13,7 +14,7 @@ use futures::{FutureExt, StreamExt};
 use super::MemorySource;
 use super::scan::{
     Read, Reader, Request, Scan, ScanColumn, ScanStatistics, Surroundings, Table, Work,
-    check_types, key_of, shares,
+    check_types, shares,
 };
 use crate::cache::{Owner, PieceId};
 use crate::codegen::{Lowered, Unsupported};
@@ -104,7 +105,7 @@ impl Batches {
             let plain_bytes = upload_bytes(self.array(0, column)) as f64 / self.rows[0] as f64;
             let is_text = Kind::of(field.data_type()) == Some(Kind::Text);
             ScanColumn {
-                key: key_of(ids[0]),
+                is_encoded: false,
                 cached: surroundings
                     .cache
                     .and_then(|cache| cache.layout(field, &ids)),
@@ -176,8 +177,14 @@ impl Reader for Batches {
             .collect()
     }
 
-    fn pruned(self: Arc<Self>, _: &Query) -> Arc<dyn Reader> {
-        self
+    fn part(self: Arc<Self>, pieces: Range<usize>, _: &Query) -> Arc<dyn Reader> {
+        Arc::new(Self {
+            plan: Arc::clone(&self.plan),
+            source: Arc::clone(&self.source),
+            columns: self.columns.clone(),
+            places: self.places[pieces.clone()].to_vec(),
+            rows: self.rows[pieces].to_vec(),
+        })
     }
 
     fn read(self: Arc<Self>, request: Request) -> Vec<BoxStream<'static, Result<Read>>> {

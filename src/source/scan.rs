@@ -1,7 +1,6 @@
 //! Scans whose rows the plugin reads by itself, and so can cache.
 
 use std::fmt::Debug;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
@@ -43,10 +42,10 @@ pub(crate) struct ScanStatistics {
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ScanColumn {
-    /// Names the column from one query to the next.
-    pub key: u64,
     /// How it lies, if the cache seems to have it.
     pub cached: Option<Layout>,
+    /// Whether the cache seems to have its rows in any form, on the card or on the host.
+    pub is_encoded: bool,
     /// About what a row takes on the device, and the range that statistics claim.
     pub row_bytes: f64,
     pub range: Option<Range>,
@@ -94,8 +93,8 @@ pub(crate) trait Reader: Send + Sync {
 
     fn owners(&self, column: usize) -> Vec<Owner>;
 
-    /// The same, without the pieces that dynamic filters rule out by now.
-    fn pruned(self: Arc<Self>, query: &Query) -> Arc<dyn Reader>;
+    /// The same, with only these `pieces`, and none that dynamic filters rule out by now.
+    fn part(self: Arc<Self>, pieces: std::ops::Range<usize>, query: &Query) -> Arc<dyn Reader>;
 
     /// Streams whose rows follow each other.
     fn read(self: Arc<Self>, request: Request) -> Vec<BoxStream<'static, Result<Read>>>;
@@ -185,12 +184,6 @@ pub(super) fn check_types(schema: &SchemaRef) -> Lowered<()> {
         ))),
         None => Ok(()),
     }
-}
-
-pub(super) fn key_of(name: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    name.hash(&mut hasher);
-    hasher.finish()
 }
 
 /// Cuts `pieces` into at most `count` runs of about equal `weight`, none under `least` if there are several.

@@ -87,14 +87,13 @@ pub fn tables(py: Python, session: &PySessionContext) -> PyResult<Vec<Pin>> {
     Ok(pins.into_iter().map(pin_record).collect())
 }
 
+type CachedColumn = (String, String, usize, usize, &'static str);
+
 #[pyfunction]
-pub fn cache(
-    py: Python,
-    session: &PySessionContext,
-) -> PyResult<Vec<(String, String, usize, usize)>> {
+pub fn cache(py: Python, session: &PySessionContext) -> PyResult<Vec<CachedColumn>> {
     let columns = wait(py, session.ctx.cuda_cache())?.into_iter();
     Ok(columns
-        .map(|it| (it.source, it.column, it.rows, it.bytes))
+        .map(|it| (it.source, it.column, it.rows, it.bytes, it.tier))
         .collect())
 }
 

@@ -2,6 +2,7 @@
 
 mod scan;
 mod store;
+mod tiers;
 
 use std::sync::Arc;
 

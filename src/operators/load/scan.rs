@@ -7,30 +7,23 @@ use datafusion::common::{Result, exec_err};
 use futures::{StreamExt, TryStreamExt};
 
 use super::store::{FEW_CODES, MANY_CODES, Part, Shape, joined, merge, merging_bytes, pack};
+use super::tiers::{Lookup, copy_to_host};
 use super::{Load, Packed, by_column};
-use crate::cache::{Cache, Found, PieceId, Pieces};
+use crate::cache::{Cache, Found, Pieces};
 use crate::column::{DeviceBatch, StoredColumn};
 use crate::device::Stream;
 use crate::pipeline::{Batch, Query, in_parallel, is_device_fault, is_store_error};
 use crate::source::{Read, Reader, Request, Scan};
 
-/// The numbers of the pieces that were not `found`.
-fn missing(found: &Found) -> Vec<usize> {
-    match found {
-        Found::Whole(_) => Vec::new(),
-        Found::Parts(_, places) => (0..places.len())
-            .filter(|piece| places[*piece].is_none())
-            .collect(),
-    }
-}
-
 /// All the rows of `reader`, unless they do not fit, or not all can be read. Streams then meet that in their time.
+/// If they are only a part of a scan that `is_too_large`, the card is not expected to keep them.
 pub(crate) async fn load_scan(
     query: &Query,
     scan: &Scan,
     reader: &Arc<dyn Reader>,
+    is_too_large: bool,
 ) -> Result<Option<DeviceBatch>> {
-    match resident(query, scan, reader).await {
+    match resident(query, scan, reader, is_too_large).await {
         Err(error) if !is_device_fault(&error) && !is_store_error(&error) => {
             log::debug!("a scan streams: {error}");
             Ok(None)
@@ -43,6 +36,7 @@ async fn resident(
     query: &Query,
     scan: &Scan,
     reader: &Arc<dyn Reader>,
+    is_too_large: bool,
 ) -> Result<Option<DeviceBatch>> {
     let (device, fields, sizes) = (
         query.gpu.open().await?,
@@ -57,37 +51,52 @@ async fn resident(
             .flatten()
     });
     let ids = Vec::from_iter(ids);
-    let find = || {
-        let found = fields.iter().zip(&ids).map(|(field, ids)| match ids {
-            Some(ids) => cache.find(field, ids),
-            None => Found::Parts(Vec::new(), vec![None; sizes.len()]),
-        });
-        Vec::from_iter(found)
-    };
-    let (mut found, mut _claims) = (find(), Vec::new());
-    let firsts = found
-        .iter()
-        .zip(&ids)
-        .filter_map(|(found, ids)| Some(ids.as_ref()?[*missing(found).first()?]));
-    if let firsts @ [_, ..] = &Vec::<PieceId>::from_iter(firsts)[..] {
-        drop(found);
-        _claims = Cache::claim(firsts.to_vec()).await;
-        found = find();
+    let (mut columns, mut lookups) = (vec![None; fields.len()], Vec::new());
+    let mut _claims = None;
+    loop {
+        lookups.clear();
+        for (column, (field, ids)) in fields.iter().zip(&ids).enumerate() {
+            columns[column] = ids.as_ref().and_then(|ids| cache.find_whole(field, ids));
+            if columns[column].is_none() {
+                lookups.push(Lookup::new(
+                    &cache,
+                    (column, field),
+                    ids.as_deref(),
+                    sizes.len(),
+                ));
+            }
+        }
+        let firsts = lookups
+            .iter()
+            .filter_map(|lookup| Some(ids[lookup.column].as_ref()?[*lookup.missing.first()?]));
+        let firsts = Vec::from_iter(firsts);
+        if firsts.is_empty() || _claims.is_some() {
+            break;
+        }
+        // Another query may be loading them.
+        columns.fill(None);
+        lookups.clear();
+        _claims = Some(Cache::claim(firsts).await);
     }
 
     // Columns that lack the same pieces are read together.
     let (mut reads, mut bytes) = (BTreeMap::<_, Vec<usize>>::new(), 0.);
-    for (column, pieces) in found
-        .iter()
-        .map(missing)
-        .enumerate()
-        .filter(|(_, pieces)| !pieces.is_empty())
-    {
-        bytes += scan.statistics.columns[column].row_bytes
-            * pieces.iter().map(|piece| sizes[*piece]).sum::<usize>() as f64;
-        reads.entry(pieces).or_default().push(column);
+    for lookup in &lookups {
+        let lacking: usize = lookup
+            .on_device
+            .missing()
+            .iter()
+            .map(|piece| sizes[*piece])
+            .sum();
+        bytes += scan.statistics.columns[lookup.column].row_bytes * lacking as f64;
+        if !lookup.missing.is_empty() {
+            reads
+                .entry(lookup.missing.clone())
+                .or_default()
+                .push(lookup.column);
+        }
     }
-    if !reads.is_empty() {
+    if bytes > 0. && !is_too_large {
         device.measure_memory()?;
     }
     if (rows == 0 && !fields.is_empty())
@@ -114,39 +123,36 @@ async fn resident(
     query.count("columns_loaded", misses);
     query.count("columns_cached", fields.len() - misses);
 
-    let (mut columns, mut merges) = (Vec::new(), Vec::new());
-    for (column, ((found, loaded), ids)) in found.into_iter().zip(loaded).zip(ids).enumerate() {
-        let (cached, places) = match found {
-            Found::Whole(stored) => {
-                columns.push(Some(stored));
-                continue;
-            }
-            Found::Parts(cached, places) => (cached, places),
-        };
-        columns.push(None);
+    let merges = lookups.into_iter().map(|lookup| {
+        let (column, sizes) = (lookup.column, sizes.to_vec());
+        let (loaded, range) = (
+            std::mem::take(&mut loaded[column]),
+            scan.statistics.columns[column].range,
+        );
         // A part of one entry is quickly taken out again.
-        let is_new = cached.len() > 1 || !loaded.is_empty();
-        let pieces = ids.filter(|_| is_new).map(|ids| Pieces {
+        let is_new = lookup.on_device.columns.len() > 1 || !lookup.on_device.missing().is_empty();
+        let pieces = ids[column].clone().filter(|_| is_new).map(|ids| Pieces {
             ids,
-            rows: sizes.to_vec(),
+            rows: sizes.clone(),
             owners: reader.owners(column),
         });
-        let parts = in_order(sizes, &cached, places, loaded);
-        let shape = Shape {
-            range: scan.statistics.columns[column].range,
-            most_codes: if pieces.is_some() {
-                MANY_CODES
-            } else {
-                FEW_CODES
-            },
+        let most_codes = if pieces.is_some() {
+            MANY_CODES
+        } else {
+            FEW_CODES
         };
-        let (query, cache, key) = (
+        // The rows of a table in memory are on the host already.
+        let was_decoded = !loaded.is_empty() && scan.statistics.files > 0;
+        let (query, cache, shape) = (
             query.clone(),
             Arc::clone(&cache),
-            scan.statistics.columns[column].key,
+            Shape { range, most_codes },
         );
-        merges.push(async move {
-            let bytes = merging_bytes(&parts, shape);
+        async move {
+            let Found { columns, places } = lookup.uploaded(&query).await?;
+            let parts = in_order(&sizes, &columns, places, loaded);
+            drop(columns);
+            let (worker, bytes) = (query.worker(column).await?, merging_bytes(&parts, shape));
             let work = move |stream: &Stream| {
                 let stored = match is_new {
                     true => merge(stream, &parts, shape)?,
@@ -159,13 +165,16 @@ async fn resident(
                 drop(parts);
                 super::keep(stream, false).map(|()| stored)
             };
-            let stored = query.worker(column).await?.run(bytes, work).await?;
+            let stored = worker.run(bytes, work).await?;
             if let Some(pieces) = pieces {
-                cache.admit(key, query.schema.field(column).name(), &stored, pieces);
+                cache.admit(query.schema.field(column).name(), &stored, pieces.clone());
+                if was_decoded && (is_too_large || cache.is_crowded()) {
+                    copy_to_host(&query, &cache, column, &stored, pieces).await?;
+                }
             }
             Ok((column, stored))
-        });
-    }
+        }
+    });
     for (column, stored) in in_parallel(merges).await? {
         columns[column] = Some(stored);
     }

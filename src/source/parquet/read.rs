@@ -1,6 +1,7 @@
 //! Runs a scan: takes its row groups to the device a morsel at a time.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -33,9 +34,9 @@ const LEAST_SHARE_BYTES: usize = 12 << 20;
 
 struct Groups {
     table: Arc<Files>,
-    files: Vec<Arc<File>>,
+    files: Arc<[Arc<File>]>,
     /// What reads each file.
-    factories: Vec<Factory>,
+    factories: Arc<[Factory]>,
     /// The file and the row group of each piece, and its rows.
     pieces: Vec<(usize, usize)>,
     rows: Vec<usize>,
@@ -54,7 +55,7 @@ struct Share {
 
 pub(super) async fn open(table: Arc<Files>, query: Query) -> Result<Arc<dyn Reader>> {
     let opened = table.open_files(&query).await?.into_iter();
-    let (files, factories): (Vec<_>, _) = opened.map(|open| (open.file, open.factory)).unzip();
+    let (files, factories): (Vec<_>, Vec<_>) = opened.map(|open| (open.file, open.factory)).unzip();
     let pieces = files
         .iter()
         .enumerate()
@@ -70,8 +71,8 @@ pub(super) async fn open(table: Arc<Files>, query: Query) -> Result<Arc<dyn Read
     query.count("row_groups", pieces.len());
     Ok(Arc::new(Groups {
         table,
-        files,
-        factories,
+        files: files.into(),
+        factories: factories.into(),
         pieces,
         rows,
     }))
@@ -176,15 +177,15 @@ impl Reader for Groups {
             .collect()
     }
 
-    fn pruned(self: Arc<Self>, query: &Query) -> Arc<dyn Reader> {
-        let left = self.left_of(0..self.pieces.len(), query).into_iter();
+    fn part(self: Arc<Self>, pieces: Range<usize>, query: &Query) -> Arc<dyn Reader> {
+        let left = self.left_of(pieces, query).into_iter();
         let (pieces, rows) = left
             .map(|piece| (self.pieces[piece], self.rows[piece]))
             .unzip();
         Arc::new(Self {
             table: Arc::clone(&self.table),
-            files: self.files.clone(),
-            factories: self.factories.clone(),
+            files: Arc::clone(&self.files),
+            factories: Arc::clone(&self.factories),
             pieces,
             rows,
         })

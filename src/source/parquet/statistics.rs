@@ -17,7 +17,7 @@ use super::{Files, Place};
 use crate::cache::FileVersion;
 use crate::codegen::Expr;
 use crate::column::{Kind, Range};
-use crate::source::scan::{ScanColumn, ScanStatistics, Surroundings, Work, key_of};
+use crate::source::scan::{ScanColumn, ScanStatistics, Surroundings, Work};
 
 const SAMPLED_FILES: usize = 3;
 const SAMPLED_GROUPS: usize = 8;
@@ -164,7 +164,6 @@ impl Files {
         };
         let sampled = sample(&groups, SAMPLED_GROUPS);
         let each_row = rows / rows_of(&mut sampled.clone()).max(1.);
-        let first = self.files.first().map(|place| self.listed(place).path());
         let columns = self
             .schema
             .fields()
@@ -212,11 +211,13 @@ impl Files {
                     .clone()
                     .map(|(file, group)| file.id(*group, column))
                     .collect::<Option<Vec<_>>>();
-                let cached = surroundings
+                let known = surroundings
                     .cache
-                    .zip(ids)
-                    .filter(|(_, ids)| !ids.is_empty())
-                    .and_then(|(cache, ids)| cache.layout(field, &ids));
+                    .zip(ids.as_ref())
+                    .filter(|(_, ids)| !ids.is_empty());
+                let cached = known.and_then(|(cache, ids)| cache.layout(field, ids));
+                let is_encoded =
+                    cached.is_some() || known.is_some_and(|(cache, ids)| cache.has(field, ids));
                 let row_bytes = match (kind, range, sizes[1] / rows.max(1.)) {
                     // If that is too little, the load gives up, and the next query has the footer.
                     (Kind::Text, ..) if files.is_empty() => CODE_BYTES,
@@ -228,7 +229,7 @@ impl Files {
                     _ => kind.bytes() as f64,
                 };
                 ScanColumn {
-                    key: key_of((first, field.name())),
+                    is_encoded,
                     cached,
                     row_bytes,
                     range,

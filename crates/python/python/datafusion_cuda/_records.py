@@ -26,6 +26,8 @@ class CachedColumn:
     column: str
     rows: int
     bytes: int
+    tier: str
+    """Where the rows lie: "device" or "host"."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,61 @@
+//! The units by which the cache knows a column's rows: a file's row groups, or the arrays of a table in memory.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Arc, Weak};
+
+use datafusion::arrow::array::{Array, ArrayRef};
+
+use super::FileVersion;
+
+/// One piece of one column. It stands for the same values for as long as an entry has its owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum PieceId {
+    Array(usize),
+    RowGroup { file: u64, variant: u32, group: u32 },
+}
+
+#[derive(Clone)]
+pub(crate) enum Owner {
+    Array(Weak<dyn Array>),
+    File(Arc<FileVersion>),
+}
+
+/// Some pieces of a column, in order.
+#[derive(Clone)]
+pub(crate) struct Pieces {
+    pub ids: Vec<PieceId>,
+    pub rows: Vec<usize>,
+    pub owners: Vec<Owner>,
+}
+
+impl PieceId {
+    pub fn of_array(array: &ArrayRef) -> Self {
+        Self::Array(Arc::as_ptr(array).addr())
+    }
+
+    pub fn of_row_group(file: &FileVersion, variant: u32, group: usize) -> Self {
+        Self::RowGroup {
+            file: file.serial,
+            variant,
+            group: group as u32,
+        }
+    }
+}
+
+impl Pieces {
+    /// Names them from one query to the next, even if a table grows.
+    pub fn key(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.ids.first().hash(&mut hasher);
+        hasher.finish()
+    }
+}
+
+impl Owner {
+    pub(super) fn is_alive(&self) -> bool {
+        match self {
+            Self::Array(array) => array.strong_count() > 0,
+            Self::File(file) => !file.is_stale(),
+        }
+    }
+}

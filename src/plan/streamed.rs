@@ -1,0 +1,123 @@
+//! The rows of a scan that is not resident as a whole. They are plain.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use crate::codegen::Input;
+use crate::column::DeviceBatch;
+use crate::operators::{Union, load_scan};
+use crate::pipeline::{Batch, DeviceOperator, Query, Rows, stream_of};
+use crate::source::{Read, Reader, Request, Scan};
+
+/// A part has a row for so many bytes of the device's room, up to a limit. That does not depend on the columns, so
+/// that all scans of a table cut it alike, and share their entries in the cache.
+const ROOM_BYTES_BY_ROW: usize = 2048;
+const MOST_PART_ROWS: usize = 1 << 22;
+
+/// The pieces of `reader` that are left when the first row is asked for, by way of the cache.
+pub(super) async fn pruned(scan: Arc<Scan>, reader: Arc<dyn Reader>, query: Query) -> Result<Rows> {
+    let all = 0..reader.rows().len();
+    let reader = reader.part(all, &query);
+    match load_scan(&query, &scan, &reader, false).await? {
+        Some(all) => plain(all, query).await,
+        None => in_parts(&scan, reader, query).await,
+    }
+}
+
+/// The rows of a scan that is too large for the card. Each part comes from wherever it lies, and goes to the cache.
+pub(super) async fn in_parts(
+    scan: &Arc<Scan>,
+    reader: Arc<dyn Reader>,
+    query: Query,
+) -> Result<Rows> {
+    let has_ids = (0..scan.schema.fields().len()).any(|column| reader.ids(column).is_some());
+    if scan.statistics.files == 0 || !has_ids {
+        return Ok(decoded(reader, query));
+    }
+    let limit = query.gpu.account(query.gpu.open().await?).limits()[0];
+    let parts = parts(
+        reader.rows(),
+        (limit / ROOM_BYTES_BY_ROW)
+            .next_power_of_two()
+            .min(MOST_PART_ROWS),
+    );
+    let read = |parts: &[Range<usize>]| {
+        let (scan, reader, query) = (Arc::clone(scan), Arc::clone(&reader), query.clone());
+        let part = move |pieces| {
+            let (scan, reader, query) = (
+                Arc::clone(&scan),
+                Arc::clone(&reader).part(pieces, &query),
+                query.clone(),
+            );
+            async move {
+                let rows = match load_scan(&query, &scan, &reader, true).await? {
+                    Some(all) => plain(all, query).await?,
+                    None => decoded(reader, query),
+                };
+                Result::<_>::Ok(rows.into_stream())
+            }
+        };
+        stream::iter(parts.to_vec())
+            .then(part)
+            .try_flatten()
+            .boxed()
+    };
+    let each = parts.len().div_ceil(query.parallelism()).max(1);
+    Ok(Rows::Streams(parts.chunks(each).map(read).collect()))
+}
+
+/// Runs of pieces of these `sizes`, each of at most so many `rows`, or of one piece.
+fn parts(sizes: &[usize], rows: usize) -> Vec<Range<usize>> {
+    let (mut parts, mut held) = (Vec::<Range<usize>>::new(), 0);
+    for (piece, size) in sizes.iter().enumerate() {
+        match parts.last_mut() {
+            Some(last) if held + size <= rows => (last.end, held) = (piece + 1, held + size),
+            _ => {
+                parts.push(piece..piece + 1);
+                held = *size;
+            }
+        }
+    }
+    parts
+}
+
+/// A union of one input makes its rows plain, a morsel at a time.
+async fn plain(all: DeviceBatch, query: Query) -> Result<Rows> {
+    let schema = Arc::clone(&query.schema);
+    let input = Input::of_layouts(Arc::clone(&schema), all.layouts());
+    let query = Query {
+        feeds_device: true,
+        ..query
+    };
+    Union { schema }
+        .bind(&[input])?
+        .run(query, vec![Rows::Resident(all)])
+        .await
+}
+
+/// The rows of `reader`, which are decoded as they are needed.
+fn decoded(reader: Arc<dyn Reader>, query: Query) -> Rows {
+    let request = Request {
+        pieces: (0..reader.rows().len()).collect(),
+        columns: (0..query.schema.fields().len()).collect(),
+        query,
+        finish: |_, plain, _| Ok(plain),
+        is_dynamic: true,
+    };
+    let batches = |read| match read {
+        Read::Device(rows, columns) => stream_of(vec![Batch::Device(DeviceBatch::of_columns(
+            columns.into_iter().map(Some),
+            rows,
+        ))]),
+        Read::Host(_, batches) => batches.map_ok(Batch::Host).boxed(),
+    };
+    let streams = reader.read(request).into_iter();
+    Rows::Streams(
+        streams
+            .map(|reads| reads.map_ok(batches).try_flatten().boxed())
+            .collect(),
+    )
+}
