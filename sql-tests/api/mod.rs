@@ -35,6 +35,7 @@ mod starting;
 mod strategies;
 mod streams;
 mod supported;
+mod tiers;
 mod versions;
 mod volatile;
 mod windows;
@@ -63,6 +64,7 @@ pub async fn in_child(module: &str, test: &str) -> crate::harness::Result {
     match module {
         "back_ends" => back_ends::in_child(test).await,
         "cache" => cache::in_child(test).await,
+        "tiers" => tiers::in_child(test).await,
         "starting" => starting::in_child(test).await,
         _ => Err("there is no such module".into()),
     }
@@ -94,6 +96,7 @@ pub fn trials() -> Vec<Trial> {
         parquet::trials,
         scans::trials,
         cache::trials,
+        tiers::trials,
         prices::trials,
         process::trials,
         projected::trials,

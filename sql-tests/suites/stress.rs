@@ -1,5 +1,5 @@
 //! Many clients of one session run queries, pins and inserts at once, and drop some midway. Each also rewrites a file of
-//! its own, and the cache is too small for all that they read.
+//! its own, and the card's cache is too small for all that they read.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -45,6 +45,7 @@ struct Counts {
     pinned_answers: AtomicUsize,
     spilled_answers: AtomicUsize,
     cached_answers: AtomicUsize,
+    answers_from_host: AtomicUsize,
     rewrites: AtomicUsize,
     cancellations: AtomicUsize,
     pins: AtomicUsize,
@@ -73,6 +74,15 @@ impl Stress {
         let session = Session::with(&[&table, log]).await?;
         session.set("cuda.memory_limit", format!("{limit_kib}K"))?;
         session.set("cuda.cache_limit", "25%")?;
+        let folder = tempfile::tempdir()?;
+        let (path, groups) = (
+            folder.path().join("t.parquet"),
+            WriterProperties::builder().set_max_row_group_row_count(Some(rows / 20)),
+        );
+        session
+            .write_parquet("SELECT * FROM t", &path, groups)
+            .await?;
+        session.register_parquet("t_file", &path).await?;
         let mut expected = Vec::new();
         for sql in QUERIES {
             expected.push(session.run_stock(sql).await?.sorted_rows());
@@ -81,7 +91,7 @@ impl Stress {
             session: session.clone(),
             expected,
             counts: Counts::default(),
-            folder: tempfile::tempdir()?,
+            folder,
         });
         let end = Instant::now() + Duration::from_secs(self.seconds);
         let clients = (0..self.clients).map(|client| {
@@ -191,7 +201,11 @@ impl Shared {
             34 => drop(session.ctx.cuda_clear_cache().await?),
             _ => {
                 let index = random.random_range(0..QUERIES.len());
-                let outcome = timeout(patience, session.run(QUERIES[index])).await;
+                let sql = QUERIES[index].replace(
+                    "FROM t",
+                    ["FROM t", "FROM t_file"][random.random_range(0..2)],
+                );
+                let outcome = timeout(patience, session.run(&sql)).await;
                 count(&counts.cancellations, outcome.is_err());
                 if let Ok(run) = outcome {
                     let run = run?;
@@ -203,6 +217,10 @@ impl Shared {
                     count(&counts.answers, true);
                     count(&counts.pinned_answers, run.reads_pin());
                     count(&counts.cached_answers, run.metric("columns_cached") > 0);
+                    count(
+                        &counts.answers_from_host,
+                        run.metric("columns_from_host") > 0,
+                    );
                     count(
                         &counts.spilled_answers,
                         run.metric("spilled_to_host_bytes") > 0,

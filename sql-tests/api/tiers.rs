@@ -1,0 +1,144 @@
+//! Scans that are larger than the card, and the cache's tier on the host. Each test runs in a child.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion_cuda::CudaSessionExt;
+use tempfile::TempDir;
+
+use super::child::in_children;
+use super::scans::in_groups_of;
+use crate::harness::parquet::settle;
+use crate::harness::{Result, Route, Session};
+
+in_children![
+    the_host_holds_nothing_while_all_fits,
+    a_scan_past_the_limit_is_decoded_once,
+    a_cycle_past_the_cache_is_decoded_once,
+    without_the_host_a_part_stays_on_the_card,
+    the_host_keeps_to_its_limits,
+    a_rewritten_file_leaves_both_tiers,
+];
+
+const GROUPS: usize = 30;
+/// It reads a column of each encoding, with nulls and without.
+const ALL: &str = "SELECT k, sum(v), max(f), count(n), sum(n), min(code), max(code), min(text), max(text), count(text) \
+    FROM t GROUP BY k";
+
+async fn write(session: &Session, path: &Path, factor: usize) -> Result {
+    let rows = format!(
+        "SELECT value % 7 AS k, value * {factor} AS v, value * 0.25 AS f, nullif(value % 300, 5) AS n, \
+         'a text that is not inline ' || nullif(value % 13, 2) AS code, \
+         repeat('é', CAST(value % 9 AS INT)) || nullif(value, 77) AS text FROM range({})",
+        2000 * GROUPS
+    );
+    session
+        .write_parquet(&rows, path, in_groups_of(2000))
+        .await?;
+    settle().await;
+    session.register_parquet("t", path).await
+}
+
+async fn with_table(session: Session, memory_limit: &str) -> Result<(Session, TempDir)> {
+    let folder = TempDir::new()?;
+    session.take(Route::Cached).await?;
+    session.set("cuda.memory_limit", memory_limit)?;
+    session.set_partitions(2)?;
+    write(&session, &folder.path().join("t.parquet"), 3).await?;
+    Ok((session, folder))
+}
+
+async fn bytes_in(session: &Session, tier: &str) -> Result<usize> {
+    let all = session.ctx.cuda_cache().await?.into_iter();
+    Ok(all
+        .filter(|column| column.tier == tier)
+        .map(|column| column.bytes)
+        .sum())
+}
+
+async fn decoded(session: &Session, sql: &str) -> Result<usize> {
+    Ok(session.same(sql).await?.metric("row_groups_decoded"))
+}
+
+async fn the_host_holds_nothing_while_all_fits() -> Result {
+    let (session, _folder) = with_table(Session::new("strict")?, "none").await?;
+    assert_eq!(
+        [decoded(&session, ALL).await?, decoded(&session, ALL).await?],
+        [GROUPS, 0]
+    );
+    assert_eq!(bytes_in(&session, "host").await?, 0);
+    Ok(())
+}
+
+async fn a_scan_past_the_limit_is_decoded_once() -> Result {
+    let (session, _folder) = with_table(Session::new("strict")?, "6M").await?;
+    session.set("cuda.cache_limit", "1M")?;
+    assert_eq!(decoded(&session, ALL).await?, GROUPS);
+    // The second has few columns, and so is made resident from the parts of the first.
+    for sql in [ALL, "SELECT code, sum(n), max(f) FROM t GROUP BY code", ALL] {
+        let run = session.same(sql).await?;
+        run.ensure_counted(&["columns_from_host"])?;
+        assert_eq!(run.metric("row_groups_decoded"), 0, "{run}");
+    }
+    assert!(bytes_in(&session, "device").await? <= 1 << 20);
+    assert!(session.ctx.cuda_clear_cache().await? > 1 << 20);
+    assert_eq!(session.ctx.cuda_cache().await?, []);
+    session.ensure_memory_returns().await
+}
+
+async fn a_cycle_past_the_cache_is_decoded_once() -> Result {
+    let (session, _folder) = with_table(Session::new("strict")?, "none").await?;
+    // It holds the first column.
+    session.set("cuda.cache_limit", "480K")?;
+    for expected in [GROUPS, 0, 0] {
+        for column in ["f", "text", "code", "v", "n"] {
+            let sql = format!("SELECT count(DISTINCT {column}) FROM t");
+            assert_eq!(decoded(&session, &sql).await?, expected, "{sql}");
+        }
+    }
+    Ok(())
+}
+
+async fn without_the_host_a_part_stays_on_the_card() -> Result {
+    let (session, _folder) = with_table(Session::new("strict")?, "6M").await?;
+    session.set("cuda.host_cache_limit", "0")?;
+    session.same(ALL).await?;
+    session
+        .same(ALL)
+        .await?
+        .ensure_counted(&["columns_cached"])?;
+    assert_eq!(bytes_in(&session, "host").await?, 0);
+    Ok(())
+}
+
+async fn the_host_keeps_to_its_limits() -> Result {
+    let runtime = RuntimeEnvBuilder::new()
+        .with_memory_limit(8 << 20, 1.)
+        .build_arc()?;
+    let (session, _folder) = with_table(Session::on(Arc::clone(&runtime), "strict")?, "6M").await?;
+    // The first is an eighth of DataFusion's pool.
+    for (limit, most) in [("25%", 1 << 20), ("300K", 300 << 10)] {
+        session.set("cuda.host_cache_limit", limit)?;
+        session.same(ALL).await?;
+        let bytes = bytes_in(&session, "host").await?;
+        assert!(most / 2 < bytes && bytes <= most, "{bytes}");
+        assert!(runtime.memory_pool.reserved() + GROUPS >= bytes);
+    }
+    session.ctx.cuda_clear_cache().await?;
+    assert_eq!(runtime.memory_pool.reserved(), 0);
+    Ok(())
+}
+
+async fn a_rewritten_file_leaves_both_tiers() -> Result {
+    let (session, folder) = with_table(Session::new("strict")?, "6M").await?;
+    session.same(ALL).await?;
+    let before = bytes_in(&session, "host").await?;
+    write(&session, &folder.path().join("t.parquet"), 5).await?;
+    assert_eq!(
+        [decoded(&session, ALL).await?, decoded(&session, ALL).await?],
+        [GROUPS, 0]
+    );
+    assert!(bytes_in(&session, "host").await? < before * 3 / 2);
+    Ok(())
+}
