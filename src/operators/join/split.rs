@@ -1,27 +1,33 @@
 //! A join whose table the device cannot hold at once.
 //!
 //! The side that builds waits on the host, split by the hash of its keys. The other side is read in
-//! rounds, and split the same way. In each round, each part becomes a table in turn, and is probed.
+//! rounds, and split the same way. In each round, each part becomes a table, a few at a time, and is probed.
 //! So the host holds a few times the side that builds, however long the other is.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::compute::concat_batches;
 use datafusion::common::Result;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::repartition::BatchPartitioner;
 use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
 use super::build::Built;
 use super::{BoundJoin, Join, LEFT, RIGHT};
+use crate::chunks::in_chunks;
 use crate::codegen::{Expr, Input, Step};
 use crate::column::upload_bytes;
 use crate::device::Stream;
-use crate::pipeline::{Batch, BatchStream, HostStream, Morsel, Query, Rows, SLACK, stream_of};
+use crate::pipeline::{
+    Batch, BatchStream, HostStream, Morsel, Plan, Query, Rows, SLACK, blocking, stream_of,
+};
 use crate::primitives::JoinIndex;
+use crate::source::{execute, plan_of_streams};
 
 /// A part's table takes one part in so many of the device's room, and none over twice that.
 const ROOM_SHARE: usize = 16;
@@ -30,6 +36,10 @@ const MOST_PARTS: usize = 256;
 /// A round has so many times the bytes of the side that builds, which pays for building again, and at least so many.
 const ROUND_GROWTH: usize = 4;
 const LEAST_ROUND_BYTES: usize = 1 << 20;
+/// So many parts are joined at once, so that the copies of one overlap the work of another.
+const PARTS_AT_ONCE: usize = 4;
+/// One core splits about so many bytes at a time, which keeps the slices of each part worth an upload.
+const CHUNK_BYTES: usize = 2 << 20;
 /// A turn whose table may not stay takes no further batch once it has given so many rows.
 const MOST_TURN_ROWS: usize = 1 << 20;
 
@@ -69,8 +79,8 @@ impl BoundJoin {
             .sum()
     }
 
-    /// Projected `batches` of `side`, in `count` parts.
-    fn by_hash(
+    /// Projected `batches` of `side`, in `count` parts. All cores split them.
+    async fn by_hash(
         &self,
         side: usize,
         batches: Vec<RecordBatch>,
@@ -79,16 +89,53 @@ impl BoundJoin {
         let keys = self.spec.keys[side]
             .iter()
             .map(|key| Arc::new(Column::new("key", *key)) as Expr);
-        let mut partitioner =
-            BatchPartitioner::new_hash_partitioner(keys.collect(), count, Default::default())?;
-        let mut parts = vec![Vec::new(); count];
+        let (keys, mut chunks, mut bytes) =
+            (Vec::from_iter(keys), Vec::<Vec<RecordBatch>>::new(), 0);
         for batch in batches {
-            partitioner.partition(batch, |part, rows| {
-                parts[part].push(rows);
-                Ok(())
-            })?;
+            bytes += bytes_of(&batch);
+            match chunks.last_mut() {
+                Some(last) if bytes <= CHUNK_BYTES => last.push(batch),
+                _ => {
+                    bytes = bytes_of(&batch);
+                    chunks.push(vec![batch]);
+                }
+            }
+        }
+        let chunks = Vec::from_iter(chunks.into_iter().map(Mutex::new));
+        let split = move || {
+            in_chunks(chunks.len(), |chunk| {
+                let mut batches = std::mem::take(&mut *chunks[chunk].lock());
+                // Their dictionaries may have too many entries together.
+                if let Ok(all) = concat_batches(batches[0].schema_ref(), &batches) {
+                    batches = vec![all];
+                }
+                let mut partitioner = BatchPartitioner::new_hash_partitioner(
+                    keys.clone(),
+                    count,
+                    Default::default(),
+                )?;
+                let mut slices = Vec::new();
+                for batch in batches {
+                    partitioner.partition(batch, |part, rows| {
+                        slices.push((part, rows));
+                        Ok(())
+                    })?;
+                }
+                Ok(slices)
+            })
+        };
+        let mut parts = vec![Vec::new(); count];
+        for (part, rows) in blocking(split).await?.into_iter().flatten() {
+            parts[part].push(rows);
         }
         Ok(parts)
+    }
+
+    /// The projected rows of all `streams` of `side`, each of which runs as a task.
+    fn gathered(&self, query: &Query, side: usize, streams: Vec<HostStream>) -> Result<HostStream> {
+        let streams = plan_of_streams(&self.sides[side].input.output_schema(), streams)?;
+        let plan: Plan = Arc::new(CoalescePartitionsExec::new(streams));
+        Ok(execute(&plan, 0, &query.context))
     }
 
     fn over_projected_rows(&self) -> Result<Arc<Self>> {
@@ -120,7 +167,7 @@ impl BoundJoin {
         probe: Vec<HostStream>,
     ) -> Result<Rows> {
         let memory = MemoryConsumer::new("CudaJoinExec").register(query.context.memory_pool());
-        let (mut build, mut rows) = (stream::select_all(build), Vec::new());
+        let (mut build, mut rows) = (self.gathered(&query, side, build)?, Vec::new());
         let part_bytes = (query.worker(0).await?.account().room() / ROOM_SHARE).max(1);
         let (mut bytes, mut splits) = (
             0,
@@ -134,7 +181,7 @@ impl BoundJoin {
         if splits {
             let (join, parts) = (
                 self.over_projected_rows()?,
-                self.by_hash(side, rows, bytes / part_bytes + 1)?,
+                self.by_hash(side, rows, bytes / part_bytes + 1).await?,
             );
             if parts
                 .iter()
@@ -148,6 +195,7 @@ impl BoundJoin {
                         flags: Mutex::default(),
                     })
                     .collect();
+                let probe = self.gathered(&query, 1 - side, probe)?;
                 let split = Arc::new(Split {
                     join,
                     side,
@@ -155,9 +203,7 @@ impl BoundJoin {
                     parts,
                     memory,
                 });
-                return Ok(Rows::Streams(vec![
-                    split.rounds(stream::select_all(probe).boxed()),
-                ]));
+                return Ok(Rows::Streams(vec![split.rounds(probe)]));
             }
             rows = parts.concat();
         }
@@ -189,12 +235,17 @@ impl Split {
                         break false;
                     }
                 };
-                let parts = this.join.by_hash(1 - this.side, rows, this.parts.len())?;
-                let parts =
-                    stream::iter(parts.into_iter().enumerate()).flat_map(move |(part, rows)| {
+                let parts = this
+                    .join
+                    .by_hash(1 - this.side, rows, this.parts.len())
+                    .await?;
+                let parts = stream::iter(parts.into_iter().enumerate()).flat_map_unordered(
+                    PARTS_AT_ONCE,
+                    move |(part, rows)| {
                         let _held = &held;
                         Arc::clone(&this).join_part(part, rows.into(), is_last)
-                    });
+                    },
+                );
                 Ok(Some((parts, (!is_last).then_some(probe))))
             }
         });
