@@ -204,7 +204,7 @@ fn cached_columns(columns: &[CachedColumn]) -> Result<RecordBatch> {
         ),
         ("rows", numbers(columns, |column| column.rows)),
         ("bytes", numbers(columns, |column| column.bytes)),
-        ("tier", texts(columns, |column| column.tier.into())),
+        ("tier", texts(columns, |column| column.tier.to_owned())),
     ])?)
 }
 
