@@ -129,6 +129,13 @@ constexpr int INFLATE_THREADS = 512;
 // different banks, and the inflated bytes that it resolves at once.
 constexpr int INFLATE_SEGMENT = 36;
 constexpr int INFLATE_ITEMS = 16;
+// Zstd, on an H200: the blocks whose entropy codes a warp decodes, and the most sequences between
+// two refills of a stream; the sequences that a thread writes at once, and the frames that a
+// multiprocessor should have registers for.
+constexpr int ZSTD_TEAMS = 8;
+constexpr int ZSTD_ROUND = 96;
+constexpr int ZSTD_ITEMS = 4;
+constexpr int ZSTD_FRAMES_AT_ONCE = 2;
 // Decoding: the runs, or the strings and their bytes, that one thread finds for the whole block.
 constexpr int PAGE_RUNS = 256;
 constexpr int PAGE_STRINGS = 1024;

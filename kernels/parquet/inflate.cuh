@@ -4,12 +4,11 @@
 // 1. Each thread has a segment of the tile. For every byte of it, it works out where the chain
 //    would leave the segment, if an element started there. One thread then hops along the segments.
 // 2. A scan over the elements' sizes says where each writes.
-// 3. In a window of the output, every byte becomes a value or a pointer to an earlier byte, and the
-//    pointers are followed by doubling.
+// 3. The elements are marked in windows of the output.
 //
 // Unless the program defines ANY_PAGE as true, all pages are Snappy.
 #pragma once
-#include "page.cuh"
+#include "window.cuh"
 
 struct Deflated {
   const u8* in;
@@ -19,10 +18,9 @@ struct Deflated {
   u64 is_lz4;
 };
 
-// Literal bytes, then a copy of earlier output. Either may be empty.
-struct Element {
-  u32 literal, literal_bytes, offset, copy_bytes, next;
-  INLINE u64 bytes() const { return (u64)literal_bytes + copy_bytes; }
+// A sequence, and where the next one is stored.
+struct Element : Sequence {
+  u32 next;
 };
 
 struct Snappy {
@@ -75,12 +73,10 @@ struct Lz4 {
   }
 };
 
-constexpr u32 TILE = INFLATE_THREADS * INFLATE_SEGMENT, WINDOW = INFLATE_THREADS * INFLATE_ITEMS;
+constexpr u32 TILE = INFLATE_THREADS * INFLATE_SEGMENT;
 constexpr u32 BEYOND_TILE = 0xffff;
 // A guess at an element gives up on a long length, and the tile then ends with that element.
 constexpr u32 GUESSED_LENGTH_BYTES = 8, MOST_LENGTH_BYTES = 1 << 23;
-// In a window, this marks the distance to a literal's bytes, and later a byte that is known.
-constexpr u32 KNOWN = 1u << 31;
 
 struct Inflater {
   union {
@@ -110,53 +106,6 @@ struct Inflater {
     return entries[threadIdx.x] == BEYOND_TILE ? NOWHERE : first + entries[threadIdx.x];
   }
 
-  // Notes the source of some output at its first byte in the window, and at each warp's first.
-  INLINE void mark(u32 window, u32 end, u32 at, u32 bytes, u32 source) {
-    if (at + bytes <= window || at >= end) return;
-    const u32 last = lesser(at + bytes, end) - window;
-    for (u32 cell = greater(at, window) - window; cell < last; cell = (cell | (WARP - 1)) + 1) {
-      cells[cell] = source;
-    }
-  }
-
-  // Writes the `count` bytes from `window` on, whose sources are marked.
-  INLINE void resolve(const Deflated& page, u32 window, u32 count) {
-    u32 own[INFLATE_ITEMS], open = 0;
-#pragma unroll
-    for (int i = 0; i < INFLATE_ITEMS; i++) {
-      const u32 cell = i * INFLATE_THREADS + threadIdx.x, at = window + cell;
-      own[i] = KNOWN;
-      if (cell - lane() >= count) continue;
-      const u32 marks = __ballot_sync(ALL_LANES, cells[cell] != 0) & ((2u << lane()) - 1);
-      const u32 source = shuffle(cells[cell], WARP - 1 - __clz(marks));
-      if (cell >= count) continue;
-      const u8* byte = source & KNOWN ? page.in + ((at + source) & ~KNOWN) : page.out + at - source;
-      own[i] = source > cell ? KNOWN | *byte : cell - source;
-    }
-#pragma unroll
-    for (int i = 0; i < INFLATE_ITEMS; i++) {
-      cells[i * INFLATE_THREADS + threadIdx.x] = own[i];
-      open |= (own[i] < KNOWN) << i;
-    }
-    while (__syncthreads_or(open)) {
-#pragma unroll
-      for (int i = 0; i < INFLATE_ITEMS; i++) {
-        if (open >> i & 1) own[i] = cells[own[i]];
-      }
-      __syncthreads();
-#pragma unroll
-      for (int i = 0; i < INFLATE_ITEMS; i++) {
-        if (open >> i & 1) cells[i * INFLATE_THREADS + threadIdx.x] = own[i];
-        if (own[i] & KNOWN) open &= ~(1u << i);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < INFLATE_ITEMS; i++) {
-      const u32 cell = i * INFLATE_THREADS + threadIdx.x;
-      if (cell < count) page.out[window + cell] = own[i];
-    }
-  }
-
   template <class Format>
   INLINE bool inflate(const Deflated& page) {
     const auto parse = [&](u32 at) {
@@ -180,24 +129,17 @@ struct Inflater {
       const u32 own_end = at + bytes, tile_end = written + total;
       Element element = bytes ? parse(entry) : Element{};
       for (; written < tile_end; written = lesser(written + WINDOW, tile_end)) {
-        const u32 window_end = lesser(written + WINDOW, tile_end);
-        for (int i = 0; i < INFLATE_ITEMS; i++) cells[i * INFLATE_THREADS + threadIdx.x] = 0;
-        __syncthreads();
+        const Window window = Window::open(cells, written, tile_end);
         bool is_bad = false;
-        while (at < lesser(own_end, window_end)) {
-          const u32 copy = at + element.literal_bytes;
-          is_bad |= element.copy_bytes && element.offset - 1 >= copy;
-          if (element.literal_bytes) {
-            mark(written, window_end, at, element.literal_bytes, KNOWN | (element.literal - at));
-          }
-          if (element.copy_bytes)
-            mark(written, window_end, copy, element.copy_bytes, element.offset);
-          if (copy + element.copy_bytes > window_end) break;
-          at = copy + element.copy_bytes;
+        while (at < lesser(own_end, window.end)) {
+          is_bad |= !element.is_sound(at);
+          window.mark(at, element);
+          if (at + element.bytes() > window.end) break;
+          at += element.bytes();
           if (at < own_end) element = parse(element.next);
         }
         if (__syncthreads_or(is_bad)) return false;
-        resolve(page, written, window_end - written);
+        window.write({page.in}, page.out);
       }
     }
     return first == page.in_bytes && written == page.out_bytes;

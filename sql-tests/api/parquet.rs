@@ -4,10 +4,11 @@ use std::fs::File;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, BinaryArray, FixedSizeBinaryArray, RecordBatch};
-use datafusion::parquet::basic::{Compression, Encoding};
+use datafusion::parquet::basic::{Compression, Encoding, ZstdLevel};
 use datafusion::parquet::data_type::{
     ByteArrayType, DataType, FixedLenByteArrayType, Int96, Int96Type,
 };
+use datafusion::parquet::file::metadata::ParquetMetaDataReader;
 use datafusion::parquet::file::properties::{WriterProperties, WriterVersion};
 use datafusion::parquet::file::writer::SerializedFileWriter;
 use datafusion::parquet::schema::parser::parse_message_type;
@@ -20,7 +21,9 @@ use crate::harness::{Result, Run, Session, trials};
 trials![
     every_type_in_every_encoding,
     every_codec,
-    snappy_and_lz4_inflate_any_bytes,
+    the_device_inflates_any_bytes,
+    zstd_as_datafusion_writes_it,
+    the_host_inflates_a_lone_long_page,
     rle_booleans_and_late_strings,
     int96_timestamps,
     decimals_extend_their_sign,
@@ -137,7 +140,7 @@ async fn every_codec() -> Result {
     Ok(())
 }
 
-async fn snappy_and_lz4_inflate_any_bytes() -> Result {
+async fn the_device_inflates_any_bytes() -> Result {
     let (session, folder, mut random) = (
         Session::new("strict")?,
         TempDir::new()?,
@@ -174,19 +177,26 @@ async fn snappy_and_lz4_inflate_any_bytes() -> Result {
     for (name, codec) in [
         ("snappy", Compression::SNAPPY),
         ("lz4", Compression::LZ4_RAW),
+        ("zstd-1", Compression::ZSTD(ZstdLevel::try_new(1)?)),
+        ("zstd-19", Compression::ZSTD(ZstdLevel::try_new(19)?)),
     ] {
         let path = folder.path().join(format!("{name}.parquet"));
+        // The host would take Zstd's pages if they were as few as the others'.
+        let group_rows = matches!(codec, Compression::ZSTD(_)).then_some(4);
+        let properties = WriterProperties::builder()
+            .set_compression(codec)
+            .set_max_row_group_row_count(group_rows);
         write(
             &path,
             &batch.schema(),
             std::slice::from_ref(&batch),
-            WriterProperties::builder().set_compression(codec),
+            properties,
         )?;
         session.register_parquet("t", &path).await?;
         let run = session
             .same("SELECT v, w, count(*) FROM t GROUP BY v, w")
             .await?;
-        run.ensure_decoded()?;
+        run.ensure_inflated()?;
         let inflated: usize = batch
             .columns()
             .iter()
@@ -198,6 +208,40 @@ async fn snappy_and_lz4_inflate_any_bytes() -> Result {
         );
     }
     Ok(())
+}
+
+async fn zstd_as_datafusion_writes_it() -> Result {
+    let (session, folder) = (Session::new("always")?, TempDir::new()?);
+    let rows = "SELECT value % 9 AS k, value * 48271 % 1000003 AS v, nullif('row ' || (value * 7 % 5000), 'row 7') AS s FROM range(60000)";
+    for version in ["1.0", "2.0"] {
+        let path = folder.path().join(format!("{version}.parquet"));
+        let options =
+            format!("'format.max_row_group_size' 6000, 'format.writer_version' '{version}'");
+        let copy = format!("COPY ({rows}) TO '{}' OPTIONS ({options})", path.display());
+        session.run(&copy).await?;
+        let footer = ParquetMetaDataReader::new().parse_and_finish(&File::open(&path)?)?;
+        let codec = footer.row_group(0).column(0).compression();
+        assert!(matches!(codec, Compression::ZSTD(_)), "{codec}");
+        session.register_parquet("t", &path).await?;
+        let sql = "SELECT k, sum(v), count(s), min(s), max(s) FROM t GROUP BY k";
+        session.same(sql).await?.ensure_inflated()?;
+    }
+    Ok(())
+}
+
+async fn the_host_inflates_a_lone_long_page() -> Result {
+    let (session, folder) = (Session::new("strict")?, TempDir::new()?);
+    let rows = "SELECT value % 3 = 0 AS k, value % 1000 AS v FROM range(120000)";
+    let properties = WriterProperties::builder()
+        .set_compression(Compression::ZSTD(ZstdLevel::default()))
+        .set_dictionary_enabled(false)
+        .set_data_page_row_count_limit(usize::MAX);
+    let path = folder.path().join("t.parquet");
+    session.write_parquet(rows, &path, properties).await?;
+    session.register_parquet("t", &path).await?;
+    let run = session.same("SELECT k, sum(v) FROM t GROUP BY k").await?;
+    assert_eq!(run.metric("chunks_inflated_on_host"), 1, "{run}");
+    run.ensure_decoded()
 }
 
 async fn rle_booleans_and_late_strings() -> Result {

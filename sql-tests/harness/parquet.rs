@@ -82,7 +82,7 @@ pub fn any_way(
     let [group_rows, page_rows] =
         [5, 20].map(|most| rows.div_ceil(random.random_range(1..=most)).max(1));
     Ok(properties
-        .set_compression(codecs()[[random.random_range(0..7), 1, 2][random.random_range(0..3)]])
+        .set_compression(codecs()[[random.random_range(0..7), 1, 2, 4][random.random_range(0..4)]])
         .set_writer_version(VERSIONS[random.random_range(0..2)])
         .set_max_row_group_row_count(Some(group_rows))
         .set_data_page_row_count_limit(page_rows)
@@ -142,5 +142,12 @@ impl Run {
             + self.count("DataSourceExec");
         ensure!(on_host == 0, "the CPU read pages in\n{self}");
         self.ensure_counted(&["row_groups_decoded"])
+    }
+
+    /// Checks also that the host inflated no page.
+    pub fn ensure_inflated(&self) -> Result {
+        let on_host = self.metric("chunks_inflated_on_host");
+        ensure!(on_host == 0, "the CPU inflated pages in\n{self}");
+        self.ensure_decoded()
     }
 }

@@ -1,10 +1,13 @@
 //! Any Parquet files give stock DataFusion's rows, or fail where it fails.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::Args;
 use datafusion::arrow::datatypes::DataType;
+use datafusion::parquet::basic::Compression;
+use datafusion::parquet::file::metadata::ParquetMetaDataReader;
 use datafusion_cuda::CudaSessionExt;
 use object_store::aws::AmazonS3Builder;
 use parking_lot::Mutex;
@@ -16,7 +19,7 @@ use crate::harness::{Result, Route, Session, block_on, ensure};
 pub struct Options {
     /// A folder of Parquet files.
     folder: PathBuf,
-    /// Fails a file unless the device decodes all of it.
+    /// Fails a file unless the device decodes all of it, and inflates it too if it has the codec.
     #[arg(long)]
     all_on_device: bool,
     #[command(flatten)]
@@ -77,12 +80,23 @@ async fn compare(path: &Path) -> Result<Option<&'static str>> {
         );
         return Ok(Some("DataFusion fails on it too"));
     }
-    let is_decoded = session.same(&sql).await?.ensure_decoded().is_ok();
-    Ok((!is_decoded).then_some(if columns.is_empty() {
-        "it has no flat column"
+    let run = session.same(&sql).await?;
+    Ok(if columns.is_empty() {
+        Some("it has no flat column")
+    } else if run.ensure_decoded().is_err() {
+        Some("DataFusion's reader gave some of its rows")
+    } else if run.ensure_inflated().is_err() && has_device_codecs(path)? {
+        Some("the host inflated some of its pages")
     } else {
-        "DataFusion's reader gave some of its rows"
-    }))
+        None
+    })
+}
+
+fn has_device_codecs(path: &Path) -> Result<bool> {
+    use Compression::*;
+    let footer = ParquetMetaDataReader::new().parse_and_finish(&File::open(path)?)?;
+    let mut chunks = footer.row_groups().iter().flat_map(|group| group.columns());
+    Ok(chunks.all(|chunk| matches!(chunk.compression(), SNAPPY | LZ4_RAW | ZSTD(_))))
 }
 
 #[derive(Args)]

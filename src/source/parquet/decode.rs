@@ -9,15 +9,13 @@ use datafusion::common::{Result, ScalarValue, internal_datafusion_err};
 
 use super::format::{Format, Storage};
 use super::header::{DELTA, DELTA_LENGTH, DELTA_PREFIX, PageKind, SPLIT};
-use super::pages::{Codec, Page, Pages};
+use super::inflate::{self, Codec, Inflater, Place};
+use super::pages::{Page, Pages};
 use crate::column::{DeviceBatch, DeviceColumn, Layout, StoredColumn, upload};
 use crate::device::{Block, Buffer, Stream, Uploader};
 use crate::primitives::tuned;
 
-const INFLATE: &str = "inflate.cuh";
-const DECODE: &str = "decode.cuh";
 const PAGE_THREADS: usize = tuned("PAGE_THREADS");
-const INFLATE_THREADS: usize = tuned("INFLATE_THREADS");
 
 const FAILED: u32 = 1;
 const HAS_NULLS: u32 = 2;
@@ -36,16 +34,13 @@ pub(super) enum Chunk {
     Constant(ScalarValue, usize),
 }
 
-/// The `Deflated` of `inflate.cuh`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Deflated {
-    input: u64,
-    output: u64,
-    status: u64,
-    input_bytes: u32,
-    output_bytes: u32,
-    is_lz4: u64,
+impl Chunk {
+    pub fn pages(&mut self) -> Option<&mut Pages> {
+        match self {
+            Self::Pages(_, pages) => Some(pages),
+            Self::Constant(..) => None,
+        }
+    }
 }
 
 /// The `Page` of `decode.cuh`.
@@ -77,7 +72,7 @@ struct DevicePage {
 /// The pages of all a morsel's columns, which share each launch.
 #[derive(Default)]
 struct Launches {
-    deflated: Vec<Deflated>,
+    inflater: Inflater,
     dictionaries: Vec<DevicePage>,
     pages: Vec<DevicePage>,
     /// Those that write their values out first, and the column of each.
@@ -102,30 +97,34 @@ fn page_bytes((format, page): (&Format, &Page), bytes: usize) -> [usize; 3] {
         DELTA_LENGTH | DELTA_PREFIX => 3 * size_of::<u32>(),
         _ => usize::from(format.has_levels) * size_of::<u32>(),
     };
-    let inflated = page.deflated.map_or(0, |deflated| deflated.1);
+    let inflating = page.codec.as_ref().map_or(0, Codec::scratch_bytes);
+    // Inflating is over before decoding starts, so they share the scratch.
+    let scratch = inflating.max(page.values as usize * row_bytes);
     [
         page.levels.len() + page.data.len(),
-        inflated.next_multiple_of(16),
-        (page.values as usize * row_bytes).next_multiple_of(16),
+        page.inflated_bytes().next_multiple_of(16),
+        scratch.next_multiple_of(16),
     ]
 }
 
 /// The device memory that decoding `chunks` takes, beside their column.
 pub(super) fn decoding_bytes(chunks: &[Chunk], value_bytes: usize) -> usize {
     let each = pages_of(chunks).map(|page| {
-        page_bytes(page, value_bytes).iter().sum::<usize>() + 2 * size_of::<DevicePage>()
+        let tables =
+            page.1.codec.as_ref().map_or(0, Codec::table_bytes) + 2 * size_of::<DevicePage>();
+        page_bytes(page, value_bytes).iter().sum::<usize>() + tables
     });
     each.sum()
 }
 
-/// The program of `header`, for the usual pages or for any.
-fn program(header: &str, any_page: bool) -> String {
-    format!("constexpr bool ANY_PAGE = {any_page};\n#include \"{header}\"\n")
+/// The program for the usual pages, or for any.
+fn program(any_page: bool) -> String {
+    format!("constexpr bool ANY_PAGE = {any_page};\n#include \"decode.cuh\"\n")
 }
 
 pub(crate) fn fixed_sources() -> Vec<String> {
-    let both = |header| [false, true].map(|any_page| program(header, any_page));
-    [INFLATE, DECODE].map(both).concat()
+    let decoding = [false, true].map(program);
+    Vec::from_iter(inflate::fixed_sources().into_iter().chain(decoding))
 }
 
 impl DevicePage {
@@ -139,26 +138,20 @@ impl DevicePage {
 ///
 /// # Safety
 /// The pages must be what the kernels take, with addresses that were given out for `stream`.
-unsafe fn launch(stream: &Stream, deflated: &[Deflated], rounds: &[&[DevicePage]]) -> Result<()> {
-    let mut table = Vec::<u8>::from(bytemuck::cast_slice(deflated));
+unsafe fn launch(stream: &Stream, mut inflater: Inflater, rounds: &[&[DevicePage]]) -> Result<()> {
+    let mut table = inflater.table();
+    let mut first = table.len();
     for pages in rounds {
         table.extend_from_slice(bytemuck::cast_slice(pages));
     }
     let table = stream.upload(&table)?;
-    let run = |program: &str, name, threads, pages: usize, first: usize| {
-        if pages == 0 {
-            return Ok(());
-        }
-        let kernel = stream.module(program)?.kernel(name, Block::of(threads))?;
+    // SAFETY: the caller vouches for the pages, and the table starts with the inflater's.
+    unsafe { inflater.launch(stream, table.address())? };
+    for pages in rounds.iter().filter(|pages| !pages.is_empty()) {
+        let module = stream.module(&program(!pages.iter().all(DevicePage::is_usual)))?;
+        let kernel = module.kernel(c"decode", Block::of(PAGE_THREADS))?;
         // SAFETY: the caller vouches for the pages, and each has a block.
-        unsafe { stream.launch(&kernel, pages, &[&(table.address() + first as u64)]) }
-    };
-    let inflate = program(INFLATE, deflated.iter().any(|page| page.is_lz4 != 0));
-    run(&inflate, c"inflate", INFLATE_THREADS, deflated.len(), 0)?;
-    let mut first = size_of_val(deflated);
-    for pages in rounds {
-        let decode = program(DECODE, !pages.iter().all(DevicePage::is_usual));
-        run(&decode, c"decode", PAGE_THREADS, pages.len(), first)?;
+        unsafe { stream.launch(&kernel, pages.len(), &[&(table.address() + first as u64)])? };
         first += size_of_val(*pages);
     }
     Ok(())
@@ -239,17 +232,17 @@ impl Launches {
                 uploader.write(&body[page.levels.clone()])?;
                 let (mut data, mut data_bytes) = (uploader.next_address(), page.data.len() as u32);
                 uploader.write(&body[page.data.clone()])?;
-                if let Some((codec, bytes)) = page.deflated {
-                    let is_lz4 = (codec == Codec::Lz4).into();
-                    self.deflated.push(Deflated {
+                if let Some(codec) = &page.codec {
+                    let place = Place {
                         input: data,
-                        output: next_inflated,
-                        status,
                         input_bytes: data_bytes,
-                        output_bytes: bytes as u32,
-                        is_lz4,
-                    });
-                    (data, data_bytes) = (next_inflated, bytes as u32);
+                        output: next_inflated,
+                        output_bytes: page.inflated_bytes() as u32,
+                        scratch: next_scratch,
+                        status,
+                    };
+                    self.inflater.add(codec, place);
+                    (data, data_bytes) = (place.output, place.output_bytes);
                 }
                 let (nulls, level_place) = match page.kind {
                     PageKind::Dictionary => (u32::MAX, 0),
@@ -298,7 +291,7 @@ impl Launches {
         }
         let (stored, mut heaps) = (uploader.finish()?, constants.heaps.clone());
         heaps.push(Arc::new(inflated));
-        match pages.clone().all(|(_, page)| page.deflated.is_some()) {
+        match pages.clone().all(|(_, page)| page.codec.is_some()) {
             true => self.scratch.push(stored),
             false => heaps.push(Arc::new(stored)),
         }
@@ -325,7 +318,7 @@ impl Launches {
             },
         ));
         // SAFETY: the caller vouches for the pages, and each has a word for its size.
-        unsafe { launch(stream, &[], &[&pages])? };
+        unsafe { launch(stream, Inflater::default(), &[&pages])? };
         let sizes = stream.download::<u64>(&sizes, 0, pages.len())?;
         if sizes.iter().any(|size| *size > MOST_HEAP_BYTES) {
             return Ok(false);
@@ -343,7 +336,7 @@ impl Launches {
             first += alike.len();
         }
         // SAFETY: each page now has the heap that it asked for.
-        unsafe { launch(stream, &[], &[&pages]).map(|()| true) }
+        unsafe { launch(stream, Inflater::default(), &[&pages]).map(|()| true) }
     }
 }
 
@@ -395,16 +388,12 @@ pub(super) fn decode(
         heaps.push(own);
         columns.push(DeviceColumn { layout, ..column });
     }
-    // The longest pages start first.
-    launches
-        .deflated
-        .sort_by_key(|page| std::cmp::Reverse(page.output_bytes));
     // SAFETY: each page lies in its buffers, which are alive, and its rows lie in its column. The kernels
     // check all that the pages' bytes say.
     unsafe {
         launch(
             stream,
-            &launches.deflated,
+            std::mem::take(&mut launches.inflater),
             &[&launches.dictionaries, &launches.pages],
         )?;
         if !launches.heaped.is_empty() && !launches.decode_heaped(stream, &mut heaps)? {

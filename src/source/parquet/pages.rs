@@ -11,19 +11,15 @@ use datafusion::parquet::file::serialized_reader::SerializedPageReader;
 
 use super::format::Format;
 use super::header::{DICTIONARY, Header, PLAIN, PLAIN_DICTIONARY, PageKind};
+use super::inflate::{Codec, Time};
 use crate::pipeline::HarmfulInput;
 
 /// Larger pages are left to DataFusion's reader. Places in a page must fit in 31 bits.
 const MOST_PAGE_BYTES: usize = 1 << 30;
 /// DataFusion's reader allocates all that a page claims, so it gets no page that falsely claims more.
 const MOST_FALSE_BYTES: usize = 64 << 20;
-
-/// The codecs that the device inflates.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Codec {
-    Snappy,
-    Lz4,
-}
+/// The host takes Zstd from the device only to save more nanoseconds than this, which the estimates are good for.
+const LEAST_GAIN: f64 = 200e3;
 
 pub(super) struct Page {
     pub kind: PageKind,
@@ -32,34 +28,23 @@ pub(super) struct Page {
     /// Where in the page's body those of a V2 page lie, and where its data does, which ends the body.
     pub levels: Range<usize>,
     pub data: Range<usize>,
-    /// How the device inflates the data, and to how many bytes.
-    pub deflated: Option<(Codec, usize)>,
+    /// Where the data ends once it is inflated.
+    inflated_end: usize,
+    /// How the device inflates the data, if it does.
+    pub codec: Option<Codec>,
 }
 
 /// The pages of one column chunk.
 pub(super) struct Pages {
     pub list: Vec<Page>,
-    bodies: Bodies,
-}
-
-enum Bodies {
-    Stored(Vec<Bytes>),
+    /// The body of each, unless the host inflates them.
+    stored: Option<Vec<Bytes>>,
     /// The whole chunk, what it is, and its rows.
-    Deflated(Bytes, Box<ColumnChunkMetaData>, usize),
-}
-
-impl Codec {
-    pub fn of(compression: Compression) -> Option<Self> {
-        match compression {
-            Compression::SNAPPY => Some(Self::Snappy),
-            Compression::LZ4_RAW => Some(Self::Lz4),
-            _ => None,
-        }
-    }
+    chunk: (Bytes, Box<ColumnChunkMetaData>, usize),
 }
 
 pub(super) fn is_inflated_on_host(chunk: &ColumnChunkMetaData) -> bool {
-    Codec::of(chunk.compression()).is_none() && chunk.compression() != Compression::UNCOMPRESSED
+    !Codec::takes(chunk.compression()) && chunk.compression() != Compression::UNCOMPRESSED
 }
 
 /// The most bytes that one stored byte can become. Brotli has no bound of any use.
@@ -149,8 +134,8 @@ pub(super) fn pages(
     if values.sum::<usize>() != rows || !stored.iter().enumerate().all(is_ordinary) {
         return Ok(None);
     }
-    let codec = Codec::of(compression);
-    let page = |(header, _, is_compressed): &(Header, Bytes, bool)| {
+    let mut needs_host = is_inflated_on_host(chunk);
+    let page = |(header, mut body, is_compressed): (Header, Bytes, bool)| {
         let levels = match header.kind {
             PageKind::V2 {
                 repetition_bytes,
@@ -159,15 +144,17 @@ pub(super) fn pages(
             } => repetition_bytes..repetition_bytes + definition_bytes,
             _ => 0..0,
         };
-        let end = match *is_compressed && is_inflated_on_host(chunk) {
-            true => header.inflated_bytes,
-            false => header.stored_bytes,
-        };
-        let deflated = codec
-            .filter(|_| *is_compressed)
-            .map(|codec| (codec, header.inflated_bytes - levels.end));
-        let is_empty = deflated.is_some_and(|(_, bytes)| bytes == 0);
-        Page {
+        let (mut inflated_end, mut codec) = (body.len(), None);
+        if is_compressed && compression != Compression::UNCOMPRESSED {
+            inflated_end = header.inflated_bytes;
+            if inflated_end == levels.end {
+                body.truncate(levels.end);
+            } else {
+                codec = Codec::of(compression, &body[levels.end..], inflated_end - levels.end);
+                needs_host |= codec.is_none();
+            }
+        }
+        let page = Page {
             kind: header.kind,
             values: header.values,
             encoding: match (header.kind, header.encoding) {
@@ -175,43 +162,119 @@ pub(super) fn pages(
                 (_, PLAIN_DICTIONARY) => DICTIONARY,
                 (_, encoding) => encoding,
             },
-            data: if is_empty { end } else { levels.end }..end,
+            data: levels.end..body.len(),
             levels,
-            deflated: deflated.filter(|_| !is_empty),
+            inflated_end,
+            codec,
+        };
+        (page, body)
+    };
+    let (list, stored) = stored.into_iter().map(page).unzip();
+    let mut pages = Pages {
+        list,
+        stored: Some(stored),
+        chunk: (bytes.clone(), Box::new(chunk.clone()), rows),
+    };
+    if needs_host {
+        pages.inflate_on_host();
+    }
+    Ok(Some(pages))
+}
+
+/// Gives the host those of a morsel's `chunks` of Zstd that the device would hold up the morsel with.
+///
+/// The device inflates all pages side by side, so it takes as long as the slowest. The morsel's core inflates one after
+/// another, and wins where the slowest are few.
+pub(super) fn share_with_host<'a>(chunks: impl Iterator<Item = &'a mut Pages>) {
+    let mut chunks = Vec::from_iter(chunks.map(|chunk| (chunk.zstd_time(), chunk)));
+    chunks.retain(|(time, _)| time.device > 0.);
+    chunks.sort_by(|a, b| b.0.device.total_cmp(&a.0.device));
+    let count = host_share(&Vec::from_iter(chunks.iter().map(|chunk| chunk.0)));
+    for (_, chunk) in &mut chunks[..count] {
+        chunk.inflate_on_host();
+    }
+}
+
+/// How many of the first chunks the host should take, if their `times` on the device fall.
+fn host_share(times: &[Time]) -> usize {
+    let from = |first: usize| times.get(first).map_or(0., |time| time.device);
+    let (mut best, mut least, mut on_host) = (0, from(0) - LEAST_GAIN, 0.);
+    for (count, time) in (1..).zip(times) {
+        on_host += time.host;
+        if on_host + from(count) < least {
+            (best, least) = (count, on_host + from(count));
         }
-    };
-    let list = stored.iter().map(page).collect();
-    let bodies = match is_inflated_on_host(chunk) {
-        true => Bodies::Deflated(bytes.clone(), Box::new(chunk.clone()), rows),
-        false => Bodies::Stored(stored.into_iter().map(|page| page.1).collect()),
-    };
-    Ok(Some(Pages { list, bodies }))
+    }
+    best
+}
+
+impl Page {
+    /// What the device inflates its data to.
+    pub fn inflated_bytes(&self) -> usize {
+        usize::from(self.codec.is_some()) * (self.inflated_end - self.data.start)
+    }
 }
 
 impl Pages {
+    pub fn is_inflated_on_host(&self) -> bool {
+        self.stored.is_none()
+    }
+
+    fn inflate_on_host(&mut self) {
+        self.stored = None;
+        for page in &mut self.list {
+            (page.codec, page.data.end) = (None, page.inflated_end);
+        }
+    }
+
+    fn zstd_time(&self) -> Time {
+        let times = self.list.iter().filter_map(|page| match &page.codec {
+            Some(Codec::Zstd(frames)) => Some(frames.time()),
+            _ => None,
+        });
+        times.fold(Time::default(), Time::with)
+    }
+
     /// The body of each page in turn. They end early, or have other sizes than the pages say, if the chunk is damaged.
     ///
     /// The host inflates a page only when it is asked for, so that it is uploaded from the core's cache, and the next
     /// reuses its memory.
     pub fn bodies(&self) -> Box<dyn Iterator<Item = Bytes> + '_> {
-        match &self.bodies {
-            Bodies::Stored(bodies) => Box::new(bodies.iter().cloned()),
-            Bodies::Deflated(bytes, chunk, rows) => {
-                let alone = chunk
-                    .clone()
-                    .into_builder()
-                    .set_dictionary_page_offset(None)
-                    .set_data_page_offset(0);
-                let reader = alone.build().and_then(|alone| {
-                    SerializedPageReader::new(Arc::new(bytes.clone()), &alone, *rows, None)
-                });
-                Box::new(
-                    reader
-                        .into_iter()
-                        .flatten()
-                        .map_while(|page| Some(page.ok()?.buffer().clone())),
-                )
-            }
+        if let Some(bodies) = &self.stored {
+            return Box::new(bodies.iter().cloned());
         }
+        let (bytes, chunk, rows) = &self.chunk;
+        let alone = chunk
+            .clone()
+            .into_builder()
+            .set_dictionary_page_offset(None)
+            .set_data_page_offset(0);
+        let reader = alone.build().and_then(|alone| {
+            SerializedPageReader::new(Arc::new(bytes.clone()), &alone, *rows, None)
+        });
+        let pages = reader.into_iter().flatten();
+        Box::new(pages.map_while(|page| Some(page.ok()?.buffer().clone())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Time, host_share};
+
+    /// Chunks that take so many milliseconds on the host, and on the device.
+    fn share(times: &[(f64, f64)]) -> usize {
+        host_share(&Vec::from_iter(times.iter().map(|(host, device)| Time {
+            host: host * 1e6,
+            device: device * 1e6,
+        })))
+    }
+
+    #[test]
+    fn the_host_takes_only_chunks_that_would_hold_up_the_rest() {
+        assert_eq!(share(&[(0.5, 2.); 30]), 0);
+        assert_eq!(share(&[(0.5, 2.); 2]), 2);
+        assert_eq!(share(&[(3., 9.), (3., 9.), (2., 1.), (2., 1.)]), 2);
+        assert_eq!(share(&[(0.01, 0.1)]), 0);
+        assert_eq!(share(&[]), 0);
     }
 }

@@ -9,6 +9,7 @@ use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
 use datafusion::datasource::physical_plan::FileGroup;
 use datafusion::datasource::physical_plan::parquet::ParquetAccessPlan;
 use datafusion::execution::memory_pool::MemoryConsumer;
+use datafusion::parquet::basic::Compression;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 
@@ -16,7 +17,7 @@ use super::Files;
 use super::decode::{Chunk, decode, decoding_bytes};
 use super::file::{File, Reading};
 use super::open::Factory;
-use super::pages::{is_inflated_on_host, pages};
+use super::pages::{is_inflated_on_host, pages, share_with_host};
 use crate::cache::{Owner, PieceId};
 use crate::column::{Kind, StoredColumn};
 use crate::device::Stream;
@@ -109,9 +110,11 @@ impl Groups {
             if let Some(chunk) = file.chunk(group, *column) {
                 let [stored, inflated] = [chunk.compressed_size(), chunk.uncompressed_size()]
                     .map(|bytes| bytes.clamp(0, 1 << 40) as usize);
+                // Zstd's scratch is about as large as its output.
+                let is_zstd = matches!(chunk.compression(), Compression::ZSTD(_));
                 bytes = [
                     bytes[0] + stored + usize::from(is_inflated_on_host(chunk)) * inflated,
-                    bytes[1] + stored + inflated,
+                    bytes[1] + stored + inflated + usize::from(is_zstd) * inflated,
                 ];
             }
         }
@@ -151,6 +154,7 @@ impl Groups {
                 chunks.push(chunk);
             }
         }
+        share_with_host(chunks.iter_mut().flatten().filter_map(Chunk::pages));
         Ok(Some(chunks))
     }
 }
@@ -320,9 +324,13 @@ impl Share {
             }
         }
         let fields = table.schema.project(&columns)?.fields;
-        let Some(chunks) = blocking(move || groups.chunks(&pieces, &columns, stored)).await? else {
+        let Some(mut chunks) = blocking(move || groups.chunks(&pieces, &columns, stored)).await?
+        else {
             return Ok(None);
         };
+        let pages = chunks.iter_mut().flatten().filter_map(Chunk::pages);
+        let on_host = pages.filter(|pages| pages.is_inflated_on_host()).count();
+        self.request.query.count("chunks_inflated_on_host", on_host);
         let bytes = fields.iter().zip(&chunks).map(|(field, chunks)| {
             let width = Kind::of(field.data_type()).map_or(0, Kind::bytes);
             decoding_bytes(chunks, width) + rows * (2 * width + 1)

@@ -12,7 +12,7 @@ use datafusion::physical_expr::split_conjunction;
 use datafusion::physical_expr::utils::{LiteralGuarantee, collect_columns};
 
 use super::file::{File, Reading};
-use super::pages::Codec;
+use super::inflate::Codec;
 use super::{Files, Place};
 use crate::cache::FileVersion;
 use crate::codegen::Expr;
@@ -44,7 +44,7 @@ fn work(compression: Compression, [stored, inflated, values]: [f64; 3]) -> Work 
             Compression::SNAPPY | Compression::ZSTD(_) => 1.5,
             _ => 4.,
         };
-    let (own, link_bytes) = if Codec::of(compression).is_some() {
+    let (own, link_bytes) = if Codec::takes(compression) {
         (0., stored)
     } else {
         (inflating, inflated)
