@@ -16,6 +16,7 @@ mod memory;
 mod modes;
 mod neighbours;
 mod oracle;
+mod page_index;
 mod parquet;
 mod pins;
 mod prices;
@@ -94,6 +95,7 @@ pub fn trials() -> Vec<Trial> {
         expressions::trials,
         collected::trials,
         parquet::trials,
+        page_index::trials,
         scans::trials,
         cache::trials,
         tiers::trials,

@@ -1,5 +1,6 @@
 //! Uploads the pages of a morsel, and launches the kernels that inflate and decode them.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
@@ -9,6 +10,7 @@ use datafusion::common::{Result, ScalarValue, internal_datafusion_err};
 
 use super::format::{Format, Storage};
 use super::header::{DELTA, DELTA_LENGTH, DELTA_PREFIX, PageKind, SPLIT};
+use super::index::append;
 use super::inflate::{self, Codec, Inflater, Place};
 use super::pages::{Page, Pages};
 use crate::column::{DeviceBatch, DeviceColumn, Layout, StoredColumn, upload};
@@ -90,6 +92,26 @@ fn pages_of(chunks: &[Chunk]) -> impl Iterator<Item = (&Format, &Page)> + Clone 
     stored.flatten()
 }
 
+/// How many rows `chunks` decode to, and which of those are wanted.
+fn decoded_rows(chunks: &[Chunk]) -> (usize, Vec<Range<usize>>) {
+    let (mut first, mut kept) = (0, Vec::new());
+    for chunk in chunks {
+        first += match chunk {
+            Chunk::Pages(_, pages) => {
+                for range in &pages.kept {
+                    append(&mut kept, first + range.start..first + range.end);
+                }
+                pages.rows()
+            }
+            Chunk::Constant(_, rows) => {
+                append(&mut kept, first..first + rows);
+                *rows
+            }
+        };
+    }
+    (first, kept)
+}
+
 /// What a page takes as it is stored, inflated, and for its dictionary or its scratch, where a value has so many `bytes`.
 fn page_bytes((format, page): (&Format, &Page), bytes: usize) -> [usize; 3] {
     let row_bytes = match page.encoding {
@@ -114,7 +136,9 @@ pub(super) fn decoding_bytes(chunks: &[Chunk], value_bytes: usize) -> usize {
             page.1.codec.as_ref().map_or(0, Codec::table_bytes) + 2 * size_of::<DevicePage>();
         page_bytes(page, value_bytes).iter().sum::<usize>() + tables
     });
-    each.sum()
+    let (rows, kept) = decoded_rows(chunks);
+    let is_trimmed = kept.iter().map(Range::len).sum::<usize>() < rows;
+    each.sum::<usize>() + usize::from(is_trimmed) * rows * (value_bytes + 1)
 }
 
 /// The program for the usual pages, or for any.
@@ -357,7 +381,7 @@ fn constants(stream: &Stream, field: &FieldRef, chunks: &[Chunk]) -> Result<Devi
     }
 }
 
-/// The plain column of each field, whose chunks have so many `rows` in all, unless a page is not as it should be.
+/// The plain column of each field, whose chunks keep so many `rows` in all, unless a page is not as it should be.
 pub(super) fn decode(
     stream: &Stream,
     fields: &[FieldRef],
@@ -379,7 +403,7 @@ pub(super) fn decode(
                 nullable: may_have_nulls,
                 ..layout.clone()
             },
-            rows,
+            decoded_rows(chunks).0,
         )?;
         let status = status.address() + (index * size_of::<u32>()) as u64;
         let Some(own) = launches.add(stream, index, (field, chunks), &column, status)? else {
@@ -401,26 +425,37 @@ pub(super) fn decode(
         }
     }
     let status = stream.download::<u32>(&status, 0, fields.len())?;
-    let finish = |(((mut column, mut heaps), status), constants): (
-        ((DeviceColumn, Vec<_>), u32),
-        &DeviceBatch,
-    )| {
+    let mut stored = Vec::new();
+    for (index, (mut column, mut heaps)) in columns.into_iter().zip(heaps).enumerate() {
+        let status = status[index];
         column.validity.take_if(|_| status & HAS_NULLS == 0);
-        if status & HAS_LONG_TEXT == 0 {
-            heaps = constants.heaps.clone();
+        if status & FAILED != 0 || (!column.layout.nullable && column.validity.is_some()) {
+            return Ok(None);
         }
-        let is_sound =
-            status & FAILED == 0 && (column.layout.nullable || column.validity.is_none());
-        is_sound.then(|| StoredColumn {
-            column: Arc::new(column),
-            heaps,
-        })
-    };
-    Ok(columns
-        .into_iter()
-        .zip(heaps)
-        .zip(status)
-        .zip(&launches.constants)
-        .map(finish)
-        .collect())
+        if status & HAS_LONG_TEXT == 0 {
+            heaps = launches.constants[index].heaps.clone();
+        }
+        let (decoded, kept) = decoded_rows(&chunks[index]);
+        let column = match decoded == rows {
+            true => Arc::new(column),
+            false => trimmed(stream, &column, kept)?,
+        };
+        stored.push(StoredColumn { column, heaps });
+    }
+    Ok(Some(stored))
+}
+
+/// A column of the same layout that has only the `kept` rows.
+fn trimmed(
+    stream: &Stream,
+    column: &DeviceColumn,
+    kept: Vec<Range<usize>>,
+) -> Result<Arc<DeviceColumn>> {
+    let pieces = Vec::from_iter(kept.into_iter().map(|rows| (column, rows)));
+    let mut trimmed = DeviceColumn::concatenate(stream, &column.layout, &pieces)?;
+    // Operators are bound to the field's layout, which is nullable even where a morsel has no null.
+    if let Some(trimmed) = Arc::get_mut(&mut trimmed) {
+        trimmed.layout = column.layout.clone();
+    }
+    Ok(trimmed)
 }

@@ -24,6 +24,7 @@ use datafusion::physical_expr_common::physical_expr::snapshot_generation;
 use parking_lot::Mutex;
 
 use super::format::Format;
+use super::index::{Excerpt, Selection};
 use super::{Files, Place};
 use crate::cache::{FileVersion, PieceId, Variant};
 use crate::codegen::Expr;
@@ -31,6 +32,7 @@ use crate::codegen::Expr;
 /// Larger row groups are left to DataFusion's reader.
 const MOST_GROUP_ROWS: usize = 1 << 27;
 
+#[derive(Clone)]
 pub(super) enum Reading {
     /// The device decodes the file's column of this number.
     Pages(usize, Format),
@@ -49,6 +51,8 @@ pub(super) struct File {
     pub columns: Vec<Reading>,
     /// Its version, and the number of each column in that, unless it cannot be cached.
     pub cached_as: Option<(Arc<FileVersion>, Vec<u32>)>,
+    /// Those of the groups that are read in part. A file that is cached has none.
+    pub selections: HashMap<usize, Selection>,
     constants: HashMap<String, ScalarValue>,
     /// The generation of the dynamic filters, and the groups that it has left.
     left: Mutex<Option<(u64, Vec<usize>)>>,
@@ -171,6 +175,7 @@ impl File {
             footer,
             columns: Vec::new(),
             cached_as: None,
+            selections: HashMap::new(),
             constants: constants(table, table.listed(place)),
             left: Mutex::default(),
         };
@@ -232,14 +237,36 @@ impl File {
             .unwrap_or(Reading::Stock)
     }
 
+    /// The same file, of which only the `selections` of some groups are read.
+    pub fn with_selections(&self, selections: HashMap<usize, Selection>) -> Self {
+        let mut groups = self.groups.clone();
+        groups.retain(|group| selections.get(group).is_none_or(|own| !own.rows.is_empty()));
+        Self {
+            place: self.place.clone(),
+            footer: Arc::clone(&self.footer),
+            schema: Arc::clone(&self.schema),
+            groups,
+            columns: self.columns.clone(),
+            cached_as: None,
+            selections,
+            constants: self.constants.clone(),
+            left: Mutex::default(),
+        }
+    }
+
+    /// A `predicate` on the table, in the terms of the file's own schema.
+    pub fn adapted(&self, table: &Files, predicate: &Expr) -> Result<Expr> {
+        let predicate = replace_columns_with_literals(Arc::clone(predicate), &self.constants)?;
+        let adapter = DefaultPhysicalExprAdapterFactory.create(
+            Arc::clone(table.parts().0.file_schema()),
+            Arc::clone(&self.schema),
+        )?;
+        PhysicalExprSimplifier::new(&self.schema).simplify(adapter.rewrite(predicate)?)
+    }
+
     /// Those of its groups whose statistics leave it open that a row passes `predicate`.
     fn groups_for(&self, table: &Files, predicate: &Expr) -> Result<Vec<usize>> {
-        let (config, source) = table.parts();
-        let predicate = replace_columns_with_literals(Arc::clone(predicate), &self.constants)?;
-        let adapter = DefaultPhysicalExprAdapterFactory
-            .create(Arc::clone(config.file_schema()), Arc::clone(&self.schema))?;
-        let predicate =
-            PhysicalExprSimplifier::new(&self.schema).simplify(adapter.rewrite(predicate)?)?;
+        let (source, predicate) = (table.parts().1, self.adapted(table, predicate)?);
         let Some(pruning) = table
             .pruning(predicate, &self.schema)
             .filter(|_| source.table_parquet_options().global.pruning)
@@ -282,8 +309,27 @@ impl File {
             .is_err()
     }
 
+    /// Those that are read of `group`.
     pub fn rows(&self, group: usize) -> usize {
-        self.footer.row_group(group).num_rows() as usize
+        let all = self.footer.row_group(group).num_rows() as usize;
+        self.selections
+            .get(&group)
+            .map_or(all, Selection::row_count)
+    }
+
+    /// The rows that its selections leave out.
+    pub fn skipped_rows(&self) -> usize {
+        let skipped =
+            |group: &usize| self.footer.row_group(*group).num_rows() as usize - self.rows(*group);
+        self.selections
+            .keys()
+            .map(skipped)
+            .fold(0, usize::saturating_add)
+    }
+
+    /// What is read of a column that the device decodes, unless all of its chunk is.
+    pub fn excerpt(&self, group: usize, column: usize) -> Option<&Excerpt> {
+        self.selections.get(&group)?.excerpts.get(&column)
     }
 
     pub fn id(&self, group: usize, column: usize) -> Option<PieceId> {
@@ -299,7 +345,18 @@ impl File {
         self.footer.row_group(group).columns().get(leaf)
     }
 
-    /// The bytes of each of `columns` that has pages, unless DataFusion's reader must give the group.
+    /// Where that chunk lies, if it lies in the file.
+    pub fn chunk_bytes(&self, table: &Files, group: usize, column: usize) -> Option<Range<u64>> {
+        let chunk = self.chunk(group, column)?;
+        let start = chunk
+            .dictionary_page_offset()
+            .unwrap_or(chunk.data_page_offset());
+        let start = u64::try_from(start).ok()?;
+        let end = start + u64::try_from(chunk.compressed_size()).ok()?;
+        (start < end && end <= table.listed(&self.place).object_meta.size).then_some(start..end)
+    }
+
+    /// The bytes to read for each of `columns` that has pages, unless DataFusion's reader must give the group.
     pub fn ranges(
         &self,
         table: &Files,
@@ -309,19 +366,16 @@ impl File {
         let stored = columns
             .iter()
             .filter(|column| !matches!(self.columns[**column], Reading::Constant(_)));
-        let ranges = stored.map(|column| {
-            let chunk = self.chunk(group, *column)?;
-            let start = u64::try_from(
-                chunk
-                    .dictionary_page_offset()
-                    .unwrap_or(chunk.data_page_offset()),
-            )
-            .ok()?;
-            let end = start + u64::try_from(chunk.compressed_size()).ok()?;
-            (start < end && end <= table.listed(&self.place).object_meta.size).then_some(start..end)
-        });
-        ranges
-            .collect::<Option<_>>()
-            .filter(|_| self.rows(group) <= MOST_GROUP_ROWS)
+        let (mut ranges, mut rows) = (Vec::new(), self.rows(group));
+        for column in stored {
+            match self.excerpt(group, *column) {
+                Some(excerpt) => {
+                    ranges.extend_from_slice(&excerpt.bytes);
+                    rows = rows.max(excerpt.rows);
+                }
+                None => ranges.push(self.chunk_bytes(table, group, *column)?),
+            }
+        }
+        (rows <= MOST_GROUP_ROWS).then_some(ranges)
     }
 }

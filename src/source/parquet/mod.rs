@@ -5,6 +5,7 @@ mod decode;
 mod file;
 mod format;
 mod header;
+mod index;
 mod inflate;
 mod open;
 mod pages;

@@ -13,6 +13,7 @@ use datafusion::parquet::file::metadata::PageIndexPolicy;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::file::File;
+use super::index::selections;
 use super::{Files, Place};
 use crate::cache::{FileVersion, WatchedStore};
 use crate::codegen::type_name_of;
@@ -118,10 +119,16 @@ impl Files {
         version
             .iter()
             .for_each(|version| drop(version.footer.set(Arc::clone(&footer) as _)));
-        Ok(OpenFile {
-            file: File::open(self, place, footer, version)?,
-            factory,
-        })
+        let mut file = File::open(self, place, footer, version)?;
+        // The cache takes whole row groups, which later queries of any predicate can use.
+        if file.cached_as.is_none() && self.predicate.is_some() {
+            match selections(self, &file, self.reader(&factory, place)?).await {
+                Ok(found) if found.is_empty() => {}
+                Ok(found) => file = Arc::new(file.with_selections(found)),
+                Err(error) => log::debug!("a page index is not used: {error}"),
+            }
+        }
+        Ok(OpenFile { file, factory })
     }
 
     pub(super) async fn open_files(self: &Arc<Self>, query: &Query) -> Result<Vec<OpenFile>> {

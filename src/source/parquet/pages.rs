@@ -1,5 +1,6 @@
 //! Cuts a column chunk into pages, and inflates those that the device does not.
 
+use std::iter::once;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use datafusion::parquet::file::serialized_reader::SerializedPageReader;
 
 use super::format::Format;
 use super::header::{DICTIONARY, Header, PLAIN, PLAIN_DICTIONARY, PageKind};
+use super::index::Excerpt;
 use super::inflate::{Codec, Time};
 use crate::pipeline::HarmfulInput;
 
@@ -37,6 +39,8 @@ pub(super) struct Page {
 /// The pages of one column chunk.
 pub(super) struct Pages {
     pub list: Vec<Page>,
+    /// Which of their rows are wanted.
+    pub kept: Vec<Range<usize>>,
     /// The body of each, unless the host inflates them.
     stored: Option<Vec<Bytes>>,
     /// The whole chunk, what it is, and its rows.
@@ -172,6 +176,7 @@ pub(super) fn pages(
     let (list, stored) = stored.into_iter().map(page).unzip();
     let mut pages = Pages {
         list,
+        kept: Vec::from_iter(once(0..rows)),
         stored: Some(stored),
         chunk: (bytes.clone(), Box::new(chunk.clone()), rows),
     };
@@ -179,6 +184,21 @@ pub(super) fn pages(
         pages.inflate_on_host();
     }
     Ok(Some(pages))
+}
+
+/// The same for an `excerpt` of a chunk, whose bytes are the next of `stored`.
+pub(super) fn excerpt_pages(
+    stored: &mut impl Iterator<Item = Bytes>,
+    chunk: &ColumnChunkMetaData,
+    format: Format,
+    excerpt: &Excerpt,
+) -> Result<Option<Pages>> {
+    let bytes = Vec::from_iter(stored.take(excerpt.bytes.len())).concat();
+    let pages = pages(&bytes.into(), chunk, format, excerpt.rows)?;
+    Ok(pages.map(|pages| Pages {
+        kept: excerpt.kept.clone(),
+        ..pages
+    }))
 }
 
 /// Gives the host those of a morsel's `chunks` of Zstd that the device would hold up the morsel with.
@@ -216,6 +236,10 @@ impl Page {
 }
 
 impl Pages {
+    pub fn rows(&self) -> usize {
+        self.chunk.2
+    }
+
     pub fn is_inflated_on_host(&self) -> bool {
         self.stored.is_none()
     }
@@ -248,7 +272,8 @@ impl Pages {
             .clone()
             .into_builder()
             .set_dictionary_page_offset(None)
-            .set_data_page_offset(0);
+            .set_data_page_offset(0)
+            .set_total_compressed_size(bytes.len() as i64);
         let reader = alone.build().and_then(|alone| {
             SerializedPageReader::new(Arc::new(bytes.clone()), &alone, *rows, None)
         });

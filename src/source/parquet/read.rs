@@ -9,6 +9,7 @@ use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
 use datafusion::datasource::physical_plan::FileGroup;
 use datafusion::datasource::physical_plan::parquet::ParquetAccessPlan;
 use datafusion::execution::memory_pool::MemoryConsumer;
+use datafusion::parquet::arrow::arrow_reader::RowSelection;
 use datafusion::parquet::basic::Compression;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
@@ -17,7 +18,7 @@ use super::Files;
 use super::decode::{Chunk, decode, decoding_bytes};
 use super::file::{File, Reading};
 use super::open::Factory;
-use super::pages::{is_inflated_on_host, pages, share_with_host};
+use super::pages::{excerpt_pages, is_inflated_on_host, pages, share_with_host};
 use crate::cache::{Owner, PieceId};
 use crate::column::{Kind, StoredColumn};
 use crate::device::Stream;
@@ -70,6 +71,11 @@ pub(super) async fn open(table: Arc<Files>, query: Query) -> Result<Arc<dyn Read
         })
         .ok_or_else(|| exec_datafusion_err!("a footer is damaged"))?;
     query.count("row_groups", pieces.len());
+    let skipped = files.iter().map(|file| file.skipped_rows());
+    query.count(
+        "rows_pruned_by_page_index",
+        skipped.fold(0, usize::saturating_add),
+    );
     Ok(Arc::new(Groups {
         table,
         files: files.into(),
@@ -144,9 +150,13 @@ impl Groups {
                                 self.table.listed(&file.place).path()
                             ))
                         };
-                        let pages = pages(&stored.next().unwrap_or_default(), chunk, *format, rows)
-                            .map_err(in_file)?;
-                        pages.map(|pages| Chunk::Pages(*format, pages))
+                        let pages = match file.excerpt(group, *column) {
+                            Some(excerpt) => excerpt_pages(&mut stored, chunk, *format, excerpt),
+                            None => pages(&stored.next().unwrap_or_default(), chunk, *format, rows),
+                        };
+                        pages
+                            .map_err(in_file)?
+                            .map(|pages| Chunk::Pages(*format, pages))
                     }
                     _ => None,
                 };
@@ -351,6 +361,11 @@ impl Share {
         let ((file, group), table) = (self.groups.piece(piece), &self.groups.table);
         let mut only = ParquetAccessPlan::new_none(file.footer.num_row_groups());
         only.scan(group);
+        if let Some(selection) = file.selections.get(&group) {
+            let rows = file.footer.row_group(group).num_rows() as usize;
+            let ranges = selection.rows.iter().cloned();
+            only.scan_selection(group, RowSelection::from_consecutive_ranges(ranges, rows));
+        }
         let mut listed = table.listed(&file.place).clone().with_extension(only);
         listed.range = None;
         // A stream need not have the rows that the footer counts, so it skips the pages that stock's scan would.
