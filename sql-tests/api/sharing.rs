@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use datafusion::physical_plan::collect;
@@ -116,10 +116,13 @@ async fn processes_share_a_card_and_a_cache() -> Result {
         assert_eq!(process.await??, "");
     }
     let mut entries = cache_entries(&cache, true)?;
-    entries.retain(|entry| entry.metadata().is_ok_and(|file| file.len() > 100));
-    fs::write(&entries[0], "damaged")?;
+    let is_whole = |entry: &PathBuf| entry.metadata().is_ok_and(|file| file.len() > 100);
+    entries.retain(is_whole);
+    for entry in &entries {
+        fs::write(entry, "damaged")?;
+    }
     assert_eq!(start(&cache).await??, "");
-    assert!(fs::read(&entries[0])?.len() > 100);
+    assert!(entries.iter().any(is_whole));
 
     fs::set_permissions(&cache, fs::Permissions::from_mode(0o777))?;
     let [open, unwritable] = [start(&cache), start(&entries[0].join("below a file"))];

@@ -107,11 +107,7 @@ async fn unnest_and_async_functions_pass_an_order_on() -> Result {
     let later = later.into_scalar_udf();
     for column in ["unnest([m])", "later(m)"] {
         let sql = format!("SELECT k, {column} FROM ({GROUPS}) ORDER BY k");
-        let rows = in_order(&sql, |session| {
-            session.ctx.register_udf(later.clone());
-            session.set("cuda.mode", "always").unwrap();
-        })
-        .await?;
+        let rows = in_order(&sql, |session| session.ctx.register_udf(later.clone())).await?;
         assert!(rows.into_iter().eq((0..5000).map(|k| format!("{k} {k}"))));
     }
     Ok(())

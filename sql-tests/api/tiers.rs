@@ -101,7 +101,7 @@ async fn a_cycle_past_the_cache_is_decoded_once() -> Result {
 }
 
 async fn without_the_host_a_part_stays_on_the_card() -> Result {
-    let (session, _folder) = with_table(Session::new("strict")?, "6M").await?;
+    let (session, _folder) = with_table(Session::new("strict")?, "8M").await?;
     session.set("cuda.host_cache_limit", "0")?;
     session.same(ALL).await?;
     session

@@ -64,9 +64,12 @@ impl Ledger {
         (self.limit() - self.pinned).max(0)
     }
 
-    /// Whether a turn has no need of the cache's memory. One that is alone takes more as it goes.
+    /// Whether a turn has no need of the cache's memory. One that is alone takes more as it goes, and one that
+    /// others leave too little waits for them.
     fn suits(&self, reservation: i64) -> bool {
-        self.free() >= reservation || (self.turns == 0 && self.free() >= self.room() / 2)
+        self.free() >= reservation
+            || (self.turns == 0 && self.free() >= self.room() / 2)
+            || (self.turns > 0 && self.free() + self.promised >= reservation.max(self.room() / 4))
     }
 
     fn without_cache(&self) -> Self {

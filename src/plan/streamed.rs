@@ -14,8 +14,11 @@ use crate::source::{Read, Reader, Request, Scan};
 
 /// A part has a row for so many bytes of the device's room, up to a limit. That does not depend on the columns, so
 /// that all scans of a table cut it alike, and share their entries in the cache.
-const ROOM_BYTES_BY_ROW: usize = 2048;
+const ROOM_BYTES_BY_ROW: usize = 4096;
 const MOST_PART_ROWS: usize = 1 << 22;
+/// A plain morsel takes one part in so many of the room, so that those of all streams leave the cache its share.
+const ROOM_SHARE: usize = 128;
+const LEAST_MORSEL_ROWS: usize = 1 << 12;
 
 /// The pieces of `reader` that are left when the first row is asked for, by way of the cache.
 pub(super) async fn pruned(scan: Arc<Scan>, reader: Arc<dyn Reader>, query: Query) -> Result<Rows> {
@@ -88,13 +91,25 @@ fn parts(sizes: &[usize], rows: usize) -> Vec<Range<usize>> {
 async fn plain(all: DeviceBatch, query: Query) -> Result<Rows> {
     let schema = Arc::clone(&query.schema);
     let input = Input::of_layouts(Arc::clone(&schema), all.layouts());
+    let room = query.gpu.account(query.gpu.open().await?).room();
+    let row_bytes = all
+        .layouts()
+        .into_iter()
+        .flatten()
+        .map(|layout| layout.kind.bytes() + 1)
+        .sum::<usize>();
+    let rows = (room / ROOM_SHARE / row_bytes.max(1)).max(LEAST_MORSEL_ROWS);
+    let morsels = (0..all.rows())
+        .step_by(rows)
+        .map(|first| Batch::Device(all.slice(first, rows)));
+    let morsels = Rows::Streams(vec![stream_of(morsels.collect())]);
     let query = Query {
         feeds_device: true,
         ..query
     };
     Union { schema }
         .bind(&[input])?
-        .run(query, vec![Rows::Resident(all)])
+        .run(query, vec![morsels])
         .await
 }
 

@@ -1,15 +1,16 @@
 //! Says why a join, a sort or a window is part of no candidate.
 
-use datafusion::physical_plan::displayable;
 use datafusion::physical_plan::joins::{
     CrossJoinExec, HashJoinExec, NestedLoopJoinExec, PiecewiseMergeJoinExec, SortMergeJoinExec,
     SymmetricHashJoinExec,
 };
 use datafusion::physical_plan::sorts::partial_sort::PartialSortExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::{ExecutionPlan, displayable};
 
 use super::ranks::is_window;
 use crate::pipeline::Plan;
+use crate::plan::RequireOrderExec;
 use crate::planner::Placement;
 use crate::planner::streaming::streams;
 
@@ -20,6 +21,8 @@ pub(super) fn left_over(node: &Plan, asker: &str, may_mix: bool) -> Option<Place
     let (operator, reason) = if node.is::<SortExec>() || node.is::<PartialSortExec>() {
         let reason = match streams(node) {
             true => "its input is sorted by its first keys, so the CPU streams".into(),
+            // An earlier pass of the plugin put it there.
+            false if asker == RequireOrderExec::static_name() => return None,
             false => format!("{asker} needs each partition sorted by itself"),
         };
         ("sort", reason)
