@@ -91,6 +91,7 @@ async fn a_scan_reads_the_rows_that_stock_reads() -> Result {
         "{part}"
     );
     session.set("datafusion.execution.parquet.enable_page_index", "false")?;
+    session.register_parquet("t", &path).await?;
     assert_eq!(rows_read(&session.same(&query("place < 20")).await?), ROWS);
     Ok(())
 }

@@ -231,7 +231,9 @@ async fn zstd_as_datafusion_writes_it() -> Result {
 
 async fn the_host_inflates_a_lone_long_page() -> Result {
     let (session, folder) = (Session::new("strict")?, TempDir::new()?);
-    let rows = "SELECT value % 3 = 0 AS k, value % 1000 AS v FROM range(120000)";
+    // Nothing in `k` repeats, so the device only copies its page.
+    let rows =
+        "SELECT md5(CAST(value AS VARCHAR)) < '8' AS k, value % 1000 AS v FROM range(120000)";
     let properties = WriterProperties::builder()
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
         .set_dictionary_enabled(false)
