@@ -14,7 +14,7 @@ use crate::harness::{Result, Route, Session};
 
 in_children![
     the_host_holds_nothing_while_all_fits,
-    a_scan_past_the_limit_is_decoded_once,
+    a_scan_past_the_limit_is_cached_when_it_repeats,
     a_cycle_past_the_cache_is_decoded_once,
     without_the_host_a_part_stays_on_the_card,
     the_host_keeps_to_its_limits,
@@ -71,9 +71,11 @@ async fn the_host_holds_nothing_while_all_fits() -> Result {
     Ok(())
 }
 
-async fn a_scan_past_the_limit_is_decoded_once() -> Result {
+async fn a_scan_past_the_limit_is_cached_when_it_repeats() -> Result {
     let (session, _folder) = with_table(Session::new("strict")?, "6M").await?;
     session.set("cuda.cache_limit", "1M")?;
+    assert_eq!(decoded(&session, ALL).await?, GROUPS);
+    assert_eq!(session.ctx.cuda_cache().await?, []);
     assert_eq!(decoded(&session, ALL).await?, GROUPS);
     // The second has few columns, and so is made resident from the parts of the first.
     for sql in [ALL, "SELECT code, sum(n), max(f) FROM t GROUP BY code", ALL] {
@@ -104,6 +106,7 @@ async fn without_the_host_a_part_stays_on_the_card() -> Result {
     let (session, _folder) = with_table(Session::new("strict")?, "8M").await?;
     session.set("cuda.host_cache_limit", "0")?;
     session.same(ALL).await?;
+    session.same(ALL).await?;
     session
         .same(ALL)
         .await?
@@ -117,6 +120,7 @@ async fn the_host_keeps_to_its_limits() -> Result {
         .with_memory_limit(8 << 20, 1.)
         .build_arc()?;
     let (session, _folder) = with_table(Session::on(Arc::clone(&runtime), "strict")?, "6M").await?;
+    session.same(ALL).await?;
     // The first is an eighth of DataFusion's pool.
     for (limit, most) in [("25%", 1 << 20), ("300K", 300 << 10)] {
         session.set("cuda.host_cache_limit", limit)?;
@@ -133,8 +137,10 @@ async fn the_host_keeps_to_its_limits() -> Result {
 async fn a_rewritten_file_leaves_both_tiers() -> Result {
     let (session, folder) = with_table(Session::new("strict")?, "6M").await?;
     session.same(ALL).await?;
+    session.same(ALL).await?;
     let before = bytes_in(&session, "host").await?;
     write(&session, &folder.path().join("t.parquet"), 5).await?;
+    session.same(ALL).await?;
     assert_eq!(
         [decoded(&session, ALL).await?, decoded(&session, ALL).await?],
         [GROUPS, 0]

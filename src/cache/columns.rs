@@ -1,6 +1,6 @@
 //! The columns that queries have loaded. A process has one cache, as servers make a session for each request.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -17,10 +17,13 @@ use crate::device::{Account, Budget, Device, EVICTOR, lost};
 use crate::pipeline::Gpu;
 use crate::settings::CacheLimit;
 
+const MOST_STREAMED: usize = 4096;
+
 pub(super) static STATE: Mutex<State> = Mutex::new(State {
     on_device: Tier::new(),
     on_host: Tier::new(),
     loads: BTreeMap::new(),
+    streamed: BTreeSet::new(),
     users: 0,
     is_watched: false,
 });
@@ -29,6 +32,8 @@ pub(super) struct State {
     pub on_device: Tier<StoredColumn>,
     pub on_host: Tier<OnHost>,
     loads: BTreeMap<PieceId, Weak<tokio::sync::Mutex<()>>>,
+    /// The first piece of each column that has been too large for the card.
+    streamed: BTreeSet<PieceId>,
     users: usize,
     pub is_watched: bool,
 }
@@ -175,6 +180,17 @@ impl Cache {
 
     pub fn find_on_host(&self, field: &Field, ids: &[PieceId]) -> Found<OnHost> {
         STATE.lock().on_host.find(&self.account, 0, field, ids)
+    }
+
+    /// Notes that the columns with these `firsts` as their first pieces stream, and says whether one has before.
+    pub fn note_streamed(firsts: &[PieceId]) -> bool {
+        let streamed = &mut STATE.lock().streamed;
+        let is_repeated = firsts.iter().any(|first| streamed.contains(first));
+        streamed.extend(firsts);
+        while streamed.len() > MOST_STREAMED {
+            streamed.pop_first();
+        }
+        is_repeated
     }
 
     /// Waits until no other query loads a column that has one of these `firsts` as its first piece.

@@ -73,9 +73,13 @@ impl Device {
             .or_else(|| OPENED.lock().get(&ordinal).cloned())
     }
 
-    /// Fails if the card is known to be unusable, without the cost of starting it.
-    pub(crate) fn probe(ordinal: usize) -> Result<()> {
-        libraries::load()?;
+    /// Fails if the card is known to be unusable, without the cost of starting it. NVRTC is looked for only if the card
+    /// `is_needed`.
+    pub(crate) fn probe(ordinal: usize, is_needed: bool) -> Result<()> {
+        match is_needed {
+            true => libraries::load().map(drop)?,
+            false => libraries::check_cheaply()?,
+        }
         Self::opened(ordinal).transpose().map(drop)
     }
 

@@ -16,6 +16,7 @@ const NVRTC_VARIABLE: &str = "DATAFUSION_CUDA_NVRTC";
 const OLDEST_CUDA: i32 = 12;
 const NEWEST_CUDA: i32 = 13;
 
+static LOADED: OnceLock<Result<Nvrtc>> = OnceLock::new();
 static ADDED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 /// Names a copy of NVRTC that came with the program, such as `.../libnvrtc.so.12`. Call it before
@@ -29,7 +30,6 @@ pub fn add_nvrtc(library: impl Into<PathBuf>) {
 
 /// Loads the driver and the first NVRTC that it can use, once for the process, and touches no card.
 pub(super) fn load() -> Result<&'static Nvrtc> {
-    static LOADED: OnceLock<Result<Nvrtc>> = OnceLock::new();
     let first = || {
         let driver = driver_version()? / 1000;
         compilers(driver)?.next().ok_or_else(|| {
@@ -41,6 +41,14 @@ pub(super) fn load() -> Result<&'static Nvrtc> {
         })
     };
     LOADED.get_or_init(first).as_ref().map_err(Clone::clone)
+}
+
+/// Fails if there is no driver, or if NVRTC has failed to load. Loading it takes as long as a short query.
+pub(super) fn check_cheaply() -> Result<()> {
+    match LOADED.get() {
+        Some(_) => load().map(drop),
+        None => driver_version().map(drop),
+    }
 }
 
 /// The first NVRTC that compiles for the card called `name`, and the architecture to ask it for.

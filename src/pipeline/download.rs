@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::{Result, internal_err, resources_err};
-use futures::{StreamExt, TryFutureExt, TryStreamExt};
+use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 
 use super::driver::push_all;
 use super::{Batch, BatchStream, Demand, Driver, HostStream, Morsel, Query, Rows, Sink, stream_of};
@@ -19,7 +19,10 @@ use crate::device::Stream;
 pub(crate) const DOWNLOAD_ROWS: usize = 1 << 17;
 /// One turn downloads so many. With fewer, the partitions queue for the driver's allocator.
 const TURN_ROWS: usize = 1 << 20;
-/// Nor does it copy more text than this, unless one batch has.
+/// The one stream of an ordered result has so many parts on their way at once, each of at least so many rows.
+const PARTS_AHEAD: usize = 8;
+const LEAST_PART_ROWS: usize = 1 << 15;
+/// A turn copies no more text than this, unless one batch has.
 const TURN_TEXT_BYTES: usize = 64 << 20;
 /// The device memory that a download reserves for each row, if it must decode or gather text.
 const ROW_BYTES: usize = 256;
@@ -165,6 +168,31 @@ impl Query {
             }
         }
         Ok(())
+    }
+
+    /// As [`Self::to_host`], for the only stream of the node's rows. One core cannot take them as fast as they come.
+    pub fn all_to_host(&self, input: BatchStream) -> HostStream {
+        let query = self.clone();
+        let in_parts = move |batch| {
+            let all = match batch {
+                Batch::Device(all) if all.rows() > DOWNLOAD_ROWS => all,
+                small => return query.to_host(0, &query.schema, stream_of(vec![small])),
+            };
+            let rows = (all.rows() / PARTS_AHEAD).clamp(LEAST_PART_ROWS, DOWNLOAD_ROWS);
+            let (query, rows) = (query.clone(), rows.next_multiple_of(query.batch_rows()));
+            let firsts = 0..all.rows();
+            let begin = move |first| {
+                let part = stream_of(vec![Batch::Device(all.slice(first, rows))]);
+                query.to_host(0, &query.schema, part).into_future()
+            };
+            let begun = stream::iter(firsts.step_by(rows))
+                .map(begin)
+                .buffered(PARTS_AHEAD);
+            begun
+                .flat_map(|(first, rest)| stream::iter(first).chain(rest))
+                .boxed()
+        };
+        input.map_ok(in_parts).try_flatten().boxed()
     }
 
     /// The rows of `input`, which have `schema`, as the query's stream number `index` on the host.

@@ -278,7 +278,11 @@ impl ExecutionPlan for CudaExec {
                 .map_ok(|opened| opened.rows.into_stream());
             (rows.try_flatten_stream().boxed(), 0)
         };
-        let batches = guard.rows(partition, query.to_host(index, &query.schema, rows));
+        let rows = match partitions {
+            1 => query.all_to_host(rows),
+            _ => query.to_host(index, &query.schema, rows),
+        };
+        let batches = guard.rows(partition, rows);
         let baseline = BaselineMetrics::new(&self.metrics, partition);
         let batches = batches.map_ok(move |batch| batch.record_output(&baseline));
         Ok(Box::pin(RecordBatchStreamAdapter::new(

@@ -9,11 +9,10 @@ use datafusion::common::Result;
 
 use crate::device::Device;
 use crate::pipeline::Gpu;
-use crate::{codegen, column, primitives, source};
 
-/// A process that has touched the card takes longer to exit. Its first query starts the card at once only if that should
-/// save so many seconds.
-const LEAST_GAIN: f64 = 0.4;
+/// A process that starts the card, loads its columns and exits takes about so many seconds. So its first query starts the
+/// card at once only if it should gain more.
+const LEAST_GAIN: f64 = 0.8;
 /// If not, the card starts with the next query, or when the process has lived this much longer.
 const RESPITE: Duration = Duration::from_millis(1500);
 /// Estimates can be wrong by so many times.
@@ -54,10 +53,10 @@ impl Cost {
 /// The sources of the kernels on which every plan can run.
 pub(crate) fn fixed_sources() -> Vec<String> {
     let layers = [
-        primitives::fixed_sources(),
-        source::fixed_sources(),
-        column::fixed_sources(),
-        codegen::fixed_sources(),
+        crate::primitives::fixed_sources(),
+        crate::source::fixed_sources(),
+        crate::column::fixed_sources(),
+        crate::codegen::fixed_sources(),
     ];
     layers.concat()
 }

@@ -192,7 +192,10 @@ impl Placer<'_> {
         let (is_optional, mut is_excused) = (operator.is_optional(), operator.is_optional());
         let mut outcome = self.choose(tree, candidate, is_wanted, &mut is_excused);
         if outcome.is_ok()
-            && let Err(error) = Device::probe(self.gpu.ordinal)
+            && let Err(error) = Device::probe(
+                self.gpu.ordinal,
+                self.mode != Mode::Auto || self.report.is_some(),
+            )
         {
             if self.mode != Mode::Auto && self.report.is_none() && !is_optional {
                 return Err(error.into());
