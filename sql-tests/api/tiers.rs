@@ -140,7 +140,6 @@ async fn a_rewritten_file_leaves_both_tiers() -> Result {
     session.same(ALL).await?;
     let before = bytes_in(&session, "host").await?;
     write(&session, &folder.path().join("t.parquet"), 5).await?;
-    session.same(ALL).await?;
     assert_eq!(
         [decoded(&session, ALL).await?, decoded(&session, ALL).await?],
         [GROUPS, 0]

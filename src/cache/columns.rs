@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use datafusion::arrow::datatypes::Field;
+use datafusion::arrow::datatypes::{Field, Fields};
 use datafusion::execution::memory_pool::MemoryReservation;
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
@@ -32,8 +32,8 @@ pub(super) struct State {
     pub on_device: Tier<StoredColumn>,
     pub on_host: Tier<OnHost>,
     loads: BTreeMap<PieceId, Weak<tokio::sync::Mutex<()>>>,
-    /// The first piece of each column that has been too large for the card.
-    streamed: BTreeSet<PieceId>,
+    /// The first file and the name of each column that has been too large for the card.
+    streamed: BTreeSet<(String, String)>,
     users: usize,
     pub is_watched: bool,
 }
@@ -182,11 +182,12 @@ impl Cache {
         STATE.lock().on_host.find(&self.account, 0, field, ids)
     }
 
-    /// Notes that the columns with these `firsts` as their first pieces stream, and says whether one has before.
-    pub fn note_streamed(firsts: &[PieceId]) -> bool {
-        let streamed = &mut STATE.lock().streamed;
-        let is_repeated = firsts.iter().any(|first| streamed.contains(first));
-        streamed.extend(firsts);
+    /// Notes that these `fields` of a scan that begins with the file `url` stream, and says whether one has before.
+    pub fn note_streamed(url: &str, fields: &Fields) -> bool {
+        let (streamed, mut is_repeated) = (&mut STATE.lock().streamed, false);
+        for field in fields {
+            is_repeated |= !streamed.insert((url.into(), field.name().clone()));
+        }
         while streamed.len() > MOST_STREAMED {
             streamed.pop_first();
         }

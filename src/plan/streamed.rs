@@ -6,7 +6,7 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::cache::Cache;
+use crate::cache::{Cache, Owner};
 use crate::codegen::Input;
 use crate::column::DeviceBatch;
 use crate::operators::{Union, load_scan};
@@ -37,19 +37,20 @@ pub(super) async fn in_parts(
     reader: Arc<dyn Reader>,
     query: Query,
 ) -> Result<Rows> {
-    let firsts =
-        (0..scan.schema.fields().len()).filter_map(|column| reader.ids(column)?.first().copied());
-    let firsts = Vec::from_iter(firsts);
     // Filling the cache takes several times as long as decoding alone, so it waits until a column is read again.
     let is_encoded = scan
         .statistics
         .columns
         .iter()
         .any(|column| column.is_encoded);
-    if scan.statistics.files == 0
-        || firsts.is_empty()
-        || !(Cache::note_streamed(&firsts) || is_encoded)
-    {
+    let owners = (!scan.schema.fields().is_empty()).then(|| reader.owners(0));
+    let is_cached = match owners.iter().flatten().next() {
+        Some(Owner::File(file)) => {
+            Cache::note_streamed(&file.url, scan.schema.fields()) || is_encoded
+        }
+        _ => false,
+    };
+    if !is_cached {
         return Ok(decoded(reader, query));
     }
     let limit = query.gpu.account(query.gpu.open().await?).limits()[0];
