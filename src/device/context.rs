@@ -80,7 +80,9 @@ impl Device {
             true => libraries::load().map(drop)?,
             false => libraries::check_cheaply()?,
         }
-        Self::opened(ordinal).transpose().map(drop)
+        let is_for_good = |outcome: &Result<Self>| matches!(outcome, Err(Error::Unavailable(_)));
+        let started = || Self::ready(ordinal).filter(is_for_good);
+        Self::opened(ordinal).or_else(started).transpose().map(drop)
     }
 
     /// The card's name.
