@@ -172,29 +172,48 @@ fn a_setting_is_reset() {
     assert_has(&shown, "cuda.mode,auto");
 }
 
+/// On one core, `auto` would run the query on the GPU.
+const LARGE_TABLE: &str = "CREATE TABLE t AS SELECT value FROM range(2100000)";
+const LARGE_QUERY: &str =
+    "SELECT count(value) AS n FROM t GROUP BY value % 3 HAVING min(value) = 0";
+
 #[test]
 fn a_query_does_not_wait_for_the_fixed_kernels_to_compile() {
     let shell = Shell::new();
-    let sql = "SELECT sum(value % 7) FROM range(2100000) GROUP BY value % 3";
-    let mut command = shell.command(&["-c", sql, sql]);
+    let mut command = shell.command(&["-c", LARGE_TABLE, LARGE_QUERY, LARGE_QUERY]);
+    command.env("DATAFUSION_EXECUTION_TARGET_PARTITIONS", "1");
     let run = outcome(command.env("DATAFUSION_CUDA_CACHE", "cache"));
     assert!(run.is_ok, "{}", run.errors);
-    assert_eq!(run.out.matches("Ran on the CPU").count(), 2, "{}", run.out);
+    assert_eq!(run.out.matches("Ran on the CPU").count(), 3, "{}", run.out);
 }
 
 #[test]
 fn a_large_query_runs_on_the_cpu_if_no_card_opens() {
-    // It is large enough for `auto` to wait for the card, and stock DataFusion ends it early.
-    let sql = "SELECT a.value FROM range(10) a JOIN range(100000000000) b USING (value) LIMIT 1";
-    let shell = Shell::new();
-    let mut command = shell.command(&["-q", "--format", "csv", "-c", sql]);
+    let (shell, explain) = (
+        Shell::new(),
+        format!("SELECT runs_on FROM cuda_explain('{LARGE_QUERY}')"),
+    );
+    let mut command = shell.command(&[
+        "-q",
+        "--format",
+        "csv",
+        "-c",
+        LARGE_TABLE,
+        LARGE_QUERY,
+        LARGE_QUERY,
+        &explain,
+    ]);
     command.env("DATAFUSION_EXECUTION_TARGET_PARTITIONS", "1");
     let run = outcome(
         command
             .env("CUDA_VISIBLE_DEVICES", "")
             .env("CUDA_EMULATOR_DEVICES", "0"),
     );
-    assert_eq!(run.out, "value\n0\n", "{}", run.errors);
+    assert_eq!(
+        run.out, "n\n700000\nn\n700000\nruns_on\nCPU\n",
+        "{}",
+        run.errors
+    );
     assert_has(&run.errors, "queries run on the CPU");
 }
 
