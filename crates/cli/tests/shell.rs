@@ -210,7 +210,7 @@ fn a_large_query_runs_on_the_cpu_if_no_card_opens() {
             .env("CUDA_EMULATOR_DEVICES", "0"),
     );
     assert_eq!(
-        run.out, "n\n700000\nn\n700000\nruns_on\nCPU\n",
+        run.out, "n\n700000\nn\n700000\nruns_on\ncpu\n",
         "{}",
         run.errors
     );
