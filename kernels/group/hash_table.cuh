@@ -107,7 +107,7 @@ struct Table : Memory {
       return {(small + over * 0x9e5) & this->last_slot, 0, small << ID_BITS, EMPTY};
     }
     u64 hash = Form<Group>::hash(key);
-    // Were it 0, a glance would take an empty tag for the key's.
+    // Were it 0, a bucket probe would take an empty tag for the key's.
     Word check = ((Word)hash | (BUCKET > 1)) << ID_BITS;
     return {(Word)hash >> 16 & this->last_slot & -BUCKET, 0, check, EMPTY};
   }
@@ -129,7 +129,7 @@ struct Table : Memory {
   INLINE bool holds(Word id, Key key) const { return Form<Group>::holds(this->key(id), key); }
 
   // Looks at whole buckets, as a warp is as slow as its longest search. It may miss the key.
-  INLINE bool glance(Key key, Search at, Word& id) const {
+  INLINE bool probe_bucket(Key key, Search at, Word& id) const {
     for (;; jump(at)) {
       Word tags[BUCKET];
       Memory::load_bucket(this->index + at.slot, tags);
@@ -160,7 +160,7 @@ struct Table : Memory {
     if (wanted) at = search(key);
     if constexpr (BUCKET > 1) {
       id = 0;
-      bool found = !wanted || glance(key, at, id);
+      bool found = !wanted || probe_bucket(key, at, id);
       if (!__any_sync(ALL_LANES, !found)) return true;
       // The others try their first slot, which is empty only if the key is absent.
       if (found) at.tag = at.tag_of(id);

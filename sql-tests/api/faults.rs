@@ -119,7 +119,7 @@ async fn a_lost_context() -> Result {
 }
 
 async fn a_busy_card() -> Result {
-    for busy in ["context:1=46", "context:1=807"] {
+    for busy in ["context=46", "context=807"] {
         run_child(&["faults", busy], &[])?;
     }
     Ok(())
@@ -226,8 +226,10 @@ async fn fail_each_call(kind: &str) -> Result {
 
 async fn find_the_card_busy(call: &str) -> Result {
     let session = Session::with(&[&table(100, 3)]).await?;
-    fail(call)?;
+    // The card's start and the query both try to open it.
+    fail(&Vec::from_iter((1..9).map(|count| call.replace('=', &format!(":{count}=")))).join(","))?;
     ensure_says(&session.error(SUMS).await?, &["driver could not"])?;
+    fail("")?;
     session.same_both_ways(SUMS).await.map(drop)
 }
 

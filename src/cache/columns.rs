@@ -11,7 +11,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::tier::{Entry, Found, Held, Tier};
 use super::watcher::{HostMemory, watch};
-use super::{PieceId, Pieces};
+use super::{SegmentId, Segments};
 use crate::column::{HostColumn, Layout, StoredColumn};
 use crate::device::{Account, Budget, Device, EVICTOR, lost};
 use crate::pipeline::Gpu;
@@ -31,7 +31,7 @@ pub(super) static STATE: Mutex<State> = Mutex::new(State {
 pub(super) struct State {
     pub on_device: Tier<StoredColumn>,
     pub on_host: Tier<OnHost>,
-    loads: BTreeMap<PieceId, Weak<tokio::sync::Mutex<()>>>,
+    loads: BTreeMap<SegmentId, Weak<tokio::sync::Mutex<()>>>,
     /// The first file and the name of each column that has been too large for the card.
     streamed: BTreeSet<(String, String)>,
     users: usize,
@@ -144,8 +144,8 @@ impl Cache {
         }
     }
 
-    /// The layout of an entry on the card that has all of these pieces of `field`, if there is one.
-    pub fn layout(&self, field: &Field, ids: &[PieceId]) -> Option<Layout> {
+    /// The layout of an entry on the card that has all of these segments of `field`, if there is one.
+    pub fn layout(&self, field: &Field, ids: &[SegmentId]) -> Option<Layout> {
         let state = STATE.lock();
         Some(
             state
@@ -156,16 +156,16 @@ impl Cache {
         )
     }
 
-    /// Whether each of these pieces of `field` is in some tier.
-    pub fn has(&self, field: &Field, ids: &[PieceId]) -> bool {
+    /// Whether each of these segments of `field` is in some tier.
+    pub fn has(&self, field: &Field, ids: &[SegmentId]) -> bool {
         let (state, device) = (STATE.lock(), self.account.device);
         ids.chunks(1).all(|id| {
             state.on_device.has(device, field, id) || state.on_host.has(device, field, id)
         })
     }
 
-    /// The column on the card that has just these pieces of `field`.
-    pub fn find_whole(&self, field: &Field, ids: &[PieceId]) -> Option<StoredColumn> {
+    /// The column on the card that has just these segments of `field`.
+    pub fn find_whole(&self, field: &Field, ids: &[SegmentId]) -> Option<StoredColumn> {
         let most = self.most_bytes();
         STATE
             .lock()
@@ -173,12 +173,12 @@ impl Cache {
             .find_whole(&self.account, most, field, ids)
     }
 
-    pub fn find(&self, field: &Field, ids: &[PieceId]) -> Found<StoredColumn> {
+    pub fn find(&self, field: &Field, ids: &[SegmentId]) -> Found<StoredColumn> {
         let most = self.most_bytes();
         STATE.lock().on_device.find(&self.account, most, field, ids)
     }
 
-    pub fn find_on_host(&self, field: &Field, ids: &[PieceId]) -> Found<OnHost> {
+    pub fn find_on_host(&self, field: &Field, ids: &[SegmentId]) -> Found<OnHost> {
         STATE.lock().on_host.find(&self.account, 0, field, ids)
     }
 
@@ -194,8 +194,8 @@ impl Cache {
         is_repeated
     }
 
-    /// Waits until no other query loads a column that has one of these `firsts` as its first piece.
-    pub async fn claim(mut firsts: Vec<PieceId>) -> Vec<OwnedMutexGuard<()>> {
+    /// Waits until no other query loads a column that has one of these `firsts` as its first segment.
+    pub async fn claim(mut firsts: Vec<SegmentId>) -> Vec<OwnedMutexGuard<()>> {
         // All take their locks in one order.
         firsts.sort();
         firsts.dedup();
@@ -217,7 +217,7 @@ impl Cache {
     }
 
     /// Keeps `stored`, whose turn has ended, if there is room.
-    pub fn admit(&self, name: &str, stored: &StoredColumn, pieces: Pieces) {
+    pub fn admit(&self, name: &str, stored: &StoredColumn, segments: Segments) {
         EVICTOR.get_or_init(|| {
             |device, payer| {
                 let may_go = |entry: &Entry<_>| entry.device == device && entry.is_of(payer);
@@ -226,7 +226,7 @@ impl Cache {
         });
         let (most, card) = (self.most_bytes(), self.account.limits()[1]);
         let (entry, mut state) = (
-            Entry::new(&self.account, name, stored.clone(), pieces),
+            Entry::new(&self.account, name, stored.clone(), segments),
             STATE.lock(),
         );
         if let Some(entry) = entry.filter(|_| state.users > 0) {
@@ -261,10 +261,10 @@ impl Cache {
     }
 
     /// As [`Self::admit`], after [`Self::has_host_room`].
-    pub fn admit_to_host(&self, most: usize, name: &str, column: OnHost, pieces: Pieces) {
+    pub fn admit_to_host(&self, most: usize, name: &str, column: OnHost, segments: Segments) {
         let most = most.min(self.most_host_bytes());
         let (entry, mut state) = (
-            Entry::new(&self.account, name, column, pieces),
+            Entry::new(&self.account, name, column, segments),
             STATE.lock(),
         );
         if let Some(entry) = entry.filter(|_| state.users > 0) {

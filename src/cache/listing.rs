@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::columns::{Cache, STATE};
 use super::tier::{Held, Tier};
-use super::{Owner, Pieces};
+use super::{Owner, Segments};
 
 /// What the cache holds of one column of one file, or of one table in memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,7 +45,7 @@ impl Cache {
             let Some(read) = entry.read_by(&self.account().session) else {
                 continue;
             };
-            let Pieces { rows, owners, .. } = &entry.pieces;
+            let Segments { rows, owners, .. } = &entry.segments;
             let (all, mut end) = (rows.iter().sum(), 0);
             let mut was_read = |rows: usize| {
                 end += rows;

@@ -1,6 +1,6 @@
 //! One tier of the cache: the columns that lie on the card, or in host memory.
 //!
-//! An entry holds some pieces of a column as one array, and counts against the session that used it last.
+//! An entry holds some segments of a column as one array, and counts against the session that used it last.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::{Range, RangeInclusive};
@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use datafusion::arrow::datatypes::Field;
 
-use super::{Owner, PieceId, Pieces};
+use super::{Owner, SegmentId, Segments};
 use crate::column::Layout;
 use crate::device::{Account, Budget, Device};
 
@@ -40,54 +40,54 @@ pub(super) struct Entry<T> {
     pub name: String,
     pub stored: T,
     pub bytes: usize,
-    pub pieces: Pieces,
-    /// All its pieces lie within this, which spares most entries a search.
-    span: RangeInclusive<PieceId>,
-    places: OnceLock<HashMap<PieceId, Range<usize>>>,
+    pub segments: Segments,
+    /// All its segments lie within this, which spares most entries a search.
+    span: RangeInclusive<SegmentId>,
+    places: OnceLock<HashMap<SegmentId, Range<usize>>>,
     payer: Arc<Budget>,
     /// The sessions that have read it, each with the rows that it has read. No other may learn of those.
     readers: Vec<(Weak<Budget>, Stretches)>,
     used: Instant,
 }
 
-/// What a tier has of some pieces.
+/// What a tier has of some segments.
 pub(crate) struct Found<T> {
     pub columns: Vec<T>,
-    /// For each piece that it has: which of the columns holds it, and in which rows.
+    /// For each segment that it has: which of the columns holds it, and in which rows.
     pub places: Vec<Option<(usize, Range<usize>)>>,
 }
 
 impl<T> Found<T> {
-    pub fn none_of(pieces: usize) -> Self {
+    pub fn none_of(segments: usize) -> Self {
         Self {
             columns: Vec::new(),
-            places: vec![None; pieces],
+            places: vec![None; segments],
         }
     }
 
-    /// The numbers of the pieces that it lacks.
+    /// The numbers of the segments that it lacks.
     pub fn missing(&self) -> Vec<usize> {
         (0..self.places.len())
-            .filter(|piece| self.places[*piece].is_none())
+            .filter(|segment| self.places[*segment].is_none())
             .collect()
     }
 }
 
-fn span(ids: &[PieceId]) -> Option<RangeInclusive<PieceId>> {
+fn span(ids: &[SegmentId]) -> Option<RangeInclusive<SegmentId>> {
     Some(*ids.iter().min()?..=*ids.iter().max()?)
 }
 
 impl<T: Held> Entry<T> {
-    /// One that `account` has read, unless there are no `pieces`.
-    pub fn new(account: &Account, name: &str, stored: T, pieces: Pieces) -> Option<Self> {
-        let all = Stretches::from([(0, pieces.rows.iter().sum())]);
+    /// One that `account` has read, unless there are no `segments`.
+    pub fn new(account: &Account, name: &str, stored: T, segments: Segments) -> Option<Self> {
+        let all = Stretches::from([(0, segments.rows.iter().sum())]);
         Some(Self {
             device: account.device,
             name: name.to_owned(),
             bytes: stored.bytes(),
             stored,
-            span: span(&pieces.ids)?,
-            pieces,
+            span: span(&segments.ids)?,
+            segments,
             places: OnceLock::new(),
             payer: Arc::clone(&account.session),
             readers: vec![(Arc::downgrade(&account.session), all)],
@@ -95,13 +95,13 @@ impl<T: Held> Entry<T> {
         })
     }
 
-    fn place(&self, id: &PieceId) -> Option<Range<usize>> {
+    fn place(&self, id: &SegmentId) -> Option<Range<usize>> {
         let places = self.places.get_or_init(|| {
-            let ranges = self.pieces.rows.iter().scan(0, |end, rows| {
+            let ranges = self.segments.rows.iter().scan(0, |end, rows| {
                 *end += rows;
                 Some(*end - rows..*end)
             });
-            self.pieces.ids.iter().copied().zip(ranges).collect()
+            self.segments.ids.iter().copied().zip(ranges).collect()
         });
         places.get(id).cloned()
     }
@@ -132,7 +132,7 @@ impl<T: Held> Entry<T> {
         payer.is_none_or(|payer| Arc::ptr_eq(payer, &self.payer))
     }
 
-    fn overlaps(&self, span: &RangeInclusive<PieceId>) -> bool {
+    fn overlaps(&self, span: &RangeInclusive<SegmentId>) -> bool {
         self.span.start() <= span.end() && span.start() <= self.span.end()
     }
 
@@ -145,7 +145,7 @@ impl<T: Held> Entry<T> {
 
     /// Whether `newer` has most of what is still of use in it.
     fn gives_way_to(&self, newer: &Self) -> bool {
-        let Pieces { ids, rows, owners } = &self.pieces;
+        let Segments { ids, rows, owners } = &self.segments;
         let (mut shared, mut own) = (0, 0);
         for (index, id) in ids.iter().enumerate() {
             match newer.span.contains(id).then(|| newer.place(id)).flatten() {
@@ -170,7 +170,7 @@ impl<T: Held> Tier<T> {
     /// Drops the entries whose tables or files are no more.
     pub fn sweep(&mut self) {
         self.entries
-            .retain(|entry| entry.pieces.owners.iter().any(Owner::is_alive));
+            .retain(|entry| entry.segments.owners.iter().any(Owner::is_alive));
     }
 
     pub fn bytes(&self, counts: impl Fn(&Entry<T>) -> bool) -> usize {
@@ -208,8 +208,8 @@ impl<T: Held> Tier<T> {
         true
     }
 
-    /// The numbers of the entries that may have some of these pieces of `field`.
-    fn candidates(&self, device: Device, field: &Field, ids: &[PieceId]) -> Vec<usize> {
+    /// The numbers of the entries that may have some of these segments of `field`.
+    fn candidates(&self, device: Device, field: &Field, ids: &[SegmentId]) -> Vec<usize> {
         let Some(span) = span(ids) else {
             return Vec::new();
         };
@@ -219,18 +219,18 @@ impl<T: Held> Tier<T> {
         (0..self.entries.len()).filter(suits).collect()
     }
 
-    /// The least entry that has all these pieces of `field`.
-    pub fn holder(&self, device: Device, field: &Field, ids: &[PieceId]) -> Option<&T> {
+    /// The least entry that has all these segments of `field`.
+    pub fn holder(&self, device: Device, field: &Field, ids: &[SegmentId]) -> Option<&T> {
         let entries = self
             .candidates(device, field, ids)
             .into_iter()
             .map(|index| &self.entries[index]);
         let holders = entries.filter(|entry| ids.iter().all(|id| entry.place(id).is_some()));
-        Some(&holders.min_by_key(|entry| entry.pieces.ids.len())?.stored)
+        Some(&holders.min_by_key(|entry| entry.segments.ids.len())?.stored)
     }
 
-    /// Whether it has each of these pieces of `field`.
-    pub fn has(&self, device: Device, field: &Field, ids: &[PieceId]) -> bool {
+    /// Whether it has each of these segments of `field`.
+    pub fn has(&self, device: Device, field: &Field, ids: &[SegmentId]) -> bool {
         let entries = self.candidates(device, field, ids);
         ids.iter().all(|id| {
             entries
@@ -239,19 +239,19 @@ impl<T: Held> Tier<T> {
         })
     }
 
-    /// The entry of just these pieces of `field`, in their order. The session may be charged up to `most` bytes.
+    /// The entry of just these segments of `field`, in their order. The session may be charged up to `most` bytes.
     pub fn find_whole(
         &mut self,
         account: &Account,
         most: usize,
         field: &Field,
-        ids: &[PieceId],
+        ids: &[SegmentId],
     ) -> Option<T> {
         let is_whole =
-            |entry: &Entry<T>| entry.pieces.ids == ids && entry.may_hold(account.device, field);
+            |entry: &Entry<T>| entry.segments.ids == ids && entry.may_hold(account.device, field);
         let index = self.entries.iter().position(is_whole)?;
         let entry = &mut self.entries[index];
-        entry.note_read(&account.session, 0..entry.pieces.rows.iter().sum());
+        entry.note_read(&account.session, 0..entry.segments.rows.iter().sum());
         Some(self.take(account, most, index))
     }
 
@@ -261,13 +261,13 @@ impl<T: Held> Tier<T> {
         account: &Account,
         most: usize,
         field: &Field,
-        ids: &[PieceId],
+        ids: &[SegmentId],
     ) -> Found<T> {
         let (mut found, mut entries) = (
             Found::none_of(ids.len()),
             self.candidates(account.device, field, ids),
         );
-        entries.sort_by_key(|index| std::cmp::Reverse(self.entries[*index].pieces.ids.len()));
+        entries.sort_by_key(|index| std::cmp::Reverse(self.entries[*index].segments.ids.len()));
         for index in entries {
             let (entry, mut is_used) = (&mut self.entries[index], false);
             for (id, place) in ids
@@ -329,8 +329,8 @@ impl<T: Held> Tier<T> {
 
     /// Adds `entry` in the place of those that it outdates, if there is room.
     pub fn admit(&mut self, entry: Entry<T>, limits: &[Limit<T>]) {
-        // A read that found another version of a file has given rows that are not those of its pieces.
-        if !entry.pieces.owners.iter().all(Owner::is_alive) {
+        // A read that found another version of a file has given rows that are not those of its segments.
+        if !entry.segments.owners.iter().all(Owner::is_alive) {
             return;
         }
         if limits.iter().all(|(most, _)| entry.bytes <= *most) {
@@ -338,7 +338,7 @@ impl<T: Held> Tier<T> {
                 old.device != entry.device || old.name != entry.name || !old.gives_way_to(&entry)
             });
         }
-        if self.make_room(entry.pieces.key(), entry.bytes, limits) {
+        if self.make_room(entry.segments.key(), entry.bytes, limits) {
             entry.stored.charge_to(&entry.payer);
             self.entries.push(entry);
         }

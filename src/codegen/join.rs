@@ -96,7 +96,7 @@ pub(crate) fn join_input(input: &Input, keys: &JoinKeys) -> Lowered<Materialize>
     let mut columns = Vec::new();
     for index in 0..input.output_schema().fields().len() {
         let value = builder.column(index)?;
-        columns.push(narrowest(&mut builder, value, input.supply.is_resident));
+        columns.push(narrowest(&mut builder, value, input.layout.is_resident));
     }
     columns.push(narrowest(
         &mut builder,

@@ -151,7 +151,7 @@ impl Decode {
 
     /// For all the columns of `input`, unless they are plain already.
     pub fn if_needed(input: &Input) -> Lowered<Option<Self>> {
-        let mut layouts = input.supply.layouts.iter().flatten();
+        let mut layouts = input.layout.layouts.iter().flatten();
         let is_encoded = layouts.any(|layout| layout.encoding != Encoding::Plain);
         let all = || Self::new(input, &Vec::from_iter(0..input.schema.fields().len()));
         is_encoded.then(all).transpose()

@@ -79,7 +79,7 @@ impl fmt::Display for Unsupported {
 
 /// How some rows lie on the device.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Supply {
+pub(crate) struct InputLayout {
     /// One for each field, unless the device cannot hold its type.
     pub layouts: Vec<Option<Layout>>,
     /// The most rows that there can be in all, if that is known.
@@ -88,7 +88,7 @@ pub(crate) struct Supply {
     pub is_resident: bool,
 }
 
-impl Supply {
+impl InputLayout {
     /// The same rows in streams, where every column is plain.
     pub fn streamed(mut self) -> Self {
         for layout in self.layouts.iter_mut().flatten() {
@@ -113,7 +113,7 @@ impl Supply {
 #[derive(Clone, Debug)]
 pub(crate) struct Input {
     pub schema: SchemaRef,
-    pub supply: Supply,
+    pub layout: InputLayout,
     pub steps: Vec<Step>,
     pub hoisted: Vec<Hoisted>,
 }
@@ -129,7 +129,7 @@ pub(crate) struct Hoisted {
 impl Input {
     pub fn on_host(schema: SchemaRef, steps: Vec<Step>) -> Self {
         Self {
-            supply: Supply::on_host(&schema),
+            layout: InputLayout::on_host(&schema),
             schema,
             steps,
             hoisted: Vec::new(),
@@ -138,14 +138,14 @@ impl Input {
 
     /// Resident columns, with no steps.
     pub fn of_layouts(schema: SchemaRef, layouts: Vec<Option<Layout>>) -> Self {
-        let supply = Supply {
+        let layout = InputLayout {
             layouts,
             most_rows: None,
             is_resident: true,
         };
         Self {
             schema,
-            supply,
+            layout,
             steps: Vec::new(),
             hoisted: Vec::new(),
         }

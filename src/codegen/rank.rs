@@ -88,7 +88,7 @@ impl Ranking {
             order: OrderCode::new(&packing.key_words()),
             keys: builder.finish_words(words)?,
             gather: gather(
-                input.supply.is_resident.then_some(input),
+                input.layout.is_resident.then_some(input),
                 entry_words,
                 ranks.is_some(),
             )?,

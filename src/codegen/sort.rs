@@ -12,7 +12,7 @@ use super::builder::Builder;
 use super::materialize::narrowest;
 use super::packing::Packing;
 use super::value::Value;
-use super::{Expr, Input, Lowered, Materialize, Step, Supply, resolve};
+use super::{Expr, Input, InputLayout, Lowered, Materialize, Step, resolve};
 use crate::column::{DeviceBatch, Encoding, KeyBits, Kind, Layout, Range};
 use crate::device::Stream;
 use crate::primitives::RadixSort;
@@ -68,7 +68,7 @@ impl Sorting {
         let (mut fields, mut columns) = (schema.fields().to_vec(), Vec::new());
         for index in 0..fields.len() {
             let value = builder.column(index)?;
-            columns.push(narrowest(&mut builder, value, input.supply.is_resident));
+            columns.push(narrowest(&mut builder, value, input.layout.is_resident));
         }
         let mut places = Vec::new();
         for (expr, is_plain) in spec
@@ -89,7 +89,7 @@ impl Sorting {
                 columns.push(narrowest(
                     &mut builder,
                     value,
-                    input.supply.is_resident && !is_plain,
+                    input.layout.is_resident && !is_plain,
                 ));
             }
         }
@@ -98,7 +98,7 @@ impl Sorting {
                 Some(chosen) => {
                     let layouts = chosen
                         .iter()
-                        .map(|index| input.supply.layouts[*index].clone())
+                        .map(|index| input.layout.layouts[*index].clone())
                         .collect();
                     (Read::Columns(chosen), layouts)
                 }
@@ -110,9 +110,9 @@ impl Sorting {
             };
         let rows = Input {
             schema: Arc::new(Schema::new(fields)),
-            supply: Supply {
+            layout: InputLayout {
                 layouts,
-                most_rows: input.supply.most_rows,
+                most_rows: input.layout.most_rows,
                 is_resident: true,
             },
             steps: Vec::new(),
@@ -120,7 +120,7 @@ impl Sorting {
         };
         let further = places.split_off(spec.order.len());
         let is_text = |place: &usize| {
-            rows.supply.layouts[*place]
+            rows.layout.layouts[*place]
                 .as_ref()
                 .is_some_and(|layout| layout.stored() == Kind::Text)
         };
@@ -146,7 +146,7 @@ impl Sorting {
     }
 
     pub fn layouts(&self) -> Vec<Layout> {
-        self.rows.supply.layouts.iter().flatten().cloned().collect()
+        self.rows.layout.layouts.iter().flatten().cloned().collect()
     }
 
     /// Whether [`Self::words`] has to sort text.
@@ -193,11 +193,11 @@ fn words(
 ) -> Lowered<(Materialize, KeyBits)> {
     let (mut keys, first_rank) = (rows.clone(), rows.schema.fields().len());
     let rank = Layout::of(&DataType::UInt32, Kind::U32, false);
-    keys.supply
+    keys.layout
         .layouts
         .resize(first_rank + texts.len(), Some(rank));
     let most_rows = rows
-        .supply
+        .layout
         .most_rows
         .unwrap_or(usize::MAX)
         .min(RadixSort::MOST_KEYS);

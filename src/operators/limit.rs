@@ -7,7 +7,7 @@ use datafusion::physical_plan::limit::GlobalLimitExec;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use crate::codegen::{Expr, Input, Lowered, SortSpec, Sorting, Supply};
+use crate::codegen::{Expr, Input, InputLayout, Lowered, SortSpec, Sorting};
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{BoundOperator, DeviceOperator, Plan, Query, Rows, SLACK};
@@ -69,11 +69,11 @@ impl BoundOperator for BoundLimit {
         &self.columns
     }
 
-    fn supply(&self) -> Option<Supply> {
-        let supply = self.steps.rows.supply.clone();
-        Some(Supply {
-            most_rows: self.limit.fetch.into_iter().chain(supply.most_rows).min(),
-            ..supply
+    fn output_layout(&self) -> Option<InputLayout> {
+        let layout = self.steps.rows.layout.clone();
+        Some(InputLayout {
+            most_rows: self.limit.fetch.into_iter().chain(layout.most_rows).min(),
+            ..layout
         })
     }
 

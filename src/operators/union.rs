@@ -8,7 +8,7 @@ use datafusion::common::Result;
 use futures::future::{self, BoxFuture};
 use futures::{FutureExt, StreamExt, TryFutureExt};
 
-use crate::codegen::{Expr, Input, Lowered, Materialize, Supply};
+use crate::codegen::{Expr, Input, InputLayout, Lowered, Materialize};
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{
@@ -29,7 +29,7 @@ pub(crate) struct Union {
 #[derive(Debug)]
 struct BoundUnion {
     branches: Vec<Arc<Branch>>,
-    supply: Supply,
+    layout: InputLayout,
 }
 
 #[derive(Debug)]
@@ -72,7 +72,7 @@ impl DeviceOperator for Union {
         let branches = inputs.iter().map(branch).collect::<Lowered<_>>()?;
         Ok(Arc::new(BoundUnion {
             branches,
-            supply: Supply::on_host(&self.schema),
+            layout: InputLayout::on_host(&self.schema),
         }))
     }
 }
@@ -82,8 +82,8 @@ impl BoundOperator for BoundUnion {
         &self.branches[input].columns
     }
 
-    fn supply(&self) -> Option<Supply> {
-        Some(self.supply.clone())
+    fn output_layout(&self) -> Option<InputLayout> {
+        Some(self.layout.clone())
     }
 
     fn run(self: Arc<Self>, query: Query, inputs: Vec<Rows>) -> BoxFuture<'static, Result<Rows>> {

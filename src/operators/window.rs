@@ -11,7 +11,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use super::sort::{Sorted, Sorter};
-use crate::codegen::{Expr, Input, Lowered, Supply, Unsupported, WindowColumn, WindowSpec};
+use crate::codegen::{Expr, Input, InputLayout, Lowered, Unsupported, WindowColumn, WindowSpec};
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{BoundOperator, DeviceOperator, HostStream, Plan, Query, Rows, list};
@@ -136,12 +136,12 @@ impl BoundOperator for BoundWindow {
         &self.sorter.columns
     }
 
-    fn supply(&self) -> Option<Supply> {
-        let mut supply = self.sorter.supply();
-        supply
+    fn output_layout(&self) -> Option<InputLayout> {
+        let mut layout = self.sorter.output_layout();
+        layout
             .layouts
             .extend(self.columns.iter().map(WindowColumn::layout));
-        Some(supply)
+        Some(layout)
     }
 
     fn run(

@@ -9,7 +9,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, try_join_all};
 
 use super::{Opened, Opening, Query, Rows};
-use crate::codegen::{Expr, Input, Lowered, Supply};
+use crate::codegen::{Expr, Input, InputLayout, Lowered};
 
 /// What a node computes, whatever its input's layouts.
 pub(crate) trait DeviceOperator: Any + Debug + Send + Sync {
@@ -56,7 +56,7 @@ pub(crate) trait BoundOperator: Debug + Send + Sync {
     }
 
     /// How its rows lie, if a parent can take them on the device.
-    fn supply(&self) -> Option<Supply> {
+    fn output_layout(&self) -> Option<InputLayout> {
         None
     }
 
@@ -89,20 +89,20 @@ impl Pipeline {
         })
     }
 
-    /// The pipeline for inputs that lie as `supplies`. Code is generated only if that is news.
-    pub fn over(&self, supplies: Vec<Supply>) -> Lowered<Self> {
-        if supplies
+    /// The pipeline for inputs that lie as `input_layouts`. Code is generated only if that is news.
+    pub fn over(&self, input_layouts: Vec<InputLayout>) -> Lowered<Self> {
+        if input_layouts
             .iter()
-            .eq(self.inputs.iter().map(|input| &input.supply))
+            .eq(self.inputs.iter().map(|input| &input.layout))
         {
             return Ok(self.clone());
         }
         let inputs = self
             .inputs
             .iter()
-            .zip(supplies)
-            .map(|(input, supply)| Input {
-                supply,
+            .zip(input_layouts)
+            .map(|(input, layout)| Input {
+                layout,
                 ..input.clone()
             });
         Self::bind(Arc::clone(&self.operator), inputs.collect())
@@ -110,18 +110,18 @@ impl Pipeline {
 
     pub async fn run(self, query: Query, inputs: Vec<Opening>) -> Result<Opened> {
         let inputs = Arc::clone(&self.bound).open(query.clone(), inputs).await?;
-        let (supplies, inputs) = inputs
+        let (input_layouts, inputs) = inputs
             .into_iter()
-            .map(|input| (input.supply, input.rows))
+            .map(|input| (input.layout, input.rows))
             .unzip();
-        let (bound, schema) = (self.over(supplies)?.bound, Arc::clone(&query.schema));
+        let (bound, schema) = (self.over(input_layouts)?.bound, Arc::clone(&query.schema));
         let rows = Arc::clone(&bound).run(query, inputs).await?;
-        let supply = match (&rows, bound.supply()) {
-            (_, None) => Supply::on_host(&schema),
-            (Rows::Streams(_), Some(supply)) => supply.streamed(),
-            (Rows::Resident(all), Some(mut supply)) => {
+        let layout = match (&rows, bound.output_layout()) {
+            (_, None) => InputLayout::on_host(&schema),
+            (Rows::Streams(_), Some(layout)) => layout.streamed(),
+            (Rows::Resident(all), Some(mut layout)) => {
                 // Rows that were expected to stream were expected to be plain.
-                for (layout, column) in supply
+                for (layout, column) in layout
                     .layouts
                     .iter_mut()
                     .flatten()
@@ -129,13 +129,13 @@ impl Pipeline {
                 {
                     layout.encoding = column.layout.encoding.clone();
                 }
-                Supply {
+                InputLayout {
                     is_resident: true,
-                    ..supply
+                    ..layout
                 }
             }
         };
-        Ok(Opened { supply, rows })
+        Ok(Opened { layout, rows })
     }
 }
 

@@ -24,7 +24,7 @@ use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
-use crate::codegen::Supply;
+use crate::codegen::InputLayout;
 use crate::column::{DeviceBatch, Dictionaries};
 use crate::device::Error;
 
@@ -58,7 +58,7 @@ pub(crate) enum Rows {
 
 /// Rows, and how they lie once they are on the device.
 pub(crate) struct Opened {
-    pub supply: Supply,
+    pub layout: InputLayout,
     pub rows: Rows,
 }
 

@@ -35,7 +35,7 @@ use datafusion::physical_plan::metrics::Count;
 use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt};
 
-use crate::codegen::Supply;
+use crate::codegen::InputLayout;
 use crate::pipeline::{BatchStream, Effect, Opened, Plan, Rows};
 
 pub(crate) use arrange::{
@@ -52,7 +52,7 @@ pub(crate) use start::{Cost, Stakes, fixed_sources, ready, start, start_for};
 /// A node that can hand all its rows to a parent without leaving the device.
 pub(crate) trait DeviceNode {
     /// How its rows are expected to lie.
-    fn supply(&self) -> Option<Supply>;
+    fn output_layout(&self) -> Option<InputLayout>;
 
     /// Whether all the rows that it starts from are on the device already.
     fn is_cached(&self) -> bool {
@@ -73,7 +73,7 @@ fn device_node(plan: &Plan) -> Option<&dyn DeviceNode> {
         return Some(scan);
     }
     let node = plan.downcast_ref::<CudaExec>()?;
-    node.supply().map(|_| node as _)
+    node.output_layout().map(|_| node as _)
 }
 
 /// `input`, if a node of `scope` takes its rows on the device.

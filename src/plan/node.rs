@@ -21,7 +21,7 @@ use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 
 use super::run::{Claims, Guard, Inputs, SharedRows};
 use super::{DeviceNode, Position, Scope, counted, device_input, write_parts};
-use crate::codegen::{Expr, Step, Supply};
+use crate::codegen::{Expr, InputLayout, Step};
 use crate::column::Dictionaries;
 use crate::pipeline::{Effect, Opened, Opening, Pipeline, Plan, Query, list};
 use crate::source::open_on_host;
@@ -111,8 +111,11 @@ impl CudaExec {
 }
 
 impl DeviceNode for CudaExec {
-    fn supply(&self) -> Option<Supply> {
-        self.pipeline.bound.supply().filter(|_| self.is_whole())
+    fn output_layout(&self) -> Option<InputLayout> {
+        self.pipeline
+            .bound
+            .output_layout()
+            .filter(|_| self.is_whole())
     }
 
     fn is_cached(&self) -> bool {
@@ -211,11 +214,11 @@ impl ExecutionPlan for CudaExec {
         if children.len() != position.inputs.len() {
             return internal_err!("{} takes {} children", self.name(), position.inputs.len());
         }
-        let supply = |input: &Plan| {
-            let supply = device_input(input, position.scope).and_then(DeviceNode::supply);
-            supply.unwrap_or_else(|| Supply::on_host(&input.schema()))
+        let layout = |input: &Plan| {
+            let layout = device_input(input, position.scope).and_then(DeviceNode::output_layout);
+            layout.unwrap_or_else(|| InputLayout::on_host(&input.schema()))
         };
-        let pipeline = self.pipeline.over(children.iter().map(supply).collect())?;
+        let pipeline = self.pipeline.over(children.iter().map(layout).collect())?;
         if !children
             .iter()
             .zip(&position.inputs)

@@ -16,7 +16,7 @@ use futures::{FutureExt, TryFutureExt};
 use super::run::SharedRows;
 use super::streamed::{in_parts, pruned};
 use super::{DeviceNode, counted, write_parts};
-use crate::codegen::{Expr, Supply};
+use crate::codegen::{Expr, InputLayout};
 use crate::operators::load_scan;
 use crate::pipeline::{Effect, Gpu, Opened, Plan, Query, Rows, in_parallel, is_store_error, list};
 use crate::source::{Scan, execute};
@@ -43,22 +43,25 @@ pub(crate) struct CudaReadExec {
 
 impl ScanPlan {
     /// How its rows are expected to lie. That is sure only of those that are cached, or that stream.
-    pub fn supply(&self) -> Supply {
-        let (mut supply, statistics) = (Supply::on_host(&self.scan.schema), &self.scan.statistics);
+    pub fn output_layout(&self) -> InputLayout {
+        let (mut layout, statistics) = (
+            InputLayout::on_host(&self.scan.schema),
+            &self.scan.statistics,
+        );
         if self.is_resident {
-            for (layout, column) in supply.layouts.iter_mut().zip(&statistics.columns) {
+            for (layout, column) in layout.layouts.iter_mut().zip(&statistics.columns) {
                 *layout = column.cached.clone().or(layout.take());
             }
-            (supply.most_rows, supply.is_resident) = (Some(statistics.rows), true);
+            (layout.most_rows, layout.is_resident) = (Some(statistics.rows), true);
         }
-        supply
+        layout
     }
 
     async fn open(self, query: Query) -> Result<Opened> {
         let Scan { table, schema, .. } = &*self.scan;
         let streamed = |rows| {
             Ok(Opened {
-                supply: Supply::on_host(schema),
+                layout: InputLayout::on_host(schema),
                 rows,
             })
         };
@@ -78,13 +81,13 @@ impl ScanPlan {
         if self.is_resident
             && let Some(all) = load_scan(&query, &self.scan, &reader, false).await?
         {
-            let supply = Supply {
+            let layout = InputLayout {
                 layouts: all.layouts(),
                 most_rows: Some(all.rows()),
                 is_resident: true,
             };
             return Ok(Opened {
-                supply,
+                layout,
                 rows: Rows::Resident(all),
             });
         }
@@ -123,8 +126,8 @@ impl CudaReadExec {
 }
 
 impl DeviceNode for CudaReadExec {
-    fn supply(&self) -> Option<Supply> {
-        Some(self.reading.supply())
+    fn output_layout(&self) -> Option<InputLayout> {
+        Some(self.reading.output_layout())
     }
 
     fn is_cached(&self) -> bool {

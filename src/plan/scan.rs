@@ -21,7 +21,7 @@ use futures::future::BoxFuture;
 use futures::{FutureExt, TryStreamExt};
 
 use super::{DeviceNode, write_parts};
-use crate::codegen::{Expr, Supply};
+use crate::codegen::{Expr, InputLayout};
 use crate::column::DeviceBatch;
 use crate::pipeline::{Effect, Gpu, Opened, Plan, Query, Rows, list};
 
@@ -69,8 +69,8 @@ impl CudaScanExec {
         self.batch.rows()
     }
 
-    pub fn resident(&self) -> Supply {
-        Supply {
+    pub fn resident(&self) -> InputLayout {
+        InputLayout {
             layouts: self.batch.layouts(),
             most_rows: Some(self.batch.rows()),
             is_resident: true,
@@ -87,7 +87,7 @@ impl CudaScanExec {
 }
 
 impl DeviceNode for CudaScanExec {
-    fn supply(&self) -> Option<Supply> {
+    fn output_layout(&self) -> Option<InputLayout> {
         Some(self.resident())
     }
 
@@ -99,7 +99,7 @@ impl DeviceNode for CudaScanExec {
         BaselineMetrics::new(&self.metrics, 0).record_output(self.batch.rows());
         let rows = Rows::Resident(self.batch.clone());
         futures::future::ok(Opened {
-            supply: self.resident(),
+            layout: self.resident(),
             rows,
         })
         .boxed()

@@ -21,7 +21,7 @@ const MOST_PART_ROWS: usize = 1 << 22;
 const ROOM_SHARE: usize = 128;
 const LEAST_MORSEL_ROWS: usize = 1 << 12;
 
-/// The pieces of `reader` that are left when the first row is asked for, by way of the cache.
+/// The segments of `reader` that are left when the first row is asked for, by way of the cache.
 pub(super) async fn pruned(scan: Arc<Scan>, reader: Arc<dyn Reader>, query: Query) -> Result<Rows> {
     let all = 0..reader.rows().len();
     let reader = reader.part(all, &query);
@@ -62,10 +62,10 @@ pub(super) async fn in_parts(
     );
     let read = |parts: &[Range<usize>]| {
         let (scan, reader, query) = (Arc::clone(scan), Arc::clone(&reader), query.clone());
-        let part = move |pieces| {
+        let part = move |segments| {
             let (scan, reader, query) = (
                 Arc::clone(&scan),
-                Arc::clone(&reader).part(pieces, &query),
+                Arc::clone(&reader).part(segments, &query),
                 query.clone(),
             );
             async move {
@@ -85,14 +85,14 @@ pub(super) async fn in_parts(
     Ok(Rows::Streams(parts.chunks(each).map(read).collect()))
 }
 
-/// Runs of pieces of these `sizes`, each of at most so many `rows`, or of one piece.
+/// Runs of segments of these `sizes`, each of at most so many `rows`, or of one segment.
 fn parts(sizes: &[usize], rows: usize) -> Vec<Range<usize>> {
     let (mut parts, mut held) = (Vec::<Range<usize>>::new(), 0);
-    for (piece, size) in sizes.iter().enumerate() {
+    for (segment, size) in sizes.iter().enumerate() {
         match parts.last_mut() {
-            Some(last) if held + size <= rows => (last.end, held) = (piece + 1, held + size),
+            Some(last) if held + size <= rows => (last.end, held) = (segment + 1, held + size),
             _ => {
-                parts.push(piece..piece + 1);
+                parts.push(segment..segment + 1);
                 held = *size;
             }
         }
@@ -129,7 +129,7 @@ async fn plain(all: DeviceBatch, query: Query) -> Result<Rows> {
 /// The rows of `reader`, which are decoded as they are needed.
 fn decoded(reader: Arc<dyn Reader>, query: Query) -> Rows {
     let request = Request {
-        pieces: (0..reader.rows().len()).collect(),
+        segments: (0..reader.rows().len()).collect(),
         columns: (0..query.schema.fields().len()).collect(),
         query,
         finish: |_, plain, _| Ok(plain),

@@ -115,13 +115,13 @@ impl Machine {
         }
     }
 
-    /// The seconds of so many nanoseconds of work, in at most so many `pieces`.
-    fn seconds(self, nanoseconds: f64, pieces: usize) -> f64 {
-        nanoseconds / 1e9 / self.cores.min(pieces).max(1) as f64
+    /// The seconds of so many nanoseconds of work, in at most so many `segments`.
+    fn seconds(self, nanoseconds: f64, segments: usize) -> f64 {
+        nanoseconds / 1e9 / self.cores.min(segments).max(1) as f64
     }
 
-    fn transfer(self, work: Work, pieces: usize) -> f64 {
-        self.seconds(work.staging, pieces).max(
+    fn transfer(self, work: Work, segments: usize) -> f64 {
+        self.seconds(work.staging, segments).max(
             work.link_bytes / self.rates.link
                 + DECODING_READS * work.decoded_bytes / self.rates.memory,
         )
@@ -177,12 +177,12 @@ impl Machine {
             true => self.time(RESIDENT_SECONDS, opening),
             false => self.time(
                 latency,
-                opening + share * self.transfer(lacking, statistics.pieces),
+                opening + share * self.transfer(lacking, statistics.segments),
             ),
         };
         let share = share * statistics.stock_share;
         let on_cpu = self.seconds(STOCK_FILE * files, statistics.files)
-            + self.seconds(share * stock, statistics.pieces);
+            + self.seconds(share * stock, statistics.segments);
         let cost = InputCost::of(statistics.rows, &scan.schema, on_cpu, now);
         InputCost {
             seen_rows: share * cost.seen_rows,

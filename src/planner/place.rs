@@ -14,7 +14,7 @@ use super::cost::Machine;
 use super::origin::Origin;
 use super::recognise::{Candidate, Tree, is_union, only_passes_rows};
 use super::streaming::{Reading, streams};
-use crate::codegen::{Input, Lowered, Step, Supply, Unsupported};
+use crate::codegen::{Input, InputLayout, Lowered, Step, Unsupported};
 use crate::device::Device;
 use crate::operators::Window;
 use crate::pipeline::{DeviceOperator, Gpu, Pipeline, Plan};
@@ -68,12 +68,12 @@ pub(super) struct Placed {
 }
 
 /// How the rows of `tree` lie on the device, if it offers them there.
-fn offer(tree: &Tree) -> Option<Supply> {
+fn offer(tree: &Tree) -> Option<InputLayout> {
     if let Some(scan) = tree.stock.downcast_ref::<CudaScanExec>() {
         return Some(scan.resident());
     }
     if let Some(offer) = tree.offer() {
-        return Some(offer.supply());
+        return Some(offer.output_layout());
     }
     let (candidate, placed) = (tree.candidate.as_ref()?, tree.placed.as_ref()?);
     let found = &candidate.found;
@@ -82,8 +82,8 @@ fn offer(tree: &Tree) -> Option<Supply> {
         || !chain(&tree.stock)
             .take(2)
             .any(|node| Arc::ptr_eq(node, &found.node));
-    let supply = placed.pipeline.bound.supply();
-    supply.filter(|_| found.scope == Scope::Whole && !is_covered)
+    let layout = placed.pipeline.bound.output_layout();
+    layout.filter(|_| found.scope == Scope::Whole && !is_covered)
 }
 
 /// The inputs that `candidate`, which is that of `tree`, would have, and the sources whose rows it takes on the device.
@@ -95,12 +95,12 @@ fn inputs_of<'a>(tree: &'a Tree, candidate: &Candidate) -> (Vec<Input>, Vec<&'a 
             input.schema = Arc::clone(&scan.schema);
             input.steps.splice(..0, scan.steps.iter().cloned());
         }
-        let supply = offer(source).filter(|_| candidate.can_take_on_device(feed));
-        if supply.is_some() {
+        let layout = offer(source).filter(|_| candidate.can_take_on_device(feed));
+        if layout.is_some() {
             taken.push(source);
         }
         Input {
-            supply: supply.unwrap_or(input.supply),
+            layout: layout.unwrap_or(input.layout),
             ..input
         }
     });
@@ -263,7 +263,7 @@ impl Placer<'_> {
         if (is_union(&found.node) || found.node.is::<FilterExec>()) && !has_device_input {
             return refuse("none of its inputs is on the device");
         }
-        let is_resident = has_device_input && inputs.iter().all(|input| input.supply.is_resident);
+        let is_resident = has_device_input && inputs.iter().all(|input| input.layout.is_resident);
         if let Some(reason) = found.stops_early.filter(|_| !is_resident) {
             return refuse(reason);
         }

@@ -1,4 +1,4 @@
-//! Tables in memory, as scans. A piece is an array, and is known by its address.
+//! Tables in memory, as scans. A segment is an array, and is known by its address.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use super::scan::{
     Read, Reader, Request, Scan, ScanColumn, ScanStatistics, Surroundings, Table, Work,
     check_types, shares,
 };
-use crate::cache::{Owner, PieceId};
+use crate::cache::{Owner, SegmentId};
 use crate::codegen::{Lowered, Unsupported};
 use crate::column::{Kind, upload_bytes};
 use crate::pipeline::{Plan, Query, stream_of};
@@ -81,26 +81,26 @@ pub(super) fn scan(
 }
 
 impl Batches {
-    fn batch(&self, piece: usize) -> &RecordBatch {
-        let (partition, place) = self.places[piece];
+    fn batch(&self, segment: usize) -> &RecordBatch {
+        let (partition, place) = self.places[segment];
         &partitions(self.source.as_ref()).expect("the source is in memory")[partition][place]
     }
 
-    fn array(&self, piece: usize, column: usize) -> &ArrayRef {
-        self.batch(piece).column(self.columns[column])
+    fn array(&self, segment: usize, column: usize) -> &ArrayRef {
+        self.batch(segment).column(self.columns[column])
     }
 
     /// It goes by the first batch, and for the cache by the last ones too, where a table grows.
     fn statistics(&self, surroundings: &Surroundings) -> ScanStatistics {
         let (rows, schema) = (self.rows.iter().sum(), self.plan.schema());
-        let ends = (0..self.places.len()).filter(|piece| {
-            *piece == 0 || self.places.get(piece + 1).is_none_or(|next| next.1 == 0)
+        let ends = (0..self.places.len()).filter(|segment| {
+            *segment == 0 || self.places.get(segment + 1).is_none_or(|next| next.1 == 0)
         });
         let ends = Vec::from_iter(ends);
         let columns = schema.fields().iter().enumerate().map(|(column, field)| {
             let ids = Vec::from_iter(
                 ends.iter()
-                    .map(|piece| PieceId::of_array(self.array(*piece, column))),
+                    .map(|segment| SegmentId::of_array(self.array(*segment, column))),
             );
             let plain_bytes = upload_bytes(self.array(0, column)) as f64 / self.rows[0] as f64;
             let is_text = Kind::of(field.data_type()) == Some(Kind::Text);
@@ -120,7 +120,7 @@ impl Batches {
         });
         ScanStatistics {
             rows,
-            pieces: usize::MAX,
+            segments: usize::MAX,
             stock_share: 1.,
             columns: columns.collect(),
             ..ScanStatistics::default()
@@ -163,46 +163,46 @@ impl Reader for Batches {
         &self.rows
     }
 
-    fn ids(&self, column: usize) -> Option<Vec<PieceId>> {
+    fn ids(&self, column: usize) -> Option<Vec<SegmentId>> {
         Some(
             (0..self.rows.len())
-                .map(|piece| PieceId::of_array(self.array(piece, column)))
+                .map(|segment| SegmentId::of_array(self.array(segment, column)))
                 .collect(),
         )
     }
 
     fn owners(&self, column: usize) -> Vec<Owner> {
         (0..self.rows.len())
-            .map(|piece| Owner::Array(Arc::downgrade(self.array(piece, column))))
+            .map(|segment| Owner::Array(Arc::downgrade(self.array(segment, column))))
             .collect()
     }
 
-    fn part(self: Arc<Self>, pieces: Range<usize>, _: &Query) -> Arc<dyn Reader> {
+    fn part(self: Arc<Self>, segments: Range<usize>, _: &Query) -> Arc<dyn Reader> {
         Arc::new(Self {
             plan: Arc::clone(&self.plan),
             source: Arc::clone(&self.source),
             columns: self.columns.clone(),
-            places: self.places[pieces.clone()].to_vec(),
-            rows: self.rows[pieces].to_vec(),
+            places: self.places[segments.clone()].to_vec(),
+            rows: self.rows[segments].to_vec(),
         })
     }
 
     fn read(self: Arc<Self>, request: Request) -> Vec<BoxStream<'static, Result<Read>>> {
         let columns = Vec::from_iter(request.columns.iter().map(|column| self.columns[*column]));
         let shares = shares(
-            &request.pieces,
+            &request.segments,
             request.query.parallelism(),
             LEAST_SHARE_ROWS,
-            |piece| self.rows[piece],
+            |segment| self.rows[segment],
         );
-        let read = |pieces: Vec<usize>| {
+        let read = |segments: Vec<usize>| {
             let (this, columns, rows) = (
                 Arc::clone(&self),
                 columns.clone(),
-                pieces.iter().map(|piece| self.rows[*piece]).sum(),
+                segments.iter().map(|segment| self.rows[*segment]).sum(),
             );
-            let batches =
-                stream::iter(pieces).map(move |piece| Ok(this.batch(piece).project(&columns)?));
+            let batches = stream::iter(segments)
+                .map(move |segment| Ok(this.batch(segment).project(&columns)?));
             stream_of(vec![Read::Host(rows, batches.boxed())])
         };
         shares.into_iter().map(read).collect()

@@ -20,7 +20,7 @@ use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::coop::make_cooperative;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::codegen::{Expr, Supply};
+use crate::codegen::{Expr, InputLayout};
 use crate::pipeline::{HostStream, Opened, Pipeline, Plan, Query, Rows};
 
 pub(crate) use estimate::{estimated_rows, guessed_rows};
@@ -76,7 +76,7 @@ pub(crate) fn open_on_host(
         execute(plan, partition, &query.context).map(trim).boxed()
     });
     Opened {
-        supply: Supply::on_host(&schema),
+        layout: InputLayout::on_host(&schema),
         rows: Rows::on_host(streams),
     }
 }

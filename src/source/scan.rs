@@ -10,7 +10,7 @@ use datafusion::execution::runtime_env::RuntimeEnv;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 
-use crate::cache::{Cache, Owner, PieceId};
+use crate::cache::{Cache, Owner, SegmentId};
 use crate::codegen::{Expr, Lowered, Step, Unsupported};
 use crate::column::{Kind, Layout, Range, StoredColumn};
 use crate::device::Stream;
@@ -31,7 +31,7 @@ pub(crate) struct ScanStatistics {
     /// After pruning.
     pub rows: usize,
     /// The most threads that can share the reading.
-    pub pieces: usize,
+    pub segments: usize,
     pub files: usize,
     /// The part of its rows that stock is expected to read, as it has finer ways to prune.
     pub stock_share: f64,
@@ -80,21 +80,21 @@ pub(crate) trait Table: Debug + Send + Sync {
     /// DataFusion's own scan of the same columns.
     fn stock(&self) -> Result<Plan>;
 
-    /// Finds the pieces that are to be read now. After an error, the stock scan runs.
+    /// Finds the segments that are to be read now. After an error, the stock scan runs.
     fn open(self: Arc<Self>, query: Query) -> BoxFuture<'static, Result<Arc<dyn Reader>>>;
 }
 
-/// The pieces of one run of a scan. None is empty.
+/// The segments of one run of a scan. None is empty.
 pub(crate) trait Reader: Send + Sync {
     fn rows(&self) -> &[usize];
 
-    /// The names of a column's pieces in the cache, unless they cannot be cached.
-    fn ids(&self, column: usize) -> Option<Vec<PieceId>>;
+    /// The names of a column's segments in the cache, unless they cannot be cached.
+    fn ids(&self, column: usize) -> Option<Vec<SegmentId>>;
 
     fn owners(&self, column: usize) -> Vec<Owner>;
 
-    /// The same, with only these `pieces`, and none that dynamic filters rule out by now.
-    fn part(self: Arc<Self>, pieces: std::ops::Range<usize>, query: &Query) -> Arc<dyn Reader>;
+    /// The same, with only these `segments`, and none that dynamic filters rule out by now.
+    fn part(self: Arc<Self>, segments: std::ops::Range<usize>, query: &Query) -> Arc<dyn Reader>;
 
     /// Streams whose rows follow each other.
     fn read(self: Arc<Self>, request: Request) -> Vec<BoxStream<'static, Result<Read>>>;
@@ -103,15 +103,15 @@ pub(crate) trait Reader: Send + Sync {
 #[derive(Clone)]
 pub(crate) struct Request {
     pub query: Query,
-    pub pieces: Vec<usize>,
+    pub segments: Vec<usize>,
     pub columns: Arc<[usize]>,
     /// Takes the plain columns of so many rows, in the turn that decoded them.
     pub finish: fn(&Stream, Vec<StoredColumn>, usize) -> Result<Vec<StoredColumn>>,
-    /// Whether dynamic filters may drop pieces.
+    /// Whether dynamic filters may drop segments.
     pub is_dynamic: bool,
 }
 
-/// The requested columns of some pieces, which should have so many rows.
+/// The requested columns of some segments, which should have so many rows.
 pub(crate) enum Read {
     Device(usize, Vec<StoredColumn>),
     Host(usize, HostStream),
@@ -186,20 +186,20 @@ pub(super) fn check_types(schema: &SchemaRef) -> Lowered<()> {
     }
 }
 
-/// Cuts `pieces` into at most `count` runs of about equal `weight`, none under `least` if there are several.
+/// Cuts `segments` into at most `count` runs of about equal `weight`, none under `least` if there are several.
 pub(super) fn shares(
-    pieces: &[usize],
+    segments: &[usize],
     count: usize,
     least: usize,
     weight: impl Fn(usize) -> usize,
 ) -> Vec<Vec<usize>> {
-    let total: usize = pieces.iter().map(|piece| weight(*piece)).sum();
+    let total: usize = segments.iter().map(|segment| weight(*segment)).sum();
     let each = total.div_ceil((total / least).clamp(1, count)).max(1);
     let (mut shares, mut before) = (Vec::<Vec<usize>>::new(), 0);
-    for piece in pieces {
+    for segment in segments {
         shares.resize(before / each + 1, Vec::new());
-        shares[before / each].push(*piece);
-        before += weight(*piece);
+        shares[before / each].push(*segment);
+        before += weight(*segment);
     }
     shares.retain(|share| !share.is_empty());
     shares

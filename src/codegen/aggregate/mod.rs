@@ -336,7 +336,7 @@ impl Stages<'_> {
             writes_state: spec.writes_state,
             is_scalar,
             has_empty_groups: is_scalar || stage > 0 || !self.sets.totals.is_empty(),
-            most_rows: self.input.supply.most_rows,
+            most_rows: self.input.layout.most_rows,
             repeatable_sums: spec.repeatable_sums,
         };
         let finish = function.accumulate(&mut call, order, expr.ignore_nulls())?;

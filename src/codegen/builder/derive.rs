@@ -5,13 +5,13 @@ use std::sync::Arc;
 use super::Builder;
 use crate::codegen::derived::Derived;
 use crate::codegen::program::{Argument, Program};
-use crate::codegen::{Lowered, Supply};
+use crate::codegen::{InputLayout, Lowered};
 use crate::column::Kind;
 use crate::ir::{Term, call};
 
 impl Builder {
-    pub fn supply(&self) -> &Supply {
-        &self.supply
+    pub fn output_layout(&self) -> &InputLayout {
+        &self.layout
     }
 
     /// Runs `write`. If that refuses, the program is as it was before.

@@ -17,7 +17,7 @@ use super::derived::texts_of;
 use super::program::{Argument, Binding, Program};
 use super::replay::{Evaluation, Trace};
 use super::value::{Codes, Value, kind_of, or_true};
-use super::{Expr, Hoisted, Input, Lowered, Step, Supply, Unsupported, expression, resolve};
+use super::{Expr, Hoisted, Input, InputLayout, Lowered, Step, Unsupported, expression, resolve};
 use crate::column::{Encoding, Kind, Layout, Range};
 use crate::ir::{Term, call};
 
@@ -34,7 +34,7 @@ pub(super) struct Builder {
     /// Whether stock DataFusion may evaluate what the device lacks, and the expressions that it does.
     pub may_visit_host: bool,
     pub by_stock: Vec<String>,
-    supply: Supply,
+    layout: InputLayout,
     hoisted: Vec<Hoisted>,
     schema: SchemaRef,
     visible: Vec<Visible>,
@@ -102,11 +102,11 @@ impl Builder {
         Self {
             may_visit_host: true,
             by_stock: Vec::new(),
-            supply: input.supply.clone(),
+            layout: input.layout.clone(),
             wanted: Vec::new(),
             hoisted: input.hoisted.clone(),
             schema: Arc::clone(&input.schema),
-            visible: (0..input.supply.layouts.len())
+            visible: (0..input.layout.layouts.len())
                 .map(Visible::Input)
                 .collect(),
             loaded: Vec::new(),
@@ -208,7 +208,7 @@ impl Builder {
         if let Some((_, value)) = self.loaded.iter().find(|loaded| loaded.0 == input) {
             return Ok(value.clone());
         }
-        if self.supply.layouts[input].is_none() {
+        if self.layout.layouts[input].is_none() {
             return Err(Unsupported::of_type(self.schema.field(index).data_type()));
         }
         let value = self.read(input, None)?;
@@ -218,7 +218,7 @@ impl Builder {
 
     /// The input's column at `input`, on this program's row or else on the one whose number is `at`.
     pub fn read(&mut self, input: usize, at: Option<&Term>) -> Lowered<Value> {
-        let layout = self.supply.layouts[input].clone();
+        let layout = self.layout.layouts[input].clone();
         let layout =
             layout.ok_or_else(|| Unsupported(format!("column {input} is not on the device")))?;
         let (values, validity) = self.addresses(input, &layout);

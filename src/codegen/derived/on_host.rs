@@ -86,9 +86,9 @@ fn slot(builder: &mut Builder, operands: &[Value]) -> Option<(Term, usize)> {
     let slots = operands
         .iter()
         .try_fold(1, |all, value| with_null(value)?.checked_mul(all))?;
-    let supply = builder.supply();
-    let most = match supply.is_resident {
-        true => supply
+    let layout = builder.output_layout();
+    let most = match layout.is_resident {
+        true => layout
             .most_rows
             .unwrap_or(MOST_SLOTS)
             .clamp(MOST_MORSEL_SLOTS, MOST_SLOTS),

@@ -27,7 +27,7 @@ pub(super) fn from_dictionaries(builder: &mut Builder, expr: &Expr) -> Option<Va
             Ok(false)
         )
     };
-    if !builder.supply().is_resident || !is_repeatable(expr) || !is_fixed() {
+    if !builder.output_layout().is_resident || !is_repeatable(expr) || !is_fixed() {
         return None;
     }
     builder.attempt(|builder| look_up(builder, expr)).ok()

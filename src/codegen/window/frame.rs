@@ -167,7 +167,7 @@ impl Runs {
             .choose(Term::row(), (&peer_edge - 1).greater(start));
         let value = builder.read(column, follows_value.then_some(&before))?;
         let (target, overflows) = target(builder, &value, distance, follows == options.descending)?;
-        let layout = builder.supply().layouts[column]
+        let layout = builder.output_layout().layouts[column]
             .clone()
             .expect("it has been read");
         let (values, validity) = builder.addresses(column, &layout);

@@ -106,10 +106,10 @@ impl WindowSpec {
             (UInt32, Kind::U32),
         ];
         input
-            .supply
+            .layout
             .layouts
             .extend(runs.map(|(of, kind)| Some(Layout::of(&of, kind, false))));
-        let mut runs = Runs::new(Builder::new(&input)?, rows.supply.layouts.len())?;
+        let mut runs = Runs::new(Builder::new(&input)?, rows.layout.layouts.len())?;
         let (start, end, fetched) = (runs.start.clone(), runs.end.clone(), fetched.unwrap_or(0));
         let frame = match function.has_frame() {
             true => runs.frame(call.get_window_frame(), key)?,

@@ -15,7 +15,7 @@ use futures::future::BoxFuture;
 
 use self::table::Heaps;
 use crate::codegen::{
-    Aggregation, AggregationSpec, Entries, Expr, Input, Lowered, Materialize, Step, Supply,
+    Aggregation, AggregationSpec, Entries, Expr, Input, InputLayout, Lowered, Materialize, Step,
     Unsupported,
 };
 use crate::column::DeviceBatch;
@@ -129,7 +129,7 @@ impl DeviceOperator for Aggregate {
             is_sorted: self.is_sorted,
             columns: BTreeSet::from_iter(code.columns()).into_iter().collect(),
             most_rows: input
-                .supply
+                .layout
                 .most_rows
                 .map(|rows| rows.max(1).saturating_mul(sets)),
             spec: self.aggregation.clone(),
@@ -144,13 +144,13 @@ impl BoundOperator for BoundAggregate {
         &self.columns
     }
 
-    fn supply(&self) -> Option<Supply> {
+    fn output_layout(&self) -> Option<InputLayout> {
         let layouts = self.having.as_ref().unwrap_or(&self.code.finish).layouts();
         let has_list = layouts
             .iter()
             .flatten()
             .any(|layout| layout.data_type.is_nested());
-        (!has_list).then_some(Supply {
+        (!has_list).then_some(InputLayout {
             layouts,
             most_rows: self.most_rows,
             is_resident: true,

@@ -22,8 +22,8 @@ use futures::future::BoxFuture;
 
 use self::bounds::Bounds;
 use crate::codegen::{
-    Decode, Expr, Input, JoinKeys, Lowered, Materialize, Step, Supply, Unsupported, fit_in_a_word,
-    join_input,
+    Decode, Expr, Input, InputLayout, JoinKeys, Lowered, Materialize, Step, Unsupported,
+    fit_in_a_word, join_input,
 };
 use crate::column::{Encoding, Kind, Layout};
 use crate::pipeline::{BoundOperator, DeviceOperator, Opened, Opening, Query, Rows};
@@ -257,7 +257,7 @@ impl BoundJoin {
             Arc::clone(&spec.schema),
             layouts.iter().cloned().map(Some).collect(),
         );
-        let scans_on_host = !inputs[RIGHT].supply.is_resident;
+        let scans_on_host = !inputs[RIGHT].layout.is_resident;
         let key_filter = spec.key_filter.as_ref().filter(|_| scans_on_host);
         Ok(Arc::new(Self {
             condition: condition(spec, &sides)?,
@@ -270,7 +270,7 @@ impl BoundJoin {
     }
 
     fn is_resident(&self, side: usize) -> bool {
-        self.sides[side].input.supply.is_resident
+        self.sides[side].input.layout.is_resident
     }
 
     /// Whether the right side builds, given the rows that each side is known to have. DataFusion chose by estimates.
@@ -282,7 +282,7 @@ impl BoundJoin {
 
     /// Whether the side that probes is expected to be resident, so that the result is too.
     fn may_be_resident(&self) -> bool {
-        let swaps = self.swaps([None, self.sides[RIGHT].input.supply.most_rows]);
+        let swaps = self.swaps([None, self.sides[RIGHT].input.layout.most_rows]);
         self.is_resident(RIGHT) && (self.is_resident(LEFT) || !swaps)
     }
 }
@@ -292,17 +292,17 @@ impl BoundOperator for BoundJoin {
         &self.sides[input].columns
     }
 
-    fn supply(&self) -> Option<Supply> {
+    fn output_layout(&self) -> Option<InputLayout> {
         let layouts = self.layouts.iter().cloned().map(Some).collect();
-        let supply = Supply {
+        let layout = InputLayout {
             layouts,
             most_rows: None,
             is_resident: true,
         };
         Some(if self.may_be_resident() {
-            supply
+            layout
         } else {
-            supply.streamed()
+            layout.streamed()
         })
     }
 

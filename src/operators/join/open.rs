@@ -81,7 +81,7 @@ impl BoundJoin {
         let right = match has_row {
             true => right.await?,
             false => Opened {
-                supply: self.sides[RIGHT].input.supply.clone().streamed(),
+                layout: self.sides[RIGHT].input.layout.clone().streamed(),
                 rows: Rows::Streams(Vec::new()),
             },
         };
@@ -95,7 +95,7 @@ impl BoundJoin {
             ..side.input.clone()
         });
         let join =
-            match std::mem::replace(&mut inputs[LEFT].supply, left.supply.clone()) == left.supply {
+            match std::mem::replace(&mut inputs[LEFT].layout, left.layout.clone()) == left.layout {
                 true => Arc::clone(self),
                 false => Self::new(&self.spec, &inputs)?,
             };

@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt};
 use super::store::{FEW_CODES, MANY_CODES, Part, Shape, joined, merge, merging_bytes, pack};
 use super::tiers::{Lookup, copy_to_host};
 use super::{Load, Packed, by_column};
-use crate::cache::{Cache, Found, Pieces};
+use crate::cache::{Cache, Found, Segments};
 use crate::column::{DeviceBatch, StoredColumn};
 use crate::device::Stream;
 use crate::pipeline::{Batch, Query, in_parallel, is_device_fault, is_store_error};
@@ -79,14 +79,14 @@ async fn resident(
         _claims = Some(Cache::claim(firsts).await);
     }
 
-    // Columns that lack the same pieces are read together.
+    // Columns that lack the same segments are read together.
     let (mut reads, mut bytes) = (BTreeMap::<_, Vec<usize>>::new(), 0.);
     for lookup in &lookups {
         let lacking: usize = lookup
             .on_device
             .missing()
             .iter()
-            .map(|piece| sizes[*piece])
+            .map(|segment| sizes[*segment])
             .sum();
         bytes += scan.statistics.columns[lookup.column].row_bytes * lacking as f64;
         if !lookup.missing.is_empty() {
@@ -105,11 +105,11 @@ async fn resident(
         return Ok(None);
     }
     let mut loaded = vec![Vec::new(); fields.len()];
-    let loads = reads.iter().map(|(pieces, columns)| {
+    let loads = reads.iter().map(|(segments, columns)| {
         read(
             query.clone(),
             Arc::clone(reader),
-            pieces.clone(),
+            segments.clone(),
             columns[..].into(),
         )
     });
@@ -131,12 +131,12 @@ async fn resident(
         );
         // A part of one entry is quickly taken out again.
         let is_new = lookup.on_device.columns.len() > 1 || !lookup.on_device.missing().is_empty();
-        let pieces = ids[column].clone().filter(|_| is_new).map(|ids| Pieces {
+        let segments = ids[column].clone().filter(|_| is_new).map(|ids| Segments {
             ids,
             rows: sizes.clone(),
             owners: reader.owners(column),
         });
-        let most_codes = if pieces.is_some() {
+        let most_codes = if segments.is_some() {
             MANY_CODES
         } else {
             FEW_CODES
@@ -166,10 +166,10 @@ async fn resident(
                 super::keep(stream, false).map(|()| stored)
             };
             let stored = worker.run(bytes, work).await?;
-            if let Some(pieces) = pieces {
-                cache.admit(query.schema.field(column).name(), &stored, pieces.clone());
+            if let Some(segments) = segments {
+                cache.admit(query.schema.field(column).name(), &stored, segments.clone());
                 if was_decoded && (is_too_large || cache.is_crowded()) {
-                    copy_to_host(&query, &cache, column, &stored, pieces).await?;
+                    copy_to_host(&query, &cache, column, &stored, segments).await?;
                 }
             }
             Ok((column, stored))
@@ -181,7 +181,7 @@ async fn resident(
     Ok(Some(DeviceBatch::of_columns(columns, rows)))
 }
 
-/// The parts of pieces of these `sizes`. Those that have no place among the `cached` columns follow each other in `loaded`.
+/// The parts of segments of these `sizes`. Those that have no place among the `cached` columns follow each other in `loaded`.
 fn in_order(
     sizes: &[usize],
     cached: &[StoredColumn],
@@ -218,17 +218,17 @@ fn in_order(
     parts
 }
 
-/// For each of `columns`, the parts that hold the rows of `pieces`.
+/// For each of `columns`, the parts that hold the rows of `segments`.
 async fn read(
     query: Query,
     reader: Arc<dyn Reader>,
-    pieces: Vec<usize>,
+    segments: Vec<usize>,
     columns: Arc<[usize]>,
 ) -> Result<Vec<Vec<Part>>> {
     let schema = Arc::new(query.schema.project(&columns)?);
     let request = Request {
         query: query.clone(),
-        pieces,
+        segments,
         columns,
         finish: pack,
         is_dynamic: false,

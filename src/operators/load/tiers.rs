@@ -7,7 +7,7 @@ use datafusion::arrow::datatypes::Field;
 use datafusion::common::Result;
 use datafusion::execution::memory_pool::MemoryConsumer;
 
-use crate::cache::{Cache, Found, OnHost, PieceId, Pieces};
+use crate::cache::{Cache, Found, OnHost, SegmentId, Segments};
 use crate::column::{Encoding, HostColumn, Kind, StoredColumn};
 use crate::device::Stream;
 use crate::pipeline::{Query, SLACK, if_room, in_parallel, optional_bytes};
@@ -15,32 +15,32 @@ use crate::pipeline::{Query, SLACK, if_room, in_parallel, optional_bytes};
 /// One thread uploads about so many rows, unless they share a dictionary.
 const UPLOAD_ROWS: usize = 1 << 23;
 
-/// Where the pieces of one column of a scan lie.
+/// Where the segments of one column of a scan lie.
 pub(super) struct Lookup {
     pub column: usize,
     pub on_device: Found<StoredColumn>,
-    /// Of the pieces that the card lacks.
+    /// Of the segments that the card lacks.
     on_host: Found<OnHost>,
-    /// The pieces that neither has.
+    /// The segments that neither has.
     pub missing: Vec<usize>,
 }
 
 impl Lookup {
-    /// Looks for so many `pieces`, if they have `ids`.
+    /// Looks for so many `segments`, if they have `ids`.
     pub fn new(
         cache: &Cache,
         (column, field): (usize, &Field),
-        ids: Option<&[PieceId]>,
-        pieces: usize,
+        ids: Option<&[SegmentId]>,
+        segments: usize,
     ) -> Self {
-        let on_device = ids.map_or_else(|| Found::none_of(pieces), |ids| cache.find(field, ids));
+        let on_device = ids.map_or_else(|| Found::none_of(segments), |ids| cache.find(field, ids));
         let lacking = on_device.missing();
         let on_host = match ids {
             Some(ids) => cache.find_on_host(
                 field,
-                &Vec::from_iter(lacking.iter().map(|piece| ids[*piece])),
+                &Vec::from_iter(lacking.iter().map(|segment| ids[*segment])),
             ),
-            None => Found::none_of(pieces),
+            None => Found::none_of(segments),
         };
         let missing = on_host
             .missing()
@@ -64,7 +64,7 @@ impl Lookup {
             ..
         } = self;
         let mut runs = Vec::<(usize, Range<usize>)>::new();
-        for (piece, place) in found.missing().into_iter().zip(on_host.places) {
+        for (segment, place) in found.missing().into_iter().zip(on_host.places) {
             let Some((source, rows)) = place else {
                 continue;
             };
@@ -79,7 +79,7 @@ impl Lookup {
                 None => runs.push((source, rows.clone())),
             }
             let first = runs[runs.len() - 1].1.start;
-            found.places[piece] = Some((
+            found.places[segment] = Some((
                 found.columns.len() + runs.len() - 1,
                 rows.start - first..rows.end - first,
             ));
@@ -109,14 +109,14 @@ pub(super) async fn copy_to_host(
     cache: &Cache,
     column: usize,
     stored: &StoredColumn,
-    pieces: Pieces,
+    segments: Segments,
 ) -> Result<()> {
-    let (pool, rows) = (query.context.memory_pool(), pieces.rows.iter().sum());
+    let (pool, rows) = (query.context.memory_pool(), segments.rows.iter().sum());
     let (memory, most) = (
         MemoryConsumer::new("CudaCache").register(pool),
         optional_bytes(pool),
     );
-    if !cache.has_host_room(pieces.key(), stored.bytes(), most)
+    if !cache.has_host_room(segments.key(), stored.bytes(), most)
         || memory.try_grow(stored.bytes()).is_err()
     {
         return Ok(());
@@ -141,7 +141,7 @@ pub(super) async fn copy_to_host(
             most,
             query.schema.field(column).name(),
             Arc::new((copy, memory)),
-            pieces,
+            segments,
         );
     }
     Ok(())

@@ -11,7 +11,7 @@ use datafusion::physical_plan::sorts::sort::sort_batch;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use crate::codegen::{Expr, Input, Lowered, SortSpec, Sorting, Supply};
+use crate::codegen::{Expr, Input, InputLayout, Lowered, SortSpec, Sorting};
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{BoundOperator, DeviceOperator, Query, Rows, list, stream_of};
@@ -85,8 +85,8 @@ impl BoundOperator for BoundSort {
         &self.sorter.columns
     }
 
-    fn supply(&self) -> Option<Supply> {
-        Some(self.sorter.supply())
+    fn output_layout(&self) -> Option<InputLayout> {
+        Some(self.sorter.output_layout())
     }
 
     fn run(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::common::{Result, resources_err};
 use futures::StreamExt;
 
-use crate::codegen::{Input, SortSpec, Sorting, Supply};
+use crate::codegen::{Input, InputLayout, SortSpec, Sorting};
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{
@@ -69,10 +69,10 @@ impl Sorter {
     }
 
     /// How those lie.
-    pub fn supply(&self) -> Supply {
-        let mut supply = self.code.rows.supply.clone();
-        supply.layouts.truncate(self.width());
-        supply
+    pub fn output_layout(&self) -> InputLayout {
+        let mut layout = self.code.rows.layout.clone();
+        layout.layouts.truncate(self.width());
+        layout
     }
 
     /// Those of some collected `rows`.
@@ -93,7 +93,7 @@ impl Sorter {
 
     /// The device memory that a collected row takes.
     fn stored_bytes(&self) -> usize {
-        let layouts = self.code.rows.supply.layouts.iter().flatten();
+        let layouts = self.code.rows.layout.layouts.iter().flatten();
         layouts
             .map(|layout| layout.stored().bytes() + 1)
             .sum::<usize>()

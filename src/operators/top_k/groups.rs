@@ -36,13 +36,13 @@ impl Groups {
         };
         let sorter = Sorter::new(spec.clone(), Sorting::new(&spec, &[], input).ok()?, input);
         let rows = Input {
-            supply: sorter.supply(),
+            layout: sorter.output_layout(),
             ..Input::on_host(input.output_schema(), Vec::new())
         };
         let code = Ranking::new(ranking, &rows).ok()?;
         let is_bounded = sorter.code.bits.can_bound(ranking.k) && !sorter.code.ranks_text();
         let is_alike = code.gather.layouts() == top_k.code.gather.layouts();
-        (!input.supply.is_resident || (is_bounded && is_alike)).then(|| Self {
+        (!input.layout.is_resident || (is_bounded && is_alike)).then(|| Self {
             spec: top_k.spec.clone(),
             sorter,
             code,

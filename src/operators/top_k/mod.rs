@@ -16,7 +16,9 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use self::groups::Groups;
-use crate::codegen::{Bindings, Entries, Expr, Input, Lowered, Ranking, RankingSpec, Step, Supply};
+use crate::codegen::{
+    Bindings, Entries, Expr, Input, InputLayout, Lowered, Ranking, RankingSpec, Step,
+};
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{BoundOperator, DeviceOperator, Query, Rows, SLACK, if_room, list};
@@ -150,10 +152,10 @@ impl BoundOperator for BoundTopK {
         true
     }
 
-    fn supply(&self) -> Option<Supply> {
+    fn output_layout(&self) -> Option<InputLayout> {
         let RankingSpec { k, window, .. } = self.spec.ranking;
-        let all = self.input.supply.most_rows;
-        self.input.supply.is_resident.then(|| Supply {
+        let all = self.input.layout.most_rows;
+        self.input.layout.is_resident.then(|| InputLayout {
             layouts: self.code.gather.layouts(),
             most_rows: window.map_or(Some(k.min(all.unwrap_or(k))), |_| all),
             is_resident: true,
@@ -214,7 +216,7 @@ impl BoundTopK {
             return Ok(rows);
         }
         let input = Input {
-            supply: Supply::on_host(&self.input.schema),
+            layout: InputLayout::on_host(&self.input.schema),
             ..self.input.clone()
         };
         Arc::new(Self::new(&self.spec, input)?)

@@ -451,8 +451,8 @@ fn trimmed(
     column: &DeviceColumn,
     kept: Vec<Range<usize>>,
 ) -> Result<Arc<DeviceColumn>> {
-    let pieces = Vec::from_iter(kept.into_iter().map(|rows| (column, rows)));
-    let mut trimmed = DeviceColumn::concatenate(stream, &column.layout, &pieces)?;
+    let segments = Vec::from_iter(kept.into_iter().map(|rows| (column, rows)));
+    let mut trimmed = DeviceColumn::concatenate(stream, &column.layout, &segments)?;
     // Operators are bound to the field's layout, which is nullable even where a morsel has no null.
     if let Some(trimmed) = Arc::get_mut(&mut trimmed) {
         trimmed.layout = column.layout.clone();

@@ -26,7 +26,7 @@ use parking_lot::Mutex;
 use super::format::Format;
 use super::index::{Excerpt, Selection};
 use super::{Files, Place};
-use crate::cache::{FileVersion, PieceId, Variant};
+use crate::cache::{FileVersion, SegmentId, Variant};
 use crate::codegen::Expr;
 
 /// Larger row groups are left to DataFusion's reader.
@@ -332,9 +332,9 @@ impl File {
         self.selections.get(&group)?.excerpts.get(&column)
     }
 
-    pub fn id(&self, group: usize, column: usize) -> Option<PieceId> {
+    pub fn id(&self, group: usize, column: usize) -> Option<SegmentId> {
         let (version, numbers) = self.cached_as.as_ref()?;
-        Some(PieceId::of_row_group(version, numbers[column], group))
+        Some(SegmentId::of_row_group(version, numbers[column], group))
     }
 
     /// The chunk of one of the scan's columns, if the device decodes it.

@@ -19,7 +19,7 @@ use super::decode::{Chunk, decode, decoding_bytes};
 use super::file::{File, Reading};
 use super::open::Factory;
 use super::pages::{excerpt_pages, is_inflated_on_host, pages, share_with_host};
-use crate::cache::{Owner, PieceId};
+use crate::cache::{Owner, SegmentId};
 use crate::column::{Kind, StoredColumn};
 use crate::device::Stream;
 use crate::pipeline::{Query, SLACK, Worker, blocking, if_room, is_store_error};
@@ -39,12 +39,12 @@ struct Groups {
     files: Arc<[Arc<File>]>,
     /// What reads each file.
     factories: Arc<[Factory]>,
-    /// The file and the row group of each piece, and its rows.
-    pieces: Vec<(usize, usize)>,
+    /// The file and the row group of each segment, and its rows.
+    segments: Vec<(usize, usize)>,
     rows: Vec<usize>,
 }
 
-/// One stream's pieces.
+/// One stream's segments.
 struct Share {
     groups: Arc<Groups>,
     request: Request,
@@ -58,19 +58,23 @@ struct Share {
 pub(super) async fn open(table: Arc<Files>, query: Query) -> Result<Arc<dyn Reader>> {
     let opened = table.open_files(&query).await?.into_iter();
     let (files, factories): (Vec<_>, Vec<_>) = opened.map(|open| (open.file, open.factory)).unzip();
-    let pieces = files
+    let segments = files
         .iter()
         .enumerate()
         .flat_map(|(index, file)| file.groups.iter().map(move |group| (index, *group)));
-    let pieces = Vec::from_iter(pieces);
-    let rows = Vec::from_iter(pieces.iter().map(|(file, group)| files[*file].rows(*group)));
+    let segments = Vec::from_iter(segments);
+    let rows = Vec::from_iter(
+        segments
+            .iter()
+            .map(|(file, group)| files[*file].rows(*group)),
+    );
     // A damaged footer may count anything.
     rows.iter()
         .try_fold(0_usize, |sum, rows| {
             sum.checked_add(*rows).filter(|sum| *sum < 1 << 48)
         })
         .ok_or_else(|| exec_datafusion_err!("a footer is damaged"))?;
-    query.count("row_groups", pieces.len());
+    query.count("row_groups", segments.len());
     let skipped = files.iter().map(|file| file.skipped_rows());
     query.count(
         "rows_pruned_by_page_index",
@@ -80,39 +84,39 @@ pub(super) async fn open(table: Arc<Files>, query: Query) -> Result<Arc<dyn Read
         table,
         files: files.into(),
         factories: factories.into(),
-        pieces,
+        segments,
         rows,
     }))
 }
 
 impl Groups {
-    fn piece(&self, piece: usize) -> (&File, usize) {
-        let (file, group) = self.pieces[piece];
+    fn segment(&self, segment: usize) -> (&File, usize) {
+        let (file, group) = self.segments[segment];
         (&self.files[file], group)
     }
 
-    /// Those of `pieces` that no dynamic filter rules out.
+    /// Those of `segments` that no dynamic filter rules out.
     fn left_of(
         &self,
-        pieces: impl ExactSizeIterator<Item = usize>,
+        segments: impl ExactSizeIterator<Item = usize>,
         query: &Query,
     ) -> VecDeque<usize> {
-        let before = pieces.len();
-        let left = VecDeque::from_iter(pieces.filter(|piece| {
-            let (file, group) = self.piece(*piece);
+        let before = segments.len();
+        let left = VecDeque::from_iter(segments.filter(|segment| {
+            let (file, group) = self.segment(*segment);
             !file.is_ruled_out(&self.table, group)
         }));
         query.count("row_groups_pruned_dynamically", before - left.len());
         left
     }
 
-    /// About what `columns` of a piece take on the host, and on the device.
-    fn bytes(&self, piece: usize, columns: &[usize]) -> [usize; 2] {
-        let ((file, group), mut bytes) = (self.piece(piece), [0; 2]);
+    /// About what `columns` of a segment take on the host, and on the device.
+    fn bytes(&self, segment: usize, columns: &[usize]) -> [usize; 2] {
+        let ((file, group), mut bytes) = (self.segment(segment), [0; 2]);
         for column in columns {
             let width =
                 Kind::of(self.table.schema.field(*column).data_type()).map_or(0, Kind::bytes);
-            bytes[1] += 2 * width * self.rows[piece];
+            bytes[1] += 2 * width * self.rows[segment];
             if let Some(chunk) = file.chunk(group, *column) {
                 let [stored, inflated] = [chunk.compressed_size(), chunk.uncompressed_size()]
                     .map(|bytes| bytes.clamp(0, 1 << 40) as usize);
@@ -127,10 +131,10 @@ impl Groups {
         bytes
     }
 
-    /// The chunks of each of `columns`, from the `stored` bytes of `pieces`.
+    /// The chunks of each of `columns`, from the `stored` bytes of `segments`.
     fn chunks(
         &self,
-        pieces: &[usize],
+        segments: &[usize],
         columns: &[usize],
         stored: Vec<Bytes>,
     ) -> Result<Option<Vec<Vec<Chunk>>>> {
@@ -138,8 +142,8 @@ impl Groups {
             Vec::from_iter(columns.iter().map(|_| Vec::new())),
             stored.into_iter(),
         );
-        for piece in pieces {
-            let ((file, group), rows) = (self.piece(*piece), self.rows[*piece]);
+        for segment in segments {
+            let ((file, group), rows) = (self.segment(*segment), self.rows[*segment]);
             for (column, chunks) in columns.iter().zip(&mut chunks) {
                 let chunk = match (&file.columns[*column], file.chunk(group, *column)) {
                     (Reading::Constant(value), _) => Some(Chunk::Constant(value.clone(), rows)),
@@ -174,8 +178,8 @@ impl Reader for Groups {
         &self.rows
     }
 
-    fn ids(&self, column: usize) -> Option<Vec<PieceId>> {
-        self.pieces
+    fn ids(&self, column: usize) -> Option<Vec<SegmentId>> {
+        self.segments
             .iter()
             .map(|(file, group)| self.files[*file].id(*group, column))
             .collect()
@@ -183,7 +187,7 @@ impl Reader for Groups {
 
     fn owners(&self, _: usize) -> Vec<Owner> {
         let versions = self
-            .pieces
+            .segments
             .iter()
             .filter_map(|(file, _)| self.files[*file].cached_as.as_ref());
         versions
@@ -191,31 +195,31 @@ impl Reader for Groups {
             .collect()
     }
 
-    fn part(self: Arc<Self>, pieces: Range<usize>, query: &Query) -> Arc<dyn Reader> {
-        let left = self.left_of(pieces, query).into_iter();
-        let (pieces, rows) = left
-            .map(|piece| (self.pieces[piece], self.rows[piece]))
+    fn part(self: Arc<Self>, segments: Range<usize>, query: &Query) -> Arc<dyn Reader> {
+        let left = self.left_of(segments, query).into_iter();
+        let (segments, rows) = left
+            .map(|segment| (self.segments[segment], self.rows[segment]))
             .unzip();
         Arc::new(Self {
             table: Arc::clone(&self.table),
             files: Arc::clone(&self.files),
             factories: Arc::clone(&self.factories),
-            pieces,
+            segments,
             rows,
         })
     }
 
     fn read(self: Arc<Self>, request: Request) -> Vec<BoxStream<'static, Result<Read>>> {
-        let weight = |piece| self.bytes(piece, &request.columns)[0] + self.rows[piece];
+        let weight = |segment| self.bytes(segment, &request.columns)[0] + self.rows[segment];
         let shares = shares(
-            &request.pieces,
+            &request.segments,
             request.query.parallelism(),
             LEAST_SHARE_BYTES,
             weight,
         );
-        let read = |(index, pieces): (usize, Vec<usize>)| {
+        let read = |(index, segments): (usize, Vec<usize>)| {
             let request = Request {
-                pieces: Vec::new(),
+                segments: Vec::new(),
                 columns: Arc::clone(&request.columns),
                 query: request.query.clone(),
                 ..request
@@ -225,7 +229,7 @@ impl Reader for Groups {
                 request,
                 index,
                 worker: None,
-                left: pieces.into(),
+                left: segments.into(),
                 failed: 0,
             };
             stream::try_unfold(share, |mut share| async {
@@ -259,34 +263,34 @@ impl Share {
                 Some(worker) => worker.clone(),
                 None => self.worker.insert(query.worker(self.index).await?).clone(),
             };
-            let (mut pieces, mut sizes) = (Vec::new(), [0; 3]);
-            for piece in self.left.iter().copied() {
+            let (mut segments, mut sizes) = (Vec::new(), [0; 3]);
+            for segment in self.left.iter().copied() {
                 let ((file, group), [on_host, on_device]) =
-                    (groups.piece(piece), groups.bytes(piece, &columns));
-                let is_full = sizes[0] + groups.rows[piece] > MORSEL_ROWS
+                    (groups.segment(segment), groups.bytes(segment, &columns));
+                let is_full = sizes[0] + groups.rows[segment] > MORSEL_ROWS
                     || sizes[1] >= MORSEL_BYTES
                     || sizes[2] + on_device > worker.account().room() / ROOM_SHARE;
-                if (is_full && !pieces.is_empty())
+                if (is_full && !segments.is_empty())
                     || file.ranges(&groups.table, group, &columns).is_none()
                 {
                     break;
                 }
                 sizes = [
-                    sizes[0] + groups.rows[piece],
+                    sizes[0] + groups.rows[segment],
                     sizes[1] + on_host,
                     sizes[2] + on_device,
                 ];
-                pieces.push(piece);
+                segments.push(segment);
             }
             let memory =
                 MemoryConsumer::new("CudaParquetExec").register(query.context.memory_pool());
             let (count, may_fit) = (
-                pieces.len(),
+                segments.len(),
                 sizes[2] / 2 <= worker.account().room() && memory.try_grow(sizes[1]).is_ok(),
             );
             if count > 0
                 && may_fit
-                && let Some(columns) = self.decoded(&worker, pieces, sizes[0]).await?
+                && let Some(columns) = self.decoded(&worker, segments, sizes[0]).await?
             {
                 self.left.drain(..count);
                 query.count("row_groups_decoded", count);
@@ -298,15 +302,15 @@ impl Share {
         query.count("row_groups_on_host", 1);
         self.left
             .pop_front()
-            .map(|piece| self.by_stock(piece))
+            .map(|segment| self.by_stock(segment))
             .transpose()
     }
 
-    /// The columns of `pieces`, which have so many `rows`, unless they cannot be read or held.
+    /// The columns of `segments`, which have so many `rows`, unless they cannot be read or held.
     async fn decoded(
         &self,
         worker: &Worker,
-        pieces: Vec<usize>,
+        segments: Vec<usize>,
         rows: usize,
     ) -> Result<Option<Vec<StoredColumn>>> {
         let (groups, columns, finish) = (
@@ -315,14 +319,16 @@ impl Share {
             self.request.finish,
         );
         let (table, mut stored) = (&groups.table, Vec::new());
-        for of_file in pieces.chunk_by(|a, b| groups.pieces[*a].0 == groups.pieces[*b].0) {
-            let file = groups.piece(of_file[0]).0;
+        for of_file in segments.chunk_by(|a, b| groups.segments[*a].0 == groups.segments[*b].0) {
+            let file = groups.segment(of_file[0]).0;
             let ranges = of_file
                 .iter()
-                .filter_map(|piece| file.ranges(table, groups.pieces[*piece].1, &columns));
+                .filter_map(|segment| file.ranges(table, groups.segments[*segment].1, &columns));
             let ranges = Vec::from_iter(ranges.flatten());
-            let mut reader =
-                table.reader(&groups.factories[groups.pieces[of_file[0]].0], &file.place)?;
+            let mut reader = table.reader(
+                &groups.factories[groups.segments[of_file[0]].0],
+                &file.place,
+            )?;
             match reader
                 .get_byte_ranges(ranges)
                 .await
@@ -334,7 +340,7 @@ impl Share {
             }
         }
         let fields = table.schema.project(&columns)?.fields;
-        let Some(mut chunks) = blocking(move || groups.chunks(&pieces, &columns, stored)).await?
+        let Some(mut chunks) = blocking(move || groups.chunks(&segments, &columns, stored)).await?
         else {
             return Ok(None);
         };
@@ -356,9 +362,9 @@ impl Share {
         Ok(if_room(worker.run(bytes, work).await)?.flatten())
     }
 
-    /// The rows of one piece, or its error, from DataFusion's reader.
-    fn by_stock(&self, piece: usize) -> Result<Read> {
-        let ((file, group), table) = (self.groups.piece(piece), &self.groups.table);
+    /// The rows of one segment, or its error, from DataFusion's reader.
+    fn by_stock(&self, segment: usize) -> Result<Read> {
+        let ((file, group), table) = (self.groups.segment(segment), &self.groups.table);
         let mut only = ParquetAccessPlan::new_none(file.footer.num_row_groups());
         only.scan(group);
         if let Some(selection) = file.selections.get(&group) {
@@ -370,7 +376,7 @@ impl Share {
         listed.range = None;
         // A stream need not have the rows that the footer counts, so it skips the pages that stock's scan would.
         let predicate = table.predicate().filter(|_| self.request.is_dynamic);
-        let factory = &self.groups.factories[self.groups.pieces[piece].0];
+        let factory = &self.groups.factories[self.groups.segments[segment].0];
         let scan = table.stock_scan(
             vec![FileGroup::new(vec![listed])],
             &self.request.columns,
@@ -378,7 +384,7 @@ impl Share {
             Some(factory),
         )?;
         Ok(Read::Host(
-            self.groups.rows[piece],
+            self.groups.rows[segment],
             execute(&scan, 0, &self.request.query.context),
         ))
     }

@@ -152,7 +152,7 @@ impl Files {
                 .sum::<f64>()
         };
         let scale = size / files.iter().map(|file| self.size(&file.place)).sum::<f64>();
-        let (rows, pieces) = match (&files[..], statistics.num_rows.get_value()) {
+        let (rows, segments) = match (&files[..], statistics.num_rows.get_value()) {
             ([], rows) => (
                 rows.map_or(size / width / GUESSED_VALUE_BYTES, |rows| *rows as f64),
                 usize::MAX,
@@ -238,9 +238,9 @@ impl Files {
             });
         ScanStatistics {
             rows: rows.min((1_u64 << 48) as f64) as usize,
-            pieces,
+            segments,
             files: self.files.len(),
-            stock_share: self.stock_share(files, pieces.max(1) as f64),
+            stock_share: self.stock_share(files, segments.max(1) as f64),
             pruned_by: self.pruned_by(&groups),
             columns: columns.collect(),
         }

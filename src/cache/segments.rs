@@ -7,9 +7,9 @@ use datafusion::arrow::array::{Array, ArrayRef};
 
 use super::FileVersion;
 
-/// One piece of one column. It stands for the same values for as long as an entry has its owner.
+/// One segment of one column. It stands for the same values for as long as an entry has its owner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum PieceId {
+pub(crate) enum SegmentId {
     Array(usize),
     RowGroup { file: u64, variant: u32, group: u32 },
 }
@@ -20,15 +20,15 @@ pub(crate) enum Owner {
     File(Arc<FileVersion>),
 }
 
-/// Some pieces of a column, in order.
+/// Some segments of a column, in order.
 #[derive(Clone)]
-pub(crate) struct Pieces {
-    pub ids: Vec<PieceId>,
+pub(crate) struct Segments {
+    pub ids: Vec<SegmentId>,
     pub rows: Vec<usize>,
     pub owners: Vec<Owner>,
 }
 
-impl PieceId {
+impl SegmentId {
     pub fn of_array(array: &ArrayRef) -> Self {
         Self::Array(Arc::as_ptr(array).addr())
     }
@@ -42,7 +42,7 @@ impl PieceId {
     }
 }
 
-impl Pieces {
+impl Segments {
     /// Names them from one query to the next, even if a table grows.
     pub fn key(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
