@@ -244,9 +244,9 @@ impl Cache {
         }
     }
 
-    /// Whether the card has had too little room for the columns that queries read.
+    /// Whether the card has had too little room for the columns that the session reads.
     pub fn is_crowded(&self) -> bool {
-        STATE.lock().on_device.is_crowded
+        STATE.lock().on_device.is_crowded(&self.account.session)
     }
 
     /// Makes room on the host for about so many `bytes`, and says whether there is. The tier takes at most `most` of them.

@@ -28,8 +28,8 @@ pub(super) struct Tier<T> {
     pub entries: Vec<Entry<T>>,
     /// When each column, by its key, last found no room.
     misses: BTreeMap<u64, Instant>,
-    /// Whether it has had to refuse a column, or to drop one.
-    pub is_crowded: bool,
+    /// The sessions of which it has had to refuse a column, or to drop one.
+    crowded: Vec<Weak<Budget>>,
 }
 
 /// The starts and ends of some ranges of rows.
@@ -163,7 +163,7 @@ impl<T: Held> Tier<T> {
         Self {
             entries: Vec::new(),
             misses: BTreeMap::new(),
-            is_crowded: false,
+            crowded: Vec::new(),
         }
     }
 
@@ -186,8 +186,22 @@ impl<T: Held> Tier<T> {
         let entries = self.entries.iter().enumerate();
         let idle = entries.filter(|(_, entry)| entry.stored.is_idle() && may_go(entry));
         let oldest = idle.min_by_key(|(_, entry)| entry.used)?.0;
-        self.is_crowded = true;
-        Some(self.entries.swap_remove(oldest).bytes)
+        let entry = self.entries.swap_remove(oldest);
+        self.note_crowded(&entry.payer);
+        Some(entry.bytes)
+    }
+
+    pub fn is_crowded(&self, session: &Arc<Budget>) -> bool {
+        self.crowded
+            .iter()
+            .any(|other| other.as_ptr() == Arc::as_ptr(session))
+    }
+
+    fn note_crowded(&mut self, session: &Arc<Budget>) {
+        if !self.is_crowded(session) {
+            self.crowded.retain(|other| other.strong_count() > 0);
+            self.crowded.push(Arc::downgrade(session));
+        }
     }
 
     /// Evicts until the entries that `count` take at most so many bytes, and says whether they do. Only those go that
@@ -321,7 +335,6 @@ impl<T: Held> Tier<T> {
                 .iter()
                 .all(|(most, counts)| self.shrink(most - bytes, counts, last_miss));
         if !fits {
-            self.is_crowded = true;
             self.misses.insert(key, Instant::now());
         }
         fits
@@ -341,6 +354,8 @@ impl<T: Held> Tier<T> {
         if self.make_room(entry.segments.key(), entry.bytes, limits) {
             entry.stored.charge_to(&entry.payer);
             self.entries.push(entry);
+        } else {
+            self.note_crowded(&entry.payer);
         }
     }
 
@@ -355,7 +370,8 @@ impl<T: Held> Tier<T> {
             entry.device == *device && entry.read_by(session).is_some()
         });
         let bytes = own.map(|entry| entry.bytes).sum();
-        self.is_crowded &= !self.entries.is_empty();
+        self.crowded
+            .retain(|other| other.as_ptr() != Arc::as_ptr(session));
         bytes
     }
 }

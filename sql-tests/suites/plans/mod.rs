@@ -19,6 +19,8 @@ use crate::harness::parquet::settle;
 use crate::harness::{Result, Run, Session, block_on, ensure};
 
 const QUICK_PLANS: u64 = 40;
+/// Seeds whose pins once changed what stock's plan relied on.
+const PINNED_SEEDS: [u64; 6] = [1519, 2205, 3617, 3627, 7647, 9207];
 /// Whether stock reaches a row that fails can depend on a race between its partitions, so it gets so many tries.
 const STOCK_TRIES: usize = 30;
 const NODES: [&str; 9] = [
@@ -77,12 +79,20 @@ impl Options {
 }
 
 pub fn quick_trial() -> Trial {
-    let options = Options {
-        seed: 0,
-        plans: QUICK_PLANS,
-        jobs: NonZero::<usize>::MIN,
-    };
-    Trial::test("plans::quick", || Ok(options.run()?))
+    Trial::test("plans::quick", || {
+        for (seed, plans) in [(0, QUICK_PLANS)]
+            .into_iter()
+            .chain(PINNED_SEEDS.map(|seed| (seed, 1)))
+        {
+            Options {
+                seed,
+                plans,
+                jobs: NonZero::<usize>::MIN,
+            }
+            .run()?;
+        }
+        Ok(())
+    })
 }
 
 fn answer(stack: &Stack, run: &Run) -> Vec<String> {
@@ -92,16 +102,20 @@ fn answer(stack: &Stack, run: &Run) -> Vec<String> {
     }
 }
 
-/// The answer with each level made into a table first, so that no optimizer sees two of them.
+/// The answer with each level made into a table first, so that no optimizer sees two of them. A row that fails gives a
+/// null, as the query may never need it.
 async fn level_by_level(stack: &Stack) -> Result<Vec<String>> {
     let session = Session::new("off")?;
     session.set_partitions(1)?;
     let tables = TABLES.map(|table| (table.to_owned(), tables::rows_of(table)));
-    let levels = stack
-        .levels
-        .iter()
-        .enumerate()
-        .map(|(index, level)| (format!("r{index}"), level.clone()));
+    let levels = stack.levels.iter().enumerate().map(|(index, level)| {
+        (
+            format!("r{index}"),
+            level
+                .replace("100 / (id - ", "100 / nullif(id - ")
+                .replace(") AS v /* fails */", ", 0) AS v"),
+        )
+    });
     for (name, rows) in tables.into_iter().chain(levels) {
         session
             .run(&format!("CREATE TABLE {name} AS {rows}"))
@@ -132,6 +146,12 @@ async fn check(seed: u64, folder: &Path) -> Result<Vec<&'static str>> {
                     if session.run_stock(&sql).await.is_err() {
                         return Ok(vec!["stock fails at times"]);
                     }
+                }
+                // DataFusion can lose the order below an offset, and with it a row that fails. In `auto`, the
+                // plugin keeps that order, and runs so few rows on the CPU.
+                session.set("cuda.mode", "auto")?;
+                if sql.contains("OFFSET") && session.run(&sql).await.is_err() {
+                    return Ok(vec!["fails where stock skips the wrong rows"]);
                 }
                 return Err(format!("{error}\nwhere stock ran\n{expected}").into());
             }

@@ -127,7 +127,7 @@ impl Maker<'_> {
     fn step(&mut self, rows: &str) -> String {
         if self.may_fail && self.random.random_ratio(2, 3) {
             let row = [0, 3, 50, 170, 299][self.random.random_range(0..5)];
-            return format!("SELECT id, k, p, v + 100 / (id - {row}) AS v FROM {rows}");
+            return format!("SELECT id, k, p, v + 100 / (id - {row}) AS v /* fails */ FROM {rows}");
         }
         let number = self.random.random_range(0..200);
         let filter = match self.random.random_range(0..6) {

@@ -116,8 +116,10 @@ pub(super) async fn copy_to_host(
         MemoryConsumer::new("CudaCache").register(pool),
         optional_bytes(pool),
     );
+    // A pool with no limit shows only what queries hold.
+    let counted = |bytes| if most < usize::MAX { bytes } else { 0 };
     if !cache.has_host_room(segments.key(), stored.bytes(), most)
-        || memory.try_grow(stored.bytes()).is_err()
+        || memory.try_grow(counted(stored.bytes())).is_err()
     {
         return Ok(());
     }
@@ -136,7 +138,7 @@ pub(super) async fn copy_to_host(
             .run(SLACK + copied, download)
             .await,
     )? {
-        memory.resize(copy.bytes());
+        memory.resize(counted(copy.bytes()));
         cache.admit_to_host(
             most,
             query.schema.field(column).name(),

@@ -2,6 +2,7 @@
 
 mod projected;
 mod provider;
+mod reliance;
 mod scans;
 
 use std::borrow::Cow;
@@ -24,6 +25,7 @@ use futures::future::{join, join_all};
 
 use self::projected::with_projected_scans;
 use self::provider::PinProvider;
+use self::reliance::relied_on;
 use self::scans::{replace_scans, scans_out_of_reach};
 use super::cost::never_pays;
 use super::query_session::QuerySession;
@@ -125,6 +127,11 @@ Ok(TreeNodeRecursion::Continue)
                     Some(cause) => note_unread(session, &pin, cause),
                     None => drop(pins.insert(id, (pin, provider))),
                 }
+            }
+        }
+        for (scan, cause) in relied_on(plan, session.config_options())? {
+            if let Some((pin, _)) = pins.remove(&source_id(&scan)) {
+                note_unread(session, &pin, cause.into());
             }
         }
         // Planning would find that too, and then have to start again without them.

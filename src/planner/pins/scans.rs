@@ -12,7 +12,7 @@ fn is_operator(node: &LogicalPlan) -> bool {
     )
 }
 
-fn is_step(node: &LogicalPlan) -> bool {
+pub(super) fn is_step(node: &LogicalPlan) -> bool {
     matches!(
         node,
         LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_)
