@@ -166,7 +166,7 @@ async fn fail_each_call(kind: &str) -> Result {
             false => session.run_stock(sql).await?.sorted_rows(),
         };
         let pins = limit == "none" && !is_pin && rows > 1;
-        // The last route reads Parquet, for the queries of text.
+        // The last route reads files, for the queries of text: CSV for a median, and else Parquet.
         let (folder, routes) = (
             tempfile::tempdir()?,
             [Route::Streamed, Route::Pinned, Route::Cached],
@@ -175,7 +175,16 @@ async fn fail_each_call(kind: &str) -> Result {
             .into_iter()
             .take(1 + usize::from(pins) + usize::from(pins && sql.contains("name")))
         {
-            if route == Route::Cached {
+            if route == Route::Cached && sql.contains("median") {
+                let path = format!("{}/t.csv", folder.path().display());
+                session.run(&format!("COPY t TO '{path}'")).await?;
+                session.ctx.deregister_table("t")?;
+                session
+                    .ctx
+                    .register_csv("t", path, Default::default())
+                    .await?;
+                settle().await;
+            } else if route == Route::Cached {
                 let path = folder.path().join("t.parquet");
                 session
                     .write_parquet("SELECT * FROM t", &path, in_groups_of(200))

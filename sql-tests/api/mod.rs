@@ -36,6 +36,7 @@ mod starting;
 mod strategies;
 mod streams;
 mod supported;
+mod text_files;
 mod tiers;
 mod versions;
 mod volatile;
@@ -65,6 +66,7 @@ pub async fn in_child(module: &str, test: &str) -> crate::harness::Result {
     match module {
         "back_ends" => back_ends::in_child(test).await,
         "cache" => cache::in_child(test).await,
+        "text_files" => text_files::in_child(test).await,
         "tiers" => tiers::in_child(test).await,
         "starting" => starting::in_child(test).await,
         _ => Err("there is no such module".into()),
@@ -98,6 +100,7 @@ pub fn trials() -> Vec<Trial> {
         page_index::trials,
         scans::trials,
         cache::trials,
+        text_files::trials,
         tiers::trials,
         prices::trials,
         process::trials,

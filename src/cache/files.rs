@@ -15,7 +15,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use datafusion::arrow::datatypes::DataType;
-use datafusion::common::{Result, ScalarValue};
+use datafusion::common::{DataFusionError, Result, ScalarValue};
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::object_store::local::LocalFileSystem;
 use datafusion::object_store::{GetOptions, GetResult, GetResultPayload, ObjectMeta, ObjectStore};
@@ -43,6 +43,14 @@ pub(crate) struct Variant {
     pub constant: Option<ScalarValue>,
     /// The options by which INT96 is read.
     pub int96: [Option<String>; 2],
+}
+
+/// A range of a text file's bytes, as one dialect reads it.
+#[derive(Debug)]
+struct Stretch {
+    bytes: (u64, u64),
+    dialect: Arc<str>,
+    rows: Arc<OnceLock<usize>>,
 }
 
 /// What any read of a file says of its version.
@@ -104,6 +112,7 @@ pub(crate) struct FileVersion {
     first_seen: Instant,
     is_stale: AtomicBool,
     variants: Mutex<Vec<Variant>>,
+    stretches: Mutex<Vec<Stretch>>,
     /// What its reader keeps of it.
     pub footer: OnceLock<Arc<dyn Any + Send + Sync>>,
 }
@@ -159,6 +168,23 @@ impl FileVersion {
         Ok(Self::named(urls, stamp, end))
     }
 
+    /// The same, if its columns can be cached. Only a refusal is an error.
+    pub async fn cacheable(
+        store_url: &ObjectStoreUrl,
+        store: &dyn ObjectStore,
+        listed: &ObjectMeta,
+    ) -> Result<Option<Arc<Self>>> {
+        use datafusion::object_store::Error::{PermissionDenied, Unauthenticated};
+        match Self::present(store_url, store, listed).await {
+            Err(DataFusionError::ObjectStore(error))
+                if matches!(*error, PermissionDenied { .. } | Unauthenticated { .. }) =>
+            {
+                Err(DataFusionError::ObjectStore(error))
+            }
+            version => Ok(version.ok().filter(|version| version.can_be_cached(listed))),
+        }
+    }
+
     fn named(urls: [String; 2], stamp: Stamp, end: Bytes) -> Arc<Self> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let mut versions = VERSIONS.lock();
@@ -180,6 +206,7 @@ impl FileVersion {
                 first_seen: Instant::now(),
                 is_stale: false.into(),
                 variants: Mutex::default(),
+                stretches: Mutex::default(),
                 footer: OnceLock::new(),
             })
         });
@@ -216,7 +243,7 @@ impl FileVersion {
     }
 
     /// Whether columns of a file that was so `listed` may be cached as this version's.
-    pub fn can_be_cached(&self, listed: &ObjectMeta) -> bool {
+    fn can_be_cached(&self, listed: &ObjectMeta) -> bool {
         let Stamp { meta, inode, .. } = &self.stamp;
         (meta.e_tag.is_some() || inode.is_some())
             && Self::agree(listed, meta)
@@ -245,6 +272,21 @@ impl FileVersion {
             variants.push(variant);
             variants.len() - 1
         }) as u32
+    }
+
+    /// A number that stands for these `bytes` of the file in `dialect`, and their rows, once they have been counted.
+    pub fn stretch(&self, dialect: &Arc<str>, bytes: (u64, u64)) -> (u32, Arc<OnceLock<usize>>) {
+        let mut all = self.stretches.lock();
+        let is_same = |known: &Stretch| known.bytes == bytes && known.dialect == *dialect;
+        let number = all.iter().position(is_same).unwrap_or_else(|| {
+            all.push(Stretch {
+                bytes,
+                dialect: Arc::clone(dialect),
+                rows: Arc::default(),
+            });
+            all.len() - 1
+        });
+        (number as u32, Arc::clone(&all[number].rows))
     }
 }
 

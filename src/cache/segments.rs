@@ -1,4 +1,4 @@
-//! The units by which the cache knows a column's rows: a file's row groups, or the arrays of a table in memory.
+//! The units by which the cache knows a column's rows: a file's row groups or stretches of text, or the arrays of a table in memory.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Weak};
@@ -11,7 +11,16 @@ use super::FileVersion;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum SegmentId {
     Array(usize),
-    RowGroup { file: u64, variant: u32, group: u32 },
+    RowGroup {
+        file: u64,
+        variant: u32,
+        group: u32,
+    },
+    Stretch {
+        file: u64,
+        variant: u32,
+        number: u32,
+    },
 }
 
 #[derive(Clone)]
@@ -40,9 +49,24 @@ impl SegmentId {
             group: group as u32,
         }
     }
+
+    pub fn of_stretch(file: &FileVersion, variant: u32, number: u32) -> Self {
+        Self::Stretch {
+            file: file.serial,
+            variant,
+            number,
+        }
+    }
 }
 
 impl Segments {
+    /// Those of these that have rows.
+    pub fn new(ids: &[SegmentId], rows: &[usize], owners: Vec<Owner>) -> Self {
+        let all = ids.iter().copied().zip(rows.iter().copied()).zip(owners);
+        let ((ids, rows), owners) = all.filter(|((_, rows), _)| *rows > 0).unzip();
+        Self { ids, rows, owners }
+    }
+
     /// Names them from one query to the next, even if a table grows.
     pub fn key(&self) -> u64 {
         let mut hasher = DefaultHasher::new();

@@ -9,7 +9,7 @@
 //! | Any other window, with its sort | `CudaWindowExec` |
 //! | A `UNION ALL` or a limit between device nodes | `CudaUnionExec`, `CudaLimitExec` |
 //! | The scan of a pinned table | `CudaScanExec` |
-//! | A scan of Parquet files, or of a table in memory | `CudaParquetExec`, `CudaMemoryExec` |
+//! | A scan of Parquet, of CSV or JSON, or of a table in memory | `CudaParquetExec`, `CudaTextExec`, `CudaMemoryExec` |
 //!
 //! All but the last two are a [`CudaExec`], which runs a pipeline.
 

@@ -1,4 +1,4 @@
-//! The leaf that reads Parquet files, or a table in memory, through the cache.
+//! The leaf that reads files, or a table in memory, through the cache.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};

@@ -55,7 +55,7 @@ pub(super) async fn in_parts(
     }
     let limit = query.gpu.account(query.gpu.open().await?).limits()[0];
     let parts = parts(
-        reader.rows(),
+        &reader.rows(),
         (limit / ROOM_BYTES_BY_ROW)
             .next_power_of_two()
             .min(MOST_PART_ROWS),

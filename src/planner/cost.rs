@@ -168,7 +168,7 @@ impl Machine {
             lacking.decoded_bytes += work.decoded_bytes;
         }
         let opening = self.seconds(DEVICE_FILE * files, statistics.files);
-        let latency = if statistics.files > 0 {
+        let latency = if statistics.is_decoded {
             DECODE_SECONDS
         } else {
             UPLOAD_SECONDS

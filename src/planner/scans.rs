@@ -153,7 +153,7 @@ impl ScanPlanner<'_> {
         let build_rows = build_rows.min();
         if tree.reading.may_stop {
             return refuse("a LIMIT may need few of its rows");
-        } else if scan.statistics.files == 0 && !may_be_cached {
+        } else if !scan.statistics.is_decoded && !may_be_cached {
             return refuse("the cache cannot hold its rows");
         } else if build_rows == Some(None) {
             return refuse(

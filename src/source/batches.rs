@@ -159,8 +159,8 @@ impl Table for Batches {
 }
 
 impl Reader for Batches {
-    fn rows(&self) -> &[usize] {
-        &self.rows
+    fn rows(&self) -> Vec<usize> {
+        self.rows.clone()
     }
 
     fn ids(&self, column: usize) -> Option<Vec<SegmentId>> {
@@ -203,7 +203,7 @@ impl Reader for Batches {
             );
             let batches = stream::iter(segments)
                 .map(move |segment| Ok(this.batch(segment).project(&columns)?));
-            stream_of(vec![Read::Host(rows, batches.boxed())])
+            stream_of(vec![Read::Host(Some(rows), batches.boxed())])
         };
         shares.into_iter().map(read).collect()
     }

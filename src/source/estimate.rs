@@ -14,7 +14,7 @@ use datafusion::physical_plan::statistics::{ChildStats, StatisticsArgs, Statisti
 use crate::pipeline::Plan;
 
 /// A field of CSV or JSON takes about so many bytes, and a compressed file so many times fewer.
-const FIELD_BYTES: u64 = 8;
+pub(super) const FIELD_BYTES: u64 = 8;
 const COMPRESSION: u64 = 4;
 
 pub(crate) fn estimated_rows(plan: &Plan) -> Option<usize> {
@@ -37,14 +37,21 @@ fn rows_in_files(scan: &Plan) -> Option<usize> {
         .data_source()
         .downcast_ref::<FileScanConfig>()?;
     let files = config.file_groups.iter().flat_map(FileGroup::iter);
-    let growth = if config.file_compression_type.is_compressed() {
-        COMPRESSION
-    } else {
-        1
-    };
-    let bytes = growth * files.map(PartitionedFile::effective_size).sum::<u64>();
+    let bytes = text_bytes(config, files);
     let rows = bytes / FIELD_BYTES / config.file_schema().fields().len().max(1) as u64;
     Some(scan.fetch().unwrap_or(usize::MAX).min(rows as usize))
+}
+
+/// About the bytes that some `files` of a scan have once they are inflated.
+pub(super) fn text_bytes<'a>(
+    config: &FileScanConfig,
+    files: impl Iterator<Item = &'a PartitionedFile>,
+) -> u64 {
+    let stored: u64 = files.map(PartitionedFile::effective_size).sum();
+    match config.file_compression_type.is_compressed() {
+        true => COMPRESSION * stored,
+        false => stored,
+    }
 }
 
 /// DataFusion's statistics, but only the row count of a table in memory. The rest of those visit

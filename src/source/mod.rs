@@ -6,8 +6,10 @@ mod memory;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod prefilter;
+mod projection;
 mod scan;
 mod streams;
+mod text;
 
 use std::sync::Arc;
 
@@ -28,6 +30,7 @@ pub(crate) use memory::MemorySource;
 pub(crate) use prefilter::{LEAST_ROWS, ONE_IN, Prefilter};
 pub(crate) use scan::{Read, Reader, Request, Scan, Surroundings, Work};
 pub(crate) use streams::{plan_of_sorted, plan_of_streams, run_steps, with_schema};
+pub use text::Parser;
 
 /// The sources of all the kernels that this layer launches.
 pub(crate) fn fixed_sources() -> Vec<String> {

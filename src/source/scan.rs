@@ -33,6 +33,8 @@ pub(crate) struct ScanStatistics {
     /// The most threads that can share the reading.
     pub segments: usize,
     pub files: usize,
+    /// Whether the device decodes its rows, so that it gains even if they cannot be cached.
+    pub is_decoded: bool,
     /// The part of its rows that stock is expected to read, as it has finer ways to prune.
     pub stock_share: f64,
     /// The ids of the dynamic filters that test a column by which its rows are roughly sorted.
@@ -84,9 +86,10 @@ pub(crate) trait Table: Debug + Send + Sync {
     fn open(self: Arc<Self>, query: Query) -> BoxFuture<'static, Result<Arc<dyn Reader>>>;
 }
 
-/// The segments of one run of a scan. None is empty.
+/// The segments of one run of a scan.
 pub(crate) trait Reader: Send + Sync {
-    fn rows(&self) -> &[usize];
+    /// The rows of each. Those of a text are a guess until it has been read, and only it can turn out to have none.
+    fn rows(&self) -> Vec<usize>;
 
     /// The names of a column's segments in the cache, unless they cannot be cached.
     fn ids(&self, column: usize) -> Option<Vec<SegmentId>>;
@@ -111,10 +114,10 @@ pub(crate) struct Request {
     pub is_dynamic: bool,
 }
 
-/// The requested columns of some segments, which should have so many rows.
+/// The requested columns of some segments, which should have so many rows, if that is known.
 pub(crate) enum Read {
     Device(usize, Vec<StoredColumn>),
-    Host(usize, HostStream),
+    Host(Option<usize>, HostStream),
 }
 
 /// What a scan is estimated with.
@@ -134,11 +137,14 @@ impl Scan {
             Some(source) if super::parquet::is_parquet(source) => {
                 super::parquet::scan(plan, surroundings)
             }
-            source => source.and_then(|source| super::batches::scan(plan, source, surroundings)),
+            source => source.and_then(|source| match source.downcast_ref() {
+                Some(files) => super::text::scan(plan, files, surroundings),
+                None => super::batches::scan(plan, source, surroundings),
+            }),
         };
         scan.unwrap_or_else(|| {
             Err(Unsupported(format!(
-                "the device reads only Parquet files and tables in memory, and not this {}",
+                "the device reads only Parquet, CSV, JSON and tables in memory, and not this {}",
                 plan.name()
             )))
         })
@@ -184,6 +190,12 @@ pub(super) fn check_types(schema: &SchemaRef) -> Lowered<()> {
         ))),
         None => Ok(()),
     }
+}
+
+/// At most `count` of `items`, evenly spread, with the first and the last.
+pub(super) fn sample<T>(items: &[T], count: usize) -> impl Iterator<Item = &T> + Clone {
+    let count = count.min(items.len());
+    (0..count).map(move |index| &items[index * (items.len() - 1) / (count - 1).max(1)])
 }
 
 /// Cuts `segments` into at most `count` runs of about equal `weight`, none under `least` if there are several.

@@ -14,7 +14,7 @@ fn stands_for(rewritten: &Plan, stock: &Plan) -> bool {
         "CudaFilterExec" => &["FilterExec"],
         "CudaSortExec" => &["SortExec"],
         "CudaWindowExec" => &["BoundedWindowAggExec", "WindowAggExec"],
-        "CudaParquetExec" | "CudaMemoryExec" => &["DataSourceExec"],
+        "CudaParquetExec" | "CudaTextExec" | "CudaMemoryExec" => &["DataSourceExec"],
         name => &[name],
     };
     names.contains(&stock.name()) && rewritten.children().len() == stock.children().len()

@@ -23,13 +23,14 @@ const QUICK_PLANS: u64 = 40;
 const PINNED_SEEDS: [u64; 6] = [1519, 2205, 3617, 3627, 7647, 9207];
 /// Whether stock reaches a row that fails can depend on a race between its partitions, so it gets so many tries.
 const STOCK_TRIES: usize = 30;
-const NODES: [&str; 9] = [
+const NODES: [&str; 10] = [
     "CudaAggregateExec",
     "CudaJoinExec",
     "CudaLimitExec",
     "CudaParquetExec",
     "CudaScanExec",
     "CudaSortExec",
+    "CudaTextExec",
     "CudaTopKExec",
     "CudaUnionExec",
     "CudaWindowExec",
@@ -43,6 +44,9 @@ pub struct Options {
     /// The number of seeds.
     #[arg(long, default_value_t = 1)]
     plans: u64,
+    /// Has the tables that are one file in CSV or JSON, and not in Parquet.
+    #[arg(long)]
+    text: bool,
     /// The queries that run at once.
     #[arg(long, default_value_t = cores())]
     jobs: NonZero<usize>,
@@ -60,7 +64,7 @@ impl Options {
             .map(|seed| (format!("`plans --seed {seed}`"), seed));
         let (seeds, tally) = (Vec::from_iter(seeds), Mutex::new(BTreeMap::<_, u64>::new()));
         let failures = in_parallel(self.jobs, &seeds, async |seed| {
-            for name in check(*seed, folder.path()).await? {
+            for name in check(*seed, folder.path(), self.text).await? {
                 *tally.lock().entry(name).or_default() += 1;
             }
             Ok(())
@@ -80,13 +84,14 @@ impl Options {
 
 pub fn quick_trial() -> Trial {
     Trial::test("plans::quick", || {
-        for (seed, plans) in [(0, QUICK_PLANS)]
+        for (seed, plans, text) in [(0, QUICK_PLANS, false), (QUICK_PLANS, QUICK_PLANS, true)]
             .into_iter()
-            .chain(PINNED_SEEDS.map(|seed| (seed, 1)))
+            .chain(PINNED_SEEDS.map(|seed| (seed, 1, false)))
         {
             Options {
                 seed,
                 plans,
+                text,
                 jobs: NonZero::<usize>::MIN,
             }
             .run()?;
@@ -125,10 +130,13 @@ async fn level_by_level(stack: &Stack) -> Result<Vec<String>> {
 }
 
 /// Compares the plan of one seed with stock DataFusion, and returns its traits.
-async fn check(seed: u64, folder: &Path) -> Result<Vec<&'static str>> {
+async fn check(seed: u64, folder: &Path, is_text: bool) -> Result<Vec<&'static str>> {
     let mut random = StdRng::seed_from_u64(seed);
     let stack = Stack::new(&mut random);
-    let ((session, description), sql) = (tables::session(folder, &mut random).await?, stack.sql());
+    let ((session, description), sql) = (
+        tables::session(folder, is_text, &mut random).await?,
+        stack.sql(),
+    );
     let compared = async {
         let Ok(expected) = session.run_stock(&sql).await else {
             // The device may skip a row that fails, but must not hang or panic.

@@ -51,6 +51,8 @@ const SETTINGS: [(&str, &[&str]); 20] = [
     ("optimizer.enable_window_topn", &["false", "true"]),
 ];
 
+const TEXTS: [&str; 2] = ["csv", "json"];
+
 /// The rows of `table`, in the order of their ids.
 pub fn rows_of(table: &str) -> String {
     let (ids, step) = match table {
@@ -64,7 +66,7 @@ pub fn rows_of(table: &str) -> String {
     )
 }
 
-/// Writes each table as a sorted file, and as a folder for each value of `p`.
+/// Writes each table as a sorted file of each format, and as a folder for each value of `p`.
 pub async fn write_files(folder: &Path) -> Result {
     let session = Session::new("off")?;
     session.set_partitions(1)?;
@@ -72,6 +74,11 @@ pub async fn write_files(folder: &Path) -> Result {
         let (rows, path) = (rows_of(table), folder.join(table));
         let options = "OPTIONS ('format.max_row_group_size' 64, 'format.data_page_row_count_limit' 16, 'format.write_batch_size' 16)";
         let path = path.display();
+        for format in TEXTS {
+            session
+                .run(&format!("COPY ({rows} ORDER BY id) TO '{path}.{format}'"))
+                .await?;
+        }
         session
             .run(&format!(
                 "COPY ({rows} ORDER BY id) TO '{path}.parquet' {options}"
@@ -87,7 +94,11 @@ pub async fn write_files(folder: &Path) -> Result {
 }
 
 /// A session in mode `always` with the tables, and a description of it.
-pub async fn session(folder: &Path, random: &mut StdRng) -> Result<(Session, String)> {
+pub async fn session(
+    folder: &Path,
+    is_text: bool,
+    random: &mut StdRng,
+) -> Result<(Session, String)> {
     let (session, mut description) = (Session::new("off")?, Vec::new());
     for (key, values) in SETTINGS {
         let value =
@@ -104,6 +115,12 @@ pub async fn session(folder: &Path, random: &mut StdRng) -> Result<(Session, Str
                 format!("{external} LOCATION '{}/'", path.display())
             }
             1 => format!("{external} WITH ORDER (id) LOCATION '{}/'", path.display()),
+            kind @ (2 | 3) if is_text => {
+                let (format, path) = (TEXTS[kind - 2], path.display());
+                format!(
+                    "CREATE EXTERNAL TABLE {table} (id BIGINT, k BIGINT, p VARCHAR, v BIGINT) STORED AS {format} LOCATION '{path}.{format}'"
+                )
+            }
             2 | 3 => format!("{external} LOCATION '{}.parquet'", path.display()),
             4 => format!("CREATE TABLE {table} AS {rows}"),
             _ => {

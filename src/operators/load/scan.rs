@@ -43,10 +43,9 @@ async fn resident(
         query.schema.fields(),
         reader.rows(),
     );
-    let rows = sizes.iter().sum();
     let cache = Arc::new(Cache::new(&query.gpu, device));
     let ids = (0..fields.len()).map(|column| {
-        (cache.most_bytes() > 0 && rows > 0)
+        (cache.most_bytes() > 0 && !sizes.is_empty())
             .then(|| reader.ids(column))
             .flatten()
     });
@@ -99,9 +98,7 @@ async fn resident(
     if bytes > 0. && !is_too_large {
         device.measure_memory()?;
     }
-    if (rows == 0 && !fields.is_empty())
-        || !Scan::fits(bytes as usize, query.gpu.account(device).room())
-    {
+    if !Scan::fits(bytes as usize, query.gpu.account(device).room()) {
         return Ok(None);
     }
     let mut loaded = vec![Vec::new(); fields.len()];
@@ -119,23 +116,26 @@ async fn resident(
             .zip(columns)
             .for_each(|(parts, column)| loaded[*column] = parts);
     }
+    // A text's rows are known only now.
+    let sizes = reader.rows();
+    let rows = sizes.iter().sum();
+    if rows == 0 && !fields.is_empty() {
+        return Ok(None);
+    }
     let misses = loaded.iter().filter(|parts| !parts.is_empty()).count();
     query.count("columns_loaded", misses);
     query.count("columns_cached", fields.len() - misses);
 
     let merges = lookups.into_iter().map(|lookup| {
-        let (column, sizes) = (lookup.column, sizes.to_vec());
+        let (column, sizes) = (lookup.column, sizes.clone());
         let (loaded, range) = (
             std::mem::take(&mut loaded[column]),
             scan.statistics.columns[column].range,
         );
         // A part of one entry is quickly taken out again.
         let is_new = lookup.on_device.columns.len() > 1 || !lookup.on_device.missing().is_empty();
-        let segments = ids[column].clone().filter(|_| is_new).map(|ids| Segments {
-            ids,
-            rows: sizes.clone(),
-            owners: reader.owners(column),
-        });
+        let segments = ids[column].as_ref().filter(|_| is_new);
+        let segments = segments.map(|ids| Segments::new(ids, &sizes, reader.owners(column)));
         let most_codes = if segments.is_some() {
             MANY_CODES
         } else {
@@ -249,7 +249,8 @@ async fn read(
                         let packed = sink
                             .all(&query, index, batches.map_ok(Batch::Host).boxed())
                             .await?;
-                        if packed.iter().map(|packed| packed.0).sum::<usize>() != rows {
+                        let found = packed.iter().map(|packed| packed.0).sum::<usize>();
+                        if rows.is_some_and(|rows| rows != found) {
                             return exec_err!("a file has other rows than its footer counts");
                         }
                         all.extend(packed);

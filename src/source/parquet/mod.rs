@@ -12,13 +12,12 @@ mod pages;
 mod read;
 mod statistics;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::config::ParquetEncryptionOptions;
 use datafusion::common::pruning::PrunableStatistics;
-use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{Result, Statistics};
 use datafusion::datasource::listing::{FileRange, PartitionedFile};
 use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, ParquetRowSelection};
@@ -26,8 +25,7 @@ use datafusion::datasource::physical_plan::{
     FileGroup, FileScanConfig, FileScanConfigBuilder, FileSource, ParquetSource,
 };
 use datafusion::datasource::source::{DataSource, DataSourceExec};
-use datafusion::physical_expr::expressions::{Column, DynamicFilterPhysicalExpr};
-use datafusion::physical_expr::utils::collect_columns;
+use datafusion::physical_expr::expressions::DynamicFilterPhysicalExpr;
 use datafusion::physical_expr::{conjunction_opt, split_conjunction};
 use datafusion::physical_optimizer::pruning::{PruningPredicate, PruningPredicateBuilder};
 use futures::FutureExt;
@@ -35,8 +33,9 @@ use futures::future::BoxFuture;
 
 use self::file::File;
 use self::open::Factory;
-use super::scan::{Reader, Scan, Surroundings, Table, check_types};
-use crate::codegen::{Expr, Lowered, Step, Unsupported, check};
+use super::projection::Projection;
+use super::scan::{Reader, Scan, Surroundings, Table};
+use crate::codegen::{Expr, Lowered, Unsupported};
 use crate::pipeline::{Plan, Query};
 
 pub(super) use decode::fixed_sources;
@@ -97,10 +96,6 @@ fn obstacle(config: &FileScanConfig, source: &ParquetSource) -> Option<&'static 
             "it has an expression adapter of its own",
         ),
         (
-            !source.table_schema().virtual_columns().is_empty(),
-            "it reads the rows' numbers",
-        ),
-        (
             config
                 .file_groups
                 .iter()
@@ -117,20 +112,9 @@ fn obstacle(config: &FileScanConfig, source: &ParquetSource) -> Option<&'static 
 pub(super) fn scan(plan: &Plan, surroundings: &Surroundings) -> Option<Lowered<Scan>> {
     let data_source = plan.downcast_ref::<DataSourceExec>()?.data_source();
     let (config, source) = parts(data_source.as_ref())?;
-    let projection = Vec::from_iter(
-        source
-            .projection()?
-            .iter()
-            .map(|item| Arc::clone(&item.expr)),
-    );
     Some(match obstacle(config, source) {
         Some(cause) => Err(Unsupported(cause.into())),
-        None => Files::scan(
-            data_source,
-            source,
-            (projection, plan.schema()),
-            surroundings,
-        ),
+        None => Files::scan(data_source, source, plan.schema(), surroundings),
     })
 }
 
@@ -138,7 +122,7 @@ impl Files {
     fn scan(
         data_source: &Arc<dyn DataSource>,
         source: &ParquetSource,
-        (projection, output): (Vec<Expr>, SchemaRef),
+        output: SchemaRef,
         surroundings: &Surroundings,
     ) -> Lowered<Scan> {
         let predicate = source.filter();
@@ -157,49 +141,11 @@ impl Files {
         } else {
             &[]
         };
-        let used = projection.iter().chain(filters).flat_map(collect_columns);
-        let columns = Vec::from_iter(BTreeSet::from_iter(used.map(|column| column.index())));
-        let schema = Arc::new(
-            source
-                .table_schema()
-                .table_schema()
-                .project(&columns)
-                .map_err(|error| Unsupported(error.to_string()))?,
-        );
-        check_types(&schema)?;
-        let renumbered = |expr: &Expr| -> Lowered<Expr> {
-            let renumber = |part: Expr| {
-                let column = part.downcast_ref::<Column>();
-                let place = column.map(|column| {
-                    Column::new(
-                        column.name(),
-                        columns.partition_point(|index| *index < column.index()),
-                    )
-                });
-                Ok(place.map_or(Transformed::no(part), |column| {
-                    Transformed::yes(Arc::new(column) as Expr)
-                }))
-            };
-            let expr = Arc::clone(expr).transform_up(renumber).data()?;
-            match expr.is::<Column>() || check(&expr, &schema).is_ok() {
-                true => Ok(expr),
-                false => Err(Unsupported(format!("the CPU computes {expr} in it"))),
-            }
-        };
-        let mut steps = filters
-            .iter()
-            .map(|term| renumbered(term).map(Step::Filter))
-            .collect::<Lowered<Vec<_>>>()?;
-        let projection = projection
-            .iter()
-            .map(renumbered)
-            .collect::<Lowered<Vec<_>>>()?;
-        let indices = projection
-            .iter()
-            .map(|expr| expr.downcast_ref().map(Column::index));
-        if output != schema || !indices.eq((0..columns.len()).map(Some)) {
-            steps.push(Step::Project(projection, output));
-        }
+        let Projection {
+            columns,
+            schema,
+            steps,
+        } = Projection::of(source, filters, output)?;
         let mut table = Self {
             source: Arc::clone(data_source),
             columns,

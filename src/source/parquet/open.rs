@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use datafusion::common::runtime::SpawnedTask;
-use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
+use datafusion::common::{Result, exec_datafusion_err};
 use datafusion::datasource::physical_plan::ParquetFileReaderFactory;
 use datafusion::datasource::physical_plan::parquet::DefaultParquetFileReaderFactory;
-use datafusion::object_store::{self, ObjectStore};
+use datafusion::object_store::ObjectStore;
 use datafusion::parquet::arrow::arrow_reader::ArrowReaderOptions;
 use datafusion::parquet::arrow::async_reader::AsyncFileReader;
 use datafusion::parquet::file::metadata::PageIndexPolicy;
@@ -50,24 +50,6 @@ impl Files {
         );
         let hint = file.metadata_size_hint.or(options.metadata_size_hint);
         factory.create_reader(0, file.clone(), hint, &Default::default())
-    }
-
-    /// The version that the session's `store` has of a file, if that can be cached. A refusal is an error.
-    async fn version(
-        &self,
-        store: &dyn ObjectStore,
-        place: &Place,
-    ) -> Result<Option<Arc<FileVersion>>> {
-        use object_store::Error::{PermissionDenied, Unauthenticated};
-        let listed = &self.listed(place).object_meta;
-        match FileVersion::present(&self.parts().0.object_store_url, store, listed).await {
-            Err(DataFusionError::ObjectStore(error))
-                if matches!(*error, PermissionDenied { .. } | Unauthenticated { .. }) =>
-            {
-                Err(DataFusionError::ObjectStore(error))
-            }
-            version => Ok(version.ok().filter(|version| version.can_be_cached(listed))),
-        }
     }
 
     /// Whether `factory`, which may have been made over any store, gives the bytes that `version` has.
@@ -152,7 +134,11 @@ impl Files {
                 let (this, store, factory) =
                     (Arc::clone(self), Arc::clone(&store), Arc::clone(&factory));
                 spawned(async move {
-                    let version = this.version(store.as_ref(), &place).await?;
+                    let (url, listed) = (
+                        &this.parts().0.object_store_url,
+                        &this.listed(&place).object_meta,
+                    );
+                    let version = FileVersion::cacheable(url, store.as_ref(), listed).await?;
                     let is_alike = match &version {
                         Some(version) if index == 0 => this.gives(&factory, &place, version).await,
                         _ => true,

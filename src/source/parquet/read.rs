@@ -174,8 +174,8 @@ impl Groups {
 }
 
 impl Reader for Groups {
-    fn rows(&self) -> &[usize] {
-        &self.rows
+    fn rows(&self) -> Vec<usize> {
+        self.rows.clone()
     }
 
     fn ids(&self, column: usize) -> Option<Vec<SegmentId>> {
@@ -384,7 +384,7 @@ impl Share {
             Some(factory),
         )?;
         Ok(Read::Host(
-            self.groups.rows[segment],
+            Some(self.groups.rows[segment]),
             execute(&scan, 0, &self.request.query.context),
         ))
     }

@@ -17,7 +17,7 @@ use super::{Files, Place};
 use crate::cache::FileVersion;
 use crate::codegen::Expr;
 use crate::column::{Kind, Range};
-use crate::source::scan::{ScanColumn, ScanStatistics, Surroundings, Work};
+use crate::source::scan::{ScanColumn, ScanStatistics, Surroundings, Work, sample};
 
 const SAMPLED_FILES: usize = 3;
 const SAMPLED_GROUPS: usize = 8;
@@ -80,12 +80,6 @@ fn range_of(statistics: &ColumnStatistics) -> Option<Range> {
         number(statistics.max_value.get_value()?)?,
     );
     (range.least <= range.greatest).then_some(range)
-}
-
-/// At most `count` of `items`, evenly spread, with the first and the last.
-fn sample<T>(items: &[T], count: usize) -> impl Iterator<Item = &T> + Clone {
-    let count = count.min(items.len());
-    (0..count).map(move |index| &items[index * (items.len() - 1) / (count - 1).max(1)])
 }
 
 impl Files {
@@ -240,6 +234,7 @@ impl Files {
             rows: rows.min((1_u64 << 48) as f64) as usize,
             segments,
             files: self.files.len(),
+            is_decoded: true,
             stock_share: self.stock_share(files, segments.max(1) as f64),
             pruned_by: self.pruned_by(&groups),
             columns: columns.collect(),

@@ -1,0 +1,202 @@
+//! CSV and JSON files, as scans. The CPU parses them, and the cache keeps their columns.
+//!
+//! A segment is a file, or a range of its bytes as stock's plan cuts it: a cut elsewhere might fall inside a quoted value.
+
+mod parser;
+mod read;
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::Result;
+use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileScanConfigBuilder};
+use datafusion::datasource::source::DataSourceExec;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+pub use self::parser::Parser;
+use self::read::Segment;
+use super::estimate::{FIELD_BYTES, text_bytes};
+use super::projection::Projection;
+use super::scan::{Reader, Scan, ScanColumn, ScanStatistics, Surroundings, Table, Work, sample};
+use crate::cache::FileVersion;
+use crate::codegen::{Lowered, Unsupported};
+use crate::column::Kind;
+use crate::pipeline::{Plan, Query};
+
+const SAMPLED_SEGMENTS: usize = 8;
+/// The nanoseconds that one core takes to find the fields in a byte, and to parse a value.
+const SPLITTING: f64 = 3.;
+const PARSING: f64 = 20.;
+/// Parsing takes as long on either side, but later queries are spared it on the device. So only this much counts there.
+const COUNTED_SHARE: f64 = 0.85;
+
+#[derive(Debug)]
+struct Texts {
+    /// The stock scan, with no projection.
+    config: FileScanConfig,
+    columns: Vec<usize>,
+    schema: SchemaRef,
+    /// All that settles the rows of a segment, beside its bytes.
+    dialect: Arc<str>,
+}
+
+pub(super) fn scan(
+    plan: &Plan,
+    stock: &FileScanConfig,
+    surroundings: &Surroundings,
+) -> Option<Lowered<Scan>> {
+    let files = || stock.file_groups.iter().flat_map(FileGroup::iter);
+    let own = files().next()?.extension::<Parser>();
+    let Parser { source, options } = own.cloned().or_else(|| Parser::of_stock(stock))?;
+    // Such a file may be a pipe, which can be read only once.
+    if files().any(|file| file.object_meta.size == 0) {
+        return Some(Err(Unsupported("one of its files has no size".into())));
+    }
+    let projection = Projection::of(stock.file_source.as_ref(), &[], plan.schema());
+    Some(projection.map(
+        |Projection {
+             columns,
+             schema,
+             steps,
+         }| {
+            let fields = stock.file_schema().fields();
+            // A parser of the shell's refuses a column that the table lacks only to a query of all columns.
+            let checks_all = own.is_some()
+                && columns
+                    .iter()
+                    .take_while(|column| **column < fields.len())
+                    .count()
+                    == fields.len();
+            let compression = stock.file_compression_type;
+            let mut config = stock.clone();
+            config.file_source = source;
+            let table = Texts {
+                dialect: format!("{options} {compression:?} {checks_all} {fields:?}").into(),
+                config,
+                columns,
+                schema: Arc::clone(&schema),
+            };
+            Scan {
+                statistics: table.statistics(surroundings),
+                table: Arc::new(table),
+                schema,
+                steps,
+            }
+        },
+    ))
+}
+
+impl Texts {
+    fn files(&self) -> Vec<&PartitionedFile> {
+        Vec::from_iter(self.config.file_groups.iter().flat_map(FileGroup::iter))
+    }
+
+    /// The stock scan of some of the scan's `columns`.
+    fn config_for(&self, columns: &[usize], files: Vec<FileGroup>) -> Result<FileScanConfig> {
+        let (config, columns) = (
+            &self.config,
+            columns.iter().map(|column| self.columns[*column]),
+        );
+        let builder = FileScanConfigBuilder::new(
+            config.object_store_url.clone(),
+            Arc::clone(&config.file_source),
+        )
+        .with_file_groups(files)
+        .with_file_compression_type(config.file_compression_type)
+        .with_preserve_order(config.preserve_order)
+        .with_batch_size(config.batch_size);
+        Ok(builder
+            .with_projection_indices(Some(columns.collect()))?
+            .build())
+    }
+
+    fn statistics(&self, surroundings: &Surroundings) -> ScanStatistics {
+        let files = self.files();
+        let known = sample(&files, SAMPLED_SEGMENTS).filter_map(|file| {
+            let version = FileVersion::listed(&self.config.object_store_url, &file.object_meta)?;
+            Some(Segment::new(self, file, version))
+                .filter(|segment| segment.counted_rows().is_some())
+        });
+        let known = Vec::from_iter(known);
+        let bytes = text_bytes(&self.config, files.iter().copied()) as f64;
+        let rows = match known.iter().map(Segment::rows).sum::<usize>() {
+            0 => {
+                bytes / FIELD_BYTES as f64 / self.config.file_schema().fields().len().max(1) as f64
+            }
+            rows => {
+                rows as f64 * bytes
+                    / text_bytes(&self.config, known.iter().map(|segment| &segment.file)) as f64
+            }
+        };
+        let is_all_known = known.len() == files.len().min(SAMPLED_SEGMENTS);
+        let cache = surroundings.cache.filter(|_| is_all_known);
+        let columns = self
+            .schema
+            .fields()
+            .iter()
+            .enumerate()
+            .map(|(column, field)| {
+                let filled = known.iter().filter(|segment| segment.rows() > 0);
+                let ids = Vec::from_iter(filled.map(|segment| segment.id(self, column)));
+                let cache = cache.filter(|_| !ids.is_empty());
+                let kind = Kind::of(field.data_type()).unwrap_or(Kind::Text);
+                let row_bytes = kind.bytes() as f64
+                    + if kind == Kind::Text {
+                        FIELD_BYTES as f64
+                    } else {
+                        0.
+                    };
+                ScanColumn {
+                    cached: cache.and_then(|cache| cache.layout(field, &ids)),
+                    is_encoded: cache.is_some_and(|cache| cache.has(field, &ids)),
+                    row_bytes,
+                    range: None,
+                    work: Work::of_upload(rows * row_bytes),
+                }
+            });
+        let mut columns = Vec::from_iter(columns);
+        let (all, lacking) = (
+            columns.len() as f64,
+            columns.iter().filter(|column| !column.is_encoded).count(),
+        );
+        for ScanColumn { work, .. } in &mut columns {
+            let parsing = |columns: f64| SPLITTING * bytes / columns + PARSING * rows;
+            work.stock = parsing(all);
+            work.staging = COUNTED_SHARE * (work.staging + parsing(lacking.max(1) as f64));
+        }
+        ScanStatistics {
+            rows: rows as usize,
+            segments: files.len(),
+            files: files.len(),
+            stock_share: 1.,
+            columns,
+            ..ScanStatistics::default()
+        }
+    }
+}
+
+impl Table for Texts {
+    fn name(&self) -> &'static str {
+        "CudaTextExec"
+    }
+
+    fn describe(&self) -> Vec<(&'static str, String)> {
+        let format = self.config.file_source.file_type();
+        vec![
+            ("format", format.into()),
+            ("first", self.files()[0].path().to_string()),
+        ]
+    }
+
+    fn stock(&self) -> Result<Plan> {
+        let all = Vec::from_iter(0..self.columns.len());
+        let config = self.config_for(&all, self.config.file_groups.clone())?;
+        Ok(DataSourceExec::from_data_source(config))
+    }
+
+    fn open(self: Arc<Self>, query: Query) -> BoxFuture<'static, Result<Arc<dyn Reader>>> {
+        read::open(self, query).boxed()
+    }
+}
