@@ -54,7 +54,7 @@ pub async fn start(
         .with_query_planner(work);
     let ctx = SessionContext::from(state.with_cuda()?.build());
     files::add_formats(&ctx)?;
-    let ctx = ctx.enable_url_table();
+    files::add_path_tables(&ctx);
     if let Some(mode) = &options.cuda_mode {
         ctx.state_ref()
             .write()

@@ -30,6 +30,7 @@ use futures::TryStreamExt;
 use parking_lot::Mutex;
 
 use crate::card;
+use crate::files::text_error;
 use crate::place::Work;
 
 pub async fn run(ctx: &SessionContext, printing: &PrintOptions, sql: String) -> Result<()> {
@@ -42,7 +43,12 @@ pub async fn run(ctx: &SessionContext, printing: &PrintOptions, sql: String) -> 
         quiet: true,
         ..printing.clone()
     };
-    exec_from_commands(&statements, vec![sql], &quiet).await
+    let Err(error) = exec_from_commands(&statements, vec![sql.clone()], &quiet).await else {
+        return Ok(());
+    };
+    Err(text_error(ctx, &sql, &error.to_string())
+        .await
+        .unwrap_or(error))
 }
 
 /// A statement that fails, or is cancelled, must not leave its plans to the next.

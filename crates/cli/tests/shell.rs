@@ -4,6 +4,8 @@
 mod card;
 #[path = "shell/files.rs"]
 mod files;
+#[path = "shell/saved.rs"]
+mod saved;
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};

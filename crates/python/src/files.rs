@@ -11,7 +11,7 @@ use datafusion::datasource::listing::{ListingTable, ListingTableConfig};
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::SessionContext;
-use datafusion_cuda_cli::files::{checked_format, stock_execution_plan, stock_logical_plan};
+use datafusion_cuda_cli::files::{self, checked_format, stock_execution_plan, stock_logical_plan};
 use datafusion_python::context::PySessionContext;
 use datafusion_python::dataframe::PyDataFrame;
 use datafusion_python::physical_plan::PyExecutionPlan;
@@ -27,9 +27,10 @@ pub fn read_inferred(
     py: Python,
     session: &PySessionContext,
     scan: PyLogicalPlan,
+    states_delimiter: bool,
 ) -> PyResult<PyDataFrame> {
     let ctx = &session.ctx;
-    let read = async { ctx.read_table(inferred(ctx, &scan.plan(), None).await?) };
+    let read = async { ctx.read_table(inferred(ctx, &scan.plan(), states_delimiter, None).await?) };
     wait(py, read).map(PyDataFrame::new)
 }
 
@@ -39,11 +40,35 @@ pub fn register_inferred(
     py: Python,
     session: &PySessionContext,
     scan: PyLogicalPlan,
+    states_delimiter: bool,
     name: &str,
 ) -> PyResult<()> {
     let ctx = &session.ctx;
-    let table = wait(py, inferred(ctx, &scan.plan(), Some(name.into())))?;
+    let table = wait(
+        py,
+        inferred(ctx, &scan.plan(), states_delimiter, Some(name.into())),
+    )?;
     ctx.register_table(name, table).map(drop).map_err(exception)
+}
+
+#[pyfunction]
+pub fn add_path_tables(session: &PySessionContext) {
+    files::add_path_tables(&session.ctx);
+}
+
+/// Raises a plainer error for the `message` that `sql` has failed with, if there is one.
+#[pyfunction]
+pub fn raise_text_error(
+    py: Python,
+    session: &PySessionContext,
+    sql: &str,
+    message: &str,
+) -> PyResult<()> {
+    wait(py, async {
+        files::text_error(&session.ctx, sql, message)
+            .await
+            .map_or(Ok(()), Err)
+    })
 }
 
 #[derive(FromPyObject, IntoPyObject)]
@@ -66,6 +91,7 @@ pub fn serializable(plan: Plan) -> PyResult<Plan> {
 async fn inferred(
     ctx: &SessionContext,
     scan: &LogicalPlan,
+    states_delimiter: bool,
     name: Option<TableReference>,
 ) -> Result<Arc<ListingTable>> {
     let LogicalPlan::TableScan(scan) = scan else {
@@ -76,7 +102,7 @@ async fn inferred(
         return internal_err!("{provider:?} is no table of files");
     };
     let (mut options, mut paths) = (table.options().clone(), table.table_paths().clone());
-    options.format = checked_format(without_default_sample(options.format));
+    options.format = checked_format(without_default_sample(options.format), states_delimiter);
     // The name lets `deregister_table` drop the table's entries from DataFusion's listing cache.
     if let Some(name) = name {
         paths = paths

@@ -24,7 +24,9 @@ mod _native {
     #[pymodule_export]
     use super::exit::halt_tasks;
     #[pymodule_export]
-    use super::files::{read_inferred, register_inferred, serializable};
+    use super::files::{
+        add_path_tables, raise_text_error, read_inferred, register_inferred, serializable,
+    };
     #[pymodule_export]
     use super::snapshot::snapshot;
     #[pymodule_export]

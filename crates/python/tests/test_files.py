@@ -106,6 +106,30 @@ def test_csv_options_win(ctx: SessionContext, tmp_path: Path) -> None:
     assert options.schema is None
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.TSV", "a.csv.gz"])
+def test_a_spreadsheets_export_is_read(table: Open, tmp_path: Path, name: str) -> None:
+    text = "Sales\t\r\n\t\r\ngross\trefund\r\n100\t1\r\n200\tn/a\r\n".encode("utf-16")
+    (tmp_path / name).write_bytes(gzip.compress(text) if name.endswith(".gz") else text)
+    assert totals(table(tmp_path / name, "csv")) == [300, 1]
+
+
+def test_a_json_array_is_read(table: Open, tmp_path: Path) -> None:
+    (tmp_path / "a.jsonl").write_text('[{"gross": 100, "refund": 1}]')
+    assert totals(table(tmp_path / "a.jsonl", "json")) == [100, 1]
+
+
+def test_a_stated_comma_wins(ctx: SessionContext, tmp_path: Path) -> None:
+    (tmp_path / "a.csv").write_text("a;b\n1;2\n")
+    assert ctx.read_csv(tmp_path / "a.csv", delimiter=",").to_pydict() == {"a;b": ["1;2"]}
+
+
+def test_a_bad_cell_is_named(ctx: SessionContext, tmp_path: Path) -> None:
+    (tmp_path / "a.csv").write_text("gross\n1\n#REF!\n")
+    ctx.register_csv("t", tmp_path / "a.csv")
+    with pytest.raises(ValueError, match=r'\'gross\' is text, as line 3 of .*a\.csv has "#REF!"'):
+        ctx.sql("SELECT sum(gross) FROM t")
+
+
 def test_a_stated_schema_wins(ctx: SessionContext, sales: Path) -> None:
     schema = pa.schema({"id": pa.int32(), "gross": pa.int32(), "refund": pa.int32()})
     ctx.register_csv("t", sales, options=CsvReadOptions(schema=schema))

@@ -1,7 +1,7 @@
-//! Parses text as an inferred type, and fails where the type would change a value.
+//! Parses the values of JSON as an inferred type, and fails where the type would change one.
 //!
-//! Arrow's readers cut a fraction from an integer and a time from a date, and drop any value of a
-//! column of nulls. So such a column is read as text, and parsed here.
+//! Arrow's reader cuts a fraction from an integer, and drops any value of a column of nulls. So such
+//! a column is read as text, and parsed here.
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -10,9 +10,8 @@ use datafusion::arrow::array::{
     Array, ArrayRef, ArrowPrimitiveType, AsArray, ListArray, PrimitiveArray, StringArray,
     StructArray, new_null_array,
 };
-use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{
-    DataType, Decimal128Type, DecimalType, Field, Float64Type, Int64Type, TimeUnit,
+    DataType, Decimal128Type, DecimalType, Field, Float64Type, Int64Type,
 };
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
 
@@ -21,12 +20,12 @@ use super::shape::BIG_INTEGER;
 /// A float holds every integer of this many digits.
 const FLOAT_DIGITS: usize = f64::DIGITS as usize;
 
+pub const REMEDY: &str = "The table's schema was inferred from a sample. State the schema, or create the \
+    table again with a larger 'format.schema_infer_max_rec' (schema_infer_max_records in Python)";
+
 /// The error for a file that holds something which the inferred schema has no place for.
 pub fn misfit(cause: impl std::fmt::Display) -> DataFusionError {
-    exec_datafusion_err!(
-        "{cause}. The table's schema was inferred from a sample. State the schema, or create the \
-         table again with a larger 'format.schema_infer_max_rec' (schema_infer_max_records in Python)"
-    )
+    exec_datafusion_err!("{cause}. {REMEDY}")
 }
 
 /// `array` with the type of `field`, from which it differs at most by having text for scalars.
@@ -62,7 +61,7 @@ fn parse_nested(array: &ArrayRef, target: &DataType, column: &str) -> Result<Arr
         }
         _ => {
             let texts = array.as_string();
-            parse_scalars(texts, target)?.map_err(|text| {
+            parse_scalars(texts, target).map_err(|text| {
                 misfit(format!(
                     "Column '{column}' has the value {text}, which {target} cannot hold"
                 ))
@@ -74,27 +73,16 @@ fn parse_nested(array: &ArrayRef, target: &DataType, column: &str) -> Result<Arr
 /// The values, or the first text that does not fit.
 type Parsed<'a> = std::result::Result<ArrayRef, &'a str>;
 
-fn parse_scalars<'a>(texts: &'a StringArray, target: &DataType) -> Result<Parsed<'a>> {
-    Ok(match *target {
+fn parse_scalars<'a>(texts: &'a StringArray, target: &DataType) -> Parsed<'a> {
+    match *target {
         DataType::Int64 => numbers::<Int64Type>(texts, target, integer),
         BIG_INTEGER => numbers::<Decimal128Type>(texts, target, big_integer),
         DataType::Float64 => numbers::<Float64Type>(texts, target, float),
-        DataType::Null => match texts.iter().flatten().next() {
+        _ => match texts.iter().flatten().next() {
             Some(text) => Err(text),
             None => Ok(new_null_array(target, texts.len())),
         },
-        _ => {
-            // This cast gives a null for text that it cannot parse.
-            let times = cast(texts, target)?;
-            let is_changed = |&row: &usize| {
-                texts.is_valid(row) && (times.is_null(row) || is_cut(texts.value(row), target))
-            };
-            match (0..texts.len()).find(is_changed) {
-                Some(row) => Err(texts.value(row)),
-                None => Ok(times),
-            }
-        }
-    })
+    }
 }
 
 fn numbers<'a, T: ArrowPrimitiveType>(
@@ -141,21 +129,4 @@ fn float(text: &str) -> Option<f64> {
     let value: f64 = text.parse().ok()?;
     let may_be_rounded = text.len() > FLOAT_DIGITS && is_integer(text);
     (!may_be_rounded || text == format!("{value:.0}") || text == value.to_string()).then_some(value)
-}
-
-/// Whether `text` has a finer part than the date or timestamp type `target`.
-fn is_cut(text: &str, target: &DataType) -> bool {
-    let DataType::Timestamp(unit, _) = target else {
-        let mut time = text.bytes().skip("2000-01-01".len());
-        return time.any(|byte| matches!(byte, b'1'..=b'9'));
-    };
-    let kept_digits = match unit {
-        TimeUnit::Second => 0,
-        TimeUnit::Millisecond => 3,
-        TimeUnit::Microsecond => 6,
-        TimeUnit::Nanosecond => 9,
-    };
-    let (_, fraction) = text.split_once('.').unwrap_or_default();
-    let digits = fraction.bytes().take_while(u8::is_ascii_digit);
-    digits.skip(kept_digits).any(|digit| digit != b'0')
 }

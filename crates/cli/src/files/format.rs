@@ -19,12 +19,13 @@ use datafusion::object_store::{ObjectMeta, ObjectStore};
 use datafusion::physical_expr::LexRequirement;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::SessionContext;
+use datafusion_cuda::Parser;
 use parking_lot::Mutex;
 
 use super::Reader;
 use super::csv::Csv;
 use super::json::Json;
-use super::sample::{self, Layout};
+use super::sample::{self, Inferred, Layout};
 use super::source::{CheckedSource, scan_config, scan_with};
 use super::text::TextFile;
 
@@ -38,10 +39,12 @@ pub fn add_formats(ctx: &SessionContext) -> Result<()> {
 }
 
 /// `stock`, a CSV or JSON format, with our inference and reader. It must serve only one table.
-pub fn checked_format(stock: Arc<dyn FileFormat>) -> Arc<dyn FileFormat> {
+/// Unless the user `states_delimiter`, a comma stands for any.
+pub fn checked_format(stock: Arc<dyn FileFormat>, states_delimiter: bool) -> Arc<dyn FileFormat> {
     Arc::new(CheckedFormat {
         stock,
-        layout: Mutex::new(None),
+        states_delimiter,
+        inferred: Mutex::new(None),
     })
 }
 
@@ -60,11 +63,15 @@ impl FileFormatFactory for CheckedFactory {
         session: &dyn Session,
         options: &HashMap<String, String>,
     ) -> Result<Arc<dyn FileFormat>> {
-        Ok(checked_format(self.0.create(session, options)?))
+        let states_delimiter = options.contains_key("format.delimiter");
+        Ok(checked_format(
+            self.0.create(session, options)?,
+            states_delimiter,
+        ))
     }
 
     fn default(&self) -> Arc<dyn FileFormat> {
-        checked_format(self.0.default())
+        checked_format(self.0.default(), false)
     }
 }
 
@@ -72,14 +79,19 @@ impl FileFormatFactory for CheckedFactory {
 #[derive(Debug)]
 pub(super) struct CheckedFormat {
     pub stock: Arc<dyn FileFormat>,
-    /// Inference sets it, so it is empty for a stated schema.
-    pub layout: Mutex<Option<Layout>>,
+    states_delimiter: bool,
+    /// It is empty for a stated schema.
+    pub inferred: Mutex<Option<Arc<Inferred>>>,
 }
 
 impl CheckedFormat {
     fn reader(&self, session: &dyn Session) -> Result<Arc<dyn Reader>> {
         if let Some(csv) = self.stock.downcast_ref::<CsvFormat>() {
-            Ok(Arc::new(Csv::new(csv.options(), session.config_options())?))
+            Ok(Arc::new(Csv::new(
+                csv.options(),
+                self.states_delimiter,
+                session.config_options(),
+            )?))
         } else if let Some(json) = self.stock.downcast_ref::<JsonFormat>() {
             Ok(Arc::new(Json(json.options().clone())))
         } else {
@@ -96,19 +108,18 @@ impl FileFormat for CheckedFormat {
         store: &Arc<dyn ObjectStore>,
         objects: &[ObjectMeta],
     ) -> Result<SchemaRef> {
-        let compression = self.compression_type();
-        let files = objects.iter().map(|meta| TextFile {
-            store: Arc::clone(store),
-            meta: meta.clone(),
-            compression: compression.unwrap_or(FileCompressionType::UNCOMPRESSED),
-        });
+        let compression = self
+            .compression_type()
+            .unwrap_or(FileCompressionType::UNCOMPRESSED);
+        let files = objects
+            .iter()
+            .map(|meta| TextFile::new(store, meta.clone(), compression));
         let concurrency = session.config_options().execution.meta_fetch_concurrency;
         let reader = self.reader(session)?;
-        let (schema, layout) =
+        let (schema, inferred) =
             sample::infer(reader.as_ref(), files.collect(), concurrency.get()).await?;
         // A table with several locations infers once for each, and any of them may be at fault.
-        let mut known = self.layout.lock();
-        *known = known.take().max(Some(layout));
+        Arc::make_mut(self.inferred.lock().get_or_insert_default()).merge(inferred);
         Ok(Arc::new(schema))
     }
 
@@ -118,20 +129,42 @@ impl FileFormat for CheckedFormat {
         config: FileScanConfig,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let plan = self.stock.create_physical_plan(session, config).await?;
-        let layout = match self.layout.lock().clone() {
-            None => return Ok(plan),
-            Some(Layout::Ambiguous(reason)) => return plan_err!("{reason}"),
-            Some(layout) => layout,
+        let Some(inferred) = self.inferred.lock().clone() else {
+            return Ok(plan);
         };
+        if let Layout::Ambiguous(reason) = &inferred.layout {
+            return plan_err!("{reason}");
+        }
         let config = scan_config(plan.as_ref())
             .ok_or_else(|| internal_datafusion_err!("{} is no scan of files", plan.name()))?;
-        let source = CheckedSource {
-            stock: Arc::clone(config.file_source()),
-            reader: self.reader(session)?,
-            batch_size: session.config().batch_size(),
-            layout,
+        let reader = self.reader(session)?;
+        let spellings = inferred
+            .cells
+            .values()
+            .map(|cells| (cells.spelling(), cells.rival_formats()));
+        let options = format!("{reader:?} {:?}", Vec::from_iter(spellings));
+        let over = |stock| -> Arc<dyn FileSource> {
+            Arc::new(CheckedSource {
+                stock,
+                reader: Arc::clone(&reader),
+                batch_size: session.config().batch_size(),
+                inferred: Arc::clone(&inferred),
+            })
         };
-        Ok(scan_with(config, Arc::new(source)))
+        let parser = Arc::new(Parser {
+            source: over(
+                self.stock
+                    .file_source(config.file_source().table_schema().clone()),
+            ),
+            options,
+        });
+        let mut config = config.clone();
+        for group in &mut config.file_groups {
+            for index in 0..group.len() {
+                group[index].extensions.insert_arc(Arc::clone(&parser));
+            }
+        }
+        Ok(scan_with(&config, over(Arc::clone(config.file_source()))))
     }
 
     async fn create_writer_physical_plan(

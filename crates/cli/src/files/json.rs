@@ -1,11 +1,12 @@
 //! Samples and reads a JSON file, and fails on a key or value that the schema has no place for.
 
 use std::collections::BTreeMap;
-use std::io::Read;
+use std::io::{self, BufReader, Read};
 use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use datafusion::arrow::error::ArrowError;
 use datafusion::arrow::json::ReaderBuilder;
@@ -20,11 +21,11 @@ use futures::{StreamExt, stream};
 use serde::de::Error as _;
 use serde_json::value::RawValue;
 
-use super::exact::{big_integer, is_integer, misfit};
+use super::exact::{big_integer, is_integer, misfit, parse};
 use super::sample::{Layout, Quota, Sample};
 use super::shape::{BIG_INTEGER, Shape};
 use super::source::Scan;
-use super::text::{Text, TextFile, blocking_reader, read_chunk, spawn_blocking};
+use super::text::{Decoded, Part, TextFile, read_chunk, spawn_blocking};
 use super::{Batches, Reader};
 
 /// The usual sample is this many pieces, spread over the file and parsed in parallel.
@@ -33,34 +34,37 @@ const PIECE_BYTES: u64 = 128 << 10;
 /// `observe` recurses, and `serde_json` has the same limit.
 const MOST_DEPTH: usize = 128;
 
+#[derive(Debug)]
 pub struct Json(pub JsonOptions);
 
-impl Json {
-    /// The records that start in `range`, or all of them, with no array around them.
-    async fn records(&self, file: &TextFile, range: Option<Range<u64>>) -> Result<Text> {
-        let text = file.lines(range, b'\n').await?;
-        if self.0.newline_delimited {
-            return Ok(text);
-        }
-        let lines = JsonArrayToNdjsonReader::new(blocking_reader(text));
-        let chunks = stream::try_unfold(lines, |mut lines| {
-            spawn_blocking(move || match read_chunk(&mut lines)? {
-                Some(chunk) => Ok(Some((chunk, lines))),
-                None => Ok(lines.validate_complete().map(|()| None)?),
-            })
-        });
-        Ok(chunks.fuse().boxed())
-    }
+/// The records of an array, with no array around them.
+struct Items(JsonArrayToNdjsonReader<Decoded>);
 
-    async fn sample_piece(
-        &self,
-        file: &TextFile,
-        range: Option<Range<u64>>,
-        least: Least,
-    ) -> Result<Sample> {
-        let text = blocking_reader(self.records(file, range).await?);
-        spawn_blocking(move || sample_records(text, least)).await
+impl Read for Items {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.0.read(buffer)? {
+            0 => self.0.validate_complete().map(|()| 0),
+            bytes => Ok(bytes),
+        }
     }
+}
+
+impl Json {
+    /// The records that start in `range`, or all of them, and whether the file can be split.
+    async fn records(&self, file: &TextFile, range: Option<Range<u64>>) -> Result<(Decoded, bool)> {
+        let start = file.start().await?;
+        let is_array = !self.0.newline_delimited || start.head.trim_ascii_start().starts_with(b"[");
+        let can_split = start.is_plain && !is_array;
+        let Part { text, is_first, .. } = file.part(start, range, can_split, b'\n');
+        Ok(match is_array && is_first {
+            true => (Box::new(Items(JsonArrayToNdjsonReader::new(text))), false),
+            false => (text, can_split),
+        })
+    }
+}
+
+async fn sample_piece(text: Decoded, least: Least) -> Result<Sample> {
+    spawn_blocking(move || sample_records(BufReader::new(text), least)).await
 }
 
 #[async_trait]
@@ -70,16 +74,15 @@ impl Reader for Json {
     }
 
     async fn sample(&self, file: &TextFile, quota: Quota) -> Result<Sample> {
+        let (text, can_split) = self.records(file, None).await?;
         let share = match quota {
             Quota::Share(share) => share,
             Quota::Records(records) => {
-                return self
-                    .sample_piece(file, None, Least { records, bytes: 0 })
-                    .await;
+                return sample_piece(text, Least { records, bytes: 0 }).await;
             }
         };
         let budget = PIECES * PIECE_BYTES / share as u64;
-        let pieces = match self.can_split() && !file.compression.is_compressed() {
+        let pieces = match can_split {
             true => (budget.min(file.meta.size) / PIECE_BYTES).max(1),
             false => 1,
         };
@@ -91,16 +94,15 @@ impl Reader for Json {
         // The last piece ends with the file. They leave no gaps if the file is within the budget.
         let later = (1..pieces).map(|piece| {
             let start = piece * (size - bytes) / (pieces - 1);
-            self.sample_piece(
-                file,
-                Some(start..start + bytes),
+            sample_piece(
+                file.lines(start..start + bytes, b'\n'),
                 Least {
                     records: 0,
                     bytes: u64::MAX,
                 },
             )
         });
-        let first = self.sample_piece(file, None, Least { records, bytes });
+        let first = sample_piece(text, Least { records, bytes });
         let (first, later) = join(first, join_all(later)).await;
         let mut sample = first?;
         // A server may refuse ranges, and a record may span lines. The scan checks what is missed here.
@@ -110,7 +112,7 @@ impl Reader for Json {
         Ok(sample)
     }
 
-    fn compare(&self, _: &[(TextFile, Sample)]) -> Layout {
+    fn compare(&self, _: &mut [(TextFile, Sample)]) -> Layout {
         Layout::Uniform
     }
 
@@ -142,15 +144,23 @@ impl Reader for Json {
             .with_coerce_primitive(true)
             .with_strict_mode(is_strict)
             .build_decoder()?;
-        let text = self.records(file, range).await?;
+        let text = stream::try_unfold(self.records(file, range).await?.0, |mut text| {
+            spawn_blocking(move || Ok(read_chunk(&mut text)?.map(|chunk| (chunk, text))))
+        });
+        let text = text.fuse().boxed();
         let batches = deserialize_stream(text, DecoderDeserializer::new(JsonDecoder::new(decoder)));
         let scan = scan.clone();
         let batches = batches.map(move |batch| {
             let batch = batch.map_err(explain)?;
             let columns = projection
                 .iter()
-                .map(|&index| Arc::clone(batch.column(index)));
-            scan.batch(columns, batch.num_rows())
+                .zip(scan.output.fields())
+                .map(|(index, field)| parse(batch.column(*index), field));
+            Ok(RecordBatch::try_new_with_options(
+                Arc::clone(&scan.output),
+                columns.collect::<Result<_>>()?,
+                &RecordBatchOptions::new().with_row_count(Some(batch.num_rows())),
+            )?)
         });
         Ok(batches.boxed())
     }

@@ -10,20 +10,26 @@
 //! | `sample`, `shape` | Infer a schema from several files |
 //! | `source` | Puts our readers under a stock `DataSourceExec` |
 //! | `csv`, `json` | Sample and read one file |
-//! | `exact` | Parses the values that Arrow's readers would cut |
-//! | `text` | Fetches and decompresses a file |
+//! | `exact` | Parses the values that Arrow's JSON reader would cut |
+//! | `text` | Fetches, decompresses and decodes a file |
+//! | `paths`, `pattern` | Make a table of the files that a query names |
+//! | `advice` | Says which cell made a column text, where a function refuses it |
 //! | `stock` | Takes our readers out of a plan that is to be serialized |
 
+mod advice;
 mod csv;
 mod exact;
 mod format;
 mod json;
+mod paths;
+mod pattern;
 mod sample;
 mod shape;
 mod source;
 mod stock;
 mod text;
 
+use std::fmt::Debug;
 use std::ops::Range;
 
 use async_trait::async_trait;
@@ -31,7 +37,9 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::common::Result;
 use futures::stream::BoxStream;
 
+pub use advice::text_error;
 pub use format::{add_formats, checked_format};
+pub use paths::add_path_tables;
 pub use stock::{stock_execution_plan, stock_logical_plan};
 
 use sample::{Layout, Quota, Sample};
@@ -42,13 +50,14 @@ type Batches = BoxStream<'static, Result<RecordBatch>>;
 
 /// One format, with the user's options.
 #[async_trait]
-trait Reader: Send + Sync {
+trait Reader: Debug + Send + Sync {
     /// The number of records to infer the schema from, if the user has set it.
     fn stated_records(&self) -> Option<usize>;
 
     async fn sample(&self, file: &TextFile, quota: Quota) -> Result<Sample>;
 
-    fn compare(&self, samples: &[(TextFile, Sample)]) -> Layout;
+    /// It may rename their columns, so that the same have one name.
+    fn compare(&self, samples: &mut [(TextFile, Sample)]) -> Layout;
 
     /// Whether a scan may split a file into byte ranges.
     fn can_split(&self) -> bool;

@@ -1,11 +1,14 @@
 //! Infers one schema from a table's files.
 
+use std::collections::BTreeMap;
+
 use datafusion::arrow::datatypes::{DataType, Schema};
 use datafusion::common::Result;
 use datafusion::datasource::file_format::DEFAULT_SCHEMA_INFER_MAX_RECORD;
 use futures::{StreamExt, stream};
 
 use super::Reader;
+use super::csv::Cells;
 use super::shape::Shape;
 use super::text::TextFile;
 
@@ -27,6 +30,8 @@ pub struct Sample {
     pub records: usize,
     /// Whether there may be records that it has not seen.
     pub is_partial: bool,
+    /// Whether DataFusion's reader would not find the same rows.
+    pub is_unusual: bool,
 }
 
 impl Sample {
@@ -38,13 +43,34 @@ impl Sample {
 }
 
 /// How the columns of the sampled files compare, from best to worst.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Layout {
     /// DataFusion's reader would find the same columns as ours.
+    #[default]
     Uniform,
-    Reordered,
+    Unusual,
     /// The files make no one table, for this reason, which fails each scan.
     Ambiguous(String),
+}
+
+/// What a scan needs of the sample, beside the schema.
+#[derive(Clone, Debug, Default)]
+pub struct Inferred {
+    pub layout: Layout,
+    /// Those of each column of CSV.
+    pub cells: BTreeMap<String, Cells>,
+}
+
+impl Inferred {
+    pub fn merge(&mut self, other: Self) {
+        self.layout = other.layout.max(std::mem::take(&mut self.layout));
+        for (name, cells) in other.cells {
+            self.cells
+                .entry(name)
+                .and_modify(|known| known.merge(cells.clone()))
+                .or_insert(cells);
+        }
+    }
 }
 
 /// It fails only where DataFusion's inference would too. `CREATE EXTERNAL TABLE sales` first looks
@@ -53,14 +79,14 @@ pub async fn infer(
     reader: &dyn Reader,
     mut files: Vec<TextFile>,
     concurrency: usize,
-) -> Result<(Schema, Layout)> {
+) -> Result<(Schema, Inferred)> {
     // A store lists in any order, and the first file decides the order of the columns.
     files.sort_by(|a, b| a.meta.location.cmp(&b.meta.location));
-    let samples = match reader.stated_records() {
+    let mut samples = match reader.stated_records() {
         Some(records) => first_records(reader, &files, records).await?,
         None => spread(reader, &files, concurrency).await?,
     };
-    let layout = reader.compare(&samples);
+    let layout = reader.compare(&mut samples);
     let mut all = Sample {
         is_partial: samples.len() < files.len(),
         ..Sample::default()
@@ -73,7 +99,14 @@ pub async fn infer(
         true => DataType::Utf8,
         false => DataType::Null,
     };
-    Ok((Schema::new(all.shape.fields(&unknown)), layout))
+    let (schema, mut cells) = (Schema::new(all.shape.fields(&unknown)), BTreeMap::new());
+    if let Shape::Object(columns) = all.shape {
+        cells.extend(columns.into_iter().filter_map(|(name, shape)| match shape {
+            Shape::Cells(cells) => Some((name, cells)),
+            _ => None,
+        }));
+    }
+    Ok((schema, Inferred { layout, cells }))
 }
 
 async fn first_records(

@@ -3,6 +3,8 @@
 use datafusion::arrow::datatypes::{DataType, Field, Fields};
 use indexmap::IndexMap;
 
+use super::csv::Cells;
+
 /// The type of integers that overflow 64 bits.
 pub const BIG_INTEGER: DataType = DataType::Decimal128(38, 0);
 /// A nested object that is used as a map may have new keys in each record, and each costs an array
@@ -13,6 +15,8 @@ const MOST_NESTED_KEYS: usize = 10_000;
 /// the scan reports the other, so that queries of other columns still run.
 pub enum Shape {
     Scalar(DataType),
+    /// A column of CSV.
+    Cells(Cells),
     List(Box<Shape>),
     /// The keys are in the order in which they were first seen.
     Object(IndexMap<String, Shape>),
@@ -58,6 +62,10 @@ impl Shape {
     pub fn merge(&mut self, other: Self) {
         match other {
             Self::Scalar(new) => self.add_scalar(new),
+            Self::Cells(new) => match self {
+                Self::Cells(known) => known.merge(new),
+                _ => *self = Self::Cells(new),
+            },
             Self::List(new) => {
                 if let Some(items) = self.add_list() {
                     items.merge(*new);
@@ -94,6 +102,7 @@ impl Shape {
         match self {
             Self::Scalar(DataType::Null) => unknown.clone(),
             Self::Scalar(known) => known.clone(),
+            Self::Cells(cells) => cells.data_type().unwrap_or_else(|| unknown.clone()),
             Self::List(items) => DataType::new_list(items.data_type(unknown), true),
             Self::Object(_) => {
                 let fields = self.fields(unknown);
@@ -109,8 +118,6 @@ fn wider(a: DataType, b: DataType) -> DataType {
         (Null, other) | (other, Null) => other,
         (Int64, BIG_INTEGER) | (BIG_INTEGER, Int64) => BIG_INTEGER,
         (Int64 | BIG_INTEGER, Float64) | (Float64, Int64 | BIG_INTEGER) => Float64,
-        (Date32, time @ Timestamp(..)) | (time @ Timestamp(..), Date32) => time,
-        (Timestamp(a, _), Timestamp(b, _)) => Timestamp(a.max(b), None),
         _ => Utf8,
     }
 }

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use datafusion::arrow::datatypes::{Fields, SchemaRef};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{DataFusionError, Result};
@@ -21,9 +20,9 @@ use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
 use datafusion::physical_plan::{DisplayFormatType, ExecutionPlan, PhysicalExpr};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 
-use super::sample::Layout;
+use super::Reader;
+use super::sample::Inferred;
 use super::text::TextFile;
-use super::{Reader, exact};
 
 /// What a query wants of each file.
 #[derive(Clone)]
@@ -34,27 +33,13 @@ pub struct Scan {
     pub projection: Vec<usize>,
     pub output: SchemaRef,
     pub batch_size: usize,
+    pub inferred: Arc<Inferred>,
 }
 
 impl Scan {
     /// Such a query may be `SELECT *`, whose answer would be wrong without a column that is new.
     pub fn reads_every_column(&self) -> bool {
         !self.table.is_empty() && self.projection.len() == self.table.len()
-    }
-
-    /// A batch of `output`, from columns that may still be text.
-    pub fn batch(
-        &self,
-        columns: impl Iterator<Item = ArrayRef>,
-        rows: usize,
-    ) -> Result<RecordBatch> {
-        let columns = columns.zip(self.output.fields());
-        let columns = columns.map(|(column, field)| exact::parse(&column, field));
-        Ok(RecordBatch::try_new_with_options(
-            Arc::clone(&self.output),
-            columns.collect::<Result<_>>()?,
-            &RecordBatchOptions::new().with_row_count(Some(rows)),
-        )?)
     }
 }
 
@@ -63,7 +48,7 @@ pub struct CheckedSource {
     pub stock: Arc<dyn FileSource>,
     pub reader: Arc<dyn Reader>,
     pub batch_size: usize,
-    pub layout: Layout,
+    pub inferred: Arc<Inferred>,
 }
 
 /// The files that `plan` scans, if it is a scan of files.
@@ -99,6 +84,7 @@ impl FileSource for CheckedSource {
                 projection: projection.file_indices.clone(),
                 output: Arc::new(schema.project(&projection.file_indices)?),
                 batch_size: self.batch_size,
+                inferred: Arc::clone(&self.inferred),
             },
         };
         ProjectionOpener::try_new(projection, Arc::new(opener), schema)
@@ -167,17 +153,9 @@ impl FileOpener for Opener {
     fn open(&self, file: PartitionedFile) -> Result<FileOpenFuture> {
         let (start, end) = file.range();
         let range = file.range.is_some().then_some(start..end);
-        // Arrow counts lines from the start of the range.
-        let context = match start {
-            0 => format!("Cannot read {}", file.path()),
-            _ => format!("Cannot read {} from byte {start} on", file.path()),
-        };
+        let context = format!("Cannot read {}", file.path());
         let name_file = move |error: DataFusionError| error.context(&context);
-        let file = TextFile {
-            store: Arc::clone(&self.store),
-            meta: file.object_meta,
-            compression: self.compression,
-        };
+        let file = TextFile::new(&self.store, file.object_meta, self.compression);
         let (reader, scan) = (Arc::clone(&self.reader), self.scan.clone());
         let batches = async move {
             let batches = reader.read(&file, range, &scan).await.map_err(&name_file)?;

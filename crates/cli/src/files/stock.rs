@@ -40,7 +40,7 @@ pub fn stock_execution_plan(plan: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn Exec
         if let Some(config) = scan_config(node.as_ref())
             && let Some(ours) = config.file_source().downcast_ref::<CheckedSource>()
         {
-            check_layout(&ours.layout)?;
+            check_layout(&ours.inferred.layout)?;
             return Ok(Transformed::yes(scan_with(config, Arc::clone(&ours.stock))));
         }
         Ok(Transformed::no(node))
@@ -56,7 +56,10 @@ fn unwrap_table(source: &mut Arc<dyn TableSource>) -> Result<()> {
     let Some(ours) = table.options().format.downcast_ref::<CheckedFormat>() else {
         return Ok(());
     };
-    ours.layout.lock().iter().try_for_each(check_layout)?;
+    ours.inferred
+        .lock()
+        .iter()
+        .try_for_each(|inferred| check_layout(&inferred.layout))?;
     let mut options = table.options().clone();
     options.format = Arc::clone(&ours.stock);
     let file_columns = table.schema().fields().len() - options.table_partition_cols.len();
@@ -72,8 +75,8 @@ fn check_layout(layout: &Layout) -> Result<()> {
     match layout {
         Layout::Uniform => Ok(()),
         _ => plan_err!(
-            "Cannot serialize a scan of CSV files whose headers differ: the serialized plan would \
-             take their columns by position"
+            "Cannot serialize a scan of CSV files whose headers differ, or whose layout was inferred: \
+             the serialized plan would not find the same columns"
         ),
     }
 }

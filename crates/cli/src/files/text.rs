@@ -1,6 +1,6 @@
-//! Fetches and decompresses the bytes of a text file.
+//! Fetches, decompresses and decodes the bytes of a text file.
 
-use std::io::{BufReader, Read};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,24 +10,135 @@ use datafusion::common::{DataFusionError, Result};
 use datafusion::datasource::file_format::file_compression_type::FileCompressionType;
 use datafusion::object_store::{GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt};
 use datafusion_datasource::boundary_stream::AlignedBoundaryStream;
+use encoding_rs::{Encoding, UTF_8};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 const CHUNK_BYTES: usize = 64 << 10;
 
+/// A file's head is a chunk, and at most so much more of its last line.
+const LINE_BYTES: u64 = 16 << 20;
+
 pub type Text = BoxStream<'static, Result<Bytes>>;
+/// UTF-8, which may be read only under `spawn_blocking`.
+pub type Decoded = Box<dyn Read + Send>;
 
 #[derive(Clone)]
 pub struct TextFile {
-    pub store: Arc<dyn ObjectStore>,
+    store: Arc<dyn ObjectStore>,
     pub meta: ObjectMeta,
-    pub compression: FileCompressionType,
+    compression: FileCompressionType,
+}
+
+/// A file whose first lines have been read.
+pub struct Start {
+    pub head: Vec<u8>,
+    rest: Decoded,
+    /// Whether its bytes are those of its text, so that a range of them can be read.
+    pub is_plain: bool,
+}
+
+/// The lines that start in a range of a file, and those around them.
+pub struct Part {
+    pub text: Decoded,
+    pub before: Decoded,
+    pub after: Decoded,
+    pub is_first: bool,
+}
+
+/// The compression that the last extension of `name` stands for, and the name without that.
+pub fn compression_of(name: &str) -> (FileCompressionType, &str) {
+    let named = name.rsplit_once('.').and_then(|(stem, extension)| {
+        let compression: FileCompressionType = extension.parse().ok()?;
+        compression.is_compressed().then_some((compression, stem))
+    });
+    named.unwrap_or((FileCompressionType::UNCOMPRESSED, name))
+}
+
+fn decoded(bytes: impl Read + Send + 'static) -> Decoded {
+    Box::new(
+        DecodeReaderBytesBuilder::new()
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(bytes),
+    )
 }
 
 impl TextFile {
+    /// A file of a table whose files have a `stated` compression, or else that of their names.
+    pub fn new(
+        store: &Arc<dyn ObjectStore>,
+        meta: ObjectMeta,
+        stated: FileCompressionType,
+    ) -> Self {
+        Self {
+            store: Arc::clone(store),
+            compression: match stated.is_compressed() {
+                true => stated,
+                false => compression_of(meta.location.as_ref()).0,
+            },
+            meta,
+        }
+    }
+
+    pub async fn start(&self) -> Result<Start> {
+        let (mut bytes, is_compressed) = (
+            blocking_reader(self.whole().await?),
+            self.compression.is_compressed(),
+        );
+        spawn_blocking(move || {
+            let (mut mark, mut head) = (Vec::new(), Vec::new());
+            bytes.by_ref().take(3).read_to_end(&mut mark)?;
+            let is_utf8 = Encoding::for_bom(&mark).is_none_or(|(encoding, _)| encoding == UTF_8);
+            let mut text = BufReader::new(decoded(Cursor::new(mark).chain(bytes)));
+            text.by_ref()
+                .take(CHUNK_BYTES as u64)
+                .read_to_end(&mut head)?;
+            text.by_ref()
+                .take(LINE_BYTES)
+                .read_until(b'\n', &mut head)?;
+            Ok(Start {
+                head,
+                rest: Box::new(text),
+                is_plain: is_utf8 && !is_compressed,
+            })
+        })
+        .await
+    }
+
+    /// The lines of `range`, or all. A file that cannot be split has them all in its first range.
+    pub fn part(
+        &self,
+        start: Start,
+        range: Option<Range<u64>>,
+        can_split: bool,
+        terminator: u8,
+    ) -> Part {
+        let (is_first, nothing) = (range.as_ref().is_none_or(|range| range.start == 0), || {
+            Box::new(io::empty()) as Decoded
+        });
+        let [before, text, after] = match range.filter(|_| can_split && start.is_plain) {
+            Some(Range { start, end }) => [0..start, start..end, end..self.meta.size]
+                .map(|range| self.lines(range, terminator)),
+            None if is_first => [
+                nothing(),
+                Box::new(Cursor::new(start.head).chain(start.rest)),
+                nothing(),
+            ],
+            None => [nothing(), nothing(), nothing()],
+        };
+        Part {
+            text,
+            before,
+            after,
+            is_first,
+        }
+    }
+
     /// It asks for no byte range, which not every web server offers.
-    pub async fn whole(&self) -> Result<Text> {
+    async fn whole(&self) -> Result<Text> {
         let text = match self.store.get(&self.meta.location).await?.payload {
             GetResultPayload::File(file, _) => {
                 let mut reader = self.compression.convert_read(file)?;
@@ -41,14 +152,14 @@ impl TextFile {
         Ok(text.fuse().boxed())
     }
 
-    /// The lines that start in `range`, or all of them. A compressed file has no ranges.
-    pub async fn lines(&self, range: Option<Range<u64>>, terminator: u8) -> Result<Text> {
-        let Some(Range { start, end }) = range else {
-            return self.whole().await;
-        };
+    /// The lines that start in `range` of a file that is plain. Nothing is fetched until they are read.
+    pub fn lines(&self, Range { start, end }: Range<u64>, terminator: u8) -> Decoded {
         let (store, path) = (Arc::clone(&self.store), self.meta.location.clone());
         let lines = AlignedBoundaryStream::new(store, path, start, end, self.meta.size, terminator);
-        Ok(lines.await?.err_into().fuse().boxed())
+        let lines = stream::once(lines)
+            .take(usize::from(start < end))
+            .try_flatten();
+        decoded(blocking_reader(lines.err_into().fuse().boxed()))
     }
 }
 
@@ -59,8 +170,8 @@ pub fn read_chunk(reader: &mut impl Read) -> Result<Option<Bytes>> {
 }
 
 /// A reader that waits for `text`, and so may be used only under `spawn_blocking`.
-pub fn blocking_reader(text: Text) -> impl Read + Send {
-    BufReader::new(SyncIoBridge::new(StreamReader::new(text)))
+fn blocking_reader(text: Text) -> impl Read + Send + use<> {
+    SyncIoBridge::new(StreamReader::new(text))
 }
 
 pub async fn spawn_blocking<T: Send + 'static>(

@@ -88,7 +88,7 @@ class SessionContext(Stock):
         return _native.clear_cache(self.ctx)
 
     def cuda_explain(self, query: str | DataFrame, *, all: bool = False) -> list[Placement]:
-        """Where the aggregates and top-k of `query`, or `all` its operators, would run, and why."""
+        """Where the main operators of `query`, or `all` of them, would run, and why."""
         native = query.logical_plan()._raw_plan if isinstance(query, DataFrame) else query
         return [Placement(*placement) for placement in _native.explain(self.ctx, native, all)]
 
@@ -100,6 +100,12 @@ class SessionContext(Stock):
         """The bytes of GPU memory that this context's pins and running queries hold."""
         return _native.memory_used(self.ctx)
 
+    def enable_url_table(self) -> Stock:
+        enabled = super().enable_url_table()
+        _native.add_path_tables(enabled.ctx)
+        return enabled
+
+    sql = _files.naming_bad_cells(Stock.sql)
     read_parquet = _start.declaring(Stock.read_parquet)
     register_parquet = _start.declaring(Stock.register_parquet)
     register_listing_table = _start.declaring(Stock.register_listing_table)

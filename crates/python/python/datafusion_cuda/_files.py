@@ -7,6 +7,7 @@ infers nothing, and the table that it builds is then made again with our inferen
 import copy
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
@@ -28,7 +29,7 @@ def reading(read: Callable[P, DataFrame]) -> Callable[P, DataFrame]:
         arguments = inspect.signature(read).bind(*positional, **keywords).arguments
         if states_schema(arguments):
             return read(*positional, **keywords)
-        return DataFrame(_native.read_inferred(arguments["self"].ctx, scan(read, arguments)))
+        return DataFrame(_native.read_inferred(arguments["self"].ctx, *scan(read, arguments)))
 
     return method
 
@@ -45,7 +46,7 @@ def registering(register: Callable[P, None], read: Callable[..., DataFrame]) -> 
         if isinstance(arguments["path"], list):
             # With a list of paths, DataFusion takes the name as it is, and not as SQL.
             name = '"' + name.replace('"', '""') + '"'
-        _native.register_inferred(arguments["self"].ctx, scan(read, arguments), name)
+        _native.register_inferred(arguments["self"].ctx, *scan(read, arguments), name)
 
     return method
 
@@ -55,13 +56,36 @@ def states_schema(arguments: Arguments) -> bool:
     return (arguments.get("schema") if options is None else options.schema) is not None
 
 
-def scan(read: Callable[..., DataFrame], arguments: Arguments) -> object:
-    """The native plan that `read` makes of these arguments and an empty schema."""
+def scan(read: Callable[..., DataFrame], arguments: Arguments) -> tuple[object, bool]:
+    """The native plan that `read` makes of these arguments and an empty schema, and whether they
+    state a delimiter."""
     if arguments.get("options") is None:
         changed = {"schema": pa.schema([])}
+        # A file that is named is meant, whatever its extension.
+        paths = arguments["path"] if isinstance(arguments["path"], list) else [arguments["path"]]
+        if "file_extension" not in arguments and all(map(os.path.isfile, paths)):
+            changed["file_extension"] = ""
     else:
         changed = {"options": copy.copy(arguments["options"]).with_schema(pa.schema([]))}
-    return read(**arguments | changed).logical_plan()._raw_plan
+    return read(**arguments | changed).logical_plan()._raw_plan, "delimiter" in arguments
+
+
+def naming_bad_cells(sql: Callable[P, DataFrame]) -> Callable[P, DataFrame]:
+    """Wraps `sql`, which calls it a bug of DataFusion's when a function is given text."""
+
+    @functools.wraps(sql)
+    def method(*positional: P.args, **keywords: P.kwargs) -> DataFrame:
+        try:
+            return sql(*positional, **keywords)
+        except Exception as error:
+            arguments = inspect.signature(sql).bind(*positional, **keywords).arguments
+            try:
+                _native.raise_text_error(arguments["self"].ctx, str(arguments["query"]), str(error))
+            except ValueError as plainer:
+                raise plainer from None
+            raise
+
+    return method
 
 
 def serialize_with_stock_readers(kind: type[Any]) -> None:

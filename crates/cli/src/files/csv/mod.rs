@@ -1,98 +1,85 @@
 //! Samples and reads a CSV file, taking each column by the name in that file's own header.
 
+mod cells;
+mod columns;
+mod dialect;
+mod records;
+
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::arrow::array::{RecordBatch, new_null_array};
-use datafusion::arrow::csv::ReaderBuilder;
-use datafusion::arrow::csv::reader::Format;
-use datafusion::arrow::datatypes::{DataType, Field, Fields, Schema};
+use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
 use datafusion::common::config::{ConfigOptions, CsvOptions};
 use datafusion::common::{Result, config_datafusion_err, exec_err};
 use datafusion::datasource::file_format::DEFAULT_SCHEMA_INFER_MAX_RECORD;
-use datafusion::datasource::file_format::csv::CsvDecoder;
-use datafusion_datasource::decoder::{DecoderDeserializer, deserialize_stream};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use indexmap::IndexSet;
 use regex::Regex;
 
+pub use self::cells::Cells;
+use self::columns::Column;
+use self::dialect::Dialect;
+use self::records::Records;
 use super::exact::misfit;
 use super::sample::{Layout, Quota, Sample};
 use super::shape::Shape;
 use super::source::Scan;
-use super::text::{Text, TextFile, blocking_reader, spawn_blocking};
+use super::text::{TextFile, spawn_blocking};
 use super::{Batches, Reader};
 
-/// The usual sample. Inference matches each cell against patterns, which is slower than reading it.
+/// The usual sample. Inference tries several spellings on each cell, which is slower than reading it.
 const SAMPLE_CELLS: usize = 50_000;
 const FEWEST_RECORDS: usize = 10;
-/// Most headers end within this many bytes.
-const HEADER_BYTES: usize = 16 << 10;
 
+#[derive(Clone, Debug)]
 pub struct Csv {
+    /// Those that the session has a default for are set.
     options: CsvOptions,
-    has_header: bool,
-    has_newlines_in_values: bool,
-    allows_short_rows: bool,
-    format: Format,
+    states_delimiter: bool,
+    nulls: Option<Regex>,
 }
 
 impl Csv {
-    pub fn new(options: &CsvOptions, session: &ConfigOptions) -> Result<Self> {
-        let has_header = options.has_header.unwrap_or(session.catalog.has_header);
-        let allows_short_rows = options.truncated_rows.unwrap_or(false);
-        let mut format = Format::default()
-            .with_header(has_header)
-            .with_delimiter(options.delimiter)
-            .with_quote(options.quote)
-            .with_truncated_rows(allows_short_rows);
-        if let Some(escape) = options.escape {
-            format = format.with_escape(escape);
-        }
-        if let Some(terminator) = options.terminator {
-            format = format.with_terminator(terminator);
-        }
-        if let Some(comment) = options.comment {
-            format = format.with_comment(comment);
-        }
-        if let Some(pattern) = &options.null_regex {
-            let nulls = Regex::new(&format!("^$|{pattern}"));
-            let nulls = nulls.map_err(|error| config_datafusion_err!("null_regex: {error}"))?;
-            format = format.with_null_regex(nulls);
-        }
+    pub fn new(
+        options: &CsvOptions,
+        states_delimiter: bool,
+        session: &ConfigOptions,
+    ) -> Result<Self> {
+        let mut options = options.clone();
+        options.has_header.get_or_insert(session.catalog.has_header);
+        options
+            .newlines_in_values
+            .get_or_insert(session.catalog.newlines_in_values);
+        let nulls = options.null_regex.as_deref().map(Regex::new).transpose();
         Ok(Self {
-            options: options.clone(),
-            has_header,
-            has_newlines_in_values: options
-                .newlines_in_values
-                .unwrap_or(session.catalog.newlines_in_values),
-            allows_short_rows,
-            format,
+            states_delimiter: states_delimiter || options.delimiter != b',',
+            nulls: nulls.map_err(|error| config_datafusion_err!("null_regex: {error}"))?,
+            options,
         })
     }
 
-    /// The names of the columns, and all of `text` again.
-    async fn header(&self, mut text: Text) -> Result<(Vec<String>, Text)> {
-        let (mut start, mut is_at_end) = (Vec::new(), false);
-        let schema = loop {
-            let wanted = HEADER_BYTES.max(2 * start.len());
-            while start.len() < wanted && !is_at_end {
-                match text.try_next().await? {
-                    Some(chunk) => start.extend_from_slice(&chunk),
-                    None => is_at_end = true,
-                }
-            }
-            let mut unread = start.as_slice();
-            let outcome = self.format.infer_schema(&mut unread, Some(0));
-            // A parser that used every byte may have stopped in the middle of the header.
-            if is_at_end || !unread.is_empty() {
-                break outcome?.0;
-            }
-        };
-        let names = Vec::from_iter(schema.fields().iter().map(|field| field.name().clone()));
-        Ok((names, stream::iter([Ok(start.into())]).chain(text).boxed()))
+    /// The rows that start in `range`, or all, and whether DataFusion's reader would not find the same.
+    async fn records(&self, file: &TextFile, range: Option<Range<u64>>) -> Result<(Records, bool)> {
+        let (this, file, start) = (self.clone(), file.clone(), file.start().await?);
+        spawn_blocking(move || {
+            let options = &this.options;
+            let dialect = Dialect::find(&start.head, options, this.states_delimiter);
+            let is_unusual =
+                dialect.delimiter != options.delimiter || dialect.skipped > 1 || dialect.is_padded;
+            let part = file.part(
+                start,
+                range,
+                dialect.can_split,
+                options.terminator.unwrap_or(b'\n'),
+            );
+            Ok((
+                Records::new(part, dialect, options, this.nulls)?,
+                is_unusual,
+            ))
+        })
+        .await
     }
 }
 
@@ -103,7 +90,8 @@ impl Reader for Csv {
     }
 
     async fn sample(&self, file: &TextFile, quota: Quota) -> Result<Sample> {
-        let (names, text) = self.header(file.whole().await?).await?;
+        let (mut records, is_unusual) = self.records(file, None).await?;
+        let (names, path) = (records.dialect.names.clone(), file.meta.location.clone());
         let limit = match quota {
             Quota::Records(records) => records,
             Quota::Share(share) => {
@@ -111,22 +99,51 @@ impl Reader for Csv {
                 FEWEST_RECORDS.max(usual / share)
             }
         };
-        let (format, text) = (self.format.clone(), blocking_reader(text));
-        let infer = move || Ok(format.infer_schema(text, Some(limit))?);
-        let (schema, records) = spawn_blocking(infer).await?;
-        let types = schema
-            .fields()
-            .iter()
-            .map(|field| field.data_type().clone());
-        Ok(Sample {
-            shape: Shape::Object(names.into_iter().zip(types.map(Shape::Scalar)).collect()),
-            records,
-            is_partial: records == limit,
+        let mut columns = vec![Cells::new(self.options.date_format.as_deref()); names.len()];
+        let knows_missing = self.nulls.is_none();
+        spawn_blocking(move || {
+            let mut count = 0;
+            while count < limit && records.next_row()? {
+                for (position, cells) in columns.iter_mut().enumerate() {
+                    // What is not UTF-8 is text, and fails only the queries that read it.
+                    if let Some(text) = records.cell(position).unwrap_or(Some("\u{fffd}"))
+                        && cells.add(text, records.dialect.delimiter, knows_missing)
+                    {
+                        cells.witness =
+                            Some(format!("line {} of {path} has {text:?}", records.line()));
+                    }
+                }
+                count += 1;
+            }
+            Ok(Sample {
+                shape: Shape::Object(
+                    names
+                        .into_iter()
+                        .zip(columns.into_iter().map(Shape::Cells))
+                        .collect(),
+                ),
+                records: count,
+                is_partial: count == limit,
+                is_unusual,
+            })
         })
+        .await
     }
 
     /// One file must have every column. Otherwise a renamed column would become two, each half null.
-    fn compare(&self, samples: &[(TextFile, Sample)]) -> Layout {
+    fn compare(&self, samples: &mut [(TextFile, Sample)]) -> Layout {
+        let (mut known, mut is_unusual) = (IndexSet::new(), false);
+        for (_, sample) in samples.iter_mut() {
+            if let Shape::Object(columns) = &mut sample.shape {
+                let names = respelt(Vec::from_iter(columns.keys().cloned()), &known);
+                is_unusual |= sample.is_unusual || !columns.keys().eq(&names);
+                known.extend(names.iter().cloned());
+                *columns = names
+                    .into_iter()
+                    .zip(std::mem::take(columns).into_values())
+                    .collect();
+            }
+        }
         let headers = samples
             .iter()
             .map(|(file, it)| (&file.meta.location, it.shape.keys()));
@@ -138,7 +155,7 @@ impl Reader for Csv {
         let known = IndexSet::<&str>::from_iter(columns.iter().copied());
         for (file, names) in &headers {
             let extra = names.iter().find(|&name| !known.contains(name));
-            if let Some(extra) = extra.filter(|_| !self.allows_short_rows)
+            if let Some(extra) = extra.filter(|_| self.options.truncated_rows != Some(true))
                 && let Some(missing) = columns.iter().find(|name| !names.contains(name))
             {
                 return Layout::Ambiguous(format!(
@@ -148,14 +165,14 @@ impl Reader for Csv {
                 ));
             }
         }
-        match headers.iter().all(|(_, names)| columns.starts_with(names)) {
+        match !is_unusual && headers.iter().all(|(_, names)| columns.starts_with(names)) {
             true => Layout::Uniform,
-            false => Layout::Reordered,
+            false => Layout::Unusual,
         }
     }
 
     fn can_split(&self) -> bool {
-        !self.has_newlines_in_values
+        self.options.newlines_in_values != Some(true)
     }
 
     async fn read(
@@ -164,62 +181,66 @@ impl Reader for Csv {
         range: Option<Range<u64>>,
         scan: &Scan,
     ) -> Result<Batches> {
-        let is_at_start = range.as_ref().is_none_or(|range| range.start == 0);
-        let is_whole = range.is_none();
-        let text = file
-            .lines(range, self.options.terminator.unwrap_or(b'\n'))
-            .await?;
-        let (names, text) = match (self.has_header, is_whole) {
-            (true, true) => self.header(text).await?,
-            (true, false) => (self.header(file.whole().await?).await?.0, text),
-            (false, _) => (
-                scan.table.iter().map(|it| it.name().clone()).collect(),
-                text,
-            ),
-        };
-        if names.is_empty() {
+        let (records, _) = self.records(file, range).await?;
+        if records.dialect.names.is_empty() {
             return Ok(stream::empty().boxed());
         }
+        let known = IndexSet::from_iter(scan.table.iter().map(|field| field.name().clone()));
+        let names = respelt(records.dialect.names.clone(), &known);
         let positions = HashMap::from_iter(names.iter().map(String::as_str).zip(0..));
         check_header(&names, &positions, scan)?;
-
-        let mut fields =
-            Vec::from_iter(names.iter().map(|it| Field::new(it, DataType::Utf8, true)));
-        let (mut projection, mut sources) = (Vec::new(), Vec::new());
-        for field in scan.output.fields() {
-            let position = positions.get(field.name().as_str()).copied();
-            sources.push(position.map(|_| projection.len()));
-            projection.extend(position);
-            // Arrow cuts no value of these types. The others stay text, for `Scan::batch` to parse.
-            if let (Some(position), DataType::Int64 | DataType::Float64 | DataType::Boolean) =
-                (position, field.data_type())
-            {
-                fields[position].set_data_type(field.data_type().clone());
-            }
-        }
-        let decoder = ReaderBuilder::new(Arc::new(Schema::new(Fields::from(fields))))
-            .with_format(
-                self.format
-                    .clone()
-                    .with_header(self.has_header && is_at_start),
-            )
-            .with_batch_size(scan.batch_size)
-            .with_projection(projection)
-            .build_decoder();
-        let scan = scan.clone();
-        let arrange = move |batch: RecordBatch| {
-            let columns = sources
-                .iter()
-                .zip(scan.output.fields())
-                .map(|(source, field)| match source {
-                    Some(index) => Arc::clone(batch.column(*index)),
-                    None => new_null_array(field.data_type(), batch.num_rows()),
-                });
-            scan.batch(columns, batch.num_rows())
-        };
-        let batches = deserialize_stream(text, DecoderDeserializer::new(CsvDecoder::new(decoder)));
-        Ok(batches.map(move |batch| arrange(batch?)).boxed())
+        let columns = scan.output.fields().iter().map(|field| {
+            let (cells, position) = (
+                scan.inferred.cells.get(field.name()),
+                positions.get(field.name().as_str()),
+            );
+            Column::new(field, cells, position.copied(), self.nulls.is_none())
+        });
+        let state = (records, columns.collect::<Result<Vec<_>>>()?, scan.clone());
+        let batches = stream::try_unfold(state, |(mut records, mut columns, scan)| {
+            spawn_blocking(move || {
+                let batch = next_batch(&mut records, &mut columns, &scan)?;
+                Ok((batch.num_rows() > 0).then_some((batch, (records, columns, scan))))
+            })
+        });
+        Ok(batches.boxed())
     }
+}
+
+fn next_batch(records: &mut Records, columns: &mut [Column], scan: &Scan) -> Result<RecordBatch> {
+    let mut rows = 0;
+    while rows < scan.batch_size && records.next_row()? {
+        if let Err(cause) = columns
+            .iter_mut()
+            .try_for_each(|column| column.add(records))
+        {
+            return Err(records.fault(records.line(), cause));
+        }
+        rows += 1;
+    }
+    Ok(RecordBatch::try_new_with_options(
+        Arc::clone(&scan.output),
+        columns
+            .iter_mut()
+            .map(Column::finish)
+            .collect::<Result<_>>()?,
+        &RecordBatchOptions::new().with_row_count(Some(rows)),
+    )?)
+}
+
+/// `names`, each in the letter case of one that is `known`, unless the file has that one too.
+fn respelt(names: Vec<String>, known: &IndexSet<String>) -> Vec<String> {
+    let own = HashSet::<String>::from_iter(names.iter().cloned());
+    let lacking = known.iter().filter(|name| !own.contains(*name));
+    let mut lacking = HashMap::<_, _>::from_iter(lacking.map(|name| (name.to_lowercase(), name)));
+    let respell = |name: String| match known.contains(&name) {
+        true => name,
+        false => lacking
+            .remove(&name.to_lowercase())
+            .cloned()
+            .unwrap_or(name),
+    };
+    names.into_iter().map(respell).collect()
 }
 
 /// A column that the table lacks is an error if the query asks for all columns, or if it may be
