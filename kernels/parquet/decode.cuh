@@ -38,6 +38,8 @@ struct Page {
   u32 encoding, storage, level_place;
   // A stored value's bytes, or 0 if they vary, and a decoded value's.
   u32 stored_bytes, bytes;
+  // A row of a lower definition level is null, or a struct around it is.
+  u64 valid_level;
 };
 
 INLINE bool is_utf8(const u8* bytes, u32 length) {
@@ -140,11 +142,12 @@ struct Decoder {
         levels.size = in.little_endian(4);
         levels.bytes = in.bytes + in.skip(levels.size);
       }
+      const u32 valid_level = page.valid_level, width = 32 - __clz(valid_level);
       const auto emit = [&](u32 row, u32 level) {
-        page.valid[row] = level, has_nulls |= level == 0;
-        if (level > 1) status |= FAILED;
+        page.valid[row] = level == valid_level, has_nulls |= level != valid_level;
+        if (level > valid_level) status |= FAILED;
       };
-      if (!in.is_valid() || !read_runs(levels, 1, page.rows, emit)) return false;
+      if (!in.is_valid() || !read_runs(levels, width, page.rows, emit)) return false;
     }
     if (__syncthreads_or(has_nulls)) {
       status |= HAS_NULLS, rows = page.scratch, count = 0;

@@ -15,6 +15,7 @@ mod joins;
 mod memory;
 mod modes;
 mod neighbours;
+mod nested;
 mod oracle;
 mod page_index;
 mod parquet;
@@ -97,6 +98,7 @@ pub fn trials() -> Vec<Trial> {
         expressions::trials,
         collected::trials,
         parquet::trials,
+        nested::trials,
         page_index::trials,
         scans::trials,
         cache::trials,

@@ -38,6 +38,8 @@ static VERSIONS: LazyLock<Mutex<HashMap<String, Weak<FileVersion>>>> =
 #[derive(Debug, PartialEq)]
 pub(crate) struct Variant {
     pub name: String,
+    /// Those that pick it from the structs and maps of that column.
+    pub keys: Vec<ScalarValue>,
     pub data_type: DataType,
     pub is_nullable: bool,
     pub constant: Option<ScalarValue>,

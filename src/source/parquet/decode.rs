@@ -69,6 +69,7 @@ struct DevicePage {
     level_place: u32,
     stored_bytes: u32,
     bytes: u32,
+    valid_level: u64,
 }
 
 /// The pages of all a morsel's columns, which share each launch.
@@ -117,7 +118,7 @@ fn page_bytes((format, page): (&Format, &Page), bytes: usize) -> [usize; 3] {
     let row_bytes = match page.encoding {
         _ if page.kind == PageKind::Dictionary => bytes,
         DELTA_LENGTH | DELTA_PREFIX => 3 * size_of::<u32>(),
-        _ => usize::from(format.has_levels) * size_of::<u32>(),
+        _ => usize::from(format.has_levels()) * size_of::<u32>(),
     };
     let inflating = page.codec.as_ref().map_or(0, Codec::scratch_bytes);
     // Inflating is over before decoding starts, so they share the scratch.
@@ -278,7 +279,8 @@ impl Launches {
                     data_bytes,
                     levels,
                     level_bytes: page.levels.len() as u32,
-                    level_place: level_place * u32::from(format.has_levels),
+                    level_place: level_place * u32::from(format.has_levels()),
+                    valid_level: format.valid_level.into(),
                     nulls,
                     dictionary: dictionary.values,
                     dictionary_values: dictionary.rows,
@@ -394,7 +396,7 @@ pub(super) fn decode(
         let layout = Layout::plain(field)
             .ok_or_else(|| internal_datafusion_err!("{field} cannot be decoded"))?;
         let may_have_nulls = chunks.iter().any(|chunk| match chunk {
-            Chunk::Pages(format, _) => format.has_levels,
+            Chunk::Pages(format, _) => format.has_levels(),
             Chunk::Constant(value, _) => value.is_null(),
         });
         let column = DeviceColumn::allocate(

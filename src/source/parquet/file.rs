@@ -5,14 +5,14 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::{FieldRef, SchemaRef, TimeUnit};
+use datafusion::arrow::datatypes::{DataType, FieldRef, SchemaRef, TimeUnit};
 use datafusion::common::stats::Precision::Exact;
 use datafusion::common::{Result, ScalarValue, exec_datafusion_err};
 use datafusion::datasource::listing::PartitionedFile;
-use datafusion::datasource::physical_plan::ParquetFileMetrics;
 use datafusion::datasource::physical_plan::parquet::{
     Int96Coercer, ParquetAccessPlan, RowGroupAccessPlanFilter, apply_file_schema_type_coercions,
 };
+use datafusion::datasource::physical_plan::{FileSource, ParquetFileMetrics};
 use datafusion::parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use datafusion::parquet::arrow::parquet_column;
 use datafusion::parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
@@ -28,6 +28,7 @@ use super::index::{Excerpt, Selection};
 use super::{Files, Place};
 use crate::cache::{FileVersion, SegmentId, Variant};
 use crate::codegen::Expr;
+use crate::source::projection::Projection;
 
 /// Larger row groups are left to DataFusion's reader.
 const MOST_GROUP_ROWS: usize = 1 << 27;
@@ -182,20 +183,32 @@ impl File {
         if let Some(predicate) = &table.predicate {
             file.groups = file.groups_for(table, predicate)?;
         }
-        file.columns = table
-            .schema
-            .fields()
+        let (Projection { leaves, schema }, whole) = (
+            &table.projection,
+            table.parts().1.table_schema().table_schema(),
+        );
+        let columns = leaves
             .iter()
-            .map(|field| file.reading(field))
+            .zip(schema.fields())
+            .map(|(leaf, field)| (whole.field(leaf.root).name(), &leaf.keys, field));
+        file.columns = columns
+            .clone()
+            .map(|(root, keys, field)| match keys.is_empty() {
+                true => file.reading(field),
+                false => file
+                    .nested_reading(root, keys, field)
+                    .unwrap_or(Reading::Stock),
+            })
             .collect();
         let settings = &table.parts().1.table_parquet_options().global;
         file.cached_as = version.map(|version| {
-            let numbers = table.schema.fields().iter().map(|field| {
+            let numbers = columns.map(|(root, keys, field)| {
                 version.number(Variant {
-                    name: field.name().clone(),
+                    name: root.clone(),
+                    keys: keys.clone(),
                     data_type: field.data_type().clone(),
                     is_nullable: field.is_nullable(),
-                    constant: file.constants.get(field.name()).cloned(),
+                    constant: file.constants.get(root).cloned(),
                     int96: [
                         settings.coerce_int96.clone(),
                         settings.coerce_int96_tz.clone(),
@@ -235,6 +248,28 @@ impl File {
         reading
             .filter(|_| !data_type.is_null())
             .unwrap_or(Reading::Stock)
+    }
+
+    /// That of the `field` that `keys` pick from the column `root`, if it is a leaf of structs in this file.
+    fn nested_reading(
+        &self,
+        root: &str,
+        keys: &[ScalarValue],
+        field: &FieldRef,
+    ) -> Option<Reading> {
+        let (mut own, mut path) = (self.schema.column_with_name(root)?.1, vec![root]);
+        for key in keys {
+            let DataType::Struct(fields) = own.data_type() else {
+                return None;
+            };
+            own = fields.find(key.try_as_str()??)?.1;
+            path.push(own.name());
+        }
+        let stored = self.footer.file_metadata().schema_descr().columns();
+        let leaf = stored.iter().position(|leaf| leaf.path().parts() == path)?;
+        let format = Format::of(&stored[leaf], field.data_type())?;
+        (own.data_type() == field.data_type() && !self.constants.contains_key(root))
+            .then_some(Reading::Pages(leaf, format))
     }
 
     /// The same file, of which only the `selections` of some groups are read.

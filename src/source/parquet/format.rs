@@ -27,7 +27,8 @@ pub(super) struct Format {
     pub stored_bytes: u32,
     /// What a number, or the day of an INT96, is multiplied by.
     pub factor: i64,
-    pub has_levels: bool,
+    /// The definition level of a row that is not null. With 0, no levels are stored.
+    pub valid_level: u32,
 }
 
 impl Format {
@@ -83,14 +84,17 @@ impl Format {
             ) if (1..=bytes).contains(&length) => (Storage::BigEndianDecimal, length, 1),
             _ => return None,
         };
-        let is_flat = column.max_rep_level() == 0 && column.max_def_level() <= 1;
-        is_flat.then_some(Self {
+        (column.max_rep_level() == 0).then_some(Self {
             physical,
             storage,
             stored_bytes,
             factor,
-            has_levels: column.max_def_level() == 1,
+            valid_level: column.max_def_level().try_into().ok()?,
         })
+    }
+
+    pub fn has_levels(&self) -> bool {
+        self.valid_level > 0
     }
 
     pub fn allows(&self, encoding: u32) -> bool {

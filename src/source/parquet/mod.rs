@@ -44,8 +44,7 @@ pub(super) use decode::fixed_sources;
 #[derive(Debug)]
 struct Files {
     source: Arc<dyn DataSource>,
-    columns: Vec<usize>,
-    schema: SchemaRef,
+    projection: Projection,
     /// The terms of its predicate that are settled in planning, and those of dynamic filters.
     predicate: Option<Expr>,
     dynamic: Option<Expr>,
@@ -141,15 +140,11 @@ impl Files {
         } else {
             &[]
         };
-        let Projection {
-            columns,
-            schema,
-            steps,
-        } = Projection::of(source, filters, output)?;
+        let (projection, steps) = Projection::of(source, filters, output)?;
+        let schema = Arc::clone(&projection.schema);
         let mut table = Self {
             source: Arc::clone(data_source),
-            columns,
-            schema: Arc::clone(&schema),
+            projection,
             predicate: conjunction_opt(settled),
             dynamic: conjunction_opt(dynamic),
             files: Vec::new(),
@@ -250,18 +245,15 @@ impl Files {
         if let Some(predicate) = predicate {
             source = source.with_predicate(predicate);
         }
-        let columns = columns.iter().map(|column| self.columns[*column]).collect();
-        let builder = FileScanConfigBuilder::new(
-            config.object_store_url.clone(),
-            Arc::new(source.with_pushdown_filters(false)),
-        );
+        let source = self
+            .projection
+            .apply(&source.with_pushdown_filters(false), columns)?;
+        let builder = FileScanConfigBuilder::new(config.object_store_url.clone(), source);
         let builder = builder
             .with_file_groups(files)
             .with_preserve_order(config.preserve_order)
             .with_batch_size(config.batch_size);
-        Ok(DataSourceExec::from_data_source(
-            builder.with_projection_indices(Some(columns))?.build(),
-        ))
+        Ok(DataSourceExec::from_data_source(builder.build()))
     }
 }
 
@@ -293,7 +285,7 @@ impl Table for Files {
         let (config, source) = self.parts();
         self.stock_scan(
             config.file_groups.clone(),
-            &Vec::from_iter(0..self.columns.len()),
+            &Vec::from_iter(0..self.projection.leaves.len()),
             source.filter(),
             source.parquet_file_reader_factory(),
         )

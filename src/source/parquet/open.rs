@@ -129,7 +129,10 @@ impl Files {
             .get();
 
         let mut versions = vec![None; self.files.len()];
-        if !query.gpu.cache_limit.is_zero() && !self.columns.is_empty() && self.has_stock_reader() {
+        if !query.gpu.cache_limit.is_zero()
+            && !self.projection.leaves.is_empty()
+            && self.has_stock_reader()
+        {
             let look = |(index, place): (usize, Place)| {
                 let (this, store, factory) =
                     (Arc::clone(self), Arc::clone(&store), Arc::clone(&factory));

@@ -118,7 +118,7 @@ pub(super) fn pages(
                         && header.values as usize <= header.inflated_bytes
                 }
                 PageKind::V1 { has_rle_levels } => {
-                    has_values && (has_rle_levels || !format.has_levels)
+                    has_values && (has_rle_levels || !format.has_levels())
                 }
                 PageKind::V2 {
                     repetition_bytes,

@@ -114,8 +114,8 @@ impl Groups {
     fn bytes(&self, segment: usize, columns: &[usize]) -> [usize; 2] {
         let ((file, group), mut bytes) = (self.segment(segment), [0; 2]);
         for column in columns {
-            let width =
-                Kind::of(self.table.schema.field(*column).data_type()).map_or(0, Kind::bytes);
+            let width = Kind::of(self.table.projection.schema.field(*column).data_type())
+                .map_or(0, Kind::bytes);
             bytes[1] += 2 * width * self.rows[segment];
             if let Some(chunk) = file.chunk(group, *column) {
                 let [stored, inflated] = [chunk.compressed_size(), chunk.uncompressed_size()]
@@ -339,7 +339,7 @@ impl Share {
                 Err(_) => return Ok(None),
             }
         }
-        let fields = table.schema.project(&columns)?.fields;
+        let fields = table.projection.schema.project(&columns)?.fields;
         let Some(mut chunks) = blocking(move || groups.chunks(&segments, &columns, stored)).await?
         else {
             return Ok(None);

@@ -159,6 +159,7 @@ impl Files {
         let sampled = sample(&groups, SAMPLED_GROUPS);
         let each_row = rows / rows_of(&mut sampled.clone()).max(1.);
         let columns = self
+            .projection
             .schema
             .fields()
             .iter()
@@ -199,7 +200,7 @@ impl Files {
                 }
                 let range = statistics
                     .column_statistics
-                    .get(self.columns[column])
+                    .get(self.projection.leaves[column].root)
                     .and_then(range_of);
                 let ids = sampled
                     .clone()

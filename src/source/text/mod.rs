@@ -7,7 +7,6 @@ mod read;
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileScanConfigBuilder};
@@ -36,8 +35,7 @@ const COUNTED_SHARE: f64 = 0.85;
 struct Texts {
     /// The stock scan, with no projection.
     config: FileScanConfig,
-    columns: Vec<usize>,
-    schema: SchemaRef,
+    projection: Projection,
     /// All that settles the rows of a segment, beside its bytes.
     dialect: Arc<str>,
 }
@@ -55,37 +53,25 @@ pub(super) fn scan(
         return Some(Err(Unsupported("one of its files has no size".into())));
     }
     let projection = Projection::of(stock.file_source.as_ref(), &[], plan.schema());
-    Some(projection.map(
-        |Projection {
-             columns,
-             schema,
-             steps,
-         }| {
-            let fields = stock.file_schema().fields();
-            // A parser of the shell's refuses a column that the table lacks only to a query of all columns.
-            let checks_all = own.is_some()
-                && columns
-                    .iter()
-                    .take_while(|column| **column < fields.len())
-                    .count()
-                    == fields.len();
-            let compression = stock.file_compression_type;
-            let mut config = stock.clone();
-            config.file_source = source;
-            let table = Texts {
-                dialect: format!("{options} {compression:?} {checks_all} {fields:?}").into(),
-                config,
-                columns,
-                schema: Arc::clone(&schema),
-            };
-            Scan {
-                statistics: table.statistics(surroundings),
-                table: Arc::new(table),
-                schema,
-                steps,
-            }
-        },
-    ))
+    Some(projection.map(|(projection, steps)| {
+        let (fields, schema) = (stock.file_schema().fields(), Arc::clone(&projection.schema));
+        // The shell's parser refuses a column that the table lacks only to a query of all columns.
+        let is_read = |column| projection.leaves.iter().any(|leaf| leaf.root == column);
+        let checks_all = own.is_some() && (0..fields.len()).all(is_read);
+        let (compression, mut config) = (stock.file_compression_type, stock.clone());
+        config.file_source = source;
+        let table = Texts {
+            dialect: format!("{options} {compression:?} {checks_all} {fields:?}").into(),
+            config,
+            projection,
+        };
+        Scan {
+            statistics: table.statistics(surroundings),
+            table: Arc::new(table),
+            schema,
+            steps,
+        }
+    }))
 }
 
 impl Texts {
@@ -95,21 +81,17 @@ impl Texts {
 
     /// The stock scan of some of the scan's `columns`.
     fn config_for(&self, columns: &[usize], files: Vec<FileGroup>) -> Result<FileScanConfig> {
-        let (config, columns) = (
+        let (config, source) = (
             &self.config,
-            columns.iter().map(|column| self.columns[*column]),
+            self.projection
+                .apply(self.config.file_source.as_ref(), columns)?,
         );
-        let builder = FileScanConfigBuilder::new(
-            config.object_store_url.clone(),
-            Arc::clone(&config.file_source),
-        )
-        .with_file_groups(files)
-        .with_file_compression_type(config.file_compression_type)
-        .with_preserve_order(config.preserve_order)
-        .with_batch_size(config.batch_size);
-        Ok(builder
-            .with_projection_indices(Some(columns.collect()))?
-            .build())
+        let builder = FileScanConfigBuilder::new(config.object_store_url.clone(), source)
+            .with_file_groups(files)
+            .with_file_compression_type(config.file_compression_type)
+            .with_preserve_order(config.preserve_order)
+            .with_batch_size(config.batch_size);
+        Ok(builder.build())
     }
 
     fn statistics(&self, surroundings: &Surroundings) -> ScanStatistics {
@@ -133,6 +115,7 @@ impl Texts {
         let is_all_known = known.len() == files.len().min(SAMPLED_SEGMENTS);
         let cache = surroundings.cache.filter(|_| is_all_known);
         let columns = self
+            .projection
             .schema
             .fields()
             .iter()
@@ -191,7 +174,7 @@ impl Table for Texts {
     }
 
     fn stock(&self) -> Result<Plan> {
-        let all = Vec::from_iter(0..self.columns.len());
+        let all = Vec::from_iter(0..self.projection.leaves.len());
         let config = self.config_for(&all, self.config.file_groups.clone())?;
         Ok(DataSourceExec::from_data_source(config))
     }

@@ -59,10 +59,16 @@ impl Segment {
     }
 
     pub fn id(&self, table: &Texts, column: usize) -> SegmentId {
-        let field = table.schema.field(column);
-        let of_path = table.columns[column].checked_sub(table.config.file_schema().fields().len());
+        let (leaf, field) = (
+            &table.projection.leaves[column],
+            table.projection.schema.field(column),
+        );
+        let of_path = leaf
+            .root
+            .checked_sub(table.config.file_schema().fields().len());
         let variant = self.version.number(Variant {
             name: field.name().clone(),
+            keys: leaf.keys.clone(),
             data_type: field.data_type().clone(),
             is_nullable: field.is_nullable(),
             constant: of_path.and_then(|index| self.file.partition_values.get(index).cloned()),
