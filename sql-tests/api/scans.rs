@@ -28,6 +28,7 @@ trials![
     hive_partitions_and_files_of_other_schemas,
     byte_ranges_and_access_plans,
     filters_and_expressions_in_the_scan,
+    a_search_runs_on_the_device,
     what_stays_with_stock_says_why,
     wrong_statistics_give_stocks_answer,
     a_huge_page_is_refused,
@@ -260,6 +261,35 @@ async fn filters_and_expressions_in_the_scan() -> Result {
                 .ok_or("no error")?
                 .to_string()
         );
+    }
+    Ok(())
+}
+
+async fn a_search_runs_on_the_device() -> Result {
+    let (session, folder) = (Session::new("always")?, TempDir::new()?);
+    let (rows, path) = (
+        "SELECT value AS id, value * 7919 % 101 AS v, 'note ' || (value % 53) AS s FROM range(20000)",
+        folder.path().join("t.parquet"),
+    );
+    session
+        .write_parquet(rows, &path, in_groups_of(5000))
+        .await?;
+    session.register_parquet("t", &path).await?;
+    for (rest, is_search) in [
+        ("WHERE v = 7", true),
+        ("WHERE s LIKE '%e 4%' AND v > 90", true),
+        ("WHERE v IN (1, 2, 3, 5, 8) OR s = 'note 3'", true),
+        ("WHERE v > 7", false),
+        ("WHERE s NOT LIKE '%e 4%'", false),
+        ("WHERE v = 7 AND id < 50 LIMIT 9", false),
+    ] {
+        let run = session
+            .same(&format!("SELECT id + 1, s FROM t {rest}"))
+            .await?;
+        assert_eq!(run.count("CudaFilterExec"), usize::from(is_search), "{run}");
+        if is_search {
+            run.ensure_decoded()?;
+        }
     }
     Ok(())
 }

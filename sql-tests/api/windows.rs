@@ -10,6 +10,7 @@ trials![
     frames_of_rows_and_groups,
     frames_of_values,
     wide_frames,
+    filtered_aggregates,
     bounds_do_not_wrap,
     a_float_sum_forgets_what_left_its_frame,
     a_bounded_dense_rank_sorts_few_rows,
@@ -117,6 +118,20 @@ async fn frames_of_values() -> Result {
         "ORDER BY ts RANGE INTERVAL '2 hours' PRECEDING",
     ];
     check("count(*); sum(id)", &windows).await
+}
+
+async fn filtered_aggregates() -> Result {
+    let calls = "count(*) FILTER (WHERE n > 20); sum(price) FILTER (WHERE x < 3); avg(x) FILTER (WHERE n % 9 = 0); \
+        min(s) FILTER (WHERE n > 35); max(day) FILTER (WHERE s IS NULL); count(s) FILTER (WHERE false)";
+    check(
+        calls,
+        &[
+            "PARTITION BY k",
+            "PARTITION BY k ORDER BY n",
+            "ORDER BY id ROWS BETWEEN 3 PRECEDING AND 1 FOLLOWING",
+        ],
+    )
+    .await
 }
 
 async fn wide_frames() -> Result {
@@ -246,7 +261,7 @@ async fn other_functions_stay_on_the_cpu() -> Result {
         "corr(v, k)",
         "median(v)",
         "array_agg(v)",
-        "sum(v) FILTER (WHERE v > 9)",
+        "count(DISTINCT v) FILTER (WHERE v > 9)",
     ] {
         let sql =
             format!("SELECT v, {call} OVER (PARTITION BY k ORDER BY v ROWS 3 PRECEDING) FROM t");

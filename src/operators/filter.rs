@@ -1,4 +1,4 @@
-//! The filter of a scan, in a cluster's stage that has no other operator to fuse it into.
+//! The filter of a scan, where there is no other operator to fuse it into.
 
 use std::sync::Arc;
 

@@ -6,6 +6,7 @@
 
 mod cost;
 mod emit;
+mod late_sorts;
 mod needs;
 mod offsets;
 mod origin;
@@ -14,10 +15,10 @@ mod place;
 mod query_session;
 mod recognise;
 mod report;
+mod rewrites;
 mod scans;
 mod seam;
 mod streaming;
-mod tuples;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -32,6 +33,7 @@ use datafusion::physical_plan::ExecutionPlanProperties;
 
 use self::cost::Machine;
 use self::emit::Emitter;
+use self::late_sorts::with_late_sorts;
 use self::needs::Needs;
 use self::place::{Placer, Verdict};
 use self::recognise::{Recogniser, Tree};
@@ -187,7 +189,18 @@ impl PhysicalOptimizerRule for CudaRule {
             },
         };
         let is_stage = self.extent != Extent::Query;
-        let (tree, mut placements) = self.decide((&stock, needs), config, gpu, true)?;
+        let (mut tree, mut placements) = self.decide((&stock, needs), config, gpu, true)?;
+        if !is_stage && let Some(other) = with_late_sorts(&stock)? {
+            let joins = |verdicts: &[Verdict]| {
+                let is_placed =
+                    |it: &&Verdict| it.placement.on_device && it.placement.operator == "join";
+                verdicts.iter().filter(is_placed).count()
+            };
+            let decided = self.decide((&other, needs), config, gpu, true)?;
+            if joins(&decided.1) > joins(&placements) {
+                (tree, placements) = decided;
+            }
+        }
         let emitter = Emitter {
             gpu,
             options,

@@ -72,8 +72,8 @@ fn choices(rule: &str) -> &'static [&'static str] {
         ],
         "fetched" => &["{end}_value({key})", "nth_value(k0, {#})", "count(*)"],
         "folded" => &[
-            "count({key})",
-            "sum({integer})",
+            "count({key}){filter}",
+            "sum({integer}){filter}",
             "sum({exact})",
             "sum(money)",
             "avg({exact})",

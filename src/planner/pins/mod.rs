@@ -17,7 +17,7 @@ use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::execution::context::QueryPlanner;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{
-    Expr, LogicalPlan, LogicalPlanBuilder, SkipType, TableProviderFilterPushDown, TableScan,
+    Expr, Limit, LogicalPlan, LogicalPlanBuilder, SkipType, TableProviderFilterPushDown, TableScan,
     WriteOp,
 };
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
@@ -30,7 +30,7 @@ use self::scans::{replace_scans, scans_out_of_reach};
 use super::cost::never_pays;
 use super::query_session::QuerySession;
 use super::recognise::only_passes_rows;
-use super::tuples::with_flat_keys;
+use super::rewrites::rewritten;
 use super::{CudaRule, Report};
 use crate::cache::{Pin, Pins, keep_listings_fresh};
 use crate::pipeline::Plan;
@@ -57,16 +57,17 @@ impl PinPlanner {
         let plan = &*match CudaOptions::of(session.config_options()).mode {
             Mode::Off => Cow::Borrowed(plan),
             _ => {
-                flat = with_flat_keys(plan)?;
+                flat = rewritten(plan)?;
                 with_projected_scans(&flat, session)?
             }
         };
         let (mut may_be_sorted, mut has_offset) = (false, false);
+        let skips = |limit: &Limit| !matches!(limit.get_skip_type(), Ok(SkipType::Literal(0)));
         plan.apply_with_subqueries(|node| {
-may_be_sorted |= matches!(node, LogicalPlan::Sort(_) | LogicalPlan::Extension(_));
-has_offset |= matches!(node, LogicalPlan::Limit(limit) if !matches!(limit.get_skip_type(), Ok(SkipType::Literal(0))));
-Ok(TreeNodeRecursion::Continue)
-})?;
+            may_be_sorted |= matches!(node, LogicalPlan::Sort(_) | LogicalPlan::Extension(_));
+            has_offset |= matches!(node, LogicalPlan::Limit(limit) if skips(limit));
+            Ok(TreeNodeRecursion::Continue)
+        })?;
         let is_off = CudaOptions::of(session.config_options()).mode == Mode::Off;
         let mut session = QuerySession::new(session, |rule| CudaRule {
             may_be_sorted,

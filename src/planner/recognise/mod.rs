@@ -357,8 +357,8 @@ impl Recogniser {
         }
         // Under a parent on the host, the rows of a union or a limit would only pass through the device.
         let may_pass = is_query && is_read_on_device;
-        // In a query, stock gives a filter's first rows sooner. A stage's are read only once it has ended.
-        let may_filter = !is_query
+        // In a query, stock gives a filter's first rows sooner, if many pass. A stage's are read only once it has ended.
+        let may_filter = (!is_query || filter::is_search(node))
             && !is_read_on_device
             && !reading.may_stop
             && !self.passes_order_on(node, reading.needs);

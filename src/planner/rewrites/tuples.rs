@@ -1,11 +1,10 @@
 //! Makes an aggregate group by the fields of a struct that is written out, as in `count(DISTINCT (a, b))`.
 //! The device has no structs, and stock DataFusion's groups are the same either way.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
-use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
+use datafusion::common::tree_node::Transformed;
 use datafusion::common::{Column, Result};
 use datafusion::functions::core::named_struct::NamedStructFunc;
 use datafusion::functions::core::r#struct::StructFunc;
@@ -109,24 +108,19 @@ fn only_counts(outer: &Aggregate, column: &Column) -> bool {
     all.all(|expr| counts(expr) || !expr.column_refs().contains(column))
 }
 
-pub(super) fn with_flat_keys(plan: &LogicalPlan) -> Result<Cow<'_, LogicalPlan>> {
-    let search = plan.apply_with_subqueries(|node| {
-        Ok(with_tuples(node).map_or(TreeNodeRecursion::Continue, |_| TreeNodeRecursion::Stop))
-    })?;
-    if search != TreeNodeRecursion::Stop {
-        return Ok(Cow::Borrowed(plan));
+pub(super) fn has_tuples(node: &LogicalPlan) -> bool {
+    with_tuples(node).is_some()
+}
+
+pub(super) fn with_flat_keys(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    if let Some(aggregate) = with_tuples(&node) {
+        return flattened(aggregate, |_| false).map(Transformed::yes);
     }
-    let rewritten = plan.clone().transform_down_with_subqueries(|node| {
-        if let Some(aggregate) = with_tuples(&node) {
-            return flattened(aggregate, |_| false).map(Transformed::yes);
-        }
-        let LogicalPlan::Aggregate(mut outer) = node else {
-            return Ok(Transformed::no(node));
-        };
-        if let Some(inner) = with_tuples(&outer.input) {
-            outer.input = Arc::new(flattened(inner, |column| only_counts(&outer, column))?);
-        }
-        Ok(Transformed::yes(LogicalPlan::Aggregate(outer)))
-    })?;
-    Ok(Cow::Owned(rewritten.data))
+    let LogicalPlan::Aggregate(mut outer) = node else {
+        return Ok(Transformed::no(node));
+    };
+    if let Some(inner) = with_tuples(&outer.input) {
+        outer.input = Arc::new(flattened(inner, |column| only_counts(&outer, column))?);
+    }
+    Ok(Transformed::yes(LogicalPlan::Aggregate(outer)))
 }
