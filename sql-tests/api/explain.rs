@@ -188,18 +188,28 @@ async fn explaining_executes_nothing() -> Result {
     for write in [
         "DELETE FROM t",
         "UPDATE t SET v = 0",
-        "INSERT INTO t VALUES (1, 1)",
         "DROP TABLE t",
-        "CREATE TABLE u AS SELECT sum(v) FROM t",
         "SET cuda.mode = off",
         "EXPLAIN ANALYZE DELETE FROM t",
-        "SELECT * INTO u FROM t",
     ] {
         let error = session
             .error(&format!("SELECT * FROM cuda_explain('{write}')"))
             .await?;
         ensure_says(&error, &["cuda_explain", "quer"])?;
     }
+    let folder = tempfile::tempdir()?;
+    for write in [
+        format!("INSERT INTO t {SUMS}"),
+        format!("CREATE TABLE u AS {SUMS}"),
+        format!("COPY ({SUMS}) TO '{}/a/b.parquet'", folder.path().display()),
+    ] {
+        let placements = session.ctx.cuda_explain(&write).await?;
+        assert!(
+            matches!(&placements[..], [sum] if sum.on_device),
+            "{placements:?}"
+        );
+    }
+    assert_eq!(folder.path().read_dir()?.count(), 0);
     assert!(!session.ctx.table_exist("u")?);
     let run = session.same_by(Route::Streamed, SUMS).await?;
     assert_eq!(run.sorted_rows(), SMALL_SUMS);

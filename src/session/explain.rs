@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::{Result, plan_err};
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::{DdlStatement, LogicalPlan, WriteOp};
 use datafusion::prelude::SQLOptions;
 
 use super::pin::pins_of;
@@ -24,13 +24,22 @@ pub(super) async fn explain_plan(
     all: bool,
 ) -> Result<Vec<Placement>> {
     let pins = pins_of(state)?;
+    let plan = match plan {
+        LogicalPlan::Copy(copy) => &copy.input,
+        LogicalPlan::Dml(write) if matches!(write.op, WriteOp::Insert(_)) => &write.input,
+        LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(table)) => &table.input,
+        other => other,
+    };
     // Planning a DELETE can already delete.
     let queries_only = SQLOptions::new()
         .with_allow_ddl(false)
         .with_allow_dml(false)
         .with_allow_statements(false);
     if let Err(error) = queries_only.verify_plan(plan) {
-        return plan_err!("cuda_explain takes queries only ({})", error.message());
+        return plan_err!(
+            "cuda_explain takes queries, COPY, INSERT and CREATE TABLE AS only ({})",
+            error.message()
+        );
     }
     if CudaOptions::of(state.config_options()).mode != Mode::Off {
         // The rule then knows whether the card can be used, and the query will find it as it is now.
