@@ -15,7 +15,7 @@ use crate::settings::CudaOptions;
 /// Registers the `cuda.*` settings and nothing else, for a process that only passes them on, or
 /// that hands them to [`stage_rule`].
 pub fn with_settings(mut config: SessionConfig) -> SessionConfig {
-    CudaOptions::register(config.options_mut());
+    CudaOptions::default().register(config.options_mut());
     config
 }
 

@@ -54,15 +54,15 @@ fn name_of<T: PartialEq>(choices: [(&'static str, T); 4], value: T) -> &'static 
     found.map_or("", |choice| choice.0)
 }
 
-/// The most memory that a tier of the cache takes.
+/// The most memory that a session, or a tier of the cache, takes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum CacheLimit {
+pub(crate) enum MemoryLimit {
     Bytes(usize),
     /// A part of what could be used, from 0 to 1.
     Share(f64),
 }
 
-impl CacheLimit {
+impl MemoryLimit {
     fn parse(text: &str) -> Option<Self> {
         let Some(percent) = text.strip_suffix('%') else {
             return bytes_of(text).map(Self::Bytes);
@@ -76,7 +76,8 @@ impl CacheLimit {
         match Self::parse(value) {
             Some(limit) => Ok((value.to_owned(), limit)),
             None => config_err!(
-                "cuda.{key} is a size such as '8G', a percentage such as '50%', or '0', and not {value:?}"
+                "cuda.{key} is a size such as '8G', a percentage such as '50%', or '{}', and not {value:?}",
+                if key == "memory_limit" { "none" } else { "0" }
             ),
         }
     }
@@ -99,10 +100,10 @@ pub(crate) struct CudaOptions {
     pub mode: Mode,
     pub back_end: BackEnd,
     pub device: usize,
-    /// The limit as it was written, and in bytes.
-    memory_limit: Option<(String, usize)>,
-    cache_limit: (String, CacheLimit),
-    host_cache_limit: (String, CacheLimit),
+    /// Each has the text that it was set to.
+    memory_limit: Option<(String, MemoryLimit)>,
+    cache_limit: (String, MemoryLimit),
+    host_cache_limit: (String, MemoryLimit),
     pub repeatable_sums: bool,
 }
 
@@ -113,8 +114,8 @@ impl Default for CudaOptions {
             back_end: BackEnd::default(),
             device: 0,
             memory_limit: None,
-            cache_limit: ("50%".into(), CacheLimit::Share(0.5)),
-            host_cache_limit: ("25%".into(), CacheLimit::Share(0.25)),
+            cache_limit: ("50%".into(), MemoryLimit::Share(0.5)),
+            host_cache_limit: ("25%".into(), MemoryLimit::Share(0.25)),
             repeatable_sums: true,
         }
     }
@@ -125,22 +126,36 @@ impl CudaOptions {
         config.extensions.get::<Self>().cloned().unwrap_or_default()
     }
 
-    /// Adds the settings to `config`, unless it has them.
-    pub fn register(config: &mut ConfigOptions) {
+    /// Adds these settings to `config`, unless it has its own.
+    pub fn register(self, config: &mut ConfigOptions) {
         if config.extensions.get::<Self>().is_none() {
-            config.extensions.insert(Self::default());
+            config.extensions.insert(self);
         }
     }
 
-    pub fn cache_limit(&self) -> CacheLimit {
+    /// The defaults, but for those that the environment has, as `DATAFUSION_CUDA_MODE` for `cuda.mode`.
+    pub fn from_env() -> Result<Self> {
+        let mut options = Self::default();
+        for ConfigEntry { key, .. } in options.entries() {
+            let variable = format!("DATAFUSION_{}", key.to_uppercase().replace('.', "_"));
+            if let Some(value) = std::env::var_os(&variable).filter(|value| !value.is_empty()) {
+                let outcome =
+                    options.set(key.trim_start_matches("cuda."), &value.to_string_lossy());
+                outcome.map_err(|error| error.context(variable))?;
+            }
+        }
+        Ok(options)
+    }
+
+    pub fn cache_limit(&self) -> MemoryLimit {
         self.cache_limit.1
     }
 
-    pub fn host_cache_limit(&self) -> CacheLimit {
+    pub fn host_cache_limit(&self) -> MemoryLimit {
         self.host_cache_limit.1
     }
 
-    pub fn memory_limit(&self) -> Option<usize> {
+    pub fn memory_limit(&self) -> Option<MemoryLimit> {
         self.memory_limit.as_ref().map(|limit| limit.1)
     }
 }
@@ -191,16 +206,9 @@ impl ExtensionOptions for CudaOptions {
                 self.device = value.parse().map_err(invalid)?;
             }
             "memory_limit" if value.eq_ignore_ascii_case("none") => self.memory_limit = None,
-            "memory_limit" => {
-                let invalid = || {
-                    config_datafusion_err!(
-                        "cuda.memory_limit is a size such as '64M' or '1.5 GB', or 'none', and not {value:?}"
-                    )
-                };
-                self.memory_limit = Some((value.to_owned(), bytes_of(value).ok_or_else(invalid)?));
-            }
-            "cache_limit" => self.cache_limit = CacheLimit::setting(key, value)?,
-            "host_cache_limit" => self.host_cache_limit = CacheLimit::setting(key, value)?,
+            "memory_limit" => self.memory_limit = Some(MemoryLimit::setting(key, value)?),
+            "cache_limit" => self.cache_limit = MemoryLimit::setting(key, value)?,
+            "host_cache_limit" => self.host_cache_limit = MemoryLimit::setting(key, value)?,
             "repeatable_sums" => {
                 let invalid = |_| {
                     config_datafusion_err!(
@@ -238,7 +246,7 @@ impl ExtensionOptions for CudaOptions {
             entry(
                 "cuda.memory_limit",
                 self.memory_limit.as_ref().map_or("none", |limit| &limit.0),
-                "The most GPU memory that the session's pins, cache and queries hold, such as '64M'",
+                "The most GPU memory that the session's pins, cache and queries hold, such as '64M' or '80%'",
             ),
             entry(
                 "cuda.cache_limit",

@@ -237,7 +237,12 @@ async fn find_the_card_busy(call: &str) -> Result {
     let session = Session::with(&[&table(100, 3)]).await?;
     // The card's start and the query both try to open it.
     fail(&Vec::from_iter((1..9).map(|count| call.replace('=', &format!(":{count}=")))).join(","))?;
-    ensure_says(&session.error(SUMS).await?, &["driver could not"])?;
+    let cause = if call.ends_with("46") {
+        "nvidia-smi"
+    } else {
+        "("
+    };
+    ensure_says(&session.error(SUMS).await?, &["driver could not", cause])?;
     fail("")?;
     session.same_both_ways(SUMS).await.map(drop)
 }

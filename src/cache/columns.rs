@@ -15,7 +15,7 @@ use super::{SegmentId, Segments};
 use crate::column::{HostColumn, Layout, StoredColumn};
 use crate::device::{Account, Budget, Device, EVICTOR, lost};
 use crate::pipeline::Gpu;
-use crate::settings::CacheLimit;
+use crate::settings::MemoryLimit;
 
 const MOST_STREAMED: usize = 4096;
 
@@ -44,8 +44,8 @@ pub(crate) type OnHost = Arc<(HostColumn, MemoryReservation)>;
 /// One session's view of the cache of one card.
 pub(crate) struct Cache {
     account: Account,
-    limit: CacheLimit,
-    host_limit: CacheLimit,
+    limit: MemoryLimit,
+    host_limit: MemoryLimit,
 }
 
 /// Keeps the cache alive. When the last is dropped, its memory goes back to the driver.

@@ -14,6 +14,7 @@ use tokio::sync::Notify;
 use super::back_end::Choice;
 use super::context::Device;
 use super::error::{Error, Result};
+use crate::settings::MemoryLimit;
 
 /// Pins leave queries a sixteenth of the memory, within these bounds.
 pub(crate) const LEAST_ROOM: usize = 1 << 20;
@@ -26,6 +27,8 @@ static FREED: Notify = Notify::const_new();
 #[derive(Debug, Default)]
 pub(crate) struct Budget {
     ledger: Mutex<Ledger>,
+    /// The limit, if that is a part of the card, whose size is known only once it is open.
+    share: Mutex<Option<MemoryLimit>>,
     /// Those that wait for a turn, in the order of their coming.
     queue: tokio::sync::Mutex<()>,
     /// How a session's streams run their row programs.
@@ -107,6 +110,14 @@ impl Budget {
         self.ledger.lock().limit.map(|limit| limit as usize)
     }
 
+    pub fn apply(&self, limit: Option<MemoryLimit>) {
+        let mut known = self.share.lock();
+        let share = limit.filter(|limit| matches!(limit, MemoryLimit::Share(_)));
+        if std::mem::replace(&mut *known, share) != share || share.is_none() {
+            self.set_limit(limit.map(|limit| limit.of(usize::MAX)));
+        }
+    }
+
     pub fn set_limit(&self, limit: Option<usize>) {
         let limit = limit.map(signed);
         if std::mem::replace(&mut self.ledger.lock().limit, limit) != limit {
@@ -142,6 +153,9 @@ async fn once_freed<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 
 impl Account {
     pub fn new(session: Arc<Budget>, device: Device) -> Self {
+        if let Some(share) = &*session.share.lock() {
+            session.set_limit(Some(share.of(device.0.memory_bytes)));
+        }
         Self {
             session,
             device,

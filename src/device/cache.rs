@@ -16,7 +16,7 @@ use sha2::{Digest, Sha256};
 use crate::settings::bytes_of;
 
 const CHECKSUM_BYTES: usize = 32;
-const LIMIT_VARIABLE: &str = "DATAFUSION_CUDA_CACHE_LIMIT";
+const LIMIT_VARIABLE: &str = "DATAFUSION_CUDA_KERNELS_LIMIT";
 const DEFAULT_LIMIT: u64 = 512 << 20;
 /// Enough for the fixed sets of several versions and cards.
 const FIXED_LIMIT: u64 = 128 << 20;

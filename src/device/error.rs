@@ -34,6 +34,7 @@ pub(super) struct Status(pub c_int);
 impl Status {
     pub const SUCCESS: Self = Self(0);
     const OUT_OF_MEMORY: Self = Self(2);
+    const BUSY: Self = Self(46);
     pub const NO_DEVICE: Self = Self(100);
     pub const NOT_FOUND: Self = Self(500);
     pub const NOT_READY: Self = Self(600);
@@ -72,6 +73,9 @@ pub(super) fn check(status: Status, action: &str) -> Result<()> {
     match status {
         Status::SUCCESS => Ok(()),
         Status::OUT_OF_MEMORY => Err(Error::OutOfMemory(format!("the driver could not {action}"))),
+        Status::BUSY => Err(Error::Driver(format!(
+            "{action}, as another process has the card to itself ({status}). End that one, which nvidia-smi lists, or choose another card with cuda.device"
+        ))),
         _ if status.loses_context() => {
             if LOST.set(status).is_ok() {
                 log::warn!(

@@ -6,7 +6,7 @@ use datafusion::common::Result;
 
 use super::worker::blocking;
 use crate::device::{Account, Budget, Device, Error, lost};
-use crate::settings::{CacheLimit, CudaOptions};
+use crate::settings::{CudaOptions, MemoryLimit};
 
 /// With less device memory than this, the CPU is faster on host data.
 const LEAST_USEFUL_ROOM: usize = 16 << 20;
@@ -16,14 +16,14 @@ const LEAST_USEFUL_ROOM: usize = 16 << 20;
 pub(crate) struct Gpu {
     pub ordinal: usize,
     pub budget: Arc<Budget>,
-    pub cache_limit: CacheLimit,
-    pub host_cache_limit: CacheLimit,
+    pub cache_limit: MemoryLimit,
+    pub host_cache_limit: MemoryLimit,
 }
 
 impl Gpu {
     /// Sets the limit of `budget` to that of `options`, and gives the card that they choose.
     pub fn apply(options: &CudaOptions, budget: &Arc<Budget>) -> Self {
-        budget.set_limit(options.memory_limit());
+        budget.apply(options.memory_limit());
         budget.choice.set(options.back_end);
         Self {
             ordinal: options.device,

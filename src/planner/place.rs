@@ -200,7 +200,9 @@ impl Placer<'_> {
             if self.mode != Mode::Auto && self.report.is_none() && !is_optional {
                 return Err(error.into());
             }
-            Gpu::warn(&error);
+            if self.mode == Mode::Auto {
+                Gpu::warn(&error);
+            }
             outcome = Err(Unsupported(error.to_string()));
         }
         let (placed, reason) = match outcome {

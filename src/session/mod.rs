@@ -55,7 +55,7 @@ impl CudaExt for SessionStateBuilder {
         let config = self.config().get_or_insert_with(SessionConfig::new);
         let pins = Arc::new(Pins::default());
         config.set_extension(Arc::clone(&pins));
-        CudaOptions::register(config.options_mut());
+        CudaOptions::from_env()?.register(config.options_mut());
         self.table_functions()
             .get_or_insert_default()
             .extend(functions::all());

@@ -100,6 +100,25 @@ fn a_query_runs_on_the_device() {
 }
 
 #[test]
+fn settings_come_from_the_environment() {
+    let shell = Shell::new();
+    let run = |limit: &str, sql: &str| {
+        let mut command = shell.command(&["-q", "--format", "csv", "-c", sql]);
+        outcome(
+            command
+                .env("DATAFUSION_CUDA_MODE", "strict")
+                .env("DATAFUSION_CUDA_MEMORY_LIMIT", limit),
+        )
+    };
+    assert_has(&run("1G", "SHOW cuda.mode").out, "strict");
+    let share = "SELECT round(100.0 * free_bytes / total_bytes) AS share FROM cuda_device()";
+    assert_eq!(run("5%", share).out, "share\n5.0\n");
+    let refused = run("lots", "SELECT 1");
+    assert!(!refused.is_ok);
+    assert_has(&refused.errors, "DATAFUSION_CUDA_MEMORY_LIMIT");
+}
+
+#[test]
 fn the_doctor_names_the_device() {
     let shell = Shell::new();
     let doctor = shell.run(&["--doctor"]);
