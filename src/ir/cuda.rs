@@ -71,11 +71,8 @@ impl<'a> Body<'a> {
         let name = format!("v{}", self.names.len());
         let _ = match operation.style() {
             Style::Statement => writeln!(self.text, "    {code};"),
-            _ => writeln!(
-                self.text,
-                "    const {} {name} = {code};",
-                term.kind().name()
-            ),
+            // NVRTC evaluates a `const` one anew at each use, in time that can double with each link of a chain.
+            _ => writeln!(self.text, "    {} {name} = {code};", term.kind().name()),
         };
         name
     }

@@ -54,3 +54,12 @@ fn long_chains_and_wide_rows_hold_few_registers() {
         assert!(bytes <= 4 << 10, "{bytes}");
     }
 }
+
+#[test]
+fn no_variable_is_a_constant_for_nvrtc_to_evaluate() {
+    let source = of_words(vec![column(0, Kind::U64) + 1]).cuda();
+    assert!(
+        source.contains("    u64 v") && !source.contains("    const "),
+        "{source}"
+    );
+}
