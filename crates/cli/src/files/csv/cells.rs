@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use chrono::{NaiveDate, NaiveDateTime, NaiveTime, Utc};
-use datafusion::arrow::compute::kernels::cast_utils::string_to_datetime;
+use datafusion::arrow::compute::kernels::cast_utils::{Parser, string_to_datetime};
 use datafusion::arrow::datatypes::{DataType, Date32Type, TimeUnit};
 
 use crate::files::exact::is_integer;
@@ -30,7 +30,6 @@ const UNITS: [TimeUnit; 4] = [
     TimeUnit::Microsecond,
     TimeUnit::Nanosecond,
 ];
-const ISO_DATE_BYTES: usize = "2000-01-01".len();
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Spelling {
@@ -72,10 +71,12 @@ pub fn value(text: &str, knows_missing: bool) -> Option<&str> {
 }
 
 fn float(text: &str) -> Option<f64> {
-    let is_number = text
-        .bytes()
-        .all(|byte| matches!(byte, b'0'..=b'9' | b'.' | b'-' | b'+' | b'e' | b'E'));
-    (is_number || NOT_FINITE.contains(&text)).then(|| text.parse().ok())?
+    let value = text.parse::<f64>().ok();
+    value.filter(|value| value.is_finite() || NOT_FINITE.contains(&text))
+}
+
+fn is_iso_date(text: &str) -> bool {
+    matches!(text.as_bytes(), [_, _, _, _, b'-', _, _, b'-', _, _])
 }
 
 fn iso_time(text: &str) -> Option<NaiveDateTime> {
@@ -120,6 +121,7 @@ impl Spelling {
             },
             Self::Float | Self::DecimalComma => Some(float(text)?.to_bits() as i64),
             Self::Thousands => None,
+            Self::Time(None, None) if is_iso_date(text) => Date32Type::parse(text).map(Into::into),
             Self::Time(format, unit) => {
                 let own = format
                     .as_ref()
@@ -159,7 +161,7 @@ impl Spelling {
                 Ok((_, time)) => time.is_empty() || unit.is_some(),
                 Err(_) => false,
             },
-            Self::Time(None, None) => text.len() == ISO_DATE_BYTES,
+            Self::Time(None, None) => is_iso_date(text),
             Self::Time(None, Some(unit)) => {
                 let fraction = text.split_once('.').unwrap_or_default().1;
                 fraction.bytes().take_while(u8::is_ascii_digit).count() <= 3 * *unit as usize
