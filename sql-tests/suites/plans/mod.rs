@@ -23,8 +23,9 @@ const QUICK_PLANS: u64 = 40;
 const PINNED_SEEDS: [u64; 6] = [1519, 2205, 3617, 3627, 7647, 9207];
 /// Whether stock reaches a row that fails can depend on a race between its partitions, so it gets so many tries.
 const STOCK_TRIES: usize = 30;
-const NODES: [&str; 10] = [
+const NODES: [&str; 11] = [
     "CudaAggregateExec",
+    "CudaFilterExec",
     "CudaJoinExec",
     "CudaLimitExec",
     "CudaParquetExec",
