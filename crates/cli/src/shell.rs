@@ -30,7 +30,7 @@ use futures::TryStreamExt;
 use parking_lot::Mutex;
 
 use crate::card;
-use crate::files::text_error;
+use crate::files::plainer_error;
 use crate::place::Work;
 
 pub async fn run(ctx: &SessionContext, printing: &PrintOptions, sql: String) -> Result<()> {
@@ -46,7 +46,7 @@ pub async fn run(ctx: &SessionContext, printing: &PrintOptions, sql: String) -> 
     let Err(error) = exec_from_commands(&statements, vec![sql.clone()], &quiet).await else {
         return Ok(());
     };
-    Err(text_error(ctx, &sql, &error.to_string())
+    Err(plainer_error(ctx, &sql, &error.to_string())
         .await
         .unwrap_or(error))
 }

@@ -58,14 +58,14 @@ pub fn add_path_tables(session: &PySessionContext) {
 
 /// Raises a plainer error for the `message` that `sql` has failed with, if there is one.
 #[pyfunction]
-pub fn raise_text_error(
+pub fn raise_plainer_error(
     py: Python,
     session: &PySessionContext,
     sql: &str,
     message: &str,
 ) -> PyResult<()> {
     wait(py, async {
-        files::text_error(&session.ctx, sql, message)
+        files::plainer_error(&session.ctx, sql, message)
             .await
             .map_or(Ok(()), Err)
     })

@@ -25,7 +25,7 @@ mod _native {
     use super::exit::halt_tasks;
     #[pymodule_export]
     use super::files::{
-        add_path_tables, raise_text_error, read_inferred, register_inferred, serializable,
+        add_path_tables, raise_plainer_error, read_inferred, register_inferred, serializable,
     };
     #[pymodule_export]
     use super::snapshot::snapshot;

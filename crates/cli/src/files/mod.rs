@@ -13,7 +13,7 @@
 //! | `exact` | Parses the values that Arrow's JSON reader would cut |
 //! | `text` | Fetches, decompresses and decodes a file |
 //! | `paths`, `pattern` | Make a table of the files that a query names |
-//! | `advice` | Says which cell made a column text, where a function refuses it |
+//! | `advice` | Says which file is missing, or which cell made a column text |
 //! | `stock` | Takes our readers out of a plan that is to be serialized |
 
 mod advice;
@@ -37,7 +37,7 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::common::Result;
 use futures::stream::BoxStream;
 
-pub use advice::text_error;
+pub use advice::plainer_error;
 pub use format::{add_formats, checked_format};
 pub use paths::add_path_tables;
 pub use stock::{stock_execution_plan, stock_logical_plan};

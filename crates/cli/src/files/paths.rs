@@ -134,15 +134,12 @@ async fn table(state: &SessionState, name: &str) -> Result<Option<Arc<dyn TableP
 
 #[async_trait]
 impl UrlTableFactory for PathTables {
-    /// A statement that creates a table looks its name up too, so only one that is plainly a path can fail.
+    /// A statement that creates a table looks its name up too, so one that names no file is no error.
     async fn try_new(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
         let state = self.0.upgrade().map(|state| state.read().clone());
         let state = state.ok_or_else(|| plan_datafusion_err!("the session has ended"))?;
-        let is_path =
-            name.ends_with('/') || name.contains("://") || options_for(&state, name)?.is_some();
         match table(&state, &substitute_tilde(name.into())).await {
-            Ok(None) if is_path => plan_err!("No file of a known format was found at '{name}'"),
-            Err(DataFusionError::ObjectStore(_)) if !is_path => Ok(None),
+            Err(DataFusionError::ObjectStore(_)) if !name.contains(['/', '.']) => Ok(None),
             outcome => outcome,
         }
     }

@@ -35,7 +35,7 @@ pub struct TextFile {
 /// A file whose first lines have been read.
 pub struct Start {
     pub head: Vec<u8>,
-    rest: Decoded,
+    rest: BufReader<Decoded>,
     /// Whether its bytes are those of its text, so that a range of them can be read.
     pub is_plain: bool,
 }
@@ -66,6 +66,17 @@ fn decoded(bytes: impl Read + Send + 'static) -> Decoded {
     )
 }
 
+impl Start {
+    /// Doubles the head, and says whether the file had more. It blocks.
+    pub fn read_more(&mut self) -> Result<bool> {
+        let (before, Self { head, rest, .. }) = (self.head.len(), self);
+        rest.take(before.max(CHUNK_BYTES) as u64)
+            .read_to_end(head)?;
+        rest.take(LINE_BYTES).read_until(b'\n', head)?;
+        Ok(head.len() > before)
+    }
+}
+
 impl TextFile {
     /// A file of a table whose files have a `stated` compression, or else that of their names.
     pub fn new(
@@ -89,21 +100,15 @@ impl TextFile {
             self.compression.is_compressed(),
         );
         spawn_blocking(move || {
-            let (mut mark, mut head) = (Vec::new(), Vec::new());
+            let mut mark = Vec::new();
             bytes.by_ref().take(3).read_to_end(&mut mark)?;
             let is_utf8 = Encoding::for_bom(&mark).is_none_or(|(encoding, _)| encoding == UTF_8);
-            let mut text = BufReader::new(decoded(Cursor::new(mark).chain(bytes)));
-            text.by_ref()
-                .take(CHUNK_BYTES as u64)
-                .read_to_end(&mut head)?;
-            text.by_ref()
-                .take(LINE_BYTES)
-                .read_until(b'\n', &mut head)?;
-            Ok(Start {
-                head,
-                rest: Box::new(text),
+            let mut start = Start {
+                head: Vec::new(),
+                rest: BufReader::new(decoded(Cursor::new(mark).chain(bytes))),
                 is_plain: is_utf8 && !is_compressed,
-            })
+            };
+            start.read_more().map(|_| start)
         })
         .await
     }

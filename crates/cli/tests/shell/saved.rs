@@ -136,7 +136,7 @@ fn what_is_ambiguous_or_broken_is_named_with_its_line() {
         ("latin.csv", "name", ["Line 2", "UTF-8"]),
         ("empty.csv", "*", ["file", "is empty"]),
         ("notes.txt", "*", ["extension", "STORED AS"]),
-        ("gone.csv", "*", ["No file", "found"]),
+        ("gone.csv", "*", ["not found", "no file"]),
     ] {
         let message = shell.failure(&["-c", SPLIT, &format!("SELECT {columns} FROM '{file}'")]);
         let is_clear = parts
@@ -146,6 +146,18 @@ fn what_is_ambiguous_or_broken_is_named_with_its_line() {
         assert!(is_clear && !message.contains("bug"), "{file}: {message}");
     }
     assert_eq!(shell.rows(&["SELECT sum(id) FROM 'dates.csv'"]), "6");
+}
+
+#[test]
+fn a_header_may_follow_any_number_of_comments_or_blank_lines() {
+    let create = "CREATE EXTERNAL TABLE \"x.csv\" STORED AS CSV LOCATION 'a.csv' OPTIONS ('format.comment' '#')";
+    for line in ["# a note\n", "\n"] {
+        let shell = Shell::with(&[("a.csv", &(line.repeat(100_000) + CLEAN))]);
+        assert_eq!(
+            shell.rows(&[SPLIT, create, "SELECT * FROM \"x.csv\" ORDER BY id"]),
+            ROWS
+        );
+    }
 }
 
 #[test]

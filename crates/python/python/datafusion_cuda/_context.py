@@ -105,7 +105,7 @@ class SessionContext(Stock):
         _native.add_path_tables(enabled.ctx)
         return enabled
 
-    sql = _files.naming_bad_cells(Stock.sql)
+    sql = _files.with_plainer_errors(Stock.sql)
     read_parquet = _start.declaring(Stock.read_parquet)
     register_parquet = _start.declaring(Stock.register_parquet)
     register_listing_table = _start.declaring(Stock.register_listing_table)

@@ -70,8 +70,8 @@ def scan(read: Callable[..., DataFrame], arguments: Arguments) -> tuple[object, 
     return read(**arguments | changed).logical_plan()._raw_plan, "delimiter" in arguments
 
 
-def naming_bad_cells(sql: Callable[P, DataFrame]) -> Callable[P, DataFrame]:
-    """Wraps `sql`, which calls it a bug of DataFusion's when a function is given text."""
+def with_plainer_errors(sql: Callable[P, DataFrame]) -> Callable[P, DataFrame]:
+    """Wraps `sql`, so that its errors name a missing file or a bad cell."""
 
     @functools.wraps(sql)
     def method(*positional: P.args, **keywords: P.kwargs) -> DataFrame:
@@ -80,7 +80,7 @@ def naming_bad_cells(sql: Callable[P, DataFrame]) -> Callable[P, DataFrame]:
         except Exception as error:
             arguments = inspect.signature(sql).bind(*positional, **keywords).arguments
             try:
-                _native.raise_text_error(arguments["self"].ctx, str(arguments["query"]), str(error))
+                _native.raise_plainer_error(arguments["self"].ctx, str(arguments["query"]), str(error))
             except ValueError as plainer:
                 raise plainer from None
             raise

@@ -126,6 +126,9 @@ impl Dialect {
                 .map(|number| format!("column_{number}"))
                 .collect(),
         };
+        let starts_with_record = head
+            .first()
+            .is_some_and(|byte| !b"\r\n".contains(byte) && Some(*byte) != options.comment);
         Self {
             delimiter,
             skipped: title + usize::from(has_header),
@@ -136,6 +139,7 @@ impl Dialect {
                 && first.iter().skip(1).all(|name| name.starts_with(b" ")),
             ends_in_crlf: head.windows(2).any(|pair| pair == b"\r\n"),
             can_split: title == 0
+                && starts_with_record
                 && !records
                     .iter()
                     .any(|record| record.as_slice().contains(&b'\n')),

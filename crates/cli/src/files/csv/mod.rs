@@ -62,10 +62,16 @@ impl Csv {
 
     /// The rows that start in `range`, or all, and whether DataFusion's reader would not find the same.
     async fn records(&self, file: &TextFile, range: Option<Range<u64>>) -> Result<(Records, bool)> {
-        let (this, file, start) = (self.clone(), file.clone(), file.start().await?);
+        let (this, file, mut start) = (self.clone(), file.clone(), file.start().await?);
         spawn_blocking(move || {
             let options = &this.options;
-            let dialect = Dialect::find(&start.head, options, this.states_delimiter);
+            let dialect = loop {
+                let dialect = Dialect::find(&start.head, options, this.states_delimiter);
+                // The head may have only comments.
+                if dialect.width > 0 || !start.read_more()? {
+                    break dialect;
+                }
+            };
             let is_unusual =
                 dialect.delimiter != options.delimiter || dialect.skipped > 1 || dialect.is_padded;
             let part = file.part(
