@@ -27,7 +27,6 @@ trials![
     unions_stay_on_the_device,
     a_scan_on_the_cpu_still_prunes,
     an_error_is_stocks_and_only_of_a_row_that_joins,
-    a_sort_follows_the_join_that_it_was_pushed_through,
     a_needed_order_keeps_a_join_on_the_cpu,
     a_dropped_join_frees_its_memory,
     explain_lists_scans_only_when_asked,
@@ -516,38 +515,6 @@ async fn an_error_is_stocks_and_only_of_a_row_that_joins() -> Result {
             .await?;
         assert_eq!(run.rows(), ["5"]);
         ensure_joined_on_device(&run)?;
-    }
-    Ok(())
-}
-
-async fn a_sort_follows_the_join_that_it_was_pushed_through() -> Result {
-    let (session, folder) = (Session::new("strict")?, tempfile::tempdir()?);
-    for (table, rows) in [
-        (
-            "u",
-            "SELECT value % 50 AS k, 's' || (value * 7919 % 20011) AS s FROM range(20000)",
-        ),
-        ("v", "SELECT value * 3 AS k FROM range(9)"),
-    ] {
-        let path = folder.path().join(format!("{table}.parquet"));
-        session
-            .write_parquet(rows, &path, super::scans::in_groups_of(5000))
-            .await?;
-        session.register_parquet(table, &path).await?;
-    }
-    for partitions in [1, 4] {
-        session.set_partitions(partitions)?;
-        for sql in [
-            "SELECT u.s FROM u JOIN v USING (k) ORDER BY u.s",
-            "SELECT s, k FROM u WHERE k NOT IN (SELECT k FROM v) ORDER BY k DESC, s",
-        ] {
-            let run = session.same(sql).await?;
-            assert_eq!(
-                ["CudaJoinExec", "CudaSortExec", "SortExec"].map(|node| run.count(node)),
-                [1, 1, 0],
-                "{run}"
-            );
-        }
     }
     Ok(())
 }

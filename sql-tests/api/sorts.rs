@@ -20,6 +20,7 @@ trials![
     auto_sorts_few_rows_on_the_host,
     limits_stay_on_the_device,
     a_sort_of_lists_stays_on_the_cpu,
+    a_sort_follows_the_join_that_it_was_pushed_through,
 ];
 
 fn ensure_sorted_on_device(run: &Run) -> Result {
@@ -232,6 +233,38 @@ async fn a_downloaded_batch_holds_only_its_own_text() -> Result {
         let views = batch.column(0).as_string_view();
         let held: usize = views.data_buffers().iter().map(|text| text.len()).sum();
         assert_eq!(held, views.total_buffer_bytes_used(), "{run}");
+    }
+    Ok(())
+}
+
+async fn a_sort_follows_the_join_that_it_was_pushed_through() -> Result {
+    let (session, folder) = (Session::new("strict")?, tempfile::tempdir()?);
+    for (table, rows) in [
+        (
+            "u",
+            "SELECT value % 50 AS k, 's' || (value * 7919 % 20011) AS s FROM range(20000)",
+        ),
+        ("v", "SELECT value * 3 AS k FROM range(9)"),
+    ] {
+        let path = folder.path().join(format!("{table}.parquet"));
+        session
+            .write_parquet(rows, &path, super::scans::in_groups_of(5000))
+            .await?;
+        session.register_parquet(table, &path).await?;
+    }
+    for partitions in [1, 4] {
+        session.set_partitions(partitions)?;
+        for sql in [
+            "SELECT u.s FROM u JOIN v USING (k) ORDER BY u.s",
+            "SELECT s, k FROM u WHERE k NOT IN (SELECT k FROM v) ORDER BY k DESC, s",
+        ] {
+            let run = session.same(sql).await?;
+            assert_eq!(
+                ["CudaJoinExec", "CudaSortExec", "SortExec"].map(|node| run.count(node)),
+                [1, 1, 0],
+                "{run}"
+            );
+        }
     }
     Ok(())
 }
