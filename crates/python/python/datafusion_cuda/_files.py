@@ -80,7 +80,9 @@ def with_plainer_errors(sql: Callable[P, DataFrame]) -> Callable[P, DataFrame]:
         except Exception as error:
             arguments = inspect.signature(sql).bind(*positional, **keywords).arguments
             try:
-                _native.raise_plainer_error(arguments["self"].ctx, str(arguments["query"]), str(error))
+                _native.raise_plainer_error(
+                    arguments["self"].ctx, str(arguments["query"]), str(error)
+                )
             except ValueError as plainer:
                 raise plainer from None
             raise
