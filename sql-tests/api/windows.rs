@@ -7,6 +7,9 @@ use crate::harness::{Result, Route, Run, Session, ensure, trials};
 trials![
     ranks,
     values_of_other_rows,
+    nulls_are_skipped,
+    spreads,
+    a_variance_forgets_what_left_its_frame,
     frames_of_rows_and_groups,
     frames_of_values,
     wide_frames,
@@ -81,8 +84,7 @@ async fn values_of_other_rows() -> Result {
         &[window],
     )
     .await?;
-    let calls = "first_value(s); last_value(n); nth_value(x, 3); nth_value(id, -2); \
-        last_value(n) IGNORE NULLS; first_value(s) IGNORE NULLS";
+    let calls = "first_value(s); last_value(n); nth_value(x, 3); nth_value(id, -2)";
     check(
         calls,
         &[
@@ -91,6 +93,44 @@ async fn values_of_other_rows() -> Result {
         ],
     )
     .await
+}
+
+async fn nulls_are_skipped() -> Result {
+    let window = "PARTITION BY k ORDER BY n, id";
+    let ignoring = |calls: &str| calls.replace(';', " IGNORE NULLS;") + " IGNORE NULLS";
+    let shifts = "lag(s); lead(n, 3, -7); lag(CASE WHEN id % 9 = 0 THEN x END, 2); lag(x, -2); lead(id); \
+        lag(nullif(k, k), 1, 5); lead(n, 1000)";
+    check(&ignoring(shifts), &[window, "ORDER BY id DESC"]).await?;
+    let places = "first_value(s); last_value(n); last_value(CASE WHEN id % 9 = 0 THEN price END); \
+        nth_value(x, 3); nth_value(s, -2); nth_value(n, 0); first_value(nullif(k, k))";
+    let frames = [
+        "",
+        "ROWS BETWEEN 2 FOLLOWING AND 4 FOLLOWING",
+        "ROWS BETWEEN 20 PRECEDING AND 3 PRECEDING",
+        "ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING",
+    ]
+    .map(|frame| format!("{window} {frame}"));
+    check(&ignoring(places), &frames.each_ref().map(String::as_str)).await
+}
+
+async fn spreads() -> Result {
+    let calls =
+        "var(x); var_pop(n); stddev(id + 1e6); stddev_pop(id); var(price) FILTER (WHERE n > 20)";
+    let windows = [
+        "PARTITION BY k",
+        "PARTITION BY k ORDER BY n",
+        "PARTITION BY k ORDER BY id ROWS BETWEEN 40 PRECEDING AND 3 FOLLOWING",
+    ];
+    check(calls, &windows).await
+}
+
+/// Stock DataFusion takes the values that leave out of its moments, and so loses the later frames.
+async fn a_variance_forgets_what_left_its_frame() -> Result {
+    let session = Session::with(&["CREATE TABLE t (id INT, x DOUBLE) AS VALUES (1, 1e30), (2, 1), (3, 2), (4, 'inf'), (5, 3), (6, 7)"]).await?;
+    let run = session.run("SELECT s FROM (SELECT id, var(x) OVER (ORDER BY id ROWS 1 PRECEDING) AS s FROM t) WHERE id % 3 = 0").await?;
+    ensure_on_device(&run)?;
+    assert_eq!(run.sorted_rows(), ["0.5", "8"]);
+    Ok(())
 }
 
 const AGGREGATES: &str = "count(*); count(n); sum(n); sum(x); avg(x); avg(price); min(s); max(x)";
@@ -257,7 +297,6 @@ async fn other_functions_stay_on_the_cpu() -> Result {
     let session = Session::with(&[&super::table(500, 7)]).await?;
     session.set("cuda.mode", "always")?;
     for call in [
-        "stddev(v)",
         "corr(v, k)",
         "median(v)",
         "array_agg(v)",

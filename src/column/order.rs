@@ -162,6 +162,17 @@ impl DeviceBatch {
         ])
     }
 
+    /// The byte that [`Self::marks_before`] counts. It is `STARTS_PEERS`, which adds to the low half of a sum alone.
+    pub const MARK: u8 = 2;
+
+    /// For one column of bytes that are [`Self::MARK`] or 0: the marks before each row, and then all of them.
+    pub fn marks_before(&self, stream: &Stream) -> Result<Arc<DeviceColumn>> {
+        assert_eq!(self.column(0)?.layout.stored(), Kind::U8);
+        let marks = Rows::new(vec![self.values(stream, 0)?], self.rows());
+        let counts = NUMBERS.run(stream, &marks, false)?;
+        Ok(DeviceColumn::of_words(Kind::U64, counts))
+    }
+
     /// Rows that lead their partitions, among them all of its first `ranks` runs of peers, unless a sort is quicker.
     pub fn leading_rows(
         &self,

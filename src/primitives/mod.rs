@@ -44,9 +44,10 @@ pub(crate) fn fixed_sources() -> Vec<String> {
         RadixSort::of::<u64, Ascending>(),
     ];
     let mut sources = scan::interpret::fixed_sources();
-    let others = [order::FIXED_ORDER, scan::FIXED_RANGE_FOLD];
+    let others = [order::FIXED_ORDER];
     sources.extend(group::FIXED.into_iter().chain(others).map(String::from));
     sources.extend(sorts.into_iter().flatten().map(RadixSort::into_source));
+    sources.extend(RangeFold::fixed_sources());
     sources.extend(JoinIndex::fixed_sources());
     sources
 }

@@ -43,6 +43,8 @@ fn choices(rule: &str) -> &'static [&'static str] {
             "SELECT id, k2, {placed} OVER ({by}ORDER BY {order}, id) AS w FROM t{where}",
             "SELECT id, {folded} OVER w AS a, {fetched} OVER w AS b FROM t{where} \
              WINDOW w AS ({by}ORDER BY {order}, id ROWS {frame})",
+            // Stock loses digits as values leave a frame.
+            "SELECT id, {spread}({exact}) OVER ({by}ORDER BY {order}) AS w FROM t{where}",
             "SELECT id, {folded} OVER ({by}ORDER BY {order} GROUPS {frame}) AS w FROM t{where}",
             "SELECT id, {folded} OVER ({by}ORDER BY {measured}{direction} RANGE {reach}) AS w FROM t{where}",
             // Stock's answer depends on its batches where such a frame holds the row's peers, as a null's does.
@@ -69,8 +71,16 @@ fn choices(rule: &str) -> &'static [&'static str] {
             "lag({key})",
             "lead(k0, {#})",
             "lag(small, {#}, -1)",
+            "lag({key}, {#}) IGNORE NULLS",
+            "lead(small, {#}, -1) IGNORE NULLS",
         ],
-        "fetched" => &["{end}_value({key})", "nth_value(k0, {#})", "count(*)"],
+        "fetched" => &[
+            "{end}_value({key})",
+            "nth_value(k0, {#})",
+            "count(*)",
+            "last_value({key}) IGNORE NULLS",
+            "nth_value({key}, {#}) IGNORE NULLS",
+        ],
         "folded" => &[
             "count({key}){filter}",
             "sum({integer}){filter}",

@@ -6,11 +6,12 @@ use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use super::call::{Call, Finish, Group};
 use super::cells::Cells;
 use super::functions::Function;
+use super::statistics::Statistic;
 use super::{argument, conform};
 use crate::codegen::builder::Builder;
 use crate::codegen::packing::Packing;
 use crate::codegen::value::Value;
-use crate::codegen::{Expr, Input, Lowered, Program, Unsupported, refuse};
+use crate::codegen::{Input, Lowered, Program, Unsupported, refuse};
 use crate::primitives::{GroupCode, RadixSort};
 
 /// A block of a tree holds so many words in registers, twice.
@@ -25,50 +26,20 @@ pub(in crate::codegen) struct FrameFold {
 }
 
 impl FrameFold {
-    pub fn of_call(
+    pub fn new(
         call: &AggregateFunctionExpr,
         input: &Input,
         repeatable_sums: bool,
     ) -> Lowered<Self> {
         let function = Function::of(call)?;
-        // A statistic is centred on a value of its group, which a frame does not have.
-        let is_fold = function.has_state() && !matches!(function, Function::Statistic(_));
+        let is_fold = match function {
+            Function::Statistic(statistic) => matches!(statistic, Statistic::Variance { .. }),
+            _ => function.has_state(),
+        };
         if call.is_distinct() || !is_fold {
             return refuse(format!("{} as a window function", call.name()));
         }
-        Self::new(
-            function,
-            &call.expressions(),
-            call.field().data_type(),
-            input,
-            repeatable_sums,
-        )
-    }
-
-    /// The first or the last `value` that is not null.
-    pub fn of_edge(value: &Expr, is_last: bool, input: &Input) -> Lowered<Self> {
-        let function = if is_last {
-            Function::Last
-        } else {
-            Function::First
-        };
-        let data_type = value.data_type(&input.schema)?;
-        Self::new(
-            function,
-            std::slice::from_ref(value),
-            &data_type,
-            input,
-            false,
-        )
-    }
-
-    fn new(
-        function: Function,
-        arguments: &[Expr],
-        data_type: &DataType,
-        input: &Input,
-        repeatable_sums: bool,
-    ) -> Lowered<Self> {
+        let (arguments, data_type) = (call.expressions(), call.field().data_type().clone());
         let (mut builder, mut cells) = (Builder::new(input)?, Cells::default());
         let arguments = arguments
             .iter()
@@ -96,7 +67,7 @@ impl FrameFold {
         }
         Ok(Self {
             rows: builder.finish_stored(cells.contribution(Some(0)))?,
-            data_type: data_type.clone(),
+            data_type,
             group,
             finish,
         })

@@ -25,15 +25,18 @@ pub(crate) enum WindowFunction {
     CumeDist,
     Ntile(u64),
     /// The value so many rows later, or a default.
-    Shift(Expr, i64, ScalarValue),
+    Shift(Fetched, i64, ScalarValue),
     /// The value at a place in the frame, from 1, or from its end if that is negative.
-    Nth(Expr, i64),
-    /// The frame's last value that is not null, or else its first.
-    Edge {
-        value: Expr,
-        is_last: bool,
-    },
+    Nth(Fetched, i64),
     Aggregate(Box<AggregateFunctionExpr>),
+}
+
+/// A value that a function takes from another row.
+#[derive(Clone, Debug)]
+pub(crate) struct Fetched {
+    pub value: Expr,
+    /// Whether the rows on which it is null do not count.
+    pub skips_nulls: bool,
 }
 
 /// No partition has so many rows.
@@ -82,12 +85,15 @@ impl WindowFunction {
             };
             Some(number.unwrap_or(0).clamp((-FAR).into(), FAR.into()) as i64)
         };
-        let (value, sign) = (
-            call.expressions().first().map(Arc::clone),
-            if is_reversed { -1 } else { 1 },
-        );
+        let value = call.expressions().into_iter().next();
+        let value = value.map(|value| Fetched { value, skips_nulls });
+        let sign = if is_reversed { -1 } else { 1 };
         let is = |other: fn() -> Arc<_>| *function == other();
-        let shift = |value: Expr, rows: i64| {
+        let shift = |value: Fetched, rows: i64| {
+            // On a null, stock's two evaluators differ.
+            if skips_nulls && rows == 0 {
+                return refuse("IGNORE NULLS with an offset of 0");
+            }
             let data_type = call.field()?.data_type().clone();
             let default = literal(2).filter(|default| !default.data_type().is_null());
             let default = default.map_or_else(
@@ -105,17 +111,8 @@ impl WindowFunction {
             _ if is(stock::ntile::ntile_udwf) => {
                 Ok(Self::Ntile(number(0).unwrap_or(1).max(1) as u64))
             }
-            Some(value)
-                if is(stock::nth_value::first_value_udwf)
-                    || is(stock::nth_value::last_value_udwf) =>
-            {
-                let is_last = is(stock::nth_value::last_value_udwf);
-                Ok(match skips_nulls {
-                    true => Self::Edge { value, is_last },
-                    false => Self::Nth(value, if is_last { -1 } else { 1 }),
-                })
-            }
-            _ if skips_nulls => refuse(format!("IGNORE NULLS in {}", function.name())),
+            Some(value) if is(stock::nth_value::first_value_udwf) => Ok(Self::Nth(value, 1)),
+            Some(value) if is(stock::nth_value::last_value_udwf) => Ok(Self::Nth(value, -1)),
             Some(value) if is(stock::nth_value::nth_value_udwf) => {
                 Ok(Self::Nth(value, sign * number(1).unwrap_or(0)))
             }
@@ -125,8 +122,7 @@ impl WindowFunction {
         }
     }
 
-    /// The value that it takes from another row.
-    pub(super) fn fetched(&self) -> Option<&Expr> {
+    pub(super) fn fetched(&self) -> Option<&Fetched> {
         match self {
             Self::Shift(value, ..) | Self::Nth(value, _) => Some(value),
             _ => None,
@@ -134,6 +130,6 @@ impl WindowFunction {
     }
 
     pub(super) fn has_frame(&self) -> bool {
-        matches!(self, Self::Nth(..) | Self::Edge { .. } | Self::Aggregate(_))
+        matches!(self, Self::Nth(..) | Self::Aggregate(_))
     }
 }

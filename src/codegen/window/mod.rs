@@ -2,6 +2,7 @@
 
 mod frame;
 mod function;
+mod present;
 
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use datafusion::common::{Result, ScalarValue};
 use datafusion::physical_expr::window::WindowExpr;
 
 use self::frame::{RangeKey, Runs, measures_values};
+use self::present::Present;
 use super::aggregate::FrameFold;
 use super::builder::Builder;
 use super::value::Value;
@@ -37,6 +39,7 @@ pub(crate) struct WindowSpec {
 #[derive(Debug)]
 pub(crate) struct WindowColumn {
     fold: Option<Fold>,
+    present: Option<Present>,
     /// Reads the sorted rows and their runs or, for an aggregate, the fold of each frame.
     result: Materialize,
 }
@@ -75,7 +78,7 @@ impl WindowSpec {
             };
             calls.push((
                 call,
-                function.fetched().map(|value| ask(value, false)),
+                function.fetched().map(|fetched| ask(&fetched.value, false)),
                 key,
                 function,
             ));
@@ -109,27 +112,25 @@ impl WindowSpec {
             .layout
             .layouts
             .extend(runs.map(|(of, kind)| Some(Layout::of(&of, kind, false))));
+        let fetched = fetched.unwrap_or(0);
+        let skipping = function.fetched().filter(|fetched| fetched.skips_nulls);
+        let present = skipping
+            .map(|_| Present::new(rows, fetched, &mut input))
+            .transpose()?;
         let mut runs = Runs::new(Builder::new(&input)?, rows.layout.layouts.len())?;
-        let (start, end, fetched) = (runs.start.clone(), runs.end.clone(), fetched.unwrap_or(0));
+        let (start, end) = (runs.start.clone(), runs.end.clone());
         let frame = match function.has_frame() {
             true => runs.frame(call.get_window_frame(), key)?,
             false => [start.clone(), end.clone()],
         };
-        let fold = match function {
-            WindowFunction::Aggregate(call) => {
-                Some(FrameFold::of_call(call, rows, self.repeatable_sums)?)
-            }
-            WindowFunction::Edge { value, is_last } => {
-                Some(FrameFold::of_edge(value, *is_last, rows)?)
-            }
-            _ => None,
-        };
-        if let Some(fold) = fold {
+        if let WindowFunction::Aggregate(call) = function {
+            let fold = FrameFold::new(call, rows, self.repeatable_sums)?;
             let ([start, end], mut builder) =
                 (frame.map(|edge| edge.word(0)), Builder::over_entries());
             let result = fold.result(&mut builder)?;
             return Ok(WindowColumn {
                 result: column_of(builder, result, data_type)?,
+                present: None,
                 fold: Some(Fold {
                     frames: Materialize::plain(
                         runs.builder,
@@ -144,12 +145,27 @@ impl WindowSpec {
         let count = |term| Value::new(&UInt64, term, None);
         let result = match function {
             WindowFunction::Shift(_, rows, default) => {
-                let at = Term::row() + runs.builder.word(*rows as u64);
+                let (row, mut frame) = (Term::row().to(Kind::I64), frame);
+                let at = match &present {
+                    Some(present) => {
+                        frame = match *rows < 0 {
+                            true => [start, row],
+                            false => [row + 1, end],
+                        };
+                        present.row_of(&mut runs.builder, &frame, *rows)?
+                    }
+                    None => row + runs.builder.word(*rows as u64),
+                };
                 runs.fetch(fetched, at, &frame, default)?
             }
             WindowFunction::Nth(_, place) => {
-                let step = runs.builder.word((place - i64::from(*place >= 0)) as u64);
-                let at = &frame[usize::from(*place < 0)] + step;
+                let at = match &present {
+                    Some(present) => present.row_of(&mut runs.builder, &frame, *place)?,
+                    None => {
+                        let step = runs.builder.word((place - i64::from(*place >= 0)) as u64);
+                        &frame[usize::from(*place < 0)] + step
+                    }
+                };
                 runs.fetch(fetched, at, &frame, &ScalarValue::try_from(&data_type)?)?
             }
             WindowFunction::Rank => count(runs.peer_edge(false)? - start + 1)?,
@@ -168,6 +184,7 @@ impl WindowSpec {
         };
         Ok(WindowColumn {
             fold: None,
+            present,
             result: column_of(runs.builder, result, data_type)?,
         })
     }
@@ -201,9 +218,11 @@ impl WindowColumn {
 
     /// The device memory for each row that it needs while it runs.
     pub fn working_bytes(&self) -> usize {
-        self.fold
-            .as_ref()
-            .map_or(0, |fold| fold.tree.row_bytes() + 8)
+        match (&self.fold, &self.present) {
+            (Some(fold), _) => fold.tree.row_bytes() + 8,
+            (_, Some(_)) => Present::ROW_BYTES,
+            _ => 0,
+        }
     }
 
     /// Its column for the sorted `rows`, which have these `runs`.
@@ -215,6 +234,9 @@ impl WindowColumn {
     ) -> Result<DeviceBatch> {
         let (mut all, count) = (rows.clone(), rows.rows());
         all.columns.extend(runs.iter().cloned().map(Some));
+        if let Some(present) = &self.present {
+            all.columns.push(Some(present.counts(stream, rows)?));
+        }
         let Some(fold) = &self.fold else {
             return self.result.run(stream, &all, None);
         };

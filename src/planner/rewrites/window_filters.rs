@@ -25,6 +25,10 @@ fn is_filtered(call: &Expr) -> bool {
         stock::min_max::max_udaf,
         stock::bool_and_or::bool_and_udaf,
         stock::bool_and_or::bool_or_udaf,
+        stock::variance::var_samp_udaf,
+        stock::variance::var_pop_udaf,
+        stock::stddev::stddev_udaf,
+        stock::stddev::stddev_pop_udaf,
     ];
     matches!(&call.fun, WindowFunctionDefinition::AggregateUDF(function) if skip_nulls.iter().any(|known| known() == *function))
 }

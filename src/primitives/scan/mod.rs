@@ -13,7 +13,6 @@ pub(crate) use range_fold::RangeFold;
 pub(crate) use store::{compact, compact_source, for_each, for_each_source};
 
 pub(super) use arrays::{definitions, unzip};
-pub(super) use range_fold::FIXED_RANGE_FOLD;
 
 use super::RowCode;
 use super::tuning::tuned;

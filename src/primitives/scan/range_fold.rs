@@ -3,9 +3,9 @@
 use super::{ROW_THREADS, allocate_items};
 use crate::device::{Block, Buffer, Error, Parameter, Stream};
 use crate::primitives::description::Description;
-use crate::primitives::{GroupCode, tuned};
+use crate::primitives::{Accumulator, GroupCode, tuned};
 
-pub(in crate::primitives) const FIXED_RANGE_FOLD: &str = "#include \"fixed_range_fold.cuh\"\n";
+const FIXED_RANGE_FOLD: &str = "#include \"fixed_range_fold.cuh\"\n";
 
 /// The entries of a block.
 const WIDTH: usize = 32;
@@ -35,6 +35,16 @@ impl RangeFold {
             source: format!("{}#include \"range_fold.cuh\"\n", group.source),
             entry_bytes: 8 * group.value_words,
         }
+    }
+
+    /// The fixed form takes no moments, so the set has the two kernels of a variance as they are generated.
+    pub(in crate::primitives) fn fixed_sources() -> [String; 3] {
+        let variance = |is_vast| {
+            let variables = 1;
+            let moments = Accumulator::Moments { variables, is_vast };
+            Self::new(&GroupCode::new(&[], None, &[moments])).source
+        };
+        [FIXED_RANGE_FOLD.into(), variance(false), variance(true)]
     }
 
     /// About the bytes of the tree and the result for each entry.
