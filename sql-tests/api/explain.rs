@@ -145,10 +145,9 @@ async fn joins_sorts_and_windows_are_in_the_short_form() -> Result {
 async fn a_reason_names_the_operator_in_the_way() -> Result {
     let session = Session::with(&[SMALL]).await?;
     session.set("datafusion.optimizer.prefer_hash_join", false)?;
-    let merged = "SELECT a.k FROM t a JOIN t b USING (v)";
+    let merged = "SELECT a.k FROM t a JOIN t b USING (v) ORDER BY a.v";
     for (sql, operator, name) in [
-        (merged, "join", "SortMergeJoinExec"),
-        (merged, "sort", "SortMergeJoinExec"),
+        (merged, "join", "needs the order"),
         (
             "SELECT sum(x) FROM (SELECT unnest([k, v]) AS x FROM t)",
             "scan",
@@ -164,7 +163,7 @@ async fn a_reason_names_the_operator_in_the_way() -> Result {
     }
     ensure_says(
         &session.error(merged).await?,
-        &["cuda.mode is strict", "SortMergeJoinExec"],
+        &["cuda.mode is strict", "needs the order"],
     )
 }
 

@@ -13,6 +13,7 @@ mod fallback;
 mod faults;
 mod joins;
 mod memory;
+mod merge_joins;
 mod modes;
 mod neighbours;
 mod nested;
@@ -93,6 +94,7 @@ pub fn trials() -> Vec<Trial> {
         cost::trials,
         pins::trials,
         joins::trials,
+        merge_joins::trials,
         sorts::trials,
         windows::trials,
         expressions::trials,

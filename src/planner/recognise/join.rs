@@ -1,4 +1,4 @@
-//! Recognises hash, nested-loop and cross joins.
+//! Recognises hash, sort-merge, nested-loop and cross joins.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -10,19 +10,23 @@ use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_plan::joins::utils::{ColumnIndex, JoinFilter, build_join_schema};
-use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec};
+use datafusion::physical_plan::joins::{
+    CrossJoinExec, HashJoinExec, NestedLoopJoinExec, SortMergeJoinExec,
+};
+use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
 use super::Found;
-use super::fuse::below_steps;
+use super::fuse::{below_steps, without_arranging};
 use crate::codegen::{Expr, Step};
 use crate::operators::{Join, KeyFilter, LEFT, RIGHT};
 use crate::pipeline::{Plan, list};
-use crate::plan::{CudaScanExec, Scope};
+use crate::plan::{CudaScanExec, Scope, chain};
 use crate::planner::needs::whole_properties;
+use crate::planner::streaming::streams;
 use crate::source::{MemorySource, estimated_rows};
 
-/// What the three kinds of stock join have in common.
+/// What the kinds of stock join have in common.
 #[derive(Clone, Copy)]
 struct StockJoin<'a> {
     join_type: JoinType,
@@ -39,6 +43,14 @@ impl<'a> StockJoin<'a> {
                 on: join.on(),
                 filter: join.filter(),
                 projection: join.projection.as_deref(),
+            });
+        }
+        if let Some(join) = node.downcast_ref::<SortMergeJoinExec>() {
+            return Some(Self {
+                join_type: join.join_type,
+                on: join.on(),
+                filter: join.filter.as_ref(),
+                projection: None,
             });
         }
         if let Some(join) = node.downcast_ref::<NestedLoopJoinExec>() {
@@ -101,10 +113,22 @@ fn is_in_memory(leaf: &Plan) -> bool {
             .is_some_and(|source| source.is::<MemorySourceConfig>() || source.is::<MemorySource>())
 }
 
+/// Whether stock reads all of a merge join's `input` before it gives a row.
+fn is_gathered(input: &Plan) -> bool {
+    let unsorted = without_arranging(input);
+    chain(input)
+        .take_while(|node| !Arc::ptr_eq(node, unsorted))
+        .any(|node| node.is::<SortExec>() && !streams(node))
+}
+
 pub(super) fn join(node: &Plan) -> Result<Option<Found>> {
     let (Some(stock), [left, right]) = (StockJoin::of(node), &node.children()[..]) else {
         return Ok(None);
     };
+    let merge = node.downcast_ref::<SortMergeJoinExec>();
+    let streams_input = merge.is_some() && !(is_gathered(left) && is_gathered(right));
+    let [left, right] =
+        [*left, *right].map(|input| merge.map_or(input, |_| without_arranging(input)));
     let mut needed = [left, right].map(|input| Needed {
         input: input.schema(),
         expressions: Vec::new(),
@@ -150,8 +174,10 @@ pub(super) fn join(node: &Plan) -> Result<Option<Found>> {
     let filter = filter.transpose()?;
 
     let hash = node.downcast_ref::<HashJoinExec>();
-    let nulls_are_equal =
-        hash.is_some_and(|join| join.null_equality == NullEquality::NullEqualsNull);
+    let null_equality = hash
+        .map(|join| join.null_equality)
+        .or(merge.map(|join| join.null_equality));
+    let nulls_are_equal = null_equality == Some(NullEquality::NullEqualsNull);
     let is_null_aware = hash.is_some_and(|join| join.null_aware);
     let may_prune = right.exists(|node| Ok(node.children().is_empty() && !is_in_memory(node)))?;
     let key_filter = node
@@ -211,6 +237,6 @@ pub(super) fn join(node: &Plan) -> Result<Option<Found>> {
         scope: Scope::Whole,
         properties: Arc::new(properties.with_emission_type(node.pipeline_behavior())),
         is_sorted: false,
-        stops_early: None,
+        stops_early: streams_input.then_some("an input is in order already, so the CPU streams"),
     }))
 }

@@ -35,6 +35,7 @@ pub(super) fn left_over(node: &Plan, asker: &str, may_mix: bool) -> Option<Place
     } else if node.is::<HashJoinExec>()
         || node.is::<NestedLoopJoinExec>()
         || node.is::<CrossJoinExec>()
+        || (node.is::<SortMergeJoinExec>() && !may_mix)
     {
         ("join", partitions())
     } else if node.is::<SortMergeJoinExec>()

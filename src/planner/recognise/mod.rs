@@ -16,6 +16,7 @@ use std::sync::Arc;
 
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::physical_expr::{Distribution, Partitioning};
+use datafusion::physical_plan::joins::SortMergeJoinExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 use datafusion::physical_plan::windows::BoundedWindowAggExec;
@@ -365,6 +366,8 @@ impl Recogniser {
         Ok(match node.children().len() {
             _ if !may_mix || has_observer => None,
             _ if is_union(node) => may_pass.then(|| union::union(node)),
+            // A cluster merges where a hash table would not fit.
+            2 if !is_query && node.is::<SortMergeJoinExec>() => None,
             2 => join::join(node)?,
             _ => self
                 .sort(node)?
