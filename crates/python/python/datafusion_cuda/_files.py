@@ -13,7 +13,7 @@ from typing import Any, ParamSpec
 
 import pyarrow as pa
 
-from . import _native
+from . import _native, context
 from .dataframe import DataFrame
 from .plan import ExecutionPlan, LogicalPlan
 
@@ -49,6 +49,20 @@ def registering(register: Callable[P, None], read: Callable[..., DataFrame]) -> 
         _native.register_inferred(arguments["self"].ctx, *scan(read, arguments), name)
 
     return method
+
+
+def with_only_stated_arguments(function: Callable[P, DataFrame]) -> Callable[P, DataFrame]:
+    """Wraps the module's `read_csv` or `read_json`, which passes its defaults on as if stated."""
+
+    @functools.wraps(function)
+    def wrapper(*positional: P.args, **keywords: P.kwargs) -> DataFrame:
+        arguments = inspect.signature(function).bind(*positional, **keywords).arguments
+        read: Callable[..., DataFrame] = getattr(
+            context.SessionContext.global_ctx(), function.__name__
+        )
+        return read(**arguments)
+
+    return wrapper
 
 
 def states_schema(arguments: Arguments) -> bool:

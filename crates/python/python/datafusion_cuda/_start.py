@@ -34,7 +34,7 @@ def file_sizes(path: object) -> Iterator[int]:
         # What is not a local file is left to the first query.
         with suppress(OSError, ValueError):
             if os.path.isdir(path):
-                with os.scandir(path) as entries:
+                with os.scandir(os.fspath(path)) as entries:
                     for entry in entries:
                         yield from file_sizes(entry)
             else:
