@@ -18,7 +18,7 @@ use crate::harness::{Result, Route, Session, ensure, ensure_says, trial};
 const KINDS: [&str; 5] = ["alloc", "copy", "launch", "compile", "hostalloc"];
 
 /// Each query, its table's rows, and its room on the device.
-const QUERIES: [(&str, usize, &str); 11] = [
+const QUERIES: [(&str, usize, &str); 13] = [
     (
         "SELECT k, sum(v) AS s FROM t GROUP BY k HAVING s > 0 ORDER BY s, k LIMIT 3",
         300,
@@ -41,6 +41,16 @@ const QUERIES: [(&str, usize, &str); 11] = [
     ),
     (
         "SELECT a.v, b.name FROM t a FULL JOIN t b ON a.k = b.k AND a.v < b.v - 900000",
+        40,
+        "none",
+    ),
+    (
+        "SELECT a.v, b.v FROM t a LEFT JOIN t b ON a.v BETWEEN b.v - 9 AND b.v",
+        40,
+        "none",
+    ),
+    (
+        "SELECT v, lag(nullif(k, 0), 2) IGNORE NULLS OVER w, var(k) OVER w FROM t WINDOW w AS (ORDER BY v)",
         40,
         "none",
     ),

@@ -45,7 +45,11 @@ fn ensure_joined_on_device(run: &Run) -> Result {
         stock == 0 && run.count("CudaJoinExec") > 0,
         "a join is stock's in\n{run}"
     );
-    run.ensure_counted(&["strategy_dense_join", "strategy_hashed_join"])
+    run.ensure_counted(&[
+        "strategy_dense_join",
+        "strategy_hashed_join",
+        "strategy_band_join",
+    ])
 }
 
 /// Compares `sql` with stock: streamed, pinned, and with each of the tables `l` and `r` pinned alone.

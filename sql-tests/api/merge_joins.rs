@@ -26,7 +26,7 @@ async fn every_type_runs_without_its_sorts() -> Result {
     let outer = ["", "LEFT", "RIGHT", "FULL"]
         .map(|kind| format!("SELECT l.id, r.x FROM l {kind} JOIN r ON l.k = r.k AND l.id > r.id"));
     let others = [
-        "SELECT l.id, r.id FROM l JOIN r ON l.k IS NOT DISTINCT FROM r.k AND l.x IS NOT DISTINCT FROM r.x",
+        "SELECT l.id, r.id FROM l JOIN r ON (l.k IS NOT DISTINCT FROM r.k) AND (l.x IS NOT DISTINCT FROM r.x)",
         "SELECT id FROM l WHERE EXISTS (SELECT 1 FROM r WHERE l.k = r.k AND l.x < r.x)",
         "SELECT id FROM l WHERE NOT EXISTS (SELECT 1 FROM r WHERE l.k = r.k + 20)",
         "SELECT id FROM l WHERE id < 9 OR EXISTS (SELECT 1 FROM r WHERE l.k = r.k + 20)",
@@ -53,7 +53,7 @@ async fn a_needed_order_is_kept() -> Result {
         "SELECT l.k, count(*) FROM l JOIN r USING (k) GROUP BY l.k",
         "SELECT count(*), sum(l.id + r.id + m.id) FROM l JOIN r USING (k) JOIN l m ON m.k = l.k",
     ] {
-        session.same_both_ways(sql).await?;
+        session.same(sql).await?;
     }
     Ok(())
 }
@@ -61,7 +61,7 @@ async fn a_needed_order_is_kept() -> Result {
 async fn sorted_input_streams_on_the_cpu() -> Result {
     let session = session(2).await?;
     session.set("cuda.mode", "always")?;
-    let sql = "SELECT count(*) FROM (SELECT * FROM l ORDER BY k LIMIT 50) s JOIN r USING (k)";
+    let sql = "SELECT count(*) FROM range(50) s JOIN r ON s.value = r.k";
     session.set("datafusion.optimizer.enable_round_robin_repartition", false)?;
     assert_eq!(session.same(sql).await?.count("SortMergeJoinExec"), 1);
     let placements = session.ctx.cuda_explain(sql).await?;

@@ -2,6 +2,7 @@
 
 mod back_ends;
 mod bad_input;
+mod band_joins;
 mod cache;
 mod cases;
 mod child;
@@ -94,6 +95,7 @@ pub fn trials() -> Vec<Trial> {
         cost::trials,
         pins::trials,
         joins::trials,
+        band_joins::trials,
         merge_joins::trials,
         sorts::trials,
         windows::trials,

@@ -4,6 +4,7 @@
 //! Planning runs this code too: what it accepts runs, and what it refuses has a reason.
 
 mod aggregate;
+mod band;
 mod builder;
 mod derived;
 mod expression;
@@ -31,6 +32,7 @@ use crate::column::{Encoding, Layout};
 
 pub(crate) use aggregate::{Aggregation, AggregationSpec, Collector, TableCode, sums_floats};
 
+pub(crate) use band::{Band, Compared};
 pub(crate) use derived::fixed_sources;
 pub(crate) use expression::type_name_of;
 pub(crate) use join::{JoinKeys, Keep, fit_in_a_word, join_input};

@@ -17,6 +17,11 @@ const NUMBERS: Scan = Scan {
     operator: "Sum<u64>",
     in_flight: 8,
 };
+const MAXIMA: Scan = Scan {
+    source: "#include \"operators.cuh\"\ntypedef ArrayRows<u64> Rows;",
+    operator: "Max<u64>",
+    ..NUMBERS
+};
 /// Bounding takes a pass for each rank, and a word for each value that a partition's bits can have.
 const MOST_BOUNDED_RANKS: usize = 16;
 const MOST_BOUNDED_BITS: u32 = 24;
@@ -64,6 +69,7 @@ pub(super) fn fixed_sources() -> Vec<String> {
     let runs = [
         RUNS.into(),
         NUMBERS.program(),
+        MAXIMA.program(),
         compact_source(&bounded_rows()),
     ];
     sorts.map(RadixSort::into_source).chain(runs).collect()
@@ -168,9 +174,19 @@ impl DeviceBatch {
     /// For one column of bytes that are [`Self::MARK`] or 0: the marks before each row, and then all of them.
     pub fn marks_before(&self, stream: &Stream) -> Result<Arc<DeviceColumn>> {
         assert_eq!(self.column(0)?.layout.stored(), Kind::U8);
-        let marks = Rows::new(vec![self.values(stream, 0)?], self.rows());
+        // SAFETY: `MarkRows` is one address, and the column has so many bytes.
+        let marks = unsafe { Rows::new(vec![self.values(stream, 0)?], self.rows()) };
         let counts = NUMBERS.run(stream, &marks, false)?;
         Ok(DeviceColumn::of_words(Kind::U64, counts))
+    }
+
+    /// For one column of `u64`: the greatest word up to each row.
+    pub fn running_maxima(&self, stream: &Stream) -> Result<Arc<DeviceColumn>> {
+        assert_eq!(self.column(0)?.layout.stored(), Kind::U64);
+        // SAFETY: `ArrayRows` is one address, and the column has so many words.
+        let words = unsafe { Rows::new(vec![self.values(stream, 0)?], self.rows()) };
+        let maxima = MAXIMA.run(stream, &words, true)?;
+        Ok(DeviceColumn::of_words(Kind::U64, maxima))
     }
 
     /// Rows that lead their partitions, among them all of its first `ranks` runs of peers, unless a sort is quicker.

@@ -38,6 +38,8 @@ pub enum Counter {
     HashedJoin,
     /// Join tables in which a key may repeat.
     RepeatedKeys,
+    /// Join tables that are sorted, and searched for a range.
+    BandJoin,
     /// Arrays sorted by the radix sort.
     RadixSort,
     /// Windows that dropped the rows beyond a rank before their sort.
@@ -48,6 +50,8 @@ pub enum Counter {
     Interpreted,
     /// Launches for which generated kernels were chosen.
     Specialised,
+    /// The most bytes that its session held, beside the cache, after one of its allocations.
+    PeakBytes,
     /// Inputs that were spilled as they came, since their keys hardly repeated.
     Ungrouped,
 }
@@ -59,6 +63,10 @@ pub(super) struct Activity([AtomicU64; Counter::Ungrouped as usize + 1]);
 impl Activity {
     pub fn add(&self, counter: Counter, amount: u64) {
         self.0[counter as usize].fetch_add(amount, Ordering::Relaxed);
+    }
+
+    pub fn raise(&self, counter: Counter, value: u64) {
+        self.0[counter as usize].fetch_max(value, Ordering::Relaxed);
     }
 
     pub fn get(&self, counter: Counter) -> u64 {

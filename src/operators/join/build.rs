@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 
 use datafusion::common::{Result, internal_err};
 
+use super::band::SortedTable;
 use super::{BoundJoin, LEFT, RIGHT, Singles};
 use crate::codegen::{Bindings, Keep};
 use crate::column::{DeviceBatch, DeviceColumn};
@@ -26,6 +27,7 @@ pub(super) struct Built {
     pub side: usize,
     pub rows: DeviceBatch,
     pub index: JoinIndex,
+    pub sorted: Option<SortedTable>,
     /// Whether each row has matched, if the join asks.
     pub flags: Option<Arc<DeviceColumn>>,
     /// What `NOT IN` must know: whether the other side has had a row, and one with no key.
@@ -267,8 +269,14 @@ impl Built {
             valid: rows.validity(stream, word)?,
             count: rows.rows(),
         };
-        // SAFETY: the word is a column of `u64` in a batch of so many rows.
-        let index = unsafe { JoinIndex::new::<u64, u64>(stream, keys)? };
+        let (index, sorted) = match &join.bands {
+            Some(bands) => {
+                let (index, sorted) = SortedTable::new(stream, &bands[side], &rows)?;
+                (index, Some(sorted))
+            }
+            // SAFETY: the word is a column of `u64` in a batch of so many rows.
+            None => (unsafe { JoinIndex::new::<u64, u64>(stream, keys)? }, None),
+        };
         let flags = (join.spec.singles(side) != Singles::None).then(|| match flags {
             Some(flags) => Ok(DeviceColumn::of_flags(stream.upload(flags)?)),
             None => DeviceColumn::flags(stream, rows.rows()),
@@ -279,6 +287,7 @@ impl Built {
             side,
             rows,
             index,
+            sorted,
             has_probe_row: false.into(),
             has_probe_null: false.into(),
         })

@@ -1,5 +1,6 @@
 //! Joins. One input builds a table, and the other probes it. `docs/joins.md` explains them.
 
+mod band;
 mod bitmap;
 mod bounds;
 mod build;
@@ -22,7 +23,7 @@ use futures::future::BoxFuture;
 
 use self::bounds::Bounds;
 use crate::codegen::{
-    Decode, Expr, Input, InputLayout, JoinKeys, Lowered, Materialize, Step, Unsupported,
+    Band, Decode, Expr, Input, InputLayout, JoinKeys, Lowered, Materialize, Step, Unsupported,
     fit_in_a_word, join_input,
 };
 use crate::column::{Encoding, Kind, Layout};
@@ -93,6 +94,8 @@ struct BoundJoin {
     sides: [BoundSide; 2],
     /// Reads the columns of pairs, then their two rows' numbers, and keeps those numbers where the pair matches.
     condition: Option<Materialize>,
+    /// What narrows its pairs, for each side that may build.
+    bands: Option<[Band; 2]>,
     layouts: Vec<Layout>,
     /// Makes the output plain, as that of a stream must be, unless it is already.
     decode: Option<Decode>,
@@ -261,6 +264,7 @@ impl BoundJoin {
         let key_filter = spec.key_filter.as_ref().filter(|_| scans_on_host);
         Ok(Arc::new(Self {
             condition: condition(spec, &sides)?,
+            bands: band::bands(spec, &sides)?,
             decode: Decode::if_needed(&output)?,
             bounds: key_filter.and_then(|filter| Bounds::new(spec, filter, &sides[LEFT])),
             spec: spec.clone(),

@@ -60,7 +60,10 @@ impl Built {
 
     pub(super) fn look_up(&self, stream: &Stream, morsel: &Morsel) -> Result<Probed> {
         let (join, keep) = (&self.join, self.keep());
-        let rows = join.read(stream, 1 - self.side, morsel, Some(&self.index), keep)?;
+        let mut rows = join.read(stream, 1 - self.side, morsel, Some(&self.index), keep)?;
+        if let Some((sorted, bands)) = self.sorted.as_ref().zip(join.bands.as_ref()) {
+            sorted.narrow(stream, &bands[self.side], &mut rows)?;
+        }
         let word = join.sides[1 - self.side].word();
         if join.spec.is_null_aware {
             self.has_probe_row.fetch_or(rows.rows() > 0, Relaxed);

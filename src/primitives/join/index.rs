@@ -73,6 +73,13 @@ fn count_rows() -> RowCode {
     )
 }
 
+fn check_count(rows: usize) -> Result<()> {
+    let refusal = || format!("a join table holds {} rows at most", u32::MAX);
+    u32::try_from(rows)
+        .map(drop)
+        .map_err(|_| Error::OutOfMemory(refusal()))
+}
+
 impl JoinIndex {
     pub const VIEW_WORDS: usize = size_of::<View>() / size_of::<u64>();
     /// About the most device memory that building takes for each row.
@@ -108,12 +115,7 @@ impl JoinIndex {
         stream: &Stream,
         mut rows: BuildRows,
     ) -> Result<Self> {
-        if u32::try_from(rows.count).is_err() {
-            return Err(Error::OutOfMemory(format!(
-                "a join table holds {} rows at most",
-                u32::MAX
-            )));
-        }
+        check_count(rows.count)?;
         let report = stream.zeroed(6 * size_of::<u64>())?;
         let (repeats, total) = (report.address() + 32, report.address() + 40);
         let mut index = Self {
@@ -192,6 +194,25 @@ impl JoinIndex {
             )?;
         }
         Ok(index.noted(stream))
+    }
+
+    /// An index whose only key, 0, has `count` words as its `values`. A word may stand for any stretch of them.
+    pub fn of_one_key(stream: &Stream, values: Buffer, count: usize) -> Result<Self> {
+        assert!(values.len() >= count * size_of::<u64>());
+        check_count(count)?;
+        let slots = stream.upload(&[count as u64])?;
+        Ok(Self {
+            program: Self::program::<u64, u64>()?,
+            value_bytes: size_of::<u64>(),
+            view: View {
+                kind: WIDE | REPEATS,
+                slots: slots.address(),
+                values: values.address(),
+                ..View::default()
+            },
+            slots,
+            values: Some(values),
+        })
     }
 
     fn is_large(&self) -> bool {
