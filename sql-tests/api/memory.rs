@@ -29,6 +29,7 @@ trials![
     without_a_disk_the_error_says_so,
     host_memory_is_accounted,
     pins_leave_queries_room,
+    the_peak_follows_the_groups_and_the_limit,
 ];
 
 const MOVED: &str = "spilled_to_host_bytes";
@@ -314,4 +315,18 @@ async fn pins_leave_queries_room() -> Result {
     session.set("cuda.mode", "auto")?;
     assert!(!session.same(super::SUMS).await?.used_device());
     Ok(())
+}
+
+async fn the_peak_follows_the_groups_and_the_limit() -> Result {
+    let session = Session::with(&[&table(ROWS, ROWS)]).await?;
+    session.set_partitions(4)?;
+    session.take(Route::Streamed).await?;
+    let sql = "SELECT k, sum(v) FROM t GROUP BY k";
+    let peak = session.run(sql).await?.metric("peak_device_bytes");
+    assert!(peak >= 16 * ROWS, "{peak}");
+    session.set("cuda.memory_limit", "1500K")?;
+    let limited = session.run(sql).await?.metric("peak_device_bytes");
+    assert!((1..=1500 << 10).contains(&limited), "{limited}");
+    let report = session.run(&format!("EXPLAIN ANALYZE {sql}")).await?;
+    ensure_says(&report.rows().concat(), &["peak_device_bytes="])
 }

@@ -145,6 +145,12 @@ async fn the_device_is_described_in_sql() -> Result {
         .run(&format!("SELECT {tests} FROM cuda_device()"))
         .await?;
     assert_eq!(run.rows(), ["true true true"]);
+    session.take(Route::Cached).await?;
+    session.run(SUMS).await?;
+    let sql = "SELECT process_bytes >= used_bytes + cached, cached > 0 \
+        FROM cuda_device(), (SELECT sum(bytes) AS cached FROM cuda_cache())";
+    session.set("cuda.mode", "off")?;
+    assert_eq!(session.run(sql).await?.rows(), ["true true"]);
     Ok(())
 }
 

@@ -39,6 +39,7 @@ impl Stream {
             return Err(self.account().refusal(needed));
         }
         self.account().take(size)?;
+        self.note_allocation();
         let spare = context.spares.take(size, self.queue());
         match spare.map_or_else(|| self.allocate_from_pool(size), Ok) {
             Ok(address) => Ok(Buffer {

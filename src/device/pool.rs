@@ -71,6 +71,11 @@ impl Device {
         self.free_and_pooled().map(drop)
     }
 
+    /// The bytes of the card that this process has taken for data, used or not.
+    pub(crate) fn pooled(&self) -> Result<usize> {
+        Ok(self.free_and_pooled()?.1)
+    }
+
     /// While the card is short of memory and no query is at work, gives back what is unused, then what is cached.
     pub(crate) fn relieve(&self) -> Result<()> {
         let least = self.0.memory_bytes / SHORT_SHARE;

@@ -188,6 +188,11 @@ impl Stream {
         self.0.activity.add(counter, amount);
     }
 
+    pub(super) fn note_allocation(&self) {
+        let used = self.0.account.session.used();
+        self.0.activity.raise(Counter::PeakBytes, used as u64);
+    }
+
     pub(super) fn queue(&self) -> &'static Queue {
         self.0.queue
     }

@@ -19,7 +19,9 @@ use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
-use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricBuilder, MetricType};
+use datafusion::physical_plan::metrics::{
+    ExecutionPlanMetricsSet, Gauge, MetricBuilder, MetricType,
+};
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -85,6 +87,7 @@ pub(crate) struct Query {
     pub gpu: Gpu,
     pub context: Arc<TaskContext>,
     pub metrics: ExecutionPlanMetricsSet,
+    pub peak: Gauge,
     /// That of the node's rows.
     pub schema: SchemaRef,
     /// The one partition of its input that it reads, unless it reads all, and the most that an input has.
@@ -148,6 +151,7 @@ impl Query {
         Self {
             gpu,
             context,
+            peak: worker::peak_of(&metrics),
             metrics,
             schema,
             partition: None,

@@ -7,16 +7,17 @@ use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
 
 use datafusion::physical_plan::metrics::{
-    Count, ExecutionPlanMetricsSet, MetricBuilder, MetricType, Time,
+    Count, ExecutionPlanMetricsSet, Gauge, MetricBuilder, MetricType, MetricValue, Time,
 };
 use futures::TryStreamExt;
+use parking_lot::Mutex;
 
 use super::Query;
 use super::host_memory::StagingShare;
 use crate::cancel::Waiter;
 use crate::device::{Account, Counter, Stream};
 
-const COUNTS: [(Counter, &str); 20] = [
+const COUNTS: [(Counter, &str); 21] = [
     (Counter::KernelLaunches, "kernel_launches"),
     (Counter::BytesToDevice, "bytes_to_device"),
     (Counter::BytesToHost, "bytes_to_host"),
@@ -31,6 +32,7 @@ const COUNTS: [(Counter, &str); 20] = [
     (Counter::DenseJoin, "strategy_dense_join"),
     (Counter::HashedJoin, "strategy_hashed_join"),
     (Counter::RepeatedKeys, "strategy_repeated_keys"),
+    (Counter::BandJoin, "strategy_band_join"),
     (Counter::RadixSort, "strategy_radix_sort"),
     (Counter::BoundedRanks, "strategy_bounded_ranks"),
     (Counter::HostValues, "host_values"),
@@ -95,6 +97,7 @@ struct Metrics {
     partition: usize,
     counts: [std::sync::OnceLock<Count>; COUNTS.len()],
     times: [Time; TIMES.len()],
+    peak: Gauge,
 }
 
 impl Worker {
@@ -114,6 +117,7 @@ impl Worker {
             partition,
             counts: Default::default(),
             times,
+            peak: query.peak.clone(),
         };
         Ok(Self {
             stream,
@@ -168,8 +172,25 @@ fn summary(metrics: &ExecutionPlanMetricsSet) -> MetricBuilder<'_> {
     MetricBuilder::new(metrics).with_type(MetricType::Summary)
 }
 
+/// A node has one, as DataFusion would add up those of its partitions.
+pub(super) fn peak_of(metrics: &ExecutionPlanMetricsSet) -> Gauge {
+    const PEAK: &str = "peak_device_bytes";
+    static REGISTERING: Mutex<()> = Mutex::new(());
+    let _alone = REGISTERING.lock();
+    let known = metrics
+        .clone_inner()
+        .iter()
+        .find_map(|metric| match metric.value() {
+            MetricValue::Gauge { name, gauge } if name == PEAK => Some(gauge.clone()),
+            _ => None,
+        });
+    known.unwrap_or_else(|| summary(metrics).gauge(PEAK, 0))
+}
+
 impl Metrics {
     fn take_from(&self, stream: &Stream) {
+        self.peak
+            .set_max(stream.take_count(Counter::PeakBytes) as usize);
         let times = TIMES.map(|(counter, _)| stream.take_count(counter));
         for ((counter, name), count) in COUNTS.into_iter().zip(&self.counts) {
             let amount = stream.take_count(counter) as usize;

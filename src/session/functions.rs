@@ -71,7 +71,7 @@ impl TableFunctionImpl for Function {
             ),
             Self::Cache => (0..1, "cuda_cache()", cached_columns(&[])),
             Self::ClearCache => (0..1, "cuda_clear_cache()", cleared(0)),
-            Self::Device => (0..1, "cuda_device()", card("", [0; 4])),
+            Self::Device => (0..1, "cuda_device()", card("", [0; 5])),
         };
         let text = |expr: &Expr| Some(expr.as_literal()?.try_as_str()??.to_owned());
         match arguments
@@ -119,11 +119,18 @@ impl Call {
                 pins.forget_dropped();
                 let gpu = pins.gpu(&state);
                 let account = gpu.account(gpu.open().await?);
-                account.device.measure_memory()?;
+                // It measures the card, which `free` relies on.
+                let pooled = account.device.pooled()?;
                 let (device, used) = (account.device, pins.budget.used());
                 card(
                     device.name(),
-                    [gpu.ordinal, device.memory_bytes(), used, account.free()],
+                    [
+                        gpu.ordinal,
+                        device.memory_bytes(),
+                        used,
+                        account.free(),
+                        pooled,
+                    ],
                 )
             }
         }
@@ -228,7 +235,7 @@ fn pinned_tables(tables: &[PinnedTable]) -> Result<RecordBatch> {
     ])?)
 }
 
-fn card(name: &str, [number, total, used, free]: [usize; 4]) -> Result<RecordBatch> {
+fn card(name: &str, [number, total, used, free, pooled]: [usize; 5]) -> Result<RecordBatch> {
     let column = |number: usize| -> ArrayRef { Arc::new(UInt64Array::from(vec![number as u64])) };
     Ok(RecordBatch::try_from_iter([
         ("device", column(number)),
@@ -236,6 +243,7 @@ fn card(name: &str, [number, total, used, free]: [usize; 4]) -> Result<RecordBat
         ("total_bytes", column(total)),
         ("used_bytes", column(used)),
         ("free_bytes", column(free)),
+        ("process_bytes", column(pooled)),
     ])?)
 }
 

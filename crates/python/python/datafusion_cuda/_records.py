@@ -53,3 +53,5 @@ class Device:
     """What the context holds beside the cache."""
     free_bytes: int
     """What it could still have."""
+    process_bytes: int
+    """What all contexts of the process have taken of the card for data, with the cache."""
