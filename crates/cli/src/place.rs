@@ -1,4 +1,4 @@
-//! Says where a statement ran, from the metrics of its own plans.
+//! Says how far a statement is, and where it ran, from the metrics of its own plans.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -9,6 +9,7 @@ use datafusion::common::Result;
 use datafusion::execution::context::QueryPlanner;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::SessionContext;
 use parking_lot::Mutex;
@@ -55,6 +56,25 @@ impl Work {
 
     pub fn note_pin(&self) {
         self.has_pinned.store(true, Relaxed);
+    }
+
+    /// The rows that the statement's scans have given, and those that they should, if each knows.
+    pub fn rows(&self) -> (usize, Option<usize>) {
+        let (mut given, mut expected) = (0, Some(0_usize));
+        let mut unvisited = self.plans.lock().clone();
+        while let Some(node) = unvisited.pop() {
+            if node.children().is_empty() {
+                given += node.metrics().and_then(|it| it.output_rows()).unwrap_or(0);
+                let statistics =
+                    StatisticsContext::new().compute(node.as_ref(), &StatisticsArgs::new());
+                let rows = statistics
+                    .ok()
+                    .and_then(|it| it.num_rows.get_value().copied());
+                expected = expected.zip(rows).map(|(a, b)| a.saturating_add(b));
+            }
+            unvisited.extend(node.children().into_iter().cloned());
+        }
+        (given, expected)
     }
 
     /// Where the work since the last call ran. It lets go of the plans, which hold their pins.

@@ -32,6 +32,7 @@ use parking_lot::Mutex;
 use crate::card;
 use crate::files::plainer_error;
 use crate::place::Work;
+use crate::progress::QueryProgress;
 
 pub async fn run(ctx: &SessionContext, printing: &PrintOptions, sql: String) -> Result<()> {
     let statements = Statements {
@@ -140,6 +141,7 @@ impl Statements<'_> {
             LogicalPlan::Ddl(DdlStatement::CreateExternalTable(table)) => Some(table.name.clone()),
             _ => None,
         };
+        let progress = QueryProgress::of(Work::of(self.ctx));
         let frame = self.ctx.execute_logical_plan(plan).await?;
         if let Some(name) = declared {
             card::note_table(self.ctx, name).await?;
@@ -167,6 +169,7 @@ impl Statements<'_> {
                 shown.push(batch);
             }
         }
+        drop(progress);
         let place = Work::of(self.ctx).take_place();
         // Its report on object stores comes only with its own last lines.
         let is_profiling = printing.instrumented_registry.instrument_mode()

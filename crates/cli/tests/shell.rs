@@ -4,16 +4,17 @@
 mod card;
 #[path = "shell/files.rs"]
 mod files;
+#[path = "shell/progress.rs"]
+mod progress;
 #[path = "shell/saved.rs"]
 mod saved;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
-use std::os::fd::FromRawFd;
 use std::process::{Command, Stdio};
 use std::time::Duration;
-use std::{env, ptr, thread};
+use std::{env, thread};
 
 use tempfile::TempDir;
 
@@ -366,30 +367,4 @@ fn an_interrupt_cancels_the_query_and_keeps_the_shell() {
     assert!(child.wait().unwrap().success());
     assert_has(&shown, &format!("^C\n{SUMS_AS_CSV}"));
     assert_has(&shown, "cuda.mode,strict");
-}
-
-#[test]
-fn a_pin_shows_progress_on_a_terminal() {
-    let (mut near, mut far) = (0, 0);
-    // SAFETY: the call writes two new descriptors, each of which one file then owns.
-    let (mut screen, terminal) = unsafe {
-        let status = libc::openpty(
-            &mut near,
-            &mut far,
-            ptr::null_mut(),
-            ptr::null(),
-            ptr::null(),
-        );
-        assert_eq!(status, 0);
-        (File::from_raw_fd(near), File::from_raw_fd(far))
-    };
-    let table = "CREATE TABLE trips AS SELECT * FROM range(100000)";
-    let shell = Shell::new();
-    let mut command = shell.command(&["-q", "-c", table, "SELECT * FROM cuda_pin('trips')"]);
-    command.env("TERM", "xterm").env_remove("NO_COLOR");
-    assert!(outcome(command.stderr(terminal.try_clone().unwrap())).is_ok);
-    writeln!(&terminal, "the end").unwrap();
-    let lines = BufReader::new(&mut screen).lines().map(Result::unwrap);
-    let mut lines = lines.take_while(|line| !line.starts_with("the end"));
-    assert_has(&lines.next().unwrap_or_default(), "Pinning trips: ");
 }
