@@ -7,6 +7,7 @@ use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion::physical_plan::displayable;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 
@@ -143,9 +144,12 @@ impl Scan {
             }),
         };
         scan.unwrap_or_else(|| {
+            // A provider's own node may say why it is there.
+            let line = || displayable(plan.as_ref()).one_line().to_string();
+            let node = source.map_or_else(line, |_| plan.name().into());
             Err(Unsupported(format!(
                 "the device reads only Parquet, CSV, JSON and tables in memory, and not this {}",
-                plan.name()
+                node.trim_end()
             )))
         })
     }

@@ -6,6 +6,7 @@
 mod context;
 mod exit;
 mod files;
+mod lake;
 mod snapshot;
 mod stream;
 
@@ -27,6 +28,8 @@ mod _native {
     use super::files::{
         add_path_tables, raise_plainer_error, read_inferred, register_inferred, serializable,
     };
+    #[pymodule_export]
+    use super::lake::lake_table;
     #[pymodule_export]
     use super::snapshot::snapshot;
     #[pymodule_export]

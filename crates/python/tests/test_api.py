@@ -200,4 +200,9 @@ def test_the_examples_of_the_docs_run(python, folder):
 
 def test_another_version_of_the_official_package_is_named(python):
     before = "import datafusion; datafusion.__version__ = '54.0.0'"
-    python("", before=before, status=1, stderr="needs datafusion 55.0.0, and 54.0.0 is installed")
+    python("", before=before, status=1, stderr="needs datafusion 55.0, and 54.0.0 is installed")
+
+
+def test_a_patch_of_the_official_package_is_accepted(python):
+    before = "import datafusion; datafusion.__version__ = '55.0.3'"
+    assert python("print(sums(context()))", before=before) == ["[249500, 250000]"]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from . import _files, _gpu, _live, _native, _process, _start, context
+from . import _files, _gpu, _lake, _live, _native, _process, _start, context
 from ._records import CachedColumn, Device, PinnedTable, Placement
 from .context import SessionContext as Stock
 from .dataframe import DataFrame
@@ -106,6 +107,8 @@ class SessionContext(Stock):
         return enabled
 
     sql = _files.with_plainer_errors(Stock.sql)
+    read_table = _lake.accepting(Stock.read_table)
+    register_table = _lake.accepting(Stock.register_table)
     read_parquet = _start.declaring(Stock.read_parquet)
     register_parquet = _start.declaring(Stock.register_parquet)
     register_listing_table = _start.declaring(Stock.register_listing_table)
@@ -155,3 +158,7 @@ class SessionContext(Stock):
 
 
 vars(context).update(SessionConfig=SessionConfig, SessionContext=SessionContext)
+
+# Imported only now, so that it takes our context.
+io = vars(importlib.import_module(".io", __package__))
+io.update({name: _files.with_only_stated_arguments(io[name]) for name in ("read_csv", "read_json")})

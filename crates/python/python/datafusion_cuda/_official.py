@@ -21,7 +21,7 @@ import datafusion.dataframe_formatter
 from . import _native
 
 OFFICIAL = "datafusion"
-OFFICIAL_VERSION = "55.0.0"
+OFFICIAL_RELEASE = "55.0"
 OURS = "datafusion_cuda"
 FOLDER = Path(datafusion.__file__).parent
 
@@ -76,10 +76,10 @@ def add_module(name: str, module: ModuleType) -> None:
 
 def install() -> None:
     """Makes each module of the official package importable as one of ours."""
-    if datafusion.__version__ != OFFICIAL_VERSION:
+    if not datafusion.__version__.startswith(f"{OFFICIAL_RELEASE}."):
         raise ImportError(
-            f"{OURS} needs {OFFICIAL} {OFFICIAL_VERSION}, and {datafusion.__version__} is "
-            f"installed. Run `pip install {OFFICIAL}=={OFFICIAL_VERSION}`"
+            f"{OURS} needs {OFFICIAL} {OFFICIAL_RELEASE}, and {datafusion.__version__} is "
+            f"installed. Run `pip install '{OFFICIAL}~={OFFICIAL_RELEASE}.0'`"
         )
     loader = ExtensionFileLoader(f"{OURS}._internal", _native.__file__)
     spec = importlib.util.spec_from_loader(loader.name, loader)
