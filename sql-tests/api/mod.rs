@@ -44,6 +44,7 @@ mod tiers;
 mod versions;
 mod volatile;
 mod windows;
+mod writes;
 
 use sqllogictest::harness::Trial;
 
@@ -99,6 +100,7 @@ pub fn trials() -> Vec<Trial> {
         merge_joins::trials,
         sorts::trials,
         windows::trials,
+        writes::trials,
         expressions::trials,
         collected::trials,
         parquet::trials,

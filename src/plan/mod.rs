@@ -4,7 +4,7 @@
 //! |---|---|
 //! | An aggregate, with all its stages and the `HAVING` above it | `CudaAggregateExec` |
 //! | A sort with a limit, with its merge; a bounded `row_number()` or `rank()` | `CudaTopKExec` |
-//! | A hash, nested-loop or cross join | `CudaJoinExec` |
+//! | A hash, sort-merge, nested-loop or cross join | `CudaJoinExec` |
 //! | A sort with no limit, with its merge | `CudaSortExec` |
 //! | Any other window, with its sort | `CudaWindowExec` |
 //! | A `UNION ALL` or a limit between device nodes | `CudaUnionExec`, `CudaLimitExec` |
@@ -24,6 +24,7 @@ mod run;
 mod scan;
 mod start;
 mod streamed;
+mod write;
 
 use std::fmt;
 use std::sync::Arc;
@@ -48,6 +49,7 @@ pub(crate) use read::{CudaReadExec, ScanPlan};
 pub(crate) use require_order::RequireOrderExec;
 pub(crate) use scan::CudaScanExec;
 pub(crate) use start::{Cost, Stakes, fixed_sources, ready, start, start_for};
+pub(crate) use write::with_whole_write;
 
 /// A node that can hand all its rows to a parent without leaving the device.
 pub(crate) trait DeviceNode {

@@ -42,7 +42,7 @@ use self::streaming::Reading;
 use crate::cache::{Cache, CacheUser};
 use crate::device::Budget;
 use crate::pipeline::{Gpu, Plan};
-use crate::plan::{start, start_for};
+use crate::plan::{start, start_for, with_whole_write};
 use crate::settings::{CudaOptions, Mode};
 
 pub(crate) use pins::PinPlanner;
@@ -253,7 +253,7 @@ impl PhysicalOptimizerRule for CudaRule {
                 _ => start(gpu),
             }
         }
-        Ok(plan)
+        with_whole_write(plan)
     }
 
     fn name(&self) -> &str {

@@ -1,0 +1,150 @@
+//! A write of files is all or nothing.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use datafusion::datasource::sink::DataSinkExec;
+use datafusion::physical_plan::collect;
+
+use crate::harness::{Result, Session, ensure, ensure_says, trials};
+
+trials![
+    a_failed_input_leaves_what_was_there,
+    a_failed_encoder_leaves_what_was_there,
+    a_dropped_write_leaves_what_was_there,
+    a_write_that_ends_gives_all_its_rows,
+];
+
+const FORMATS: [&str; 4] = ["parquet", "csv", "json", "arrow"];
+const FAILING: &str = "SELECT value % 3 AS k, 7 / (value - 40000) AS v FROM range(50000)";
+
+/// The bytes of each file below `folder`.
+fn files(folder: &Path) -> Result<BTreeMap<PathBuf, Vec<u8>>> {
+    let paths = glob::glob(&format!("{}/**/*", folder.display()))?.flatten();
+    let read = |path: PathBuf| Some((path.clone(), fs::read(path).ok()?));
+    Ok(paths.filter_map(read).collect())
+}
+
+/// With `is_cut`, files are finished, and parts uploaded, while the rows still come.
+fn session(is_cut: bool) -> Result<Session> {
+    let session = Session::new("auto")?;
+    if is_cut {
+        session.set("datafusion.execution.soft_max_rows_per_output_file", 5000)?;
+        session.set("datafusion.execution.minimum_parallel_output_files", 1)?;
+        session.set("datafusion.execution.objectstore_writer_buffer_size", 256)?;
+    }
+    Ok(session)
+}
+
+/// Each path to write to, with the end of its `COPY`.
+fn targets(folder: &Path, format: &str) -> [(String, String); 3] {
+    [
+        (format!("one.{format}"), ""),
+        ("some/".into(), ""),
+        ("parts/".into(), "PARTITIONED BY (k)"),
+    ]
+    .map(|(name, parts)| {
+        let path = format!("{}/{name}", folder.display());
+        (
+            path.clone(),
+            format!("TO '{path}' STORED AS {format} {parts}"),
+        )
+    })
+}
+
+async fn a_failed_input_leaves_what_was_there() -> Result {
+    for (format, is_cut) in FORMATS.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let (session, folder) = (session(is_cut)?, tempfile::tempdir()?);
+        let targets = targets(folder.path(), format);
+        let mut failing = Vec::new();
+        for (_, target) in &targets {
+            session
+                .run(&format!("COPY (SELECT 1 AS k, 2 AS v) {target}"))
+                .await?;
+            failing.push(format!("COPY ({FAILING}) {target}"));
+        }
+        let table = format!(
+            "CREATE EXTERNAL TABLE t (k BIGINT, v BIGINT) STORED AS {format} LOCATION '{}'",
+            targets[1].0
+        );
+        session.run(&table).await?;
+        failing.extend([
+            format!("INSERT INTO t {FAILING}"),
+            format!("EXPLAIN ANALYZE {}", failing[0]),
+        ]);
+        let before = files(folder.path())?;
+        for sql in failing {
+            ensure_says(&session.error(&sql).await?, &["Divide by zero"])?;
+            ensure!(files(folder.path())? == before, "{sql} changed a file");
+        }
+    }
+    Ok(())
+}
+
+async fn a_failed_encoder_leaves_what_was_there() -> Result {
+    let (session, folder) = (session(false)?, tempfile::tempdir()?);
+    let [(_, target), ..] = targets(folder.path(), "csv");
+    session
+        .run(&format!("COPY (SELECT 1 AS k) {target}"))
+        .await?;
+    let before = files(folder.path())?;
+    let lists = format!("COPY (SELECT [value] AS k FROM range(9)) {target}");
+    ensure_says(&session.error(&lists).await?, &["CSV"])?;
+    assert_eq!(files(folder.path())?, before);
+    Ok(())
+}
+
+async fn a_dropped_write_leaves_what_was_there() -> Result {
+    let (session, folder) = (session(true)?, tempfile::tempdir()?);
+    for (_, target) in targets(folder.path(), "csv") {
+        session
+            .run(&format!("COPY (SELECT 1 AS k, 2 AS v) {target}"))
+            .await?;
+        let before = files(folder.path())?;
+        let endless =
+            format!("COPY (SELECT value % 3 AS k, value AS v FROM range(1000000000000)) {target}");
+        let plan = session
+            .ctx
+            .sql(&endless)
+            .await?
+            .create_physical_plan()
+            .await?;
+        assert!(plan.is::<DataSinkExec>());
+        let write = tokio::spawn(collect(plan, session.ctx.task_ctx()));
+        let more = if target.contains("some/") { 3 } else { 1 };
+        while files(folder.path())?.len() < before.len() + more {
+            ensure!(!write.is_finished(), "{:?}", write.await);
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        write.abort();
+        let mut tries = 0..2000;
+        while files(folder.path())? != before {
+            ensure!(
+                tries.next().is_some(),
+                "{:?} remain",
+                files(folder.path())?.keys()
+            );
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+    Ok(())
+}
+
+async fn a_write_that_ends_gives_all_its_rows() -> Result {
+    for (format, is_cut) in FORMATS.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let (session, folder) = (session(is_cut)?, tempfile::tempdir()?);
+        for (path, target) in targets(folder.path(), format) {
+            let copy =
+                format!("COPY (SELECT value % 3 AS k, value AS v FROM range(20000)) {target}");
+            assert_eq!(session.run(&copy).await?.rows(), ["20000"]);
+            let table =
+                format!("CREATE OR REPLACE EXTERNAL TABLE t STORED AS {format} LOCATION '{path}'");
+            session.run(&table).await?;
+            let run = session.run_stock("SELECT count(*), sum(v) FROM t").await?;
+            assert_eq!(run.rows(), ["20000 199990000"], "{copy}");
+        }
+    }
+    Ok(())
+}
