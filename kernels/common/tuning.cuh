@@ -143,6 +143,11 @@ constexpr int PAGE_STRING_BYTES = 8192;
 // The rows that a block stores in another encoding.
 constexpr int RECODE_ROWS = 8192;
 
+// `regexp_replace`: the threads of an automaton's state, and the places that each keeps. Two sets
+// of those fit in the kilobyte of stack that the driver gives each thread anyway.
+constexpr int REGEX_THREADS = 12;
+constexpr int REGEX_SLOTS = 10;
+
 // The interpreter: a block's threads, and the blocks that a multiprocessor should have registers
 // for.
 constexpr int INTERPRETER_THREADS = 64;

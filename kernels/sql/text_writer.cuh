@@ -32,6 +32,9 @@ class Writer {
     return writer;
   }
 
+  // Whether text that is too long to be inline is only measured, so that its bytes do not matter.
+  INLINE bool only_measures() const { return !target; }
+
   template <class Write>
   INLINE Writer after(Write write) const {
     Writer next = *this;

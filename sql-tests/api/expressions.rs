@@ -246,7 +246,7 @@ async fn built_text_fits_a_memory_limit() -> Result {
         session
             .same_by(
                 route,
-                "SELECT lpad(s, 150, 'xy'), max(md5(s)), sum(v) FROM t GROUP BY 1",
+                "SELECT lpad(s, 150, 'xy'), max(md5(s)), max(reverse(s)), sum(v) FROM t GROUP BY 1",
             )
             .await?;
         session.ensure_memory_returns_to(pinned).await?;

@@ -65,7 +65,7 @@ const QUERIES: [(&str, usize, &str); 13] = [
         "none",
     ),
     (
-        "SELECT upper(name) || name, max(reverse(name)) FROM t GROUP BY 1",
+        "SELECT upper(name) || name, max(reverse(name)), min(md5(name)) FROM t GROUP BY 1",
         100,
         "none",
     ),

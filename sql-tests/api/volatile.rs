@@ -37,7 +37,7 @@ async fn a_filter_is_drawn_once() -> Result {
     let half =
         |call| format!("abs({call} FILTER (WHERE random() < 0.5) * 1.0 / count(*) - 0.5) < 0.05");
     let calls = [
-        "count(md5(s))",
+        "count(reverse(s))",
         "count(DISTINCT md5(s))",
         "count(random())",
         "count(s)",

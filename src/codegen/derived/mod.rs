@@ -23,8 +23,8 @@ use crate::primitives::for_each;
 pub(super) use accumulated::{accumulated, result_of_none};
 pub(super) use dictionary::{look_up, texts_of};
 pub(super) use on_host::by_stock;
-pub(super) use text::built_text;
 pub(crate) use text::fixed_sources;
+pub(super) use text::{TextKernel, built_text, by_kernel};
 
 /// The recipe for some derived columns.
 #[derive(Debug)]

@@ -15,7 +15,9 @@ use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 use super::exact::OnError;
 use super::real::{self, Real};
 use super::text::Place;
-use super::{cast, compare, lower, math, new_text, plain, refuse, retyped, text, time};
+use super::{
+    cast, compare, digest, lower, math, new_text, plain, refuse, regex, retyped, text, time,
+};
 use crate::codegen::builder::Builder;
 use crate::codegen::value::Value;
 use crate::codegen::{Expr, Lowered};
@@ -33,6 +35,10 @@ macro_rules! by_type {
 
 /// The functions that work through all of a string. A small dictionary spares them that.
 pub(super) fn of_text(call: &ScalarFunctionExpr) -> Option<Writer> {
+    // Its type is that of all the SHA-2 functions.
+    if *call.fun() == *stock::crypto::sha256() {
+        return Some(digest::sha256);
+    }
     by_type!(call,
         string::concat::ConcatFunc => |call, to| new_text::concat(call, false, to),
         string::concat_ws::ConcatWsFunc => |call, to| new_text::concat(call, true, to),
@@ -47,6 +53,9 @@ pub(super) fn of_text(call: &ScalarFunctionExpr) -> Option<Writer> {
         string::split_part::SplitPartFunc => text::split_part,
         unicode::strpos::StrposFunc => text::strpos,
         stock::regex::regexplike::RegexpLikeFunc => text::regexp_like,
+        stock::regex::regexpreplace::RegexpReplaceFunc => regex::replace,
+        stock::crypto::md5::Md5Func => digest::md5,
+        stock::encoding::inner::EncodeFunc => digest::encode,
     )
 }
 

@@ -5,9 +5,11 @@
 
 mod arithmetic;
 mod binary;
+mod captures;
 mod case;
 mod cast;
 mod compare;
+mod digest;
 mod exact;
 mod fallback;
 mod filter;

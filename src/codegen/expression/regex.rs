@@ -1,16 +1,21 @@
-//! Matches of a literal regular expression, by an automaton that the host builds.
+//! Matches and replacements of a literal regular expression, by an automaton that the host builds.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::datatypes::DataType;
 use parking_lot::Mutex;
+use regex::Regex;
 use regex_automata::Anchored;
 use regex_automata::dfa::{Automaton, StartKind, dense};
 use regex_automata::util::start;
+use regex_syntax::hir::{Hir, HirKind, Look};
 
-use super::{literal_of, refuse};
+use super::function::Arguments;
+use super::{captures, literal_of, refuse};
 use crate::codegen::builder::Builder;
+use crate::codegen::derived::{TextKernel, by_kernel};
 use crate::codegen::value::{Value, plain};
 use crate::codegen::{Expr, Lowered};
 use crate::ir::call;
@@ -27,6 +32,75 @@ const START: u16 = 2;
 /// The table of `sql::is_accepted`.
 type Table = Arc<[u16]>;
 
+/// The tables that were built last, as planning asks for each several times.
+type Known<K, T> = LazyLock<Mutex<HashMap<K, Option<Arc<[T]>>>>>;
+
+fn known_or<K: Eq + Hash, T>(
+    known: &Known<K, T>,
+    key: K,
+    build: impl FnOnce(&K) -> Option<Arc<[T]>>,
+) -> Option<Arc<[T]>> {
+    let table = known.lock().get(&key).cloned();
+    table.unwrap_or_else(|| {
+        let (table, mut known) = (build(&key), known.lock());
+        if known.len() >= MOST_KNOWN {
+            known.clear();
+        }
+        known.entry(key).or_insert(table).clone()
+    })
+}
+
+/// Stock matches a pattern of the form `^(…).*$` without its end, if the result is the group. That changes
+/// its answer unless those are the first and the last parts of the whole.
+fn has_doubtful_shortcut(pattern: &str, replacement: &str) -> bool {
+    let parts = |pattern| match regex_syntax::parse(pattern).map(Hir::into_kind) {
+        Ok(HirKind::Concat(parts)) => parts,
+        _ => Vec::new(),
+    };
+    replacement == "${1}" && pattern.starts_with('^') && pattern.ends_with(".*$") && {
+        let own = parts(pattern);
+        !(own.starts_with(&[Hir::look(Look::Start)]) && own.ends_with(&parts(".*$")))
+    }
+}
+
+/// `regexp_replace`.
+pub(super) fn replace(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> {
+    static KNOWN: Known<(String, String, bool), u32> = LazyLock::new(Mutex::default);
+    static GROUP: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"\\{1,2}(\d+)").expect("it is valid"));
+    let literals = arguments.exprs.iter().skip(1);
+    let literals: Option<Vec<_>> = literals.map(|it| literal_of(it)?.try_as_str()?).collect();
+    let (pattern, replacement, is_global) = match literals.as_deref() {
+        Some(&[pattern, replacement]) => (pattern.into(), replacement, false),
+        Some(&[pattern, replacement, "g"]) => (pattern.into(), replacement, true),
+        Some(&[pattern, replacement, flags]) => {
+            let pattern = format!("(?{}){pattern}", flags.replace('g', ""));
+            (pattern, replacement, flags.contains('g'))
+        }
+        _ => return arguments.refuse_form("a pattern, replacement or flags that are not literals"),
+    };
+    let replacement = GROUP.replace_all(replacement, "$${$1}").into_owned();
+    let table = known_or(
+        &KNOWN,
+        (pattern, replacement, is_global),
+        |(pattern, replacement, _)| {
+            let table = (!has_doubtful_shortcut(pattern, replacement))
+                .then(|| captures::table_of(pattern, replacement, is_global));
+            table.flatten().map(Arc::from)
+        },
+    );
+    let (text, Some(table)) = (arguments.string(0)?, table) else {
+        return refuse("an automaton for this regular expression");
+    };
+    by_kernel(
+        arguments.builder,
+        &text,
+        TextKernel::RegexReplace,
+        table,
+        to,
+    )
+}
+
 /// Whether `text` has a match of `pattern`, under `flags` such as `i`.
 pub(super) fn is_match(
     builder: &mut Builder,
@@ -34,21 +108,13 @@ pub(super) fn is_match(
     pattern: &Expr,
     flags: Option<&str>,
 ) -> Lowered<Value> {
-    static KNOWN: LazyLock<Mutex<HashMap<String, Option<Table>>>> = LazyLock::new(Mutex::default);
+    static KNOWN: Known<String, u16> = LazyLock::new(Mutex::default);
     let pattern = literal_of(pattern).and_then(|literal| literal.try_as_str().flatten());
     let Some(pattern) = pattern.filter(|_| plain(&text.data_type).is_string()) else {
         return refuse("regular expressions that are not literals");
     };
     let pattern = flags.map_or_else(|| pattern.into(), |flags| format!("(?{flags}){pattern}"));
-    let known = KNOWN.lock().get(&pattern).cloned();
-    let table = known.unwrap_or_else(|| {
-        let (table, mut known) = (table_of(&pattern), KNOWN.lock());
-        if known.len() >= MOST_KNOWN {
-            known.clear();
-        }
-        known.entry(pattern).or_insert(table).clone()
-    });
-    let Some(table) = table else {
+    let Some(table) = known_or(&KNOWN, pattern, |pattern| table_of(pattern)) else {
         return refuse("an automaton for this regular expression");
     };
     let table = builder.constant(bytemuck::cast_slice(&table).to_vec());

@@ -9,6 +9,7 @@ use rand::{Rng, SeedableRng};
 
 use super::oracle::Table;
 use super::{fill, list};
+use crate::codegen::expression::captures::table_of;
 
 const TYPES: [&str; 4] = ["s", "large", "v", "coded"];
 
@@ -124,6 +125,77 @@ fn regular_expressions() {
     );
     let templates = list("s ~ '@'; v !~* '@'; regexp_like(large, '@', 's')");
     table().check(&fill(&templates, "@", &patterns));
+}
+
+#[test]
+fn replacements() {
+    let calls = list(
+        r"'a', ''; 'a', '-', 'g'; '', 'é', 'g'; 'a*', '<$0>', 'g'; 'b*?', '.', 'g'; '^', '>', 'g'; '$', '<', 'g';
+          '(a)|(é)', '[\2|\\1|\7]', 'g'; '(?<x>a+)(b*)', '${x}$2$$ $2x $'; '^\s*(\w+).*$', '\1'; '^(a+?)b*.*$', '\1';
+          '(\S+) (\S+) (\S+)', '\3, a long way from \1 \2'; 'kiss|A', '_', 'gi'; 'a.b', '', 's'; '[^a]{2}', '\0\0', 'g';
+          '^t?w?(?:elve\.)?([^ ]+) .*$', '\1'",
+    );
+    let templates =
+        list("regexp_replace(s, @); regexp_replace(v, @); regexp_replace(large || s_2, @)");
+    table().check(&fill(&templates, "@", &calls));
+    let others = list(
+        r"'\bab', ''; '(?m)^b', ''; '^(a)|b.*$', '\1'; '(', ''; 'a', '', ''; 'a', s_2; '(.)(.)(.)(.)(.)', '$1$2$3$4$5'",
+    );
+    for call in fill(&["regexp_replace(s, @)"], "@", &others) {
+        table().by_stock().check(&[call]);
+    }
+}
+
+fn random_pattern(random: &mut StdRng, depth: usize) -> String {
+    let atoms = ["a", "a", "b", "é", ".", "[^a]", "^", "$", ""];
+    let kind = random.random_range(0..if depth == 0 { 1 } else { 7 });
+    let repeat = *["*", "+", "?", "*?", "+?", "??", "{2}", "{0,2}"]
+        .choose(random)
+        .unwrap();
+    if kind == 0 {
+        return atoms.choose(random).unwrap().to_string();
+    }
+    let [a, b] = [(); 2].map(|()| random_pattern(random, depth - 1));
+    match kind {
+        1 | 2 => format!("{a}{b}"),
+        3 => format!("({a}|{b})"),
+        4 => format!("({a}){b}"),
+        5 => format!("({a}){repeat}{b}"),
+        _ => format!("{a}(?:{b}){repeat}"),
+    }
+}
+
+/// `REGEX_PATTERNS` sets how many.
+#[test]
+fn random_replacements() {
+    let count = std::env::var("REGEX_PATTERNS").map_or(96, |count| count.parse().unwrap());
+    let random = &mut StdRng::seed_from_u64(5);
+    let texts =
+        Vec::from_iter((0..60).map(|_| random_text(random, &["a", "a", "b", "é", "\n"], 9)));
+    let table = Table::new(61, vec![("s".into(), Arc::new(StringArray::from(texts)))]);
+    let calls = (0..count).filter_map(|index| {
+        let (pattern, is_global) = (random_pattern(random, 3), index % 2 == 0);
+        let flags = if is_global { ", 'g'" } else { "" };
+        let call = format!("regexp_replace(s, '{pattern}', '<$0|$1|$2|$3>'{flags})");
+        table_of(&pattern, "$1$2$3", is_global).map(|_| call)
+    });
+    let calls = Vec::from_iter(calls);
+    assert!(calls.len() > count * 9 / 10);
+    table.check(&calls);
+}
+
+#[test]
+fn digests() {
+    let calls = list("md5(@); sha256(@); encode(@, 'hex'); encode(sha256(@), 'hex')");
+    table().check(&fill(&calls, "@", &["s", "large", "v", "b"]));
+    // Each length around the ends of the first blocks.
+    let texts =
+        (0..200).map(|length| String::from_iter(('!'..='~').cycle().skip(length).take(length)));
+    let texts = StringArray::from_iter_values(Vec::from_iter(texts));
+    Table::new(201, vec![("s".into(), Arc::new(texts))]).check(&fill(&calls, "@", &["s"]));
+    table()
+        .by_stock()
+        .check(&list("sha224(s); encode(b, 'base64')"));
 }
 
 #[test]
