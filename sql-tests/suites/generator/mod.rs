@@ -49,7 +49,7 @@ const SHAPES_AN_ANALYSIS: u64 = 2;
 const MOST_PAIRS: usize = 100_000;
 /// A limit on device memory leaves this much for each row, which is too little for many groups.
 const ROOM_BYTES_A_ROW: usize = 100;
-const STRATEGIES: [&str; 22] = [
+const STRATEGIES: [&str; 23] = [
     "strategy_reduce",
     "strategy_global_table",
     "strategy_shared_table",
@@ -64,6 +64,7 @@ const STRATEGIES: [&str; 22] = [
     "strategy_dense_join",
     "strategy_hashed_join",
     "strategy_repeated_keys",
+    "strategy_band_join",
     "strategy_host_join",
     "strategy_radix_sort",
     "strategy_bounded_ranks",

@@ -74,19 +74,21 @@ impl Automaton {
         (waiting, None)
     }
 
-    /// The threads that take `byte`, and their moves.
-    fn after(&self, waiting: &[(StateID, u32)], byte: u8) -> (Vec<StateID>, Vec<u32>) {
-        let mut taken = HashSet::new();
-        let next = waiting.iter().filter_map(|(id, moved)| {
+    /// Sets `taken` to the threads that take `byte`, each with its move.
+    fn take(&self, waiting: &[(StateID, u32)], byte: u8, taken: &mut Vec<(StateID, u32)>) {
+        taken.clear();
+        for (id, moved) in waiting {
             let next = match self.nfa.state(*id) {
                 State::ByteRange { trans } => trans.matches_byte(byte).then_some(trans.next),
                 State::Sparse(transitions) => transitions.matches_byte(byte),
                 State::Dense(transitions) => transitions.matches_byte(byte),
                 _ => None,
             };
-            Some((next.filter(|next| taken.insert(*next))?, *moved))
-        });
-        next.unzip()
+            let is_new = |next: &StateID| {
+                taken.len() <= MOST_THREADS && taken.iter().all(|it| it.0 != *next)
+            };
+            taken.extend(next.filter(is_new).map(|next| (next, *moved)));
+        }
     }
 
     /// Appends the steps of all states to the header in `table`, and then their moves.
@@ -106,12 +108,18 @@ impl Automaton {
         let mut done = 0;
         while let Some(state) = states.get(done).cloned() {
             let (waiting, found) = self.advanced(&state, false);
+            let (mut taken, mut before) = (Vec::new(), Vec::new());
             for byte in &bytes {
-                let (threads, own) = self.after(&waiting, *byte);
+                std::mem::swap(&mut taken, &mut before);
+                self.take(&waiting, *byte, &mut taken);
                 self.visits += waiting.len() / 8;
-                if threads.len() > MOST_THREADS {
+                if taken.len() > MOST_THREADS {
                     return None;
+                } else if *byte > 0 && taken == before {
+                    steps.push(steps[steps.len() - 1]);
+                    continue;
                 }
+                let (threads, own): (Vec<_>, Vec<_>) = taken.iter().copied().unzip();
                 let next = (!threads.is_empty()).then(|| {
                     *numbers.entry(threads).or_insert_with_key(|threads| {
                         states.push((threads.clone(), false));
