@@ -4,6 +4,7 @@
 //! physical rule, and sees the plan that would otherwise run. It works in three passes: `recognise`,
 //! `place` and `emit`.
 
+mod constants;
 mod cost;
 mod emit;
 mod late_sorts;

@@ -21,6 +21,7 @@ use datafusion::physical_optimizer::ensure_requirements::EnsureRequirements;
 use datafusion::physical_plan::operator_statistics::StatisticsRegistry;
 use datafusion::prelude::SessionConfig;
 
+use super::constants::HideConstants;
 use super::offsets::OffsetFences;
 use super::{CudaRule, Rule};
 use crate::pipeline::Plan;
@@ -45,12 +46,23 @@ impl<'a> QuerySession<'a> {
         }
     }
 
+    /// The place of DataFusion's rule that moves sorts.
+    fn sorting_rule(&self) -> Option<usize> {
+        let moves_sorts = |rule: &Rule| (&**rule as &dyn Any).is::<EnsureRequirements>();
+        self.rules.iter().position(moves_sorts)
+    }
+
     /// Keeps each `OFFSET` fenced off while DataFusion moves sorts.
     pub fn fence_offsets(&mut self) {
-        let moves_sorts = |rule: &Rule| (&**rule as &dyn Any).is::<EnsureRequirements>();
-        if let Some(place) = self.rules.iter().position(moves_sorts) {
+        if let Some(place) = self.sorting_rule() {
             self.rules.insert(place + 1, Arc::new(OffsetFences::Remove));
             self.rules.insert(place, Arc::new(OffsetFences::Add));
+        }
+    }
+
+    pub fn hide_constants(&mut self) {
+        if let Some(place) = self.sorting_rule() {
+            self.rules.insert(place, Arc::new(HideConstants));
         }
     }
 }

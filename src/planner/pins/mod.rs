@@ -74,6 +74,9 @@ impl PinPlanner {
             runtime: Some(Arc::clone(session.runtime_env())),
             ..rule.clone()
         });
+        if !is_off {
+            session.hide_constants();
+        }
         if has_offset && may_be_sorted && !is_off {
             session.fence_offsets();
         }
