@@ -6,11 +6,14 @@ use datafusion::arrow::array::AsArray;
 use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion_cuda::CudaSessionExt;
+use futures::TryStreamExt;
 
 use super::table;
 use crate::harness::{Result, Route, Run, Session, ensure, trials};
+use crate::plan::nodes;
 
 trials![
+    a_limit_leaves_sorted_files_in_their_partitions,
     a_downloaded_batch_holds_only_its_own_text,
     nans_of_both_signs_go_to_the_ends,
     nulls_go_last_in_merges_too,
@@ -266,5 +269,34 @@ async fn a_sort_follows_the_join_that_it_was_pushed_through() -> Result {
             );
         }
     }
+    Ok(())
+}
+
+/// Partitions run one after another here, so the first would take all the files.
+async fn a_limit_leaves_sorted_files_in_their_partitions() -> Result {
+    let (session, folder) = (Session::new("auto")?, tempfile::tempdir()?);
+    session.set_partitions(3)?;
+    let folder = folder.path().display();
+    for file in 0..3 {
+        let rows = format!("SELECT value AS id, value % 7 AS v FROM range({file}, 30, 3)");
+        session
+            .run(&format!("COPY ({rows}) TO '{folder}/{file}.parquet'"))
+            .await?;
+    }
+    let table =
+        format!("CREATE EXTERNAL TABLE t STORED AS PARQUET WITH ORDER (id) LOCATION '{folder}/'");
+    session.run(&table).await?;
+    let sql = "SELECT id FROM (SELECT id FROM t WHERE v % 3 <> 1 ORDER BY id LIMIT 12) ORDER BY id DESC LIMIT 1";
+    let plan = session.ctx.sql(sql).await?.create_physical_plan().await?;
+    let scan = nodes(&plan)
+        .into_iter()
+        .find(|node| node.children().is_empty());
+    let scan = scan.ok_or("no scan")?;
+    for partition in 0..3 {
+        let rows = scan.execute(partition, session.ctx.task_ctx())?;
+        let rows: Vec<_> = rows.try_collect().await?;
+        assert_eq!(rows.iter().map(|batch| batch.num_rows()).sum::<usize>(), 10);
+    }
+    assert_eq!(session.run(sql).await?.rows(), ["16"]);
     Ok(())
 }

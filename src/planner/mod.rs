@@ -19,6 +19,7 @@ mod report;
 mod rewrites;
 mod scans;
 mod seam;
+mod sorted_files;
 mod streaming;
 
 use std::any::Any;
@@ -39,6 +40,7 @@ use self::needs::Needs;
 use self::place::{Placer, Verdict};
 use self::recognise::{Recogniser, Tree};
 use self::scans::{Refusal, ScanPlanner};
+use self::sorted_files::with_files_in_order;
 use self::streaming::Reading;
 use crate::cache::{Cache, CacheUser};
 use crate::device::Budget;
@@ -179,6 +181,10 @@ impl PhysicalOptimizerRule for CudaRule {
         if options.mode == Mode::Off && self.report.is_none() {
             return Ok(stock);
         }
+        let stock = match self.may_be_sorted {
+            true => with_files_in_order(stock)?,
+            false => stock,
+        };
         let gpu = &Gpu::apply(options, &self.budget);
         self.budget.choice.begin_query();
         let needs = match self.extent {
