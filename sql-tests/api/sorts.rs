@@ -13,6 +13,7 @@ use crate::harness::{Result, Route, Run, Session, ensure, trials};
 use crate::plan::nodes;
 
 trials![
+    a_top_k_does_not_reorder_the_limited_scan_below_it,
     a_limit_leaves_sorted_files_in_their_partitions,
     a_downloaded_batch_holds_only_its_own_text,
     nans_of_both_signs_go_to_the_ends,
@@ -298,5 +299,31 @@ async fn a_limit_leaves_sorted_files_in_their_partitions() -> Result {
         assert_eq!(rows.iter().map(|batch| batch.num_rows()).sum::<usize>(), 10);
     }
     assert_eq!(session.run(sql).await?.rows(), ["16"]);
+    Ok(())
+}
+
+async fn a_top_k_does_not_reorder_the_limited_scan_below_it() -> Result {
+    let (session, folder) = (Session::new("auto")?, tempfile::tempdir()?);
+    let file = folder.path().join("t.parquet").display().to_string();
+    let rows = "SELECT value AS id, 100 - value AS v FROM range(100)";
+    session
+        .run(&format!(
+            "COPY ({rows}) TO '{file}' OPTIONS (max_row_group_size 10)"
+        ))
+        .await?;
+    session
+        .run(&format!(
+            "CREATE EXTERNAL TABLE t STORED AS PARQUET WITH ORDER (id) LOCATION '{file}'"
+        ))
+        .await?;
+    let first = "(SELECT * FROM t ORDER BY id LIMIT 30) f";
+    for mode in ["auto", "always"] {
+        session.set("cuda.mode", mode)?;
+        let top = format!("SELECT id FROM {first} ORDER BY v LIMIT 2");
+        assert_eq!(session.run(&top).await?.rows(), ["29", "28"]);
+        let joined =
+            format!("SELECT count(*) FROM (VALUES (55), (77)) s (id) JOIN {first} ON s.id = f.id");
+        assert_eq!(session.run(&joined).await?.rows(), ["0"]);
+    }
     Ok(())
 }

@@ -40,7 +40,6 @@ use self::needs::Needs;
 use self::place::{Placer, Verdict};
 use self::recognise::{Recogniser, Tree};
 use self::scans::{Refusal, ScanPlanner};
-use self::sorted_files::with_files_in_order;
 use self::streaming::Reading;
 use crate::cache::{Cache, CacheUser};
 use crate::device::Budget;
@@ -181,10 +180,6 @@ impl PhysicalOptimizerRule for CudaRule {
         if options.mode == Mode::Off && self.report.is_none() {
             return Ok(stock);
         }
-        let stock = match self.may_be_sorted {
-            true => with_files_in_order(stock)?,
-            false => stock,
-        };
         let gpu = &Gpu::apply(options, &self.budget);
         self.budget.choice.begin_query();
         let needs = match self.extent {

@@ -18,11 +18,14 @@ use datafusion::logical_expr::{
 };
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_optimizer::ensure_requirements::EnsureRequirements;
+use datafusion::physical_optimizer::pushdown_sort::PushdownSort;
+use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
 use datafusion::physical_plan::operator_statistics::StatisticsRegistry;
 use datafusion::prelude::SessionConfig;
 
 use super::constants::HideConstants;
 use super::offsets::OffsetFences;
+use super::sorted_files::SortedFiles;
 use super::{CudaRule, Rule};
 use crate::pipeline::Plan;
 
@@ -46,22 +49,33 @@ impl<'a> QuerySession<'a> {
         }
     }
 
-    /// The place of DataFusion's rule that moves sorts.
-    fn sorting_rule(&self) -> Option<usize> {
-        let moves_sorts = |rule: &Rule| (&**rule as &dyn Any).is::<EnsureRequirements>();
-        self.rules.iter().position(moves_sorts)
+    fn place_of<T: Any>(&self) -> Option<usize> {
+        self.rules
+            .iter()
+            .position(|rule| (&**rule as &dyn Any).is::<T>())
     }
 
     /// Keeps each `OFFSET` fenced off while DataFusion moves sorts.
     pub fn fence_offsets(&mut self) {
-        if let Some(place) = self.sorting_rule() {
+        if let Some(place) = self.place_of::<EnsureRequirements>() {
             self.rules.insert(place + 1, Arc::new(OffsetFences::Remove));
             self.rules.insert(place, Arc::new(OffsetFences::Add));
         }
     }
 
+    pub fn guard_sorted_files(&mut self) {
+        let places = (
+            self.place_of::<PushdownSort>(),
+            self.place_of::<SanityCheckPlan>(),
+        );
+        if let (Some(first), Some(last)) = places {
+            self.rules.insert(last, Arc::new(OffsetFences::Remove));
+            self.rules.insert(first, Arc::new(SortedFiles));
+        }
+    }
+
     pub fn hide_constants(&mut self) {
-        if let Some(place) = self.sorting_rule() {
+        if let Some(place) = self.place_of::<EnsureRequirements>() {
             self.rules.insert(place, Arc::new(HideConstants));
         }
     }

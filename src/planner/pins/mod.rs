@@ -17,8 +17,8 @@ use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::execution::context::QueryPlanner;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{
-    Expr, Limit, LogicalPlan, LogicalPlanBuilder, SkipType, TableProviderFilterPushDown, TableScan,
-    WriteOp,
+    Expr, Limit, LogicalPlan, LogicalPlanBuilder, SkipType, Sort, TableProviderFilterPushDown,
+    TableScan, WriteOp,
 };
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use futures::future::{join, join_all};
@@ -61,10 +61,14 @@ impl PinPlanner {
                 with_projected_scans(&flat, session)?
             }
         };
-        let (mut may_be_sorted, mut has_offset) = (false, false);
+        let (mut may_be_sorted, mut has_limit, mut has_offset) = (false, false, false);
         let skips = |limit: &Limit| !matches!(limit.get_skip_type(), Ok(SkipType::Literal(0)));
         plan.apply_with_subqueries(|node| {
             may_be_sorted |= matches!(node, LogicalPlan::Sort(_) | LogicalPlan::Extension(_));
+            has_limit |= matches!(
+                node,
+                LogicalPlan::Limit(_) | LogicalPlan::Sort(Sort { fetch: Some(_), .. })
+            );
             has_offset |= matches!(node, LogicalPlan::Limit(limit) if skips(limit));
             Ok(TreeNodeRecursion::Continue)
         })?;
@@ -76,6 +80,9 @@ impl PinPlanner {
         });
         if !is_off {
             session.hide_constants();
+        }
+        if has_limit && may_be_sorted && !is_off {
+            session.guard_sorted_files();
         }
         if has_offset && may_be_sorted && !is_off {
             session.fence_offsets();
