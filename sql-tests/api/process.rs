@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::io::Write;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use super::child::run_child;
@@ -18,6 +18,8 @@ trials![
 
 /// The cache also has entries that are not kernels.
 const LEAST_KERNEL_BYTES: u64 = 1000;
+/// The milliseconds that a child lives after a compile has begun.
+const LIFE_VARIABLE: &str = "SQL_TESTS_LIFE";
 
 async fn a_toolkits_stub_does_not_hide_the_driver() -> Result {
     // Any library stands in for the stub: one of this process that is not the driver.
@@ -61,12 +63,21 @@ async fn a_short_process_leaves_the_fixed_set_on_disk() -> Result {
     }
     let (_, lacking) = kernels.into_iter().min().ok_or("no kernel was used")?;
     fs::remove_file(&lacking)?;
-    let (lines, _) = run_child(&["exit"], &variables)?;
-    assert_eq!(lines, ["a kernel is compiling", "the handler ran"]);
-    while !lacking.exists() {
-        tokio::time::sleep(Duration::from_millis(50)).await;
+    // A process that ends before it has looked at the disk does not know what is lacking, so each lives a little longer.
+    for milliseconds in [20, 40, 80, 160, 320, 640, 1280, 2560].map(|time| time.to_string()) {
+        let variables = [variables[0], (LIFE_VARIABLE, milliseconds.as_ref())];
+        let (lines, _) = run_child(&["exit"], &variables)?;
+        assert_eq!(lines, ["a kernel is compiling", "the handler ran"]);
+        let has_child = || cache.path().join("lock").exists();
+        let start = Instant::now();
+        while start.elapsed().as_secs() < if has_child() { 60 } else { 1 } {
+            if lacking.exists() {
+                return Ok(());
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
     }
-    Ok(())
+    Err("no process left the kernel on disk".into())
 }
 
 pub fn is_compiling() -> Result<bool> {
@@ -91,7 +102,8 @@ pub async fn exit_during_a_compile() -> Result {
     while !is_compiling()? {
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
-    tokio::time::sleep(Duration::from_millis(20)).await;
+    let life = env::var(LIFE_VARIABLE).map_or(Ok(20), |life| life.parse())?;
+    tokio::time::sleep(Duration::from_millis(life)).await;
     println!("a kernel is compiling");
     Ok(())
 }
