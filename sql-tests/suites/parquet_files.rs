@@ -127,6 +127,7 @@ impl S3 {
 
     async fn check(&self) -> Result {
         let (writer, mut answers) = (self.session().await?, Vec::new());
+        let mut cached = Vec::new();
         for (file, factor, groups) in [("a", 3, 5), ("b", 5, 5), ("a", 7, 5)] {
             let rows =
                 format!("SELECT value % 9 AS k, value * {factor} % 1009 AS v FROM range(5000)");
@@ -136,6 +137,8 @@ impl S3 {
                     "COPY ({rows}) TO 's3://tests/t/{file}.parquet' {options}"
                 ))
                 .await?;
+            // S3's times are whole seconds, so a younger file is not cached.
+            tokio::time::sleep(std::time::Duration::from_millis(2100)).await;
             for groups in [groups, 0] {
                 let session = self.session().await?;
                 session
@@ -147,17 +150,11 @@ impl S3 {
                     && run.metric("row_groups_on_host") == 0;
                 ensure!(is_right, "not {groups} row groups were decoded in\n{run}");
                 answers.push(run.sorted_rows());
+                cached = session.ctx.cuda_cache().await?;
             }
         }
         answers.dedup();
-        let sources = Vec::from_iter(
-            writer
-                .ctx
-                .cuda_cache()
-                .await?
-                .into_iter()
-                .map(|column| column.source),
-        );
+        let sources = Vec::from_iter(cached.into_iter().map(|column| column.source));
         ensure!(
             answers.len() == 3
                 && sources
