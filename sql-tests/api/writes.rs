@@ -64,6 +64,9 @@ async fn a_failed_input_leaves_what_was_there() -> Result {
                 .run(&format!("COPY (SELECT 1 AS k, 2 AS v) {target}"))
                 .await?;
             failing.push(format!("COPY ({FAILING}) {target}"));
+            // A scalar subquery puts a node above the sink.
+            let filter = "WHERE value >= (SELECT min(value) FROM range(3))";
+            failing.push(format!("COPY ({FAILING} {filter}) {target}"));
         }
         let table = format!(
             "CREATE EXTERNAL TABLE t (k BIGINT, v BIGINT) STORED AS {format} LOCATION '{}'",

@@ -9,13 +9,12 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::datasource::sink::{DataSink, DataSinkExec};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::OrderingRequirements;
-use datafusion::physical_plan::analyze::AnalyzeExec;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
@@ -37,15 +36,14 @@ struct WholeWrite(DataSinkExec);
 
 /// `plan`, whose write of files leaves none if it fails or is dropped.
 pub(crate) fn with_whole_write(plan: Plan) -> Result<Plan> {
-    if let Some(analyze) = plan.downcast_ref::<AnalyzeExec>() {
-        let input = with_whole_write(Arc::clone(analyze.input()))?;
-        return replace_children_if_necessary(plan, vec![input]);
-    }
     let writes_files = |exec: &&DataSinkExec| FILE_SINKS.contains(&&*type_name_of(&exec.sink()));
-    Ok(match plan.downcast_ref().filter(writes_files) {
-        Some(exec) => Arc::new(WholeWrite(exec.clone())),
-        None => plan,
-    })
+    let whole = plan.transform_up(|node| {
+        Ok(match node.downcast_ref().filter(writes_files) {
+            Some(exec) => Transformed::yes(Arc::new(WholeWrite(exec.clone())) as Plan),
+            None => Transformed::no(node),
+        })
+    });
+    whole.data()
 }
 
 impl DisplayAs for WholeWrite {
