@@ -10,7 +10,7 @@ use super::builder::Builder;
 use super::value::Value;
 use super::{Input, Lowered, Materialize};
 use crate::column::{Kind, Layout};
-use crate::ir::{Op, Term, call};
+use crate::ir::{Term, call};
 
 /// The columns of one comparison.
 #[derive(Clone, Copy, Debug)]
@@ -86,7 +86,7 @@ fn searches(
     input
         .layout
         .layouts
-        .extend([Some(words.clone()), Some(words.clone())]);
+        .extend([Some(words.clone()), Some(words)]);
     let mut builder = Builder::new(&input)?;
     let whole = builder.read(sorted - 1, None)?.term;
     let (mut start, mut end) = (Term::zero(Kind::I64), whole.to(Kind::U32).to(Kind::I64));
@@ -94,11 +94,9 @@ fn searches(
         let Some(bound) = bound else { continue };
         let value = builder.read(bound.probe, None)?;
         end = value.is_valid().or_zero(&end);
-        let mut operands = vec![builder.addresses(column, &words).0, 0.into()];
-        operands.extend([false, false, is_end].map(Term::from));
-        operands.extend([start.clone(), end.clone(), ordered(&value, 0), true.into()]);
-        *(if is_end { &mut end } else { &mut start }) =
-            Term::apply_for(Op::Edge, Kind::U64, operands);
+        let target = (Kind::U64, ordered(&value, 0));
+        let found = builder.search(column, [start.clone(), end.clone()], target, is_end);
+        *(if is_end { &mut end } else { &mut start }) = found;
     }
     let stretch = (start.word(0) << 32) | (&end - &start).word(0);
     Materialize::plain(builder, &[word(start.is_below(end).or_zero(&stretch))?])

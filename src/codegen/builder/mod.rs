@@ -19,7 +19,7 @@ use super::replay::{Evaluation, Trace};
 use super::value::{Codes, Value, kind_of, or_true};
 use super::{Expr, Hoisted, Input, InputLayout, Lowered, Step, Unsupported, expression, resolve};
 use crate::column::{Encoding, Kind, Layout, Range};
-use crate::ir::{Term, call};
+use crate::ir::{Op, Term, call};
 
 /// A column of the rows that expressions now see.
 #[derive(Clone)]
@@ -250,6 +250,21 @@ impl Builder {
             .nullable
             .then(|| self.argument(Argument::Validity(input)));
         (values, validity)
+    }
+
+    /// In the input's ascending words at `input`: the first row from `start` to `end` that is at least `target` or,
+    /// if `is_past`, above it. They are compared as values of `kind`.
+    pub fn search(
+        &mut self,
+        input: usize,
+        [start, end]: [Term; 2],
+        (kind, target): (Kind, Term),
+        is_past: bool,
+    ) -> Term {
+        let mut operands = vec![self.argument(Argument::Values(input, Kind::U64)), 0.into()];
+        operands.extend([false, false, is_past].map(Term::from));
+        operands.extend([start, end, target, true.into()]);
+        Term::apply_for(Op::Edge, kind, operands)
     }
 
     /// The integer that lies `distance` above the least value of `range`.

@@ -10,7 +10,7 @@ use crate::codegen::value::Value;
 use crate::codegen::{Input, Lowered, Materialize};
 use crate::column::{DeviceBatch, DeviceColumn, Kind, Layout};
 use crate::device::Stream;
-use crate::ir::{Op, Term};
+use crate::ir::Term;
 
 /// Counts the values of a column that are not null.
 #[derive(Debug)]
@@ -18,10 +18,6 @@ pub(super) struct Present {
     marks: Materialize,
     /// The place of the counts among the columns of the program that searches them.
     column: usize,
-}
-
-fn layout() -> Layout {
-    Layout::of(&DataType::UInt64, Kind::U64, false)
 }
 
 impl Present {
@@ -34,7 +30,8 @@ impl Present {
         let is_valid = builder.read(column, None)?.is_valid();
         let mark = is_valid.choose(u64::from(DeviceBatch::MARK), 0_u64);
         let mark = Value::new(&DataType::UInt8, mark, None)?;
-        searches.layout.layouts.push(Some(layout()));
+        let counts = Layout::of(&DataType::UInt64, Kind::U64, false);
+        searches.layout.layouts.push(Some(counts));
         Ok(Self {
             marks: Materialize::plain(builder, &[mark])?,
             column: searches.layout.layouts.len() - 1,
@@ -60,10 +57,11 @@ impl Present {
         };
         let before = builder.read(self.column, Some(edge))?.term;
         let wanted = (before + builder.word(step as u64)).to(Kind::I64);
-        let (counts, _) = builder.addresses(self.column, &layout());
-        let mut operands = vec![counts, 0.into()];
-        operands.extend([false; 3].map(Term::from));
-        operands.extend([start.clone(), end + 1, wanted, true.into()]);
-        Ok(Term::apply_for(Op::Edge, Kind::I64, operands) - 1)
+        Ok(builder.search(
+            self.column,
+            [start.clone(), end + 1],
+            (Kind::I64, wanted),
+            false,
+        ) - 1)
     }
 }
