@@ -15,7 +15,7 @@ use datafusion::physical_expr::expressions::{Column, Literal};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::coop::CooperativeExec;
-use datafusion::physical_plan::execution_plan::{CardinalityEffect, replace_children_if_necessary};
+use datafusion::physical_plan::execution_plan::CardinalityEffect;
 use datafusion::physical_plan::filter_pushdown::{FilterDescription, FilterPushdownPhase};
 use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec, SortMergeJoinExec};
 use datafusion::physical_plan::statistics::{ChildStats, StatisticsArgs};
@@ -60,17 +60,17 @@ fn has_constants(plan: &Plan) -> bool {
 impl PhysicalOptimizerRule for HideConstants {
     fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
         let change = |node: Plan| {
-            let mut children = Vec::from_iter(node.children().into_iter().cloned());
-            let mut is_changed = false;
-            for (child, gets_nulls) in children.iter_mut().zip(adds_nulls(&node)) {
-                if gets_nulls && has_constants(child) {
-                    (*child, is_changed) = (HideConstantsExec::over(Arc::clone(child))?, true);
-                }
+            let gets_nulls = adds_nulls(&node);
+            if gets_nulls == [false; 2] {
+                return Ok(Transformed::no(node));
             }
-            Ok(Transformed::new_transformed(
-                replace_children_if_necessary(node, children)?,
-                is_changed,
-            ))
+            let mut gets_nulls = gets_nulls.into_iter();
+            node.map_children(|child| {
+                match gets_nulls.next() == Some(true) && has_constants(&child) {
+                    true => HideConstantsExec::over(child).map(Transformed::yes),
+                    false => Ok(Transformed::no(child)),
+                }
+            })
         };
         plan.transform_up(change).data()
     }

@@ -44,8 +44,8 @@ pub(crate) fn fixed_sources() -> Vec<String> {
         RadixSort::of::<u64, Ascending>(),
     ];
     let mut sources = scan::interpret::fixed_sources();
-    let others = [order::FIXED_ORDER];
-    sources.extend(group::FIXED.into_iter().chain(others).map(String::from));
+    sources.extend(group::FIXED.map(String::from));
+    sources.push(order::FIXED_ORDER.into());
     sources.extend(sorts.into_iter().flatten().map(RadixSort::into_source));
     sources.extend(RangeFold::fixed_sources());
     sources.extend(JoinIndex::fixed_sources());
