@@ -9,7 +9,7 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::SessionConfig;
 
-use crate::planner::{CudaRule, Extent};
+use crate::planner::{CudaRule, Extent, HideConstants};
 use crate::settings::CudaOptions;
 
 /// Registers the `cuda.*` settings and nothing else, for a process that only passes them on, or
@@ -17,6 +17,12 @@ use crate::settings::CudaOptions;
 pub fn with_settings(mut config: SessionConfig) -> SessionConfig {
     CudaOptions::default().register(config.options_mut());
     config
+}
+
+/// A rule that keeps DataFusion from taking a column for a constant after an outer join or a grouping set has added
+/// nulls to it. Run it before DataFusion's own rules, and again on each stage that was deserialized.
+pub fn padded_constants_rule() -> Arc<dyn PhysicalOptimizerRule + Send + Sync> {
+    Arc::new(HideConstants)
 }
 
 /// A rule that moves what it can of one planned stage to the GPU.

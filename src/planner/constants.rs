@@ -27,7 +27,7 @@ use crate::codegen::Expr;
 use crate::pipeline::Plan;
 
 #[derive(Debug)]
-pub(super) struct HideConstants;
+pub(crate) struct HideConstants;
 
 /// Whether `node` adds nulls to the columns of its first input, and to those of its second.
 fn adds_nulls(node: &Plan) -> [bool; 2] {

@@ -47,6 +47,7 @@ use crate::pipeline::{Gpu, Plan};
 use crate::plan::{start, start_for, with_whole_write};
 use crate::settings::{CudaOptions, Mode};
 
+pub(crate) use constants::HideConstants;
 pub(crate) use pins::PinPlanner;
 pub use place::Placement;
 pub(crate) use report::Report;

@@ -22,7 +22,7 @@ use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::prelude::SessionConfig;
-use datafusion_cuda::distributed::StageRewriter;
+use datafusion_cuda::distributed::{StageRewriter, padded_constants_rule};
 
 use crate::connections::Connections;
 use crate::metrics::by_stock_node;
@@ -108,6 +108,7 @@ impl ExecutionEngine for Engine {
         work_dir: &str,
         config: &SessionConfig,
     ) -> Result<Arc<dyn QueryStageExecutor>> {
+        let stage = padded_constants_rule().optimize(stage, config.options())?;
         let Some((stock, mut rewritten)) = self.rewrite(&stage, work_dir, config)? else {
             return DefaultExecutionEngine::with_client_pool(Arc::clone(&self.connections))
                 .create_query_stage_exec(job, stage_id, task, partitions, stage, work_dir, config);

@@ -13,7 +13,9 @@ use datafusion::catalog::Session;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, internal_err};
 use datafusion::execution::context::QueryPlanner;
-use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::execution::{
+    SendableRecordBatchStream, SessionState, SessionStateBuilder, TaskContext,
+};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
@@ -26,6 +28,7 @@ use datafusion::physical_plan::{
     PlanProperties,
 };
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
+use datafusion_cuda::distributed::padded_constants_rule;
 
 use crate::engine::Plan;
 use crate::order::sort;
@@ -33,7 +36,7 @@ use crate::order::sort;
 /// The stage of a reader that has no files. No query has so many stages.
 const NO_STAGE: usize = u32::MAX as usize;
 
-/// DataFusion's planner, with a root that [`without_root`] must take out of the last stage.
+/// DataFusion's planner, with one rule before the session's, and a root that [`without_root`] must take out of the last stage.
 #[derive(Debug)]
 pub struct Planner;
 
@@ -44,8 +47,13 @@ impl QueryPlanner for Planner {
         query: &LogicalPlan,
         session: &dyn Session,
     ) -> Result<Plan> {
+        let Some(state) = session.as_any().downcast_ref::<SessionState>() else {
+            return internal_err!("the scheduler plans in a SessionState");
+        };
+        let rules = [&[padded_constants_rule()], state.physical_optimizers()].concat();
+        let state = SessionStateBuilder::from(state.clone()).with_physical_optimizer_rules(rules);
         let stock = DefaultPhysicalPlanner::default();
-        let plan = stock.create_physical_plan(query, session).await?;
+        let plan = stock.create_physical_plan(query, &state.build()).await?;
         let is_adaptive = session.config().ballista_adaptive_query_planner_enabled();
         // Ballista knows an `EXPLAIN` by its root.
         Ok(

@@ -1,5 +1,9 @@
 //! Queries that Ballista 55 alone answers wrongly, or never, give stock DataFusion's answers.
 
+use std::path::Path;
+
+use datafusion::prelude::SessionContext;
+
 use crate::queries::Oracle;
 use crate::{Result, analyze, rows, start};
 
@@ -125,6 +129,122 @@ pub async fn a_sort_above_a_finished_stage_runs() -> Result {
          UNION ALL SELECT id * 2 + 1, k, v FROM {SOME_ROWS} ORDER BY k, id"
     );
     agree(&[], &[sql]).await
+}
+
+/// Checks `cases`, each a query and its rows, which stock DataFusion does not give. `tables` are made first.
+async fn give(tables: &[String], cases: &[(&str, &str)]) -> Result {
+    let mut wrong = Vec::new();
+    for flags in [&[][..], &["--stock"]] {
+        let (_cluster, client) = start(flags, &[flags, flags]).await?;
+        for table in tables {
+            rows(&client, table).await?;
+        }
+        for way in 0..8 {
+            let settings = [
+                format!("ballista.planner.adaptive.enabled = {}", way & 1 == 0),
+                format!("datafusion.optimizer.prefer_hash_join = {}", way & 2 == 0),
+                format!(
+                    "datafusion.execution.target_partitions = {}",
+                    1 + way / 4 * 2
+                ),
+            ];
+            for setting in &settings {
+                rows(&client, &format!("SET {setting}")).await?;
+            }
+            for (sql, expected) in cases {
+                let found = rows(&client, sql).await?;
+                let found = Vec::from_iter(found.iter().map(|row| row.join(" "))).join(", ");
+                if found != *expected {
+                    wrong.push(format!("{flags:?}; {settings:?}; {sql}: {found}"));
+                }
+            }
+        }
+    }
+    assert!(wrong.is_empty(), "{wrong:#?}");
+    Ok(())
+}
+
+/// Writes each of `files`, and gives the statement that makes them the table `name`, in order of `id`.
+async fn sorted_table(folder: &Path, name: &str, files: &[String]) -> Result<String> {
+    let (local, folder) = (SessionContext::new(), folder.join(name));
+    let folder = folder.display();
+    for (number, file) in files.iter().enumerate() {
+        let copy =
+            format!("COPY ({file}) TO '{folder}/{number}.parquet' OPTIONS (max_row_group_size 10)");
+        rows(&local, &copy).await?;
+    }
+    Ok(format!(
+        "CREATE EXTERNAL TABLE {name} STORED AS PARQUET WITH ORDER (id) LOCATION '{folder}/'"
+    ))
+}
+
+pub async fn a_constant_that_is_padded_with_nulls_is_a_key() -> Result {
+    let folder = tempfile::tempdir()?;
+    let file = "SELECT value AS id, value % 3 AS k FROM range(7)".into();
+    let tables = [
+        sorted_table(folder.path(), "t", &[file]).await?,
+        "CREATE VIEW padded AS SELECT x.id, y.k FROM t x LEFT JOIN t y ON x.id = y.id AND y.k = 2"
+            .into(),
+    ];
+    let cases = [
+        (
+            "SELECT * FROM padded ORDER BY k, id",
+            "2 2, 5 2, 0 NULL, 1 NULL, 3 NULL, 4 NULL, 6 NULL",
+        ),
+        (
+            "SELECT k, count(*) FROM padded GROUP BY k ORDER BY k NULLS FIRST",
+            "NULL 5, 2 2",
+        ),
+        (
+            "SELECT sum(id) OVER (PARTITION BY k ORDER BY id) FROM padded ORDER BY id",
+            "0, 1, 2, 4, 8, 7, 14",
+        ),
+        (
+            "SELECT x.id, f FROM (SELECT id, 1 AS f FROM t WHERE k = 2) y \
+             FULL JOIN t x ON x.id BETWEEN y.id AND y.id + 0.5 ORDER BY f, x.id LIMIT 3",
+            "2 1, 5 1, 0 NULL",
+        ),
+        (
+            "SELECT k, id FROM t WHERE k = 2 GROUP BY CUBE (k, id) ORDER BY k, id",
+            "2 2, 2 5, 2 NULL, NULL 2, NULL 5, NULL NULL",
+        ),
+    ];
+    give(&tables, &cases).await
+}
+
+pub async fn a_limit_keeps_its_rows_under_another_order() -> Result {
+    let folder = tempfile::tempdir()?;
+    let falling = "SELECT value AS id, 100 - value AS v FROM range(100)".into();
+    let thirds = [0, 1, 2]
+        .map(|first| format!("SELECT value AS id, value % 7 AS v FROM range({first}, 30, 3)"));
+    let tables = [
+        sorted_table(folder.path(), "t", &[falling]).await?,
+        sorted_table(folder.path(), "u", &thirds).await?,
+        "CREATE VIEW head AS SELECT * FROM t ORDER BY id LIMIT 30".into(),
+    ];
+    let cases = [
+        ("SELECT id FROM head ORDER BY v LIMIT 2", "29, 28"),
+        ("SELECT id FROM head ORDER BY id DESC LIMIT 2", "29, 28"),
+        (
+            "SELECT count(*) FROM (VALUES (55), (77)) s (id) JOIN head ON s.id = head.id",
+            "0",
+        ),
+        (
+            "SELECT id FROM (SELECT id FROM u WHERE v % 3 <> 1 ORDER BY id LIMIT 12) ORDER BY id DESC LIMIT 1",
+            "16",
+        ),
+        (
+            "SELECT b FROM (SELECT id, id * 10 AS b FROM t WHERE id < 10 ORDER BY id % 5, id OFFSET 7) ORDER BY b DESC",
+            "90, 80, 40",
+        ),
+        (
+            "SELECT id FROM (SELECT * FROM t ORDER BY v LIMIT 3 OFFSET 4) ORDER BY v",
+            "95, 94, 93",
+        ),
+        ("SELECT id FROM t ORDER BY v OFFSET 97", "2, 1, 0"),
+        ("SELECT v FROM u ORDER BY id LIMIT 2 OFFSET 8", "1, 2"),
+    ];
+    give(&tables, &cases).await
 }
 
 /// Only a stage that needs it is kept to one task.

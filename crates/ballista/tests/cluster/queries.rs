@@ -49,6 +49,8 @@ pub fn trials() -> Vec<Trial> {
         plans::a_window_takes_a_constant_key_or_no_rows,
         plans::a_sort_above_a_finished_stage_runs,
         plans::a_union_is_sorted_by_its_constants,
+        plans::a_constant_that_is_padded_with_nulls_is_a_key,
+        plans::a_limit_keeps_its_rows_under_another_order,
         plans::executors_share_a_union_of_scans,
         plans::a_query_that_cannot_be_planned_further_fails,
         plans::executors_can_pull_their_tasks,
