@@ -26,7 +26,8 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 from typing import IO, NamedTuple
@@ -94,7 +95,10 @@ class Program:
             text=True,
             errors="replace",
         )
-        for statement in self.setup:
+        self.set_up(self.setup)
+
+    def set_up(self, statements: list[str]) -> None:
+        for statement in statements:
             if isinstance(answer := self.ask_once(statement), str):
                 sys.exit(f"{statement}: {answer}")
 
@@ -161,6 +165,43 @@ class Prompt(Program):
         return text.strip()
 
 
+@dataclass
+class Peaks:
+    """The most megabytes in use on the first card, and the most that a process had gained on the host."""
+
+    device: int = 0
+    host: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.device},{self.host}"
+
+
+@contextmanager
+def peaks(program: Program) -> Iterator[Peaks]:
+    """Looks every 50 ms."""
+    query = "nvidia-smi --id=0 --query-gpu=memory.used --format=csv,noheader,nounits --loop-ms=50"
+    found, pages = Peaks(), Path(f"/proc/{program.process.pid}/statm")
+
+    def resident() -> int:
+        return int(pages.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+
+    def watch(lines: IO[str], before: int) -> None:
+        for line in lines:
+            found.device = max(found.device, int(line))
+            found.host = max(found.host, resident() - before)
+
+    with subprocess.Popen(query.split(), stdout=subprocess.PIPE, text=True) as smi:
+        assert smi.stdout
+        smi.stdout.readline()
+        watcher = threading.Thread(target=watch, args=(smi.stdout, resident()))
+        watcher.start()
+        try:
+            yield found
+        finally:
+            smi.terminate()
+            watcher.join()
+
+
 def alone(command: list[str], statements: list[str]) -> Answer:
     start = time.perf_counter()
     arguments = [*command, "-q", "-c", *statements]
@@ -199,6 +240,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--ways", default="stock,first,again,again,script")
     parser.add_argument("--set", action="append", default=[], metavar="\"KEY = 'VALUE'\"")
     parser.add_argument("--patience", type=float, default=30, help="seconds for one query")
+    parser.add_argument("--memory", action="store_true", help="report each pass's peaks too")
     parser.add_argument("--name", help="a prefix for the cases")
     parser.add_argument("--kernels", help="the kernel cache, if not a new one")
     options = parser.parse_args()
@@ -237,7 +279,10 @@ def sit(options: argparse.Namespace, folder: str) -> None:
                 setup.insert(0, f"SET cuda.mode = '{MODES[way]}'")
                 program = Program(options.program, setup, options.patience)
             program = program or Prompt(shell, setup, options.patience)
-            answers = {case: program.ask(sql) for case, sql in wanted.items()}
+            with peaks(program) if options.memory else nullcontext() as memory:
+                answers = {case: program.ask(sql) for case, sql in wanted.items()}
+            if memory:
+                print(f"MB on the card, and gained on the host: {memory}", file=sys.stderr)
         label = f"again{passes}" if way == "again" else way
         for case, answer in answers.items():
             if isinstance(answer, str):

@@ -56,3 +56,37 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
     flag_nonzero(const u64* words, u64 count, bool* flags) {
   for (u64 at = grid_thread(); at < count; at += grid_threads()) flags[at] = words[at] != 0;
 }
+
+// Notes where two numbers are.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+    find_rows(Numbers rows, u64 first, u64 second, u64* places) {
+  for (u64 at = grid_thread(); at < rows.count; at += grid_threads()) {
+    if (rows[at] == first) places[0] = at;
+    if (rows[at] == second) places[1] = at;
+  }
+}
+
+// Counts the rows of each hash of their `words`. With `numbers`, the counts start as the first
+// place of each hash there, and each row's number goes to its own. A null has the hash of its row.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+    place_by_hash(const u64* words, const bool* valid, u64 count, u64 level, u32* counts,
+                  u32* numbers) {
+  __shared__ u32 own[SPLIT_PARTS];
+  const u64 share = (count + gridDim.x - 1) / gridDim.x;
+  const u64 first = blockIdx.x * share + threadIdx.x, end = lesser(count, (blockIdx.x + 1) * share);
+  const auto hash = [&](u64 row) {
+    const u64 word = !valid || valid[row] ? words[row] : row;
+    return __umulhi((u32)(mix(mix(word + level) + 1) >> 32), SPLIT_PARTS);
+  };
+  for (u32 part = threadIdx.x; part < SPLIT_PARTS; part += ROW_THREADS) own[part] = 0;
+  __syncthreads();
+  for (u64 row = first; row < end; row += ROW_THREADS) atomicAdd(own + hash(row), 1u);
+  __syncthreads();
+  for (u32 part = threadIdx.x; part < SPLIT_PARTS; part += ROW_THREADS) {
+    own[part] = atomicAdd(counts + part, own[part]);
+  }
+  if (!numbers) return;
+  __syncthreads();
+  for (u64 row = first; row < end; row += ROW_THREADS)
+    numbers[atomicAdd(own + hash(row), 1u)] = row;
+}

@@ -5,39 +5,53 @@
 
 // One block's rows. Each value is a place in `table`, if there is one, and else has `offset` added.
 struct Stretch {
-  const u8* values;
-  const bool* valid;
+  // In bits.
+  u64 values, valid;
   const u8* table;
   u64 offset_low, offset_high, first;
-  u32 rows, bytes;
+  u32 rows;
+  u16 bits, validity_bits;
 };
 
 // With no `stretches`, all `rows` rows go on from those of `own`.
 extern "C" __global__ void __launch_bounds__(ROW_THREADS)
     recode(const Stretch* stretches, Stretch own, u64 rows, u8* __restrict__ values,
-           bool* __restrict__ valid, u32 bytes) {
+           bool* __restrict__ valid, u32 bytes, u32 keeps_values) {
   if (stretches) {
     own = stretches[blockIdx.x];
   } else {
     own.first = (u64)blockIdx.x * RECODE_ROWS,
     own.rows = lesser<u64>(RECODE_ROWS, rows - own.first);
-    own.values += own.first * own.bytes, own.valid += own.valid ? own.first : 0;
+    own.values += own.first * own.bits, own.valid += own.first * own.validity_bits;
   }
 #pragma unroll 4
   for (u32 row = threadIdx.x; row < own.rows; row += ROW_THREADS) {
-    const bool is_valid = !own.valid || own.valid[row];
-    const u8* source = own.table ? own.table : own.values;
-    const u32 width = own.table ? bytes : own.bytes;
-    const u64 at = own.table ? load_word(own.values, row, own.bytes) : row;
-    const u64 low = load_word(source, at, width) + own.offset_low;
-    store_word(values, own.first + row, bytes, is_valid ? low : 0);
+    const bool is_valid = !own.valid || load_field(own.valid, row, own.validity_bits);
+    const u64 source = own.table ? (u64)own.table * 8 : own.values;
+    const u32 bits = own.table ? 8 * bytes : own.bits;
+    const u64 at = own.table ? load_field(own.values, row, own.bits) : row;
+    const u64 low = load_field(source, at, bits) + own.offset_low;
+    store_word(values, own.first + row, bytes, is_valid || keeps_values ? low : 0);
 #pragma unroll 1
     for (u32 index = 1; index < bytes / 8; index++) {
-      const u64 high = width > 8 ? load_word(source, at, width, index)
+      const u64 high = bits > 64 ? load_field(source, at, bits, index)
                                  : own.offset_high + (low < own.offset_low);
       store_word(values, own.first + row, bytes, is_valid ? high : 0, index);
     }
     if (valid) valid[own.first + row] = is_valid;
+  }
+}
+
+// Keeps the low `new_bits` of each value's distance from `least`. A thread fills a word.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+    pack_bits(u64 first, u32 bits, u64 rows, u64 least, u32 new_bits, u64* packed, u64 words) {
+  for (u64 index = grid_thread(); index < words; index += grid_threads()) {
+    u64 word = 0, row = index * 64 / new_bits;
+    for (int at = row * new_bits - index * 64; at < 64 && row < rows; at += new_bits, row++) {
+      const u64 distance = (load_field(first, row, bits) - least) & ~0ull >> (64 - new_bits);
+      word |= at < 0 ? distance >> -at : distance << at;
+    }
+    packed[index] = word;
   }
 }
 

@@ -17,3 +17,20 @@ INLINE void store_word(u8* values, u64 row, u32 bytes, u64 word, u32 index = 0) 
   if (bytes == 4) *(u32*)value = word;
   if (bytes >= 8) ((u64*)value)[index] = word;
 }
+
+// A value of 1 to 64 bits, in an array whose `first` address is in bits.
+INLINE u64 load_bits(u64 first, u64 row, u32 bits) {
+  const u64 at = first + row * bits;
+  const u64* words = (const u64*)(at / 64 * 8);
+  const u32 shift = at % 64;
+  u64 value = words[0] >> shift;
+  if (shift + bits > 64) value |= words[1] << (64 - shift);
+  return value & ~0ull >> (64 - bits);
+}
+
+// The same for any width, or word `index` of a wider value. It reads no byte beyond an array that
+// is not packed.
+INLINE u64 load_field(u64 first, u64 row, u32 bits, u32 index = 0) {
+  if (bits < 8 || (bits & (bits - 1))) return load_bits(first, row, bits);
+  return load_word((const u8*)(first / 8), row, bits / 8, index);
+}

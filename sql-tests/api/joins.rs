@@ -1,6 +1,6 @@
 //! Joins: every type, the faults that other engines have shipped, and inputs too large to hold.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::ParquetReadOptions;
@@ -372,7 +372,6 @@ async fn past_the_limit(session: &Session, test: &str, metric: &str, other: &str
 }
 
 async fn a_table_past_the_memory_limit_splits() -> Result {
-    // The right side takes several rounds.
     let (left, right) = (
         rows_with("value * 79190000171", 15_000),
         rows_with("value * 7 % 90001 * 79190000171", 65_000),
@@ -387,7 +386,7 @@ async fn a_table_past_the_memory_limit_splits() -> Result {
     .await
 }
 
-/// Each stops amid a part of its split table. The joins that come after them may keep none.
+/// Each stops amid a part of its split table. The joins that come after them may keep none, and so finish on the host.
 async fn paused_joins_leave_others_half_the_memory() -> Result {
     const LIMIT: usize = 1100 << 10;
     let (left, right) = (
@@ -407,15 +406,20 @@ async fn paused_joins_leave_others_half_the_memory() -> Result {
         let plan = frame.create_physical_plan().await?;
         let mut rows = execute_stream(plan.clone(), session.ctx.task_ctx())?;
         rows.next().await.ok_or("no rows")??;
-        assert!(session.ctx.cuda_memory_used()? <= LIMIT / 2);
+        // The turns of its other parts may still be running.
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while session.ctx.cuda_memory_used()? > LIMIT / 2 {
+            assert!(Instant::now() < deadline);
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
         paused.push(rows);
-        if metric(&plan, "tables_not_kept") > 0 {
+        if metric(&plan, "strategy_host_join") > 0 {
             break;
         }
     }
     let mut not_kept = 0;
     for sql in of_every_type("l.k = r.k AND l.v + r.v > 9") {
-        not_kept += session.same(&sql).await?.metric("tables_not_kept");
+        not_kept += session.same(&sql).await?.metric("strategy_host_join");
     }
     assert!(not_kept > 0);
     drop(paused);
@@ -428,13 +432,13 @@ async fn a_hot_key_past_the_memory_limit_finishes() -> Result {
         &rows_with("least(value, 1) + 1", 45_000),
     )
     .await?;
-    past_the_limit(
-        &session,
-        "l.k = r.k",
-        "strategy_host_join",
-        "spilled_to_host_bytes",
-    )
-    .await
+    // Each is hot on one side, so the other builds.
+    past_the_limit(&session, "l.k = r.k", "join_parts", "strategy_host_join").await?;
+    let sql = "SELECT count(*) FROM l WHERE k NOT IN (SELECT k FROM r)";
+    session
+        .same(sql)
+        .await?
+        .ensure_counted(&["strategy_host_join"])
 }
 
 async fn the_tables_keys_keep_rows_off_the_link() -> Result {

@@ -266,7 +266,7 @@ async fn without_a_disk_the_error_says_so() -> Result {
     let error = session.error("SELECT k, sum(v) FROM t GROUP BY k").await?;
     ensure_says(
         &error,
-        &["spilling groups from the GPU", "DiskManager is disabled"],
+        &["spilling rows from the GPU", "DiskManager is disabled"],
     )?;
     session.ensure_memory_returns().await
 }

@@ -31,9 +31,11 @@ mod scans;
 mod seam;
 mod shapes;
 mod sharing;
+mod sieves;
 mod size;
 mod sorted;
 mod sorts;
+mod spills;
 mod stages;
 mod starting;
 mod strategies;
@@ -71,6 +73,7 @@ pub async fn in_child(module: &str, test: &str) -> crate::harness::Result {
         "back_ends" => back_ends::in_child(test).await,
         "cache" => cache::in_child(test).await,
         "text_files" => text_files::in_child(test).await,
+        "sieves" => sieves::in_child(test).await,
         "tiers" => tiers::in_child(test).await,
         "starting" => starting::in_child(test).await,
         _ => Err("there is no such module".into()),
@@ -110,6 +113,8 @@ pub fn trials() -> Vec<Trial> {
         cache::trials,
         text_files::trials,
         tiers::trials,
+        sieves::trials,
+        spills::trials,
         prices::trials,
         process::trials,
         projected::trials,

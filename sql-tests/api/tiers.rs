@@ -19,6 +19,8 @@ in_children![
     without_the_host_a_part_stays_on_the_card,
     the_host_keeps_to_its_limits,
     a_rewritten_file_leaves_both_tiers,
+    parts_are_packed_to_the_bit,
+    large_text_files_and_tables_in_memory_go_in_parts,
 ];
 
 const GROUPS: usize = 30;
@@ -99,6 +101,8 @@ async fn a_cycle_past_the_cache_is_decoded_once() -> Result {
             assert_eq!(decoded(&session, &sql).await?, expected, "{sql}");
         }
     }
+    let run = session.same("SELECT count(DISTINCT text) FROM t").await?;
+    assert!(run.metric("bytes_from_locked_memory") > 500_000, "{run}");
     Ok(())
 }
 
@@ -140,10 +144,66 @@ async fn a_rewritten_file_leaves_both_tiers() -> Result {
     session.same(ALL).await?;
     let before = bytes_in(&session, "host").await?;
     write(&session, &folder.path().join("t.parquet"), 5).await?;
-    assert_eq!(
-        [decoded(&session, ALL).await?, decoded(&session, ALL).await?],
-        [GROUPS, 0]
-    );
+    for expected in [GROUPS, 0] {
+        assert_eq!(decoded(&session, ALL).await?, expected);
+    }
     assert!(bytes_in(&session, "host").await? < before * 3 / 2);
+    Ok(())
+}
+
+async fn parts_are_packed_to_the_bit() -> Result {
+    let (session, _folder) = with_table(Session::new("strict")?, "6M").await?;
+    for _ in 0..3 {
+        session.same(ALL).await?;
+    }
+    let all = session.ctx.cuda_cache().await?;
+    // A part of `v` spans 6,000, and `n` has nulls.
+    for (name, bits) in [("k", 3), ("v", 13), ("n", 9 + 1)] {
+        for tier in ["device", "host"] {
+            let column = all
+                .iter()
+                .find(|it| it.column == name && it.tier == tier)
+                .ok_or(tier)?;
+            assert_eq!(8 * column.bytes / column.rows, bits, "{column:?}");
+        }
+    }
+    Ok(())
+}
+
+async fn large_text_files_and_tables_in_memory_go_in_parts() -> Result {
+    let rows = "SELECT value % 7 AS k, value * 3 AS v, value % 300 AS n, value % 11 AS m";
+    let session = Session::with(&[&format!(
+        "CREATE TABLE in_memory AS {rows} FROM range(80000)"
+    )])
+    .await?;
+    let folder = TempDir::new()?;
+    let path = folder.path().display();
+    for file in 0..20 {
+        let range = format!("range({}, {})", file * 4000, (file + 1) * 4000);
+        session
+            .run(&format!(
+                "COPY ({rows} FROM {range}) TO '{path}/{file}.csv'"
+            ))
+            .await?;
+    }
+    settle().await;
+    session
+        .run(&format!(
+            "CREATE EXTERNAL TABLE in_files STORED AS CSV LOCATION '{path}/'"
+        ))
+        .await?;
+    session.take(Route::Cached).await?;
+    session.set("cuda.memory_limit", "4M")?;
+    session.set_partitions(2)?;
+    for table in ["in_memory", "in_files"] {
+        let (sql, mut sent) = (
+            format!("SELECT k, sum(v), max(n), min(m) FROM {table} GROUP BY k"),
+            Vec::new(),
+        );
+        for _ in 0..3 {
+            sent.push(session.same(&sql).await?.metric("bytes_to_device"));
+        }
+        assert!(sent[2] < sent[0] / 10, "{table}: {sent:?}");
+    }
     Ok(())
 }

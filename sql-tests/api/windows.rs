@@ -275,10 +275,14 @@ async fn past_the_memory_limit() -> Result {
         session.take(route).await?;
         let pinned = session.ctx.cuda_memory_used()?;
         session.set("cuda.memory_limit", pinned + (1500 << 10))?;
-        for calls in [
-            "sum(v) OVER w, lag(v) OVER w",
-            "cume_dist() OVER w",
-            "avg(v / 8.0) OVER (PARTITION BY k % 2)",
+        for (calls, strategy) in [
+            ("sum(v) OVER w, lag(v) OVER w", "key_ranges"),
+            ("cume_dist() OVER w", "key_ranges"),
+            (
+                "avg(v / 8.0) OVER (PARTITION BY k % 2)",
+                "strategy_host_window",
+            ),
+            ("count(*) OVER ()", "strategy_host_window"),
         ] {
             let run = session
                 .same_by(
@@ -286,7 +290,7 @@ async fn past_the_memory_limit() -> Result {
                     &format!("SELECT v, {calls} FROM t WINDOW w AS (PARTITION BY k ORDER BY v)"),
                 )
                 .await;
-            run?.ensure_counted(&["strategy_host_window"])?;
+            run?.ensure_counted(&[strategy])?;
         }
         session.ensure_memory_returns_to(pinned).await?;
     }

@@ -9,10 +9,10 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
-use super::tier::{Entry, Found, Held, Tier};
+use super::tier::{Entry, Found, Held, Limit, Tier};
 use super::watcher::{HostMemory, watch};
-use super::{SegmentId, Segments};
-use crate::column::{HostColumn, Layout, StoredColumn};
+use super::{Owner, SegmentId, Segments};
+use crate::column::{Encoding, HostColumn, Layout, Range, StoredColumn};
 use crate::device::{Account, Budget, Device, EVICTOR, lost};
 use crate::pipeline::Gpu;
 use crate::settings::MemoryLimit;
@@ -32,7 +32,7 @@ pub(super) struct State {
     pub on_device: Tier<StoredColumn>,
     pub on_host: Tier<OnHost>,
     loads: BTreeMap<SegmentId, Weak<tokio::sync::Mutex<()>>>,
-    /// The first file and the name of each column that has been too large for the card.
+    /// The first file or array, and the name, of each column that has been too large for the card.
     streamed: BTreeSet<(String, String)>,
     users: usize,
     pub is_watched: bool,
@@ -144,16 +144,27 @@ impl Cache {
         }
     }
 
-    /// The layout of an entry on the card that has all of these segments of `field`, if there is one.
+    /// The layout of an entry on the card that has all of these segments of `field`, and can serve as it is.
     pub fn layout(&self, field: &Field, ids: &[SegmentId]) -> Option<Layout> {
         let state = STATE.lock();
-        Some(
-            state
-                .on_device
-                .holder(self.account.device, field, ids)?
-                .layout()
-                .clone(),
-        )
+        let holder = state.on_device.holder(self.account.device, field, ids)?;
+        Some(holder.layout().clone()).filter(|layout| !layout.is_packed)
+    }
+
+    /// A range of the integers in these segments of `field`, if one entry has them all.
+    pub fn range(&self, field: &Field, ids: &[SegmentId]) -> Option<Range> {
+        let (state, device) = (STATE.lock(), self.account.device);
+        let on_host = || Some(state.on_host.holder(device, field, ids)?.layout());
+        match state
+            .on_device
+            .holder(device, field, ids)
+            .map(Held::layout)
+            .or_else(on_host)?
+            .encoding
+        {
+            Encoding::Narrow(range) => Some(range),
+            _ => None,
+        }
     }
 
     /// Whether each of these segments of `field` is in some tier.
@@ -182,11 +193,15 @@ impl Cache {
         STATE.lock().on_host.find(&self.account, 0, field, ids)
     }
 
-    /// Notes that these `fields` of a scan that begins with the file `url` stream, and says whether one has before.
-    pub fn note_streamed(url: &str, fields: &Fields) -> bool {
+    /// Notes that these `fields` of a scan whose first segment has that `owner` stream, and says whether one has before.
+    pub fn note_streamed(owner: &Owner, fields: &Fields) -> bool {
+        let source = match owner {
+            Owner::File(file) => file.url.clone(),
+            Owner::Array(array) => format!("{:p}", array.as_ptr()),
+        };
         let (streamed, mut is_repeated) = (&mut STATE.lock().streamed, false);
         for field in fields {
-            is_repeated |= !streamed.insert((url.into(), field.name().clone()));
+            is_repeated |= !streamed.insert((source.clone(), field.name().clone()));
         }
         while streamed.len() > MOST_STREAMED {
             streamed.pop_first();
@@ -224,24 +239,30 @@ impl Cache {
                 STATE.lock().on_device.evict(may_go).is_some()
             }
         });
-        let (most, card) = (self.most_bytes(), self.account.limits()[1]);
         let (entry, mut state) = (
             Entry::new(&self.account, name, stored.clone(), segments),
             STATE.lock(),
         );
         if let Some(entry) = entry.filter(|_| state.users > 0) {
             state.sweep();
-            state.on_device.admit(
-                entry,
-                &[
-                    (most, &|entry| self.is_own(entry)),
-                    (self.limit.of(card).max(card / 2), &|entry| {
-                        entry.device == self.account.device
-                    }),
-                ],
-            );
+            self.within_limits(|limits| state.on_device.admit(entry, limits));
             watch(&mut state);
         }
+    }
+
+    fn within_limits<T>(&self, work: impl FnOnce(&[Limit<StoredColumn>]) -> T) -> T {
+        let card = self.account.limits()[1];
+        work(&[
+            (self.most_bytes(), &|entry| self.is_own(entry)),
+            (self.limit.of(card).max(card / 2), &|entry| {
+                entry.device == self.account.device
+            }),
+        ])
+    }
+
+    /// Makes room on the card for about so many `bytes`, and says whether there is.
+    pub fn has_room(&self, key: u64, bytes: usize) -> bool {
+        self.within_limits(|limits| STATE.lock().on_device.make_room(key, bytes, limits))
     }
 
     /// Whether the card has had too little room for the columns that the session reads.

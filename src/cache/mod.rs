@@ -26,3 +26,4 @@ pub(crate) use segments::{Owner, SegmentId, Segments};
 pub(crate) use tier::Found;
 pub(crate) use version::Version;
 pub(crate) use watched::WatchedStore;
+pub(crate) use watcher::HostMemory;

@@ -38,6 +38,13 @@ pub(crate) struct Segments {
 }
 
 impl SegmentId {
+    /// Names some segments of a column from one query to the next, even if a table grows.
+    pub fn key(ids: &[Self]) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        ids.first().hash(&mut hasher);
+        hasher.finish()
+    }
+
     pub fn of_array(array: &ArrayRef) -> Self {
         Self::Array(Arc::as_ptr(array).addr())
     }
@@ -65,13 +72,6 @@ impl Segments {
         let all = ids.iter().copied().zip(rows.iter().copied()).zip(owners);
         let ((ids, rows), owners) = all.filter(|((_, rows), _)| *rows > 0).unzip();
         Self { ids, rows, owners }
-    }
-
-    /// Names them from one query to the next, even if a table grows.
-    pub fn key(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        self.ids.first().hash(&mut hasher);
-        hasher.finish()
     }
 }
 

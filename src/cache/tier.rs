@@ -351,7 +351,7 @@ impl<T: Held> Tier<T> {
                 old.device != entry.device || old.name != entry.name || !old.gives_way_to(&entry)
             });
         }
-        if self.make_room(entry.segments.key(), entry.bytes, limits) {
+        if self.make_room(SegmentId::key(&entry.segments.ids), entry.bytes, limits) {
             entry.stored.charge_to(&entry.payer);
             self.entries.push(entry);
         } else {

@@ -15,7 +15,7 @@ const SPARED_SHARE: usize = 4;
 
 /// The bytes of the machine, or of the container if that has fewer.
 #[derive(Clone, Copy)]
-pub(super) struct HostMemory {
+pub(crate) struct HostMemory {
     pub total: usize,
     available: usize,
 }

@@ -193,6 +193,7 @@ pub(super) fn narrowest(
         kind: value.kind,
         nullable: value.valid.is_some(),
         encoding,
+        is_packed: false,
     };
     (layout, stored, value.valid)
 }

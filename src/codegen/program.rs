@@ -36,6 +36,8 @@ pub(super) enum Argument {
     Values(usize, Kind),
     /// The address of an input column's validity, or 0.
     Validity(usize),
+    /// The address, in bits, of a packed input column's values, or of its validity.
+    FirstBit(usize, bool),
     Buffer(Arc<Buffer>),
     /// The address of a copy of these bytes.
     Constant(Vec<u8>),
@@ -143,7 +145,7 @@ impl Program {
     /// The input columns that the program reads.
     pub fn columns(&self) -> impl Iterator<Item = usize> {
         self.arguments.iter().filter_map(|argument| match argument {
-            Argument::Values(column, _) => Some(*column),
+            Argument::Values(column, _) | Argument::FirstBit(column, _) => Some(*column),
             _ => None,
         })
     }
@@ -254,6 +256,11 @@ impl Binder<'_> {
                 }
             }
             Argument::Validity(column) => self.source.batch.validity(self.stream, *column)?,
+            Argument::FirstBit(column, is_validity) => {
+                self.source
+                    .batch
+                    .first_bit(self.stream, *column, *is_validity)?
+            }
             Argument::Buffer(buffer) => buffer.read_on(self.stream)?,
             Argument::Constant(bytes) => self.constant(bytes)?,
             Argument::Bound(slot) => self.slot(*slot)?,

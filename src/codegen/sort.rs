@@ -31,7 +31,8 @@ pub(crate) struct Sorting {
     read: Read,
     /// What [`Self::collect`] gives: the columns after the input's steps, and then those that are computed.
     pub rows: Input,
-    /// The place there of each further value that was asked for.
+    /// The place there of each key, and of each further value that was asked for.
+    pub keys: Vec<usize>,
     pub places: Vec<usize>,
     /// The keys that are text with no dictionary. Their ranks follow the rows' columns.
     texts: Vec<usize>,
@@ -129,6 +130,7 @@ impl Sorting {
         Ok(Self {
             read,
             rows,
+            keys: places,
             places: further,
             texts,
             words,
@@ -168,7 +170,7 @@ impl Sorting {
         }
     }
 
-    /// The keys of collected `rows`, as columns of words.
+    /// The keys of collected `rows`, as columns of words. If it ranks text, they must be the first of their columns.
     pub fn words(&self, stream: &Stream, rows: &DeviceBatch) -> Result<DeviceBatch> {
         if self.bits.words.is_empty() {
             return Ok(DeviceBatch {
@@ -176,6 +178,7 @@ impl Sorting {
                 ..DeviceBatch::default()
             });
         }
+        assert!(rows.range.start == 0 || self.texts.is_empty());
         let mut keys = rows.clone();
         for text in &self.texts {
             keys.columns.push(Some(rows.text_ranks(stream, *text)?));

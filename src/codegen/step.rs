@@ -4,10 +4,14 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion::common::Result;
-use datafusion::physical_expr::expressions::Column;
+use datafusion::logical_expr::Operator;
+use datafusion::physical_expr::expressions::{BinaryExpr, Column, Literal};
+use datafusion::physical_expr::split_conjunction;
 use datafusion::physical_plan::filter::batch_filter;
 
 use super::Expr;
+use super::program::integer_of;
+use crate::column::Range;
 
 /// The work of a stock node that is fused into a kernel.
 #[derive(Clone, Debug)]
@@ -25,6 +29,47 @@ impl Step {
             Self::Project(_, schema) => Some(schema),
         });
         Arc::clone(last.unwrap_or(before))
+    }
+
+    /// The column before `steps` that the one at `column` after them copies.
+    pub fn source_of(steps: &[Self], column: usize) -> Option<usize> {
+        steps
+            .iter()
+            .rev()
+            .try_fold(column, |column, step| match step {
+                Self::Filter(_) => Some(column),
+                Self::Project(expressions, _) => {
+                    Some(expressions[column].downcast_ref::<Column>()?.index())
+                }
+            })
+    }
+
+    /// Columns before `steps` that their filters compare with integers, and the ranges that pass.
+    pub fn ranges(steps: &[Self]) -> Vec<(usize, Range)> {
+        let range = |before: &[Self], term: &Expr| {
+            let term = term.downcast_ref::<BinaryExpr>()?;
+            let column = Self::source_of(before, term.left().downcast_ref::<Column>()?.index())?;
+            let bound = term.right().downcast_ref::<Literal>()?.value();
+            let bound = integer_of(bound).filter(|_| !bound.is_null())?;
+            let (least, greatest) = match term.op() {
+                Operator::Eq => (bound, bound),
+                Operator::Lt | Operator::LtEq => (i128::MIN, bound),
+                Operator::Gt | Operator::GtEq => (bound, i128::MAX),
+                _ => return None,
+            };
+            Some((column, Range::new(least, greatest)))
+        };
+        let mut ranges = Vec::new();
+        for (index, step) in steps.iter().enumerate() {
+            if let Self::Filter(filter) = step {
+                ranges.extend(
+                    split_conjunction(filter)
+                        .into_iter()
+                        .filter_map(|term| range(&steps[..index], term)),
+                );
+            }
+        }
+        ranges
     }
 
     /// The expressions that compute something.

@@ -1,6 +1,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::bits::Field;
 use super::layout::{Encoding, Layout};
 use crate::device::{Buffer, Error, Result, Stream};
 
@@ -152,6 +153,7 @@ impl DeviceBatch {
     /// The address of the first row's value in a column, for reading on `stream`.
     pub fn values(&self, stream: &Stream, index: usize) -> Result<u64> {
         let column = self.column(index)?;
+        assert!(!column.layout.is_packed);
         Ok(column.values.read_on(stream)?
             + (self.range.start * column.layout.stored().bytes()) as u64)
     }
@@ -162,6 +164,18 @@ impl DeviceBatch {
             Some(validity) => Ok(validity.read_on(stream)? + self.range.start as u64),
             None => Ok(0),
         }
+    }
+
+    /// The address, in bits, of the first row's value in a packed column, or of its validity.
+    pub fn first_bit(&self, stream: &Stream, index: usize, is_validity: bool) -> Result<u64> {
+        let column = self.column(index)?;
+        let (array, bits) = match (is_validity, &column.validity) {
+            _ if !column.layout.is_packed => None,
+            (true, valid) => valid.as_ref().zip(Some(1)),
+            (false, _) => Some((&column.values, column.layout.bits())),
+        }
+        .ok_or_else(|| Error::InvalidInput(format!("column {index} is not packed so")))?;
+        Ok(Field::of(stream, array, bits, self.range.start)?.first)
     }
 
     /// Lets work on `stream` follow the pointers in the batch's text.

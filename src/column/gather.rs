@@ -7,9 +7,11 @@ use datafusion::arrow::datatypes::DataType;
 
 use super::{DeviceBatch, DeviceColumn, Kind, Layout};
 use crate::device::{Block, Buffer, Parameter, Result, Stream, Words};
-use crate::primitives::{ROW_THREADS, RowCode, Rows, compact, compact_source};
+use crate::primitives::{ROW_THREADS, RowCode, Rows, SPLIT_PARTS, compact, compact_source};
 
 const GATHER: &str = "#include \"gather.cuh\"\n";
+/// A thread that hashes takes so many rows, as its block adds to every count.
+const HASHED_ROWS: usize = 8;
 
 fn number_rows() -> RowCode {
     RowCode::new(
@@ -130,6 +132,26 @@ impl RowNumbers {
         );
         // SAFETY: the maker of the numbers vouches for them.
         unsafe { launch(stream, (GATHER, c"flag_rows"), self.count, &[&rows, &flags]) }
+    }
+
+    /// Where two `numbers` are among these, which have each once.
+    pub fn places_of(
+        &self,
+        stream: &Stream,
+        numbers: [Option<usize>; 2],
+    ) -> Result<[Option<usize>; 2]> {
+        let (places, [first, second]) = (
+            stream.zeroed(2 * size_of::<usize>())?,
+            numbers.map(|it| it.unwrap_or(usize::MAX)),
+        );
+        // SAFETY: the kernel writes two places.
+        unsafe {
+            let arguments: [&dyn Parameter; 4] =
+                [&self.argument(stream)?, &first, &second, &places.address()];
+            launch(stream, (GATHER, c"find_rows"), self.count, &arguments)?;
+        }
+        let places = stream.read::<[usize; 2]>(&places)?;
+        Ok([0, 1].map(|index| numbers[index].and(Some(places[index]))))
     }
 
     /// These rows of the column at `index` of `batch`.
@@ -294,6 +316,46 @@ impl DeviceColumn {
 }
 
 impl DeviceBatch {
+    /// Its rows, fewer than 2³², in the order of a hash of the words at `index`. Each `level` has another hash. The first
+    /// place of each hash comes too, and then the number of rows.
+    pub fn by_hash(
+        &self,
+        stream: &Stream,
+        index: usize,
+        level: u64,
+    ) -> Result<(RowNumbers, Vec<u32>)> {
+        assert_eq!(self.column(index)?.layout.stored(), Kind::U64);
+        let (words, valid, rows) = (
+            self.values(stream, index)?,
+            self.validity(stream, index)?,
+            self.rows(),
+        );
+        let place = |counts: &Buffer, numbers: u64| {
+            let arguments: [&dyn Parameter; 6] =
+                [&words, &valid, &rows, &level, &counts.address(), &numbers];
+            // SAFETY: each hash has a count, and the second launch has the room that the first counted.
+            unsafe {
+                launch(
+                    stream,
+                    (GATHER, c"place_by_hash"),
+                    rows.div_ceil(HASHED_ROWS),
+                    &arguments,
+                )
+            }
+        };
+        let (counts, mut starts) = (stream.zeroed(size_of::<u32>() * SPLIT_PARTS)?, vec![0]);
+        place(&counts, 0)?;
+        for count in stream.download::<u32>(&counts, 0, SPLIT_PARTS)? {
+            starts.push(starts[starts.len() - 1] + count);
+        }
+        let numbers = stream.allocate(size_of::<u32>() * rows)?;
+        place(&stream.upload(&starts)?, numbers.address())?;
+        // SAFETY: these are the numbers of its rows.
+        let numbers =
+            unsafe { RowNumbers::of_column(DeviceColumn::of_words(Kind::U32, numbers), rows) };
+        Ok((numbers, starts))
+    }
+
     /// All the rows of `batches`, which have all their columns in `layouts`, with no memory to spare.
     pub fn concatenate(stream: &Stream, layouts: &[Layout], batches: &[Self]) -> Result<Self> {
         let rows: usize = batches.iter().map(Self::rows).sum();

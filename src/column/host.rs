@@ -1,150 +1,88 @@
-//! Encoded columns in host memory. They hold no device address, so any of their rows can go back to the card.
+//! A column of the cache in page-locked host memory, with its dictionary.
 
 use std::ops;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, BinaryArray};
-use datafusion::arrow::buffer::OffsetBuffer;
-use datafusion::common::{Result, resources_err};
+use datafusion::common::{Result, internal_datafusion_err};
 
-use super::text::{Strings, Views};
-use super::upload_text::upload_text;
-use super::{DeviceColumn, Dictionary, Encoding, Kind, Layout, Range, StoredColumn};
-use crate::device::{Buffer, Stream};
+use super::{
+    DeviceBatch, DeviceColumn, Dictionary, Encoding, HostRows, Kind, Layout, StoredColumn,
+};
+use crate::device::Stream;
 
 #[derive(Debug)]
 pub(crate) struct HostColumn {
-    /// Its encoding is always plain: `values` has the real one.
+    /// Its encoding is plain if it has a `dictionary`.
     pub layout: Layout,
-    values: Values,
-    validity: Option<Vec<u8>>,
-}
-
-#[derive(Debug)]
-enum Values {
-    /// Of so many bytes each, and narrow if there is a range.
-    Fixed(Vec<u8>, usize, Option<Range>),
-    /// Of so many bytes each, and their dictionary.
-    Codes(Vec<u8>, usize, ArrayRef),
-    Text(ArrayRef),
-}
-
-/// The strings of the first `count` of `views`, which point into `heaps`.
-fn strings(
-    stream: &Stream,
-    views: &Buffer,
-    count: usize,
-    heaps: &[Arc<Buffer>],
-) -> Result<ArrayRef> {
-    heaps
-        .iter()
-        .try_for_each(|heap| heap.read_on(stream).map(drop))?;
-    // SAFETY: the views and their heaps were given out for this stream, and are borrowed.
-    let views =
-        unsafe { Views::measure(stream, (views.read_on(stream)?, 2), count, Strings::All)? };
-    if views.heap_bytes > i32::MAX as usize {
-        return resources_err!("a column has over 2 GiB of text");
-    }
-    let [offsets, heap] = views.flatten()?;
-    let offsets = OffsetBuffer::new(stream.download::<i32>(&offsets, 0, count + 1)?.into());
-    let bytes = stream.download::<u8>(&heap, 0, views.heap_bytes)?;
-    Ok(Arc::new(BinaryArray::try_new(offsets, bytes.into(), None)?))
+    values: HostRows,
+    dictionary: Option<HostRows>,
 }
 
 impl HostColumn {
     /// A copy of `stored`, which has so many `rows`.
-    pub fn download(stream: &Stream, stored: &StoredColumn, rows: usize) -> Result<Self> {
-        let DeviceColumn {
-            layout,
-            values,
-            validity,
-        } = &*stored.column;
-        let width = layout.stored().bytes();
-        let bytes = || stream.download(values, 0, rows * width);
-        let values = match &layout.encoding {
-            Encoding::Dictionary(entries) => Values::Codes(
-                bytes()?,
-                width,
-                strings(stream, &entries.views, entries.len, &stored.heaps)?,
-            ),
-            Encoding::Narrow(range) => Values::Fixed(bytes()?, width, Some(*range)),
-            Encoding::Plain if layout.kind == Kind::Text => {
-                Values::Text(strings(stream, values, rows, &stored.heaps)?)
-            }
-            Encoding::Plain => Values::Fixed(bytes()?, width, None),
-        };
+    pub fn download(stream: &Stream, stored: StoredColumn, rows: usize) -> Result<Self> {
+        let stored = stored.packed(stream, rows)?;
+        let (mut layout, mut dictionary) = (stored.column.layout.clone(), None);
+        if let Encoding::Dictionary(entries) = &layout.encoding {
+            let plain = Layout::of(&layout.data_type, Kind::Text, false);
+            let mut views = DeviceColumn::allocate(stream, &plain, entries.len)?;
+            let bytes = views.values.len();
+            stream.copy((&entries.views, 0), (&mut views.values, 0), bytes)?;
+            let texts = DeviceBatch {
+                heaps: stored.heaps.clone(),
+                ..DeviceBatch::of(&Arc::new(views), entries.len)
+            };
+            dictionary = Some(HostRows::download(stream, &texts, false)?);
+            layout.encoding = Encoding::Plain;
+        }
+        let batch = DeviceBatch::of_columns([Some(stored)], rows);
         Ok(Self {
-            layout: Layout::of(&layout.data_type, layout.kind, layout.nullable),
-            values,
-            validity: validity
-                .as_ref()
-                .map(|valid| stream.download(valid, 0, rows))
-                .transpose()?,
+            values: HostRows::download(stream, &batch, true)?,
+            layout,
+            dictionary,
         })
     }
 
     pub fn has_dictionary(&self) -> bool {
-        matches!(self.values, Values::Codes(..))
+        self.dictionary.is_some()
     }
 
     pub fn bytes(&self) -> usize {
-        let values = match &self.values {
-            Values::Fixed(values, ..) => values.len(),
-            Values::Codes(codes, _, entries) => codes.len() + entries.get_buffer_memory_size(),
-            Values::Text(text) => text.get_buffer_memory_size(),
-        };
-        values + self.validity.as_ref().map_or(0, Vec::len)
+        self.values.bytes + self.dictionary.as_ref().map_or(0, |all| all.bytes)
     }
 
     /// About the device memory that the upload of so many `rows` takes.
     pub fn uploading_bytes(&self, rows: usize) -> usize {
-        // Text has an end, packed and not, and a view.
-        let text = |text: &ArrayRef, count| {
-            (text.get_buffer_memory_size() / text.len().max(1) + 33) * count
+        let unpacked = |all: &HostRows| all.bytes + all.rows * (self.layout.kind.bytes() + 9);
+        let all = match self.layout.is_packed {
+            true => self.values.bytes,
+            false => unpacked(&self.values),
         };
-        rows + match &self.values {
-            Values::Fixed(_, width, _) => rows * width,
-            Values::Codes(_, width, entries) => rows * width + text(entries, entries.len()),
-            Values::Text(all) => text(all, rows),
-        }
+        (all as f64 * rows as f64 / self.values.rows as f64) as usize
+            + self.dictionary.as_ref().map_or(0, unpacked)
     }
 
+    /// These `rows`, whose first is a multiple of [`super::ALIGNED_ROWS`].
     pub fn upload(&self, stream: &Stream, rows: ops::Range<usize>) -> Result<StoredColumn> {
-        let mut heaps = Vec::new();
-        let part =
-            |all: &[u8], width: usize| stream.upload(&all[rows.start * width..rows.end * width]);
-        let mut views = |text: ArrayRef| {
-            upload_text(stream, std::slice::from_ref(&text), text.len(), &mut heaps)
+        let unpacked = |layout: Layout, slice| -> Result<StoredColumn> {
+            Ok(HostRows::upload(stream, &[layout], &[slice])?.into_column()?)
         };
-        let (values, encoding) = match &self.values {
-            Values::Fixed(values, width, range) => (
-                part(values, *width)?,
-                range.map_or(Encoding::Plain, Encoding::Narrow),
-            ),
-            Values::Codes(codes, width, entries) => {
-                let dictionary = Dictionary {
-                    views: Arc::new(views(Arc::clone(entries))?),
-                    len: entries.len(),
-                };
-                (
-                    part(codes, *width)?,
-                    Encoding::Dictionary(Arc::new(dictionary)),
-                )
-            }
-            Values::Text(text) => (views(text.slice(rows.start, rows.len()))?, Encoding::Plain),
-        };
-        let column = Arc::new(DeviceColumn {
-            layout: Layout {
-                encoding,
-                ..self.layout.clone()
-            },
-            values,
-            validity: self
-                .validity
-                .as_ref()
-                .map(|valid| part(valid, 1))
-                .transpose()?,
-        });
+        let (mut layout, mut heaps) = (self.layout.clone(), Vec::new());
+        if !layout.is_packed {
+            return unpacked(layout, (&self.values, rows));
+        }
+        if let Some(all) = &self.dictionary {
+            let plain = Layout::of(&layout.data_type, Kind::Text, false);
+            let texts = unpacked(plain, (all, 0..all.rows))?;
+            let views = Arc::into_inner(texts.column);
+            let views = views.ok_or_else(|| internal_datafusion_err!("a new column is shared"))?;
+            heaps = texts.heaps;
+            layout.encoding = Encoding::Dictionary(Arc::new(Dictionary {
+                views: Arc::new(views.values),
+                len: all.rows,
+            }));
+        }
+        let column = Arc::new(self.values.upload_packed(stream, layout, &rows)?);
         Ok(StoredColumn { column, heaps })
     }
 }

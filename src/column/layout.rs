@@ -86,6 +86,10 @@ impl Range {
         )
     }
 
+    pub fn overlaps(self, other: Self) -> bool {
+        self.least <= other.greatest && other.least <= self.greatest
+    }
+
     pub fn is_within(self, other: Self) -> bool {
         other.least <= self.least && self.greatest <= other.greatest
     }
@@ -129,6 +133,9 @@ pub(crate) struct Layout {
     pub kind: Kind,
     pub nullable: bool,
     pub encoding: Encoding,
+    /// Whether each distance or code takes only its bits, and its validity one. Only the parts of a scan that is
+    /// too large for the card are so. Row programs read them, and [`super::DeviceColumn::recode`].
+    pub is_packed: bool,
 }
 
 impl Layout {
@@ -139,6 +146,7 @@ impl Layout {
             kind,
             nullable,
             encoding: Encoding::Plain,
+            is_packed: false,
         }
     }
 
@@ -152,6 +160,7 @@ impl Layout {
                 || matches!(data_type, DataType::Null | DataType::Dictionary(..)),
             data_type,
             encoding: Encoding::Plain,
+            is_packed: false,
         })
     }
 
@@ -163,12 +172,27 @@ impl Layout {
             .collect()
     }
 
-    /// The type of the array in memory.
-    pub fn stored(&self) -> Kind {
+    /// The bits that a distance or a code needs.
+    fn encoded_bits(&self) -> Option<u32> {
         match &self.encoding {
-            Encoding::Plain => self.kind,
-            Encoding::Narrow(range) => Kind::unsigned(range.bits()),
-            Encoding::Dictionary(dictionary) => Kind::unsigned(dictionary.codes().bits()),
+            Encoding::Plain => None,
+            Encoding::Narrow(range) => Some(range.bits()),
+            Encoding::Dictionary(dictionary) => Some(dictionary.codes().bits()),
         }
+    }
+
+    /// The type of the array in memory, unless it is packed.
+    pub fn stored(&self) -> Kind {
+        self.encoded_bits().map_or(self.kind, Kind::unsigned)
+    }
+
+    /// The bits that a value takes in memory.
+    pub fn bits(&self) -> u32 {
+        let packed = self.encoded_bits().filter(|_| self.is_packed);
+        packed.map_or(8 * self.stored().bytes() as u32, |bits| bits.max(1))
+    }
+
+    pub fn validity_bits(&self) -> u32 {
+        if self.is_packed { 1 } else { 8 }
     }
 }

@@ -4,12 +4,14 @@
 //! is a 16-byte view that holds a short string, or points into a heap; `kernels/sql/text.cuh` has it.
 
 mod batch;
+mod bits;
 mod dictionaries;
 mod download;
 mod download_text;
 mod entries;
 mod gather;
 mod host;
+mod host_rows;
 mod layout;
 mod opaque;
 mod order;
@@ -21,12 +23,14 @@ mod upload;
 mod upload_text;
 
 pub(crate) use batch::{DerivedColumns, DeviceBatch, DeviceColumn, StoredColumn};
+pub(crate) use bits::ALIGNED_ROWS;
 pub(crate) use dictionaries::Dictionaries;
 pub(crate) use download::{download, download_with};
 pub(crate) use download_text::{copied_text_bytes, copies_text};
 pub(crate) use entries::{EntryLayout, HostEntries};
 pub(crate) use gather::RowNumbers;
 pub(crate) use host::HostColumn;
+pub(crate) use host_rows::HostRows;
 pub(crate) use layout::{Dictionary, Encoding, Kind, Layout, Range};
 pub(crate) use opaque::to_opaque;
 pub(crate) use order::KeyBits;

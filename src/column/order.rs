@@ -168,6 +168,25 @@ impl DeviceBatch {
         ])
     }
 
+    /// For sorted words: the row after the partition of each of two `rows`.
+    pub fn partition_ends(
+        &self,
+        stream: &Stream,
+        bits: &KeyBits,
+        rows: [Option<usize>; 2],
+    ) -> Result<[Option<usize>; 2]> {
+        let [numbers, starts, _] = self.runs(stream, bits)?;
+        let end = |row: usize| {
+            let partition = stream.download::<u64>(&numbers.values, 8 * row, 1)?[0] >> 32;
+            Ok(
+                stream.download::<u32>(&starts.values, 4 * (partition as usize + 1), 1)?[0]
+                    as usize,
+            )
+        };
+        let [first, second] = rows.map(|row| row.map(end).transpose());
+        first.and_then(|first| Ok([first, second?]))
+    }
+
     /// The byte that [`Self::marks_before`] counts. It is `STARTS_PEERS`, which adds to the low half of a sum alone.
     pub const MARK: u8 = 2;
 

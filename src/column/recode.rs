@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{DeviceColumn, Dictionary, Encoding, Kind, Layout, Range};
-use crate::device::{Block, Buffer, Error, Kernel, Result, Stream};
+use super::bits::Field;
+use super::{DeviceBatch, DeviceColumn, Dictionary, Encoding, Kind, Layout, Range};
+use crate::device::{Block, Buffer, Kernel, Result, Stream};
 use crate::primitives::{ROW_THREADS, tuned};
 
 pub(super) const RECODE: &str = "#include \"recode.cuh\"\n";
@@ -24,6 +25,15 @@ pub(crate) struct Stretch<'a> {
     pub codes: Option<(&'a Buffer, usize)>,
 }
 
+/// So many `rows` on the device. Each value is a place in `table`, if there is one, and else has `offset` added.
+pub(super) struct Source {
+    pub values: Field,
+    pub valid: Option<Field>,
+    pub table: u64,
+    pub offset: i128,
+    pub rows: usize,
+}
+
 /// The `Stretch` of the kernel.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -34,7 +44,8 @@ struct Tile {
     offset: [u64; 2],
     first: u64,
     rows: u32,
-    bytes: u32,
+    bits: u16,
+    validity_bits: u16,
 }
 
 fn kernel(stream: &Stream, name: &'static CStr) -> Result<Kernel> {
@@ -49,55 +60,60 @@ fn least(layout: &Layout) -> i128 {
 }
 
 impl Stretch<'_> {
-    /// Appends the tiles that store it in `layout`, from row `first` on.
-    fn cut(
-        &self,
-        stream: &Stream,
-        layout: &Layout,
-        first: usize,
-        tiles: &mut Vec<Tile>,
-    ) -> Result<()> {
+    /// What stores it in `layout`.
+    fn source(&self, stream: &Stream, layout: &Layout) -> Result<Source> {
         let Self {
             column,
             rows,
             codes,
         } = self;
-        let (mut bytes, new_bytes) = (column.layout.stored().bytes(), layout.stored().bytes());
-        let mut values = column.values.read_on(stream)? + (rows.start * bytes) as u64;
-        let valid = column
-            .validity
-            .as_ref()
-            .map(|valid| valid.read_on(stream))
-            .transpose()?;
-        let codes = codes.map(|(codes, first)| {
-            Ok::<_, Error>(codes.read_on(stream)? + (first * new_bytes) as u64)
-        });
-        let table = match (&column.layout.encoding, codes.transpose()?) {
-            (Encoding::Dictionary(_), Some(codes)) => codes,
+        let old = &column.layout;
+        let mut values = Field::of(stream, &column.values, old.bits(), rows.start)?;
+        let valid = column.validity.as_ref();
+        let valid = valid.map(|valid| Field::of(stream, valid, old.validity_bits(), rows.start));
+        let codes = codes.map(|(codes, first)| Field::of(stream, codes, layout.bits(), first));
+        let table = match (&old.encoding, codes.transpose()?) {
+            (Encoding::Dictionary(_), Some(codes)) => codes.first / 8,
             (Encoding::Dictionary(old), None) if layout.encoding == Encoding::Plain => {
                 old.views.read_on(stream)?
             }
             (_, codes) => {
-                (values, bytes) = codes.map_or((values, bytes), |codes| (codes, new_bytes));
+                values = codes.unwrap_or(values);
                 0
             }
         };
-        let offset = bytemuck::cast(least(&column.layout).wrapping_sub(least(layout)));
-        tiles.extend((0..rows.len()).step_by(BLOCK_ROWS).map(|row| Tile {
-            values: values + (row * bytes) as u64,
-            valid: valid.map_or(0, |valid| valid + (rows.start + row) as u64),
+        Ok(Source {
+            values,
+            valid: valid.transpose()?,
             table,
-            offset,
-            first: (first + row) as u64,
-            rows: BLOCK_ROWS.min(rows.len() - row) as u32,
-            bytes: bytes as u32,
-        }));
-        Ok(())
+            offset: least(old).wrapping_sub(least(layout)),
+            rows: rows.len(),
+        })
+    }
+}
+
+impl Source {
+    /// The tiles that store it from row `first` on.
+    fn tiles(&self, first: usize) -> impl Iterator<Item = Tile> {
+        (0..self.rows).step_by(BLOCK_ROWS).map(move |row| {
+            let valid = self.valid.unwrap_or_default().from(row);
+            Tile {
+                values: self.values.from(row).first,
+                valid: valid.first,
+                table: self.table,
+                offset: bytemuck::cast(self.offset),
+                first: (first + row) as u64,
+                rows: BLOCK_ROWS.min(self.rows - row) as u32,
+                bits: self.values.bits as u16,
+                validity_bits: valid.bits as u16,
+            }
+        })
     }
 }
 
 impl DeviceColumn {
-    /// One column of all the `stretches`, in the encoding of `layout`. It is nullable only if one of them has nulls.
+    /// One column of all the `stretches`, in the encoding of `layout` and not packed. It is nullable only if one of
+    /// them has nulls.
     ///
     /// # Safety
     /// The stretches must lie in their columns and codes, and the encoding must hold all their values.
@@ -106,13 +122,33 @@ impl DeviceColumn {
         layout: &Layout,
         stretches: &[Stretch],
     ) -> Result<Arc<Self>> {
-        let nullable = stretches
+        let layout = Layout {
+            is_packed: false,
+            ..layout.clone()
+        };
+        let sources = stretches
             .iter()
-            .any(|stretch| stretch.column.validity.is_some());
+            .map(|stretch| stretch.source(stream, &layout));
+        let sources = sources.collect::<Result<Vec<_>>>()?;
+        // SAFETY: the caller vouches for them.
+        unsafe { Self::of_sources(stream, &layout, &sources, false).map(Arc::new) }
+    }
+
+    /// The same, of `sources`. A null's value becomes 0, unless it `keeps_values`.
+    ///
+    /// # Safety
+    /// Their arrays must be readable on `stream`.
+    pub(super) unsafe fn of_sources(
+        stream: &Stream,
+        layout: &Layout,
+        sources: &[Source],
+        keeps_values: bool,
+    ) -> Result<Self> {
+        let nullable = sources.iter().any(|source| source.valid.is_some());
         let (mut rows, mut tiles) = (0, Vec::new());
-        for stretch in stretches {
-            stretch.cut(stream, layout, rows, &mut tiles)?;
-            rows += stretch.rows.len();
+        for source in sources {
+            tiles.extend(source.tiles(rows));
+            rows += source.rows;
         }
         let all = Self::allocate(
             stream,
@@ -122,71 +158,105 @@ impl DeviceColumn {
             },
             rows,
         )?;
-        // The tiles of one stretch follow from its first.
-        let tiles_on_device = (stretches.len() > 1)
-            .then(|| stream.upload(&tiles))
+        // The tiles of one source follow from its first.
+        let tiles_on_device = (sources.len() > 1)
+            .then(|| stream.upload_code(bytemuck::cast_slice(&tiles)))
             .transpose()?;
         let [table, valid] = [&tiles_on_device, &all.validity]
             .map(|buffer| buffer.as_ref().map_or(0, Buffer::address));
-        let first = tiles.first().copied().unwrap_or_else(Tile::zeroed);
-        let bytes = layout.stored().bytes() as u32;
+        let Some(first) = tiles.first() else {
+            return Ok(all);
+        };
+        let (bytes, keeps_values) = (layout.stored().bytes() as u32, u32::from(keeps_values));
         // SAFETY: the caller vouches for the sources, and the new column has a row for each of theirs.
         unsafe {
             stream.launch(
                 &kernel(stream, c"recode")?,
                 tiles.len(),
-                &[&table, &first, &rows, &all.values.address(), &valid, &bytes],
+                &[
+                    &table,
+                    first,
+                    &rows,
+                    &all.values.address(),
+                    &valid,
+                    &bytes,
+                    &keeps_values,
+                ],
             )?;
         }
-        Ok(Arc::new(all))
+        Ok(all)
+    }
+}
+
+impl DeviceBatch {
+    /// The same rows, with every column plain.
+    pub fn plain(mut self, stream: &Stream) -> Result<Self> {
+        if self
+            .layouts()
+            .iter()
+            .flatten()
+            .all(|layout| layout.encoding == Encoding::Plain)
+        {
+            return Ok(self);
+        }
+        for column in self.columns.iter_mut().flatten() {
+            let layout = Layout {
+                encoding: Encoding::Plain,
+                ..column.layout.clone()
+            };
+            let all = Stretch {
+                column,
+                rows: self.range.clone(),
+                codes: None,
+            };
+            // SAFETY: the range lies in the batch's columns.
+            *column = unsafe { DeviceColumn::recode(stream, &layout, &[all])? };
+        }
+        Ok(Self {
+            range: 0..self.rows(),
+            derived: Vec::new(),
+            ..self
+        })
     }
 
-    /// The least and the greatest integer in the first `rows` of each plain column, if it has any. It waits for them.
-    pub fn ranges(stream: &Stream, columns: &[&Self], rows: usize) -> Result<Vec<Option<Range>>> {
-        let kernel = kernel(stream, c"measure")?;
-        let blocks = kernel.blocks_for(rows, MEASURED_ROWS);
+    /// For each column that stores integers and is not packed, a range of what it stores. It waits for them.
+    pub fn ranges(&self, stream: &Stream) -> Result<Vec<Option<Range>>> {
+        let all_of = |column: &Option<Arc<DeviceColumn>>| {
+            let layout = &column.as_ref()?.layout;
+            layout.stored().range().filter(|_| !layout.is_packed)
+        };
+        let mut ranges = Vec::from_iter(self.columns.iter().map(all_of));
+        let is_measured = |range: &Range| range.bits() > 1;
+        let measured =
+            (0..ranges.len()).filter(|index| ranges[*index].as_ref().is_some_and(is_measured));
+        let (measured, kernel) = (Vec::from_iter(measured), kernel(stream, c"measure")?);
+        let (rows, blocks) = (self.rows(), kernel.blocks_for(self.rows(), MEASURED_ROWS));
         let each = blocks * size_of::<[i128; 2]>();
-        let bounds = stream.allocate(columns.len() * each)?;
-        for (column, bounds) in columns.iter().zip((bounds.address()..).step_by(each)) {
-            let (kind, all) = (column.layout.kind, column.layout.kind.range());
-            assert!(
-                all.is_some()
-                    && column.layout.encoding == Encoding::Plain
-                    && rows * kind.bytes() <= column.values.len()
-            );
-            let valid = column
-                .validity
-                .as_ref()
-                .map_or(Ok(0), |valid| valid.read_on(stream))?;
-            let (values, is_signed) = (
-                column.values.read_on(stream)?,
-                all.is_some_and(|all| all.least < 0),
-            );
+        let bounds = stream.allocate(measured.len() * each)?;
+        for (index, bounds) in measured.iter().zip((bounds.address()..).step_by(each)) {
+            let bytes = self.column(*index)?.layout.stored().bytes() as u32;
+            let is_signed = u32::from(ranges[*index].is_some_and(|all| all.least < 0));
+            let (values, valid) = (self.values(stream, *index)?, self.validity(stream, *index)?);
             // SAFETY: the column has so many rows, and there are bounds for each block.
             unsafe {
                 stream.launch(
                     &kernel,
                     blocks,
-                    &[
-                        &values,
-                        &valid,
-                        &rows,
-                        &(kind.bytes() as u32),
-                        &u32::from(is_signed),
-                        &bounds,
-                    ],
+                    &[&values, &valid, &rows, &bytes, &is_signed, &bounds],
                 )?
             };
         }
-        let bounds = stream.download::<[i128; 2]>(&bounds, 0, columns.len() * blocks)?;
-        let ranges = bounds.chunks(blocks).map(|bounds| {
-            let range = bounds
+        let bounds = stream.download::<[i128; 2]>(&bounds, 0, measured.len() * blocks)?;
+        for (index, bounds) in measured.iter().zip(bounds.chunks(blocks)) {
+            let bounds = bounds
                 .iter()
-                .map(|[least, greatest]| Range::new(*least, *greatest))
-                .reduce(Range::union);
-            range.filter(|range| range.least <= range.greatest)
-        });
-        Ok(ranges.collect())
+                .map(|[least, greatest]| Range::new(*least, *greatest));
+            let range = bounds
+                .reduce(Range::union)
+                .filter(|range| range.least <= range.greatest);
+            ranges[*index] = range.or(Some(Range::new(0, 0)));
+        }
+        Ok(ranges)
     }
 }
 

@@ -60,6 +60,25 @@ pub(super) fn heap_code(rows: &str) -> RowCode {
     )
 }
 
+/// The views of so many strings that follow each other in `heap`. Each of the `ends` is a distance from where
+/// strings of the `mean_length` would end.
+///
+/// # Safety
+/// Both buffers must be new on `stream`, and each row must have an end in the heap.
+pub(super) unsafe fn views_of_ends(
+    stream: &Stream,
+    (ends, mean_length): (&Buffer, u64),
+    heap: &Buffer,
+    rows: usize,
+) -> Result<Buffer> {
+    let views = stream.allocate(rows * size_of::<u128>())?;
+    let fields = vec![ends.address(), mean_length, heap.address(), views.address()];
+    // SAFETY: these are the fields of `ViewsOfEnds`, and each row has a view.
+    let input = unsafe { Rows::new(fields, rows) };
+    for_each(stream, &heap_code("ViewsOfEnds"), &input)?;
+    Ok(views)
+}
+
 impl<'a> Views<'a> {
     /// # Safety
     /// `count` views, `step` words apart from `address` on, and all the text that they point to,

@@ -12,9 +12,8 @@ use datafusion::common::{Result, exec_err};
 
 use super::layout::Kind;
 use super::pack::{Packer, vectorised};
-use super::text::{heap_bytes, heap_code};
+use super::text::{heap_bytes, views_of_ends};
 use crate::device::{Buffer, Stream, Uploader};
-use crate::primitives::{Rows, for_each};
 
 /// Queues the copy of `arrays`, which have `rows` rows, and adds what they point into to `heaps`.
 pub(super) fn upload_text(
@@ -71,11 +70,9 @@ fn upload_with_offsets<O: OffsetSizeTrait>(
     let ends = packer.finish()?;
     let mut heap = Uploader::new(stream, bytes)?;
     arrays.iter().try_for_each(|(_, text)| heap.write(text))?;
-    let (heap, views) = (heap.finish()?, stream.allocate(rows * Kind::Text.bytes())?);
-    let fields = vec![ends.address(), mean_length, heap.address(), views.address()];
-    // SAFETY: these are the fields of `ViewsOfEnds`. Each row has an end in the heap, and a view.
-    let input = unsafe { Rows::new(fields, rows) };
-    for_each(stream, &heap_code("ViewsOfEnds"), &input)?;
+    let heap = heap.finish()?;
+    // SAFETY: each row has an end in the heap.
+    let views = unsafe { views_of_ends(stream, (&ends, mean_length), &heap, rows)? };
     let has_long = longest.as_usize() > MAX_INLINE_VIEW_LEN as usize;
     Ok((views, has_long.then_some(heap)))
 }

@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub enum Counter {
     /// Bytes copied from the host.
     BytesToDevice,
+    /// Those of them that lay in page-locked memory, and so were not staged.
+    BytesUnstaged,
     /// Bytes copied to the host.
     BytesToHost,
     /// Kernels launched.

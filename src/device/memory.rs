@@ -12,7 +12,7 @@ use super::error::{Error, Result, check};
 use super::stream::{Queue, Stream};
 
 /// Allocations are whole multiples of this, so a kernel may load the last bytes as a full vector.
-pub(super) const GRAIN: usize = 16;
+pub(crate) const GRAIN: usize = 16;
 
 /// Untyped device memory. It is freed after the last work that was given its address.
 pub(crate) struct Buffer {

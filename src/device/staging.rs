@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 use std::{ptr, slice};
 
 use bytemuck::Pod;
@@ -15,6 +16,7 @@ use super::activity::Counter;
 use super::driver::call;
 use super::error::{Result, check};
 use super::event::Event;
+use super::locked::Locked;
 use super::memory::{Buffer, GRAIN};
 use super::stream::Stream;
 
@@ -219,6 +221,15 @@ impl<'a> Uploader<'a> {
         })
     }
 
+    /// Appends these `bytes` of `source`, which are not staged.
+    pub fn write_locked(&mut self, source: &Arc<Locked>, bytes: Range<usize>) -> Result<()> {
+        self.flush()?;
+        self.stream.queue().hold(source);
+        self.stream.add(Counter::BytesUnstaged, bytes.len() as u64);
+        // SAFETY: the queue holds the memory until the copy is over.
+        unsafe { self.send(source[bytes.clone()].as_ptr(), bytes.len()) }
+    }
+
     /// Appends `count` values. `fill` gets them in pieces, each with the index of its first value.
     /// All that was written before must be a whole number of such values, and `fill` must not copy
     /// to or from the device.
@@ -261,13 +272,18 @@ impl<'a> Uploader<'a> {
             return Ok(());
         };
         let bytes = std::mem::take(&mut self.staged);
+        // SAFETY: the page is not lent again before the copy is over.
+        unsafe { self.send(loan.memory, bytes) }
+    }
+
+    /// # Safety
+    /// So many `bytes` at `source` must be page-locked, and stay as they are until the copy is over.
+    unsafe fn send(&mut self, source: *const u8, bytes: usize) -> Result<()> {
         self.target.check_range(self.sent, bytes)?;
         let target = self.next_address();
         self.stream.timed(Counter::CopyTime, |raw| {
-            // SAFETY: the range lies in the buffer, and the page is not lent again before the copy
-            // is over.
-            let status =
-                unsafe { call!(cuMemcpyHtoDAsync_v2(target, loan.memory.cast(), bytes, raw)) };
+            // SAFETY: the range lies in the buffer, and the caller vouches for the source.
+            let status = unsafe { call!(cuMemcpyHtoDAsync_v2(target, source.cast(), bytes, raw)) };
             check(status, "copy to the GPU")
         })?;
         if self.is_data {

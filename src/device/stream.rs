@@ -12,7 +12,6 @@ use super::current::Current;
 use super::driver::{Handle, call, sys};
 use super::error::{Result, check};
 use super::event::Event;
-use super::module::Module;
 use super::staging::{Staging, StagingPool};
 
 /// An ordered sequence of work on a [`Device`]. Clones are the same stream.
@@ -40,8 +39,8 @@ struct Span {
 /// One of the driver's streams. Queues are pooled and never destroyed.
 pub(super) struct Queue {
     pub raw: Handle<sys::CUstream_st>,
-    /// The programs whose kernels may still be running here, and so must stay loaded.
-    launched: Mutex<Vec<Arc<Module>>>,
+    /// The programs and the host memory that work here may still use.
+    held: Mutex<Vec<Arc<dyn Send + Sync>>>,
     marker: Mutex<Event>,
     idle_timers: Mutex<Vec<Event>>,
     /// The waits for it that have begun, and the number of the last of those that has ended.
@@ -62,7 +61,7 @@ impl Queue {
         check(status, "create a stream")?;
         Ok(Self {
             raw,
-            launched: Mutex::default(),
+            held: Mutex::default(),
             marker: Mutex::new(Event::new(false)?),
             idle_timers: Mutex::default(),
             waits: AtomicU64::new(0),
@@ -91,11 +90,12 @@ impl Queue {
         )
     }
 
-    /// Keeps `module` loaded until the next wait for this queue.
-    pub fn hold(&self, module: &Arc<Module>) {
-        let mut launched = self.launched.lock();
-        if !launched.iter().any(|held| Arc::ptr_eq(held, module)) {
-            launched.push(Arc::clone(module));
+    /// Keeps `used` until the next wait for this queue.
+    pub fn hold<T: Send + Sync + 'static>(&self, used: &Arc<T>) {
+        let mut held = self.held.lock();
+        let is_it = |held: &Arc<_>| std::ptr::addr_eq(Arc::as_ptr(held), Arc::as_ptr(used));
+        if !held.iter().any(is_it) {
+            held.push(Arc::clone(used) as _);
         }
     }
 
@@ -149,7 +149,7 @@ impl Stream {
     /// Waits for all the work queued so far.
     pub fn synchronize(&self) -> Result<()> {
         let queue = self.bind()?;
-        let _launched = std::mem::take(&mut *queue.launched.lock());
+        let _held = std::mem::take(&mut *queue.held.lock());
         let wait = queue.waits.fetch_add(1, SeqCst) + 1;
         // SAFETY: the handle lives for ever.
         let status = unsafe { call!(cuStreamSynchronize(queue.raw.0)) };

@@ -133,6 +133,10 @@ operations! {
         SameKeys(U64, U64, U32, I128) -> Bool, Bulky, "sql::same_keys($0, $1, $2, $3)";
         RunLength(U64, I64, U64, U32, I128) -> U64, Bulky, "sql::run_length($0, $1, $2, $3, $4)";
     }
+    "words.cuh" {
+        // The address of a packed array in bits, a row, and the bits of a value.
+        LoadBits(U64, U64, U32) -> U64, Read, "load_bits($0, $1, $2)";
+    }
     "join_table.cuh" {
         // Whether the row has a key, that key, and a table. With no table, it gives the key.
         Probe(Bool, U64, U64, U64, U64, U64, U64) -> U64, Long,

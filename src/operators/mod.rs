@@ -13,7 +13,7 @@ mod window;
 
 pub(crate) use aggregate::Aggregate;
 pub(crate) use filter::Filter;
-pub(crate) use join::{Join, KeyFilter, LEFT, RIGHT};
+pub(crate) use join::{Join, KeyFilter, LEFT, RIGHT, sieved};
 pub(crate) use limit::Limit;
 pub(crate) use load::{load_pin, load_scan};
 pub(crate) use sort::Sort;

@@ -10,12 +10,12 @@ use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use super::sort::{Sorted, Sorter};
+use super::sort::{Runs, Sorted, Sorter};
 use crate::codegen::{Expr, Input, InputLayout, Lowered, Unsupported, WindowColumn, WindowSpec};
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{BoundOperator, DeviceOperator, HostStream, Plan, Query, Rows, list};
-use crate::source::{execute, plan_of_sorted, with_schema};
+use crate::source::{execute, plan_of_sorted};
 
 /// A row's marks, the numbers of its runs, and their starts.
 const RUN_BYTES: usize = 17;
@@ -63,20 +63,54 @@ impl DeviceOperator for Window {
         keys.chain(arguments).map(|expr| (expr, None)).collect()
     }
 
+    fn holds_input(&self) -> bool {
+        true
+    }
+
     fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
         if let Some(obstacle) = self.obstacle {
             return Err(Unsupported(obstacle.into()));
         }
-        let (sorting, columns) = self.spec.programs(&inputs[0])?;
-        Ok(Arc::new(BoundWindow {
-            window: self.clone(),
-            sorter: Sorter::new(self.spec.sort.clone(), sorting, &inputs[0]),
-            columns,
-        }))
+        Ok(Arc::new(BoundWindow::new(self, &inputs[0])?))
     }
 }
 
 impl BoundWindow {
+    fn new(window: &Window, input: &Input) -> Lowered<Self> {
+        let (sorting, columns) = window.spec.programs(input)?;
+        Ok(Self {
+            window: window.clone(),
+            sorter: Sorter::new(window.spec.sort.clone(), sorting, input),
+            columns,
+        })
+    }
+
+    /// The node's rows, from `runs` that the device cannot hold at once.
+    async fn in_ranges(&self, query: Query, runs: Arc<Runs>) -> Result<Rows> {
+        let (plain, own_query) = (
+            Self::new(&self.window, &self.sorter.plain_input())?,
+            query.clone(),
+        );
+        let work = move |stream: &Stream, rows: DeviceBatch| {
+            let mut ready = Vec::new();
+            if rows.rows() > 0 {
+                let rows = plain.compute(stream, plain.sorter.code.collect(stream, &rows)?)?;
+                own_query.pass_on(stream, vec![rows.plain(stream)?], &mut ready)?;
+            }
+            Ok(ready)
+        };
+        if let Some(rows) = runs.by_partitions(work).await? {
+            return Ok(Rows::Streams(vec![rows]));
+        }
+        let schema = &self.window.input_schema;
+        let sorted = Query {
+            schema: Arc::clone(schema),
+            feeds_device: false,
+            ..query.clone()
+        };
+        self.on_host(&query, query.to_host(0, schema, runs.merged(sorted).await?))
+    }
+
     /// The node's rows, from all the collected ones.
     fn compute(&self, stream: &Stream, mut rows: DeviceBatch) -> Result<DeviceBatch> {
         let code = &self.sorter.code;
@@ -105,13 +139,12 @@ impl BoundWindow {
         Ok(output)
     }
 
-    /// DataFusion's own window, over `sorted` rows that the device has no room for.
+    /// DataFusion's own window, over `sorted` rows with a partition that the device has no room for.
     fn on_host(&self, query: &Query, sorted: HostStream) -> Result<Rows> {
         query.count("strategy_host_window", 1);
         let Window {
             spec, input_schema, ..
         } = &self.window;
-        let sorted = with_schema(sorted, input_schema);
         let input = plan_of_sorted(
             input_schema,
             sorted,
@@ -165,7 +198,7 @@ impl BoundOperator for BoundWindow {
                 .await?
             {
                 Sorted::OnDevice(rows) => Ok(rows),
-                Sorted::Merged(sorted) => self.on_host(&query, sorted),
+                Sorted::InRuns(runs) => self.in_ranges(query, runs).await,
             }
         }
         .boxed()

@@ -27,6 +27,11 @@ pub(crate) trait DeviceOperator: Any + Debug + Send + Sync {
         None
     }
 
+    /// Whether it holds all the rows of its input, or of all but the largest if it has several.
+    fn holds_input(&self) -> bool {
+        false
+    }
+
     /// The most rows that it gives, if it takes the place of a node with a `fetch`.
     fn fetch(&self) -> Option<usize> {
         None
@@ -35,6 +40,12 @@ pub(crate) trait DeviceOperator: Any + Debug + Send + Sync {
     /// Whether mode `strict` allows it on the CPU, as it only spares other operators' rows a trip to the host.
     fn is_optional(&self) -> bool {
         false
+    }
+
+    /// The input and its column that one of its own columns copies, if rows can be dropped there by its value with no
+    /// effect on the others. It also says whether it holds that input's rows.
+    fn source_of(&self, _column: usize) -> Option<(usize, usize, bool)> {
+        None
     }
 
     /// The operator for a plan that runs again, if that is another.
@@ -66,7 +77,7 @@ pub(crate) trait BoundOperator: Debug + Send + Sync {
         _: Query,
         inputs: Vec<Opening>,
     ) -> BoxFuture<'static, Result<Vec<Opened>>> {
-        try_join_all(inputs.into_iter().map(|input| input.rows)).boxed()
+        try_join_all(inputs.into_iter().map(|input| (input.open)(None))).boxed()
     }
 
     fn run(self: Arc<Self>, query: Query, inputs: Vec<Rows>) -> BoxFuture<'static, Result<Rows>>;

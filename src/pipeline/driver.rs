@@ -22,6 +22,8 @@ pub(crate) struct Demand {
     pub most_device_rows: Option<usize>,
     /// Whether early results matter, so that morsels start with one batch and grow from there.
     pub starts_small: bool,
+    /// Whether each turn has so many launches and waits that a few large ones beat many at once.
+    pub is_large: bool,
     /// Whether it takes no more.
     pub is_met: bool,
 }
@@ -109,7 +111,7 @@ fn push(
 }
 
 /// Gives `sink` all of `morsel`, in the turn that `stream` is in.
-pub(crate) fn push_all(sink: &mut impl Sink, stream: &Stream, morsel: Morsel) -> Result<()> {
+pub(super) fn push_all(sink: &mut impl Sink, stream: &Stream, morsel: Morsel) -> Result<()> {
     let mut left = vec![morsel];
     while !left.is_empty() {
         push(sink, stream, &mut left)?.map_or(Ok(()), Err)?;
@@ -180,6 +182,20 @@ impl<S: Sink> Driver<S> {
     pub async fn drain(mut self) -> Result<Self> {
         while self.step().await? {}
         Ok(self)
+    }
+
+    /// The same, up to a morsel for which memory runs out. It says whether there was none.
+    pub async fn drain_while_room(mut self) -> Result<(Self, bool)> {
+        loop {
+            match self.step().await {
+                Ok(true) => {}
+                Ok(false) => return Ok((self, true)),
+                Err(DataFusionError::ResourcesExhausted(_)) if self.is_intact => {
+                    return Ok((self, false));
+                }
+                Err(error) => return Err(error),
+            }
+        }
     }
 
     /// The rows that the sink has not had.

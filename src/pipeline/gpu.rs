@@ -45,6 +45,13 @@ impl Gpu {
         }
     }
 
+    /// The memory that pins leave to queries. Until the card is open, only the session's own limit is known.
+    pub fn room(&self) -> usize {
+        let limit = self.budget.limit().unwrap_or(usize::MAX);
+        self.device()
+            .map_or(limit, |device| self.account(device).room())
+    }
+
     pub fn account(&self, device: Device) -> Account {
         Account::new(Arc::clone(&self.budget), device)
     }

@@ -10,6 +10,8 @@ mod driver;
 mod gpu;
 mod host_memory;
 mod morsels;
+mod peek;
+mod wanted;
 mod worker;
 
 use std::sync::Arc;
@@ -32,10 +34,11 @@ use crate::device::Error;
 
 pub(crate) use bind::{BoundOperator, DeviceOperator, Pipeline, list};
 pub(crate) use download::DOWNLOAD_ROWS;
-pub(crate) use driver::{Demand, Driver, Sink, push_all};
+pub(crate) use driver::{Demand, Driver, Sink};
 pub(crate) use gpu::Gpu;
 pub(crate) use host_memory::optional_bytes;
-pub(crate) use morsels::Morsel;
+pub(crate) use morsels::{LARGE_SHARE, Morsel};
+pub(crate) use wanted::{Wanted, WantedKeys};
 pub(crate) use worker::{
     ALONE, Attempt, SLACK, Worker, attempt, blocking, if_room, in_parallel, pause,
 };
@@ -66,8 +69,11 @@ pub(crate) struct Opened {
 
 /// An input that is yet to be opened.
 pub(crate) struct Opening {
-    pub rows: BoxFuture<'static, Result<Opened>>,
+    /// It takes the keys that the operator wants, among the columns after the input's steps.
+    pub open: Box<dyn FnOnce(Option<WantedKeys>) -> BoxFuture<'static, Result<Opened>> + Send>,
     pub effect: Effect,
+    /// Whether a scan below it is too large for the card.
+    pub is_large: bool,
 }
 
 /// What opening an input does.
@@ -133,6 +139,25 @@ impl Rows {
                 (0..all.rows()).step_by(rows).map(slice).collect()
             }
         }
+    }
+
+    /// The same, with what `filter` makes of each batch on the host. Each stream has a copy of it.
+    pub fn filtered_on_host(
+        self,
+        filter: impl FnMut(RecordBatch) -> Result<RecordBatch> + Clone + Send + 'static,
+    ) -> Self {
+        let Self::Streams(streams) = self else {
+            return self;
+        };
+        let filtered = |rows: BatchStream| {
+            let mut filter = filter.clone();
+            let filter = move |batch| match batch? {
+                Batch::Host(rows) => filter(rows).map(Batch::Host),
+                on_device => Ok(on_device),
+            };
+            rows.map(filter).boxed()
+        };
+        Self::Streams(streams.into_iter().map(filtered).collect())
     }
 
     pub fn into_stream(self) -> BatchStream {

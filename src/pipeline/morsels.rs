@@ -22,6 +22,8 @@ const MAX_BYTES: usize = 64 << 20;
 const GROWTH: usize = 8;
 /// A morsel takes one part in so many of the device's room, so that many streams work at once.
 const ROOM_SHARE: usize = 16;
+/// The same, for [`Demand::is_large`].
+pub(crate) const LARGE_SHARE: usize = 5;
 /// An upload holds a column packed and unpacked, and the ends of strings beside their views.
 const UPLOAD_COPIES: usize = 2;
 
@@ -98,7 +100,7 @@ pub(super) struct Morsels {
     unread: Vec<Result<Batch>>,
     /// The rows that a morsel has grown to.
     rows: usize,
-    most_device_bytes: usize,
+    room: usize,
     most_host_bytes: usize,
     memory: MemoryReservation,
     is_eager: bool,
@@ -111,7 +113,7 @@ impl Morsels {
             input: input.fuse(),
             unread: Vec::new(),
             rows: 1,
-            most_device_bytes: (room / ROOM_SHARE).max(SLACK / 2),
+            room,
             most_host_bytes: MAX_BYTES.min(optional_bytes(&pool) / query.input_partitions.max(1)),
             memory: MemoryConsumer::new("CudaChunks").register(&pool),
             is_eager: query.is_eager,
@@ -135,6 +137,12 @@ impl Morsels {
             },
             false,
         );
+        let share = if demand.is_large {
+            LARGE_SHARE
+        } else {
+            ROOM_SHARE
+        };
+        let most_device_bytes = (self.room / share).max(SLACK / 2);
         while rows < demand.least_rows || !is_full {
             let next = match self.unread.pop() {
                 None if self.is_eager && rows > 0 => self.input.next().now_or_never().flatten(),
@@ -170,7 +178,7 @@ impl Morsels {
                 .map(|index| upload_bytes(batch.column(*index)));
             let (more_rows, uploaded) = (batch.num_rows(), uploaded.sum::<usize>());
             let more_bytes = UPLOAD_COPIES * uploaded + more_rows * demand.row_bytes;
-            let pieces = (more_bytes / self.most_device_bytes)
+            let pieces = (more_bytes / most_device_bytes)
                 .max(more_rows / MAX_ROWS)
                 .min(more_rows);
             if pieces > 1 {
@@ -193,7 +201,7 @@ impl Morsels {
                 batches.push(batch);
                 is_full = host_memory.try_grow(held).is_err()
                     || host_memory.size() >= self.most_host_bytes
-                    || device_bytes + more_bytes > self.most_device_bytes
+                    || device_bytes + more_bytes > most_device_bytes
                     || rows >= most_rows
                     || bytes >= MAX_BYTES;
             }

@@ -17,9 +17,10 @@ use super::host_memory::StagingShare;
 use crate::cancel::Waiter;
 use crate::device::{Account, Counter, Stream};
 
-const COUNTS: [(Counter, &str); 21] = [
+const COUNTS: [(Counter, &str); 22] = [
     (Counter::KernelLaunches, "kernel_launches"),
     (Counter::BytesToDevice, "bytes_to_device"),
+    (Counter::BytesUnstaged, "bytes_from_locked_memory"),
     (Counter::BytesToHost, "bytes_to_host"),
     (Counter::Reduce, "strategy_reduce"),
     (Counter::ReduceByKey, "strategy_reduce_by_key"),

@@ -37,7 +37,8 @@ use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt};
 
 use crate::codegen::InputLayout;
-use crate::pipeline::{BatchStream, Effect, Opened, Plan, Rows};
+use crate::operators::sieved;
+use crate::pipeline::{BatchStream, Effect, Opened, Plan, Query, Rows, Wanted};
 
 pub(crate) use arrange::{
     chain, is_by_exchange, is_by_keys, is_in_order, ordered, partitioned, serves, with_bottom,
@@ -64,7 +65,13 @@ pub(crate) trait DeviceNode {
     /// What opening it does.
     fn effect(&self) -> Effect;
 
-    fn open(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Opened>>;
+    /// Whether a scan below it is too large for the card.
+    fn is_large(&self) -> bool {
+        false
+    }
+
+    fn open(&self, context: Arc<TaskContext>, wanted: Wanted)
+    -> BoxFuture<'static, Result<Opened>>;
 }
 
 fn device_node(plan: &Plan) -> Option<&dyn DeviceNode> {
@@ -81,6 +88,14 @@ fn device_node(plan: &Plan) -> Option<&dyn DeviceNode> {
 /// `input`, if a node of `scope` takes its rows on the device.
 fn device_input(input: &Plan, scope: Scope) -> Option<&dyn DeviceNode> {
     device_node(input).filter(|_| scope == Scope::Whole)
+}
+
+/// The `opened` rows of a scan, less some that are not `wanted`.
+async fn without_unwanted(mut opened: Opened, wanted: &Wanted, query: &Query) -> Result<Opened> {
+    for keys in wanted.keys.iter().filter(|keys| keys.is_held) {
+        opened = sieved(opened, keys, query).await?;
+    }
+    Ok(opened)
 }
 
 /// `opened`, whose rows are added to `rows` as they come.

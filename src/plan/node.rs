@@ -21,10 +21,10 @@ use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 
 use super::run::{Claims, Guard, Inputs, SharedRows};
 use super::{DeviceNode, Position, Scope, counted, device_input, write_parts};
-use crate::codegen::{Expr, InputLayout, Step};
+use crate::codegen::{Expr, Input, InputLayout, Step};
 use crate::column::Dictionaries;
-use crate::pipeline::{Effect, Opened, Opening, Pipeline, Plan, Query, list};
-use crate::source::open_on_host;
+use crate::pipeline::{Effect, Opened, Opening, Pipeline, Plan, Query, Wanted, WantedKeys, list};
+use crate::source::{Prefilter, open_on_host};
 
 pub(crate) struct CudaExec {
     /// Bound to the layouts that the input is expected to have.
@@ -82,32 +82,80 @@ impl CudaExec {
         }
     }
 
-    fn start(&self, query: Query) -> BoxFuture<'static, Result<Opened>> {
+    /// `wanted` are keys among the node's own columns.
+    fn start(&self, query: Query, wanted: Vec<WantedKeys>) -> BoxFuture<'static, Result<Opened>> {
         let Position { inputs, scope, .. } = &self.position;
         let (pipeline, inputs, scope) = (self.pipeline.clone(), inputs.clone(), *scope);
         async move {
-            let open = |(index, input)| match device_input(input, scope) {
-                Some(node) => {
-                    let (input, context) = (Plan::clone(input), Arc::clone(&query.context));
-                    let rows = async move {
-                        let node = device_input(&input, scope).expect("it is a device node");
-                        node.open(context).await
+            let open = |(index, input)| {
+                let Some(node) = device_input(input, scope) else {
+                    let opened = open_on_host(input, &query, &pipeline, index);
+                    return Opening {
+                        open: Box::new(|_| future::ok(opened).boxed()),
+                        effect: Effect::None,
+                        is_large: false,
                     };
-                    Opening {
-                        rows: rows.boxed(),
-                        effect: node.effect(),
+                };
+                let (input, context) = (Plan::clone(input), Arc::clone(&query.context));
+                let mut keys = Vec::from_iter(
+                    wanted
+                        .iter()
+                        .filter_map(|keys| passed_on(keys, &pipeline, index)),
+                );
+                let Input { schema, steps, .. } = &pipeline.inputs[index];
+                // Rows of a large scan may come from the host.
+                let (ranges, prefilter) = match node.is_large() {
+                    true => (
+                        Step::ranges(steps),
+                        Prefilter::new(steps, schema, pipeline.bound.columns(index)),
+                    ),
+                    false => (Vec::new(), None),
+                };
+                let steps = steps.clone();
+                let open = move |own: Option<WantedKeys>| {
+                    async move {
+                        keys.extend(own);
+                        let keys = keys.iter().filter_map(|keys| {
+                            keys.below(|column| Step::source_of(&steps, column))
+                        });
+                        let node = device_input(&input, scope).expect("it is a device node");
+                        let wanted = Wanted {
+                            ranges,
+                            keys: keys.collect(),
+                        };
+                        let mut opened = node.open(context, wanted).await?;
+                        if let Some(mut prefilter) = prefilter {
+                            opened.rows = opened
+                                .rows
+                                .filtered_on_host(move |rows| prefilter.apply(rows));
+                        }
+                        Ok(opened)
                     }
+                    .boxed()
+                };
+                Opening {
+                    open: Box::new(open),
+                    effect: node.effect(),
+                    is_large: node.is_large(),
                 }
-                None => Opening {
-                    rows: future::ok(open_on_host(input, &query, &pipeline, index)).boxed(),
-                    effect: Effect::None,
-                },
             };
             let openings = Vec::from_iter(inputs.iter().enumerate().map(open));
+            drop(wanted);
             pipeline.run(query, openings).await
         }
         .boxed()
     }
+}
+
+/// `keys` of the columns of `pipeline`, as keys of those of its `input`, if that has them all.
+fn passed_on(keys: &WantedKeys, pipeline: &Pipeline, input: usize) -> Option<WantedKeys> {
+    let mut is_held = keys.is_held;
+    let keys = keys.below(|column| {
+        let (source, column, holds) = pipeline.operator.source_of(column)?;
+        is_held |= holds;
+        (source == input).then_some(column)
+    })?;
+    Some(WantedKeys { is_held, ..keys })
 }
 
 impl DeviceNode for CudaExec {
@@ -132,12 +180,25 @@ impl DeviceNode for CudaExec {
         effects.fold(Effect::Work, Effect::max)
     }
 
-    fn open(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Opened>> {
+    fn is_large(&self) -> bool {
+        let is_large =
+            |input| device_input(input, self.position.scope).is_some_and(DeviceNode::is_large);
+        self.position.inputs.iter().any(is_large)
+    }
+
+    fn open(
+        &self,
+        context: Arc<TaskContext>,
+        wanted: Wanted,
+    ) -> BoxFuture<'static, Result<Opened>> {
         let rows = BaselineMetrics::new(&self.metrics, 0).output_rows().clone();
-        self.start(Query {
-            feeds_device: true,
-            ..self.query(0, context)
-        })
+        self.start(
+            Query {
+                feeds_device: true,
+                ..self.query(0, context)
+            },
+            wanted.keys,
+        )
         .map_ok(move |opened| counted(opened, rows))
         .boxed()
     }
@@ -270,14 +331,16 @@ impl ExecutionPlan for CudaExec {
         let query = self.query(partition, context);
         let (rows, index) = if self.is_whole() {
             let start = || {
-                let rows = self.start(query.clone()).map_ok(|opened| opened.rows);
+                let rows = self
+                    .start(query.clone(), Vec::new())
+                    .map_ok(|opened| opened.rows);
                 SharedRows::new(rows.boxed(), partitions)
             };
             let rows = self.shared_rows.claim(partition, partitions, start);
             (rows.of_partition(partition, partitions), partition)
         } else {
             let rows = self
-                .start(query.clone())
+                .start(query.clone(), Vec::new())
                 .map_ok(|opened| opened.rows.into_stream());
             (rows.try_flatten_stream().boxed(), 0)
         };

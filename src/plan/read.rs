@@ -15,10 +15,12 @@ use futures::{FutureExt, TryFutureExt};
 
 use super::run::SharedRows;
 use super::streamed::{in_parts, pruned};
-use super::{DeviceNode, counted, write_parts};
+use super::{DeviceNode, counted, without_unwanted, write_parts};
 use crate::codegen::{Expr, InputLayout};
 use crate::operators::load_scan;
-use crate::pipeline::{Effect, Gpu, Opened, Plan, Query, Rows, in_parallel, is_store_error, list};
+use crate::pipeline::{
+    Effect, Gpu, Opened, Plan, Query, Rows, Wanted, in_parallel, is_store_error, list,
+};
 use crate::source::{Scan, execute};
 
 /// A scan that a device node reads.
@@ -27,6 +29,8 @@ pub(crate) struct ScanPlan {
     pub scan: Arc<Scan>,
     /// Whether all its rows are to be on the device at once, if they fit.
     pub is_resident: bool,
+    /// Whether they are not expected to fit.
+    pub is_large: bool,
     /// Whether the cache can hold them. If they are not resident, it gets those that dynamic filters leave.
     pub may_be_cached: bool,
 }
@@ -57,7 +61,7 @@ impl ScanPlan {
         layout
     }
 
-    async fn open(self, query: Query) -> Result<Opened> {
+    async fn open(self, query: Query, wanted: &Wanted) -> Result<Opened> {
         let Scan { table, schema, .. } = &*self.scan;
         let streamed = |rows| {
             Ok(Opened {
@@ -92,7 +96,7 @@ impl ScanPlan {
             });
         }
         if self.is_resident || !self.may_be_cached {
-            return streamed(in_parts(&self.scan, reader, query).await?);
+            return streamed(in_parts(&self.scan, reader, query, wanted).await?);
         }
         let partitions = query.parallelism();
         let rows = SharedRows::new(
@@ -141,7 +145,15 @@ impl DeviceNode for CudaReadExec {
         }
     }
 
-    fn open(&self, context: Arc<TaskContext>) -> BoxFuture<'static, Result<Opened>> {
+    fn is_large(&self) -> bool {
+        self.reading.is_large
+    }
+
+    fn open(
+        &self,
+        context: Arc<TaskContext>,
+        wanted: Wanted,
+    ) -> BoxFuture<'static, Result<Opened>> {
         let mut query = Query::new(
             self.gpu.clone(),
             context,
@@ -150,8 +162,12 @@ impl DeviceNode for CudaReadExec {
         );
         query.input_partitions = query.parallelism();
         let rows = BaselineMetrics::new(&self.metrics, 0).output_rows().clone();
+        let reading = self.reading.clone();
+        let open = async move {
+            without_unwanted(reading.open(query.clone(), &wanted).await?, &wanted, &query).await
+        };
         // It runs as a task, since other queries may wait for what it loads.
-        in_parallel([self.reading.clone().open(query)])
+        in_parallel([open])
             .map_ok(move |mut opened| counted(opened.remove(0), rows))
             .boxed()
     }

@@ -20,10 +20,10 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Pla
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryStreamExt};
 
-use super::{DeviceNode, write_parts};
+use super::{DeviceNode, without_unwanted, write_parts};
 use crate::codegen::{Expr, InputLayout};
 use crate::column::DeviceBatch;
-use crate::pipeline::{Effect, Gpu, Opened, Plan, Query, Rows, list};
+use crate::pipeline::{Effect, Gpu, Opened, Plan, Query, Rows, Wanted, list};
 
 #[derive(Debug)]
 pub(crate) struct CudaScanExec {
@@ -95,14 +95,23 @@ impl DeviceNode for CudaScanExec {
         Effect::None
     }
 
-    fn open(&self, _: Arc<TaskContext>) -> BoxFuture<'static, Result<Opened>> {
+    fn open(
+        &self,
+        context: Arc<TaskContext>,
+        wanted: Wanted,
+    ) -> BoxFuture<'static, Result<Opened>> {
         BaselineMetrics::new(&self.metrics, 0).record_output(self.batch.rows());
-        let rows = Rows::Resident(self.batch.clone());
-        futures::future::ok(Opened {
+        let opened = Opened {
             layout: self.resident(),
-            rows,
-        })
-        .boxed()
+            rows: Rows::Resident(self.batch.clone()),
+        };
+        let query = Query::new(
+            self.gpu.clone(),
+            context,
+            self.metrics.clone(),
+            self.schema(),
+        );
+        async move { without_unwanted(opened, &wanted, &query).await }.boxed()
     }
 }
 

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::cache::{Cache, Owner};
+use crate::cache::Cache;
 use crate::codegen::Input;
-use crate::column::DeviceBatch;
+use crate::column::{self, DeviceBatch, Kind};
 use crate::operators::{Union, load_scan};
-use crate::pipeline::{Batch, DeviceOperator, Query, Rows, stream_of};
+use crate::pipeline::{Batch, DeviceOperator, Query, Rows, Wanted, stream_of};
 use crate::source::{Read, Reader, Request, Scan};
 
 /// A part has a row for so many bytes of the device's room, up to a limit. That does not depend on the columns, so
@@ -27,7 +27,7 @@ pub(super) async fn pruned(scan: Arc<Scan>, reader: Arc<dyn Reader>, query: Quer
     let reader = reader.part(all, &query);
     match load_scan(&query, &scan, &reader, false).await? {
         Some(all) => plain(all, query).await,
-        None => in_parts(&scan, reader, query).await,
+        None => in_parts(&scan, reader, query, &Wanted::default()).await,
     }
 }
 
@@ -36,6 +36,7 @@ pub(super) async fn in_parts(
     scan: &Arc<Scan>,
     reader: Arc<dyn Reader>,
     query: Query,
+    wanted: &Wanted,
 ) -> Result<Rows> {
     // Filling the cache takes several times as long as decoding alone, so it waits until a column is read again.
     let is_encoded = scan
@@ -44,13 +45,8 @@ pub(super) async fn in_parts(
         .iter()
         .any(|column| column.is_encoded);
     let owners = (!scan.schema.fields().is_empty()).then(|| reader.owners(0));
-    let is_cached = match owners.iter().flatten().next() {
-        Some(Owner::File(file)) => {
-            Cache::note_streamed(&file.url, scan.schema.fields()) || is_encoded
-        }
-        _ => false,
-    };
-    if !is_cached {
+    let first = owners.iter().flatten().next();
+    if !first.is_some_and(|owner| Cache::note_streamed(owner, scan.schema.fields()) || is_encoded) {
         return Ok(decoded(reader, query));
     }
     let limit = query.gpu.account(query.gpu.open().await?).limits()[0];
@@ -62,13 +58,19 @@ pub(super) async fn in_parts(
     );
     let read = |parts: &[Range<usize>]| {
         let (scan, reader, query) = (Arc::clone(scan), Arc::clone(&reader), query.clone());
+        let wanted = wanted.clone();
         let part = move |segments| {
+            let wanted = wanted.clone();
             let (scan, reader, query) = (
                 Arc::clone(&scan),
                 Arc::clone(&reader).part(segments, &query),
                 query.clone(),
             );
             async move {
+                if is_unwanted(&*reader, &wanted, &query).await? {
+                    query.count("parts_skipped", 1);
+                    return Ok(stream::empty().boxed());
+                }
                 let rows = match load_scan(&query, &scan, &reader, true).await? {
                     Some(all) => plain(all, query).await?,
                     None => decoded(reader, query),
@@ -83,6 +85,32 @@ pub(super) async fn in_parts(
     };
     let each = parts.len().div_ceil(query.parallelism()).max(1);
     Ok(Rows::Streams(parts.chunks(each).map(read).collect()))
+}
+
+/// Whether the cache knows that a column of `reader` has no value in a range that is `wanted`.
+async fn is_unwanted(reader: &dyn Reader, wanted: &Wanted, query: &Query) -> Result<bool> {
+    let (mut ranges, fields) = (wanted.ranges.clone(), query.schema.fields());
+    let is_word = |column: usize| {
+        let all = Kind::of(fields[column].data_type()).and_then(Kind::range);
+        all.zip(Kind::I64.range())
+            .is_some_and(|(all, words)| all.is_within(words))
+    };
+    for keys in &wanted.keys {
+        if let [column] = keys.columns[..]
+            && is_word(column)
+            && let Some(index) = keys.index.clone().await
+        {
+            let [least, greatest] = index.bounds();
+            ranges.push((column, column::Range::new(least.into(), greatest.into())));
+        }
+    }
+    let cache = Cache::new(&query.gpu, query.gpu.open().await?);
+    Ok(ranges.into_iter().any(|(column, wanted)| {
+        let own = reader
+            .ids(column)
+            .and_then(|ids| cache.range(&fields[column], &ids));
+        own.is_some_and(|own| !own.overlaps(wanted))
+    }))
 }
 
 /// Runs of segments of these `sizes`, each of at most so many `rows`, or of one segment.
@@ -104,7 +132,7 @@ fn parts(sizes: &[usize], rows: usize) -> Vec<Range<usize>> {
 async fn plain(all: DeviceBatch, query: Query) -> Result<Rows> {
     let schema = Arc::clone(&query.schema);
     let input = Input::of_layouts(Arc::clone(&schema), all.layouts());
-    let room = query.gpu.account(query.gpu.open().await?).room();
+    let room = query.gpu.room();
     let row_bytes = all
         .layouts()
         .into_iter()

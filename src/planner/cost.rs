@@ -32,6 +32,13 @@ const EXPRESSION: f64 = 4.;
 /// An interpreted row takes the device as long as reading so many bytes of its memory, and a decoded byte as so many.
 const ROW_READS: f64 = 240.;
 const DECODING_READS: f64 = 14.;
+/// An operator that holds its rows needs so many times their bytes.
+const HELD_COPIES: f64 = 5.;
+/// Each time that rows fill the device's room takes as long as so many launches: if they stream, and if they also leave
+/// and come back, which so many threads share.
+const STREAMING_LAUNCHES: f64 = 500.;
+const SPILLING_LAUNCHES: f64 = 5000.;
+const SPILLING_STREAMS: usize = 4;
 /// A dynamic filter on sorted rows is expected to leave this part of them.
 const PRUNED_SHARE: f64 = 1. / 4.;
 
@@ -39,6 +46,8 @@ const PRUNED_SHARE: f64 = 1. / 4.;
 pub(super) struct Machine {
     cores: usize,
     rates: Rates,
+    /// The device memory that queries have.
+    room: f64,
 }
 
 /// What some inputs cost. Times are in seconds.
@@ -48,6 +57,9 @@ pub(super) struct InputCost {
     /// The rows that operators see, and their bytes in Arrow.
     seen_rows: f64,
     bytes: f64,
+    /// The bytes of the largest input, and whether an operator has been at any since.
+    most_bytes: f64,
+    pub is_reduced: bool,
     on_cpu: f64,
     on_device: Time,
 }
@@ -77,10 +89,13 @@ impl InputCost {
             .fields()
             .iter()
             .map(|field| Kind::of(field.data_type()).map_or(0, Kind::bytes));
+        let bytes = rows as f64 * widths.sum::<usize>() as f64;
         Self {
             rows,
             seen_rows: rows as f64,
-            bytes: rows as f64 * widths.sum::<usize>() as f64,
+            bytes,
+            most_bytes: bytes,
+            is_reduced: false,
             on_cpu,
             on_device,
         }
@@ -91,6 +106,8 @@ impl InputCost {
             rows: self.rows.saturating_add(other.rows),
             seen_rows: self.seen_rows + other.seen_rows,
             bytes: self.bytes + other.bytes,
+            most_bytes: self.most_bytes.max(other.most_bytes),
+            is_reduced: self.is_reduced || other.is_reduced,
             on_cpu: self.on_cpu + other.on_cpu,
             on_device: self.on_device.plus(other.on_device),
         }
@@ -103,6 +120,7 @@ impl Machine {
         let device = gpu.device();
         Self {
             cores,
+            room: gpu.room() as f64,
             rates: device.map_or(Rates::ASSUMED, |device| device.rates()),
         }
     }
@@ -187,8 +205,22 @@ impl Machine {
         InputCost {
             seen_rows: share * cost.seen_rows,
             bytes: share * cost.bytes,
+            most_bytes: share * cost.bytes,
             ..cost
         }
+    }
+
+    /// What it adds that `inputs` must go in many morsels, or leave the device and come back.
+    fn past_the_limit(self, inputs: &InputCost, operator: &dyn DeviceOperator) -> f64 {
+        let fills = inputs.bytes / self.room.max(1.);
+        let held = Some(inputs.bytes - inputs.most_bytes)
+            .filter(|others| *others > 0.)
+            .unwrap_or(inputs.bytes);
+        if operator.holds_input() && !inputs.is_reduced && HELD_COPIES * held > self.room {
+            return 2. * self.transfer(Work::of_upload(inputs.bytes), SPILLING_STREAMS)
+                + SPILLING_LAUNCHES * fills * self.rates.launch_seconds;
+        }
+        STREAMING_LAUNCHES * (fills - 1.).max(0.) * self.rates.launch_seconds
     }
 
     pub fn cost(self, inputs: &InputCost, operator: &dyn DeviceOperator) -> Cost {
@@ -202,7 +234,8 @@ impl Machine {
         };
         let on_device = inputs.on_device.latency
             + inputs.on_device.work
-            + ROW_READS * inputs.seen_rows / self.rates.memory;
+            + ROW_READS * inputs.seen_rows / self.rates.memory
+            + self.past_the_limit(inputs, operator);
         Cost {
             on_cpu: inputs.on_cpu + self.seconds(work, usize::MAX),
             on_device,

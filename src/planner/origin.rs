@@ -49,6 +49,7 @@ impl Origin {
                 machine.scan(offer)
             } else if takes && is_placed(source) {
                 self.add(source, machine, is_placed);
+                self.cost.is_reduced = true;
                 continue;
             } else {
                 // A filter's share is a guess. If it is far smaller, the device adds little to the scan's own time.

@@ -123,6 +123,7 @@ impl ScanPlanner<'_> {
         let mut reading = ScanPlan {
             scan: Arc::new(Scan::of(&tree.stock, &surroundings)?),
             is_resident: true,
+            is_large: false,
             may_be_cached: true,
         };
         let (scan, refuse) = (Arc::clone(&reading.scan), |cause: &str| {
@@ -131,20 +132,18 @@ impl ScanPlanner<'_> {
         if scan.is_cached() && !scan.schema.fields().is_empty() {
             return Ok(reading);
         }
-        // Until the card is open, only the session's own limit is known.
-        let limit = self.gpu.budget.limit().unwrap_or(usize::MAX);
-        let room = self
-            .gpu
-            .device()
-            .map_or(limit, |device| self.gpu.account(device).room());
+        let (limit, room) = (
+            self.gpu.budget.limit().unwrap_or(usize::MAX),
+            self.gpu.room(),
+        );
         let most_cached = self
             .cache
             .as_ref()
             .map_or_else(|| self.gpu.cache_limit.of(limit), Cache::most_bytes);
         let [bytes, lacking] = scan.bytes();
         let fits = Scan::fits(lacking, room);
-        let may_be_cached =
-            may_cache && fits && bytes <= most_cached && !scan.schema.fields().is_empty();
+        let goes_in_parts = may_cache && !scan.schema.fields().is_empty();
+        let may_be_cached = goes_in_parts && fits && bytes <= most_cached;
         let build_rows = scan
             .statistics
             .pruned_by
@@ -153,7 +152,7 @@ impl ScanPlanner<'_> {
         let build_rows = build_rows.min();
         if tree.reading.may_stop {
             return refuse("a LIMIT may need few of its rows");
-        } else if !scan.statistics.is_decoded && !may_be_cached {
+        } else if !scan.statistics.is_decoded && !may_be_cached && (fits || !goes_in_parts) {
             return refuse("the cache cannot hold its rows");
         } else if build_rows == Some(None) {
             return refuse(
@@ -164,7 +163,10 @@ impl ScanPlanner<'_> {
             .flatten()
             .is_some_and(|rows| rows <= scan.statistics.rows / WAITING_RATIO);
         (reading.is_resident, reading.may_be_cached) = (fits && !waits, may_be_cached);
-        Ok(reading)
+        Ok(ScanPlan {
+            is_large: !fits,
+            ..reading
+        })
     }
 }
 
@@ -179,7 +181,7 @@ pub(super) fn placements(tree: &Tree, cpu_reader: Option<&str>, all: &mut Vec<Pl
             (true, true) => "its columns are loaded, and then cached",
             (true, false) => "its columns are loaded for this query",
             (false, true) => "the row groups that a join leaves are loaded, and then cached",
-            (false, false) => "its row groups are read as they are needed",
+            (false, false) => "its rows are read in parts, as they are needed",
         })),
         (Some(Err(cause)), _) => Some(Err(cause.0.clone())),
         (None, _) => None,

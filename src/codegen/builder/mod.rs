@@ -221,17 +221,24 @@ impl Builder {
         let layout = self.layout.layouts[input].clone();
         let layout =
             layout.ok_or_else(|| Unsupported(format!("column {input} is not on the device")))?;
-        let (values, validity) = self.addresses(input, &layout);
-        let row = at.unwrap_or(&self.input_row);
-        let load = |term| {
-            if at.is_none() {
-                call!(Early, term)
-            } else {
-                term
-            }
+        let row = at.unwrap_or(&self.input_row).clone();
+        let (stored, valid) = if layout.is_packed {
+            let mut load = |is_validity, bits: u32| {
+                let first = self.argument(Argument::FirstBit(input, is_validity));
+                call!(LoadBits, first, &row, self.word(bits.into()))
+            };
+            let valid = layout.nullable.then(|| load(true, 1).is_not(0));
+            (load(false, layout.bits()), valid)
+        } else {
+            let (values, validity) = self.addresses(input, &layout);
+            let valid = validity.map(|validity| call!(IsValid, validity, &row));
+            (values.load(layout.stored(), &row), valid)
         };
-        let stored = load(values.load(layout.stored(), row));
-        let valid = validity.map(|validity| load(call!(IsValid, validity, row)));
+        let load = |term| match at {
+            None => call!(Early, term),
+            Some(_) => term,
+        };
+        let (stored, valid) = (load(stored), valid.map(load));
         let value = match &layout.encoding {
             Encoding::Plain => Value::new(&layout.data_type, stored, None)?,
             Encoding::Narrow(range) => self.widen(&layout.data_type, *range, &stored)?,

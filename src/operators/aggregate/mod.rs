@@ -10,6 +10,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::common::Result;
+use datafusion::physical_expr::expressions::Column;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
@@ -95,6 +96,12 @@ impl DeviceOperator for Aggregate {
             .into_iter()
             .chain(having)
             .collect()
+    }
+
+    fn source_of(&self, column: usize) -> Option<(usize, usize, bool)> {
+        let keys = Some(&self.aggregation.group_by).filter(|keys| keys.is_single())?;
+        let key = keys.expr().get(Step::source_of(&self.having, column)?)?;
+        Some((0, key.0.downcast_ref::<Column>()?.index(), true))
     }
 
     fn is_light(&self) -> Option<&'static str> {

@@ -77,7 +77,7 @@ impl Overflow {
         query: &Query,
         heaps: Vec<Arc<Buffer>>,
     ) -> Arc<Self> {
-        let (host, code) = (Host::new(query), &operator.code);
+        let (host, code) = (Host::new(query, "CudaAggregateExec"), &operator.code);
         let collectors = code
             .collectors
             .iter()

@@ -6,7 +6,6 @@ use datafusion::arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::datatypes::{DataType, Int32Type, Int64Type};
 use datafusion::common::Result;
-use datafusion::physical_expr::expressions::Column;
 
 use super::BoundJoin;
 use super::build::Built;
@@ -21,21 +20,15 @@ impl BoundJoin {
     /// The input column of `side` that is the join's one key, if rows of a scan can be dropped by it.
     fn scanned_key(&self, side: usize) -> Option<usize> {
         let (spec, input) = (&self.spec, &self.sides[side].input);
-        let [mut column] = spec.keys[side][..] else {
+        let [key] = spec.keys[side][..] else {
             return None;
         };
-        for step in input.steps.iter().rev() {
-            if let Step::Project(expressions, _) = step {
-                column = expressions[column].downcast_ref::<Column>()?.index();
-            }
-        }
-        let drops_rows =
-            !spec.needs_unmatched(side) && !spec.is_null_aware && !spec.nulls_are_equal;
+        let column = Step::source_of(&input.steps, key)?;
         let is_integer = matches!(
             input.schema.field(column).data_type(),
             DataType::Int32 | DataType::Int64
         );
-        (drops_rows && is_integer && spec.is_scan[side] && !self.is_resident(side))
+        (spec.drops_unmatched(side) && is_integer && spec.is_scan[side] && !self.is_resident(side))
             .then_some(column)
     }
 }

@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use datafusion::common::{Result, internal_err};
+use futures::StreamExt;
 
 use super::band::SortedTable;
 use super::{BoundJoin, LEFT, RIGHT, Singles};
 use crate::codegen::{Bindings, Keep};
-use crate::column::{DeviceBatch, DeviceColumn};
+use crate::column::{DeviceBatch, DeviceColumn, Kind};
 use crate::device::Stream;
 use crate::pipeline::{
-    Batch, BatchStream, Demand, Driver, Morsel, Query, Rows, SLACK, Sink, if_room, in_parallel,
-    stream_of,
+    Batch, Demand, Driver, Morsel, Query, Rows, SLACK, Sink, if_room, in_parallel, stream_of,
 };
 use crate::primitives::{BuildRows, JoinIndex};
 
@@ -20,6 +20,14 @@ use crate::primitives::{BuildRows, JoinIndex};
 pub(super) const ROOM_SHARE: usize = 16;
 /// Beyond so many rows that build, one turn would reserve too much for those that a filter drops.
 const MOST_ONE_TURN_ROWS: usize = 1 << 24;
+
+/// The right side builds in place of a large left one if all its rows come within one part in so many of the room.
+const RIVAL_SHARE: usize = 8;
+
+/// The most bytes of the left side that a join looks at before it builds.
+pub(super) fn peeked_bytes(room: usize) -> usize {
+    (room / ROOM_SHARE).min(256 << 20)
+}
 
 /// The side that builds, and its index.
 pub(super) struct Built {
@@ -39,10 +47,9 @@ pub(super) struct Built {
 struct Collect {
     join: Arc<BoundJoin>,
     side: usize,
-    query: Query,
     kept: Vec<DeviceBatch>,
-    /// What it had no room for.
-    on_host: Vec<Batch>,
+    /// The morsel that it had no room for.
+    refused: Vec<Batch>,
 }
 
 impl BoundJoin {
@@ -95,6 +102,36 @@ impl BoundJoin {
         )?)
     }
 
+    /// The side with fewer rows, as far as a look at the first of those on the device can tell.
+    async fn side_that_builds(
+        &self,
+        query: &Query,
+        [left, right]: &mut [Rows; 2],
+    ) -> Result<usize> {
+        let size = |rows: &Rows| match rows {
+            Rows::Resident(all) => Some(all.rows()),
+            Rows::Streams(_) => None,
+        };
+        if self.swaps([size(left), size(right)]) {
+            return Ok(RIGHT);
+        } else if query.is_eager || self.spec.is_null_aware || size(left).and(size(right)).is_some()
+        {
+            return Ok(LEFT);
+        }
+        let room = query.gpu.room();
+        let left_rows = match size(left).or(self.spec.left_rows) {
+            Some(rows) => rows,
+            None => left.peek(peeked_bytes(room), usize::MAX).await?.0,
+        };
+        // DataFusion knows a scan's rows, and any table will do that is small.
+        let is_large =
+            left_rows * (self.sides[LEFT].row_bytes() + JoinIndex::ROW_BYTES) > room / ROOM_SHARE;
+        let looks = size(right).is_some() || (is_large && !self.spec.is_scan[RIGHT]);
+        let swaps = looks
+            && matches!(right.peek(room / RIVAL_SHARE, left_rows / 2).await?, (rows, Some(_)) if rows < left_rows);
+        Ok(if swaps { RIGHT } else { LEFT })
+    }
+
     fn complete_key_filter(&self) {
         if let Some(keys) = &self.spec.key_filter {
             keys.filter.mark_complete();
@@ -110,13 +147,26 @@ impl BoundJoin {
     }
 }
 
-fn without_word(mut batch: DeviceBatch) -> DeviceBatch {
+/// The numbers of `rows`, by their column at `word`.
+pub(super) fn index_of(stream: &Stream, rows: &DeviceBatch, word: usize) -> Result<JoinIndex> {
+    assert_eq!(rows.column(word)?.layout.stored(), Kind::U64);
+    let keys = BuildRows {
+        keys: rows.values(stream, word)?,
+        values: 0,
+        valid: rows.validity(stream, word)?,
+        count: rows.rows(),
+    };
+    // SAFETY: the word is a column of `u64` in a batch of so many rows.
+    Ok(unsafe { JoinIndex::new::<u64, u64>(stream, keys)? })
+}
+
+pub(super) fn without_word(mut batch: DeviceBatch) -> DeviceBatch {
     batch.columns.pop();
     batch
 }
 
 impl Sink for Collect {
-    type Prepared = DeviceBatch;
+    type Prepared = (DeviceBatch, Morsel);
 
     fn demand(&self, room: usize) -> Demand {
         let side = &self.join.sides[self.side];
@@ -124,22 +174,23 @@ impl Sink for Collect {
             columns: Arc::clone(&side.columns),
             row_bytes: 2 * side.row_bytes(),
             most_device_rows: Some(room / ROOM_SHARE / side.row_bytes()),
-            is_met: !self.on_host.is_empty(),
+            is_met: !self.refused.is_empty(),
             ..Demand::default()
         }
     }
 
-    fn prepare(&self, stream: &Stream, morsel: &Morsel) -> Result<DeviceBatch> {
-        self.join.read_to_build(stream, self.side, morsel)
+    fn prepare(&self, stream: &Stream, morsel: &Morsel) -> Result<Self::Prepared> {
+        Ok((
+            self.join.read_to_build(stream, self.side, morsel)?,
+            morsel.clone(),
+        ))
     }
 
-    fn commit(&mut self, stream: &Stream, rows: DeviceBatch) -> Result<()> {
+    fn commit(&mut self, stream: &Stream, (rows, morsel): Self::Prepared) -> Result<()> {
         match rows.rows() {
             0 => {}
             _ if stream.account().try_keep() => self.kept.push(rows),
-            _ => self
-                .on_host
-                .extend(self.query.download(stream, without_word(rows))?),
+            _ => self.refused.extend(morsel.into_batches()),
         }
         Ok(())
     }
@@ -158,7 +209,7 @@ async fn in_one_turn(
         + other.rows() * join.probe_row_bytes(1 - side);
     let work = move |stream: &Stream| {
         let rows = join.read_to_build(stream, side, &Morsel::Device(own))?;
-        let built = Built::new(stream, join, side, &[rows], None)?;
+        let built = Built::new(stream, join, side, &[rows])?;
         let rows = if built.ignores_probes() {
             0
         } else {
@@ -173,13 +224,9 @@ pub(super) async fn join(join: Arc<BoundJoin>, query: Query, inputs: Vec<Rows>) 
     let Ok(mut inputs) = <[Rows; 2]>::try_from(inputs) else {
         return internal_err!("a join takes two inputs");
     };
-    let sizes = inputs.each_ref().map(|rows| match rows {
-        Rows::Resident(all) => Some(all.rows()),
-        Rows::Streams(_) => None,
-    });
-    let side = if join.swaps(sizes) { RIGHT } else { LEFT };
+    let side = join.side_that_builds(&query, &mut inputs).await?;
     inputs.rotate_left(side);
-    let ([build, probe], own_query) = (inputs, join.query_of(&query, side));
+    let [build, probe] = inputs;
     if let (Rows::Resident(own), Rows::Resident(other)) = (&build, &probe)
         && own.rows() <= MOST_ONE_TURN_ROWS
         && !query.is_eager
@@ -189,26 +236,25 @@ pub(super) async fn join(join: Arc<BoundJoin>, query: Query, inputs: Vec<Rows>) 
         return Ok(rows);
     }
     // Measuring takes as long as a small join, so it is for the one that has to wait for the host anyway.
-    let worker = match sizes[side] {
-        Some(_) => query.worker(0).await?,
-        None => query.measuring_worker().await?,
+    let worker = match build {
+        Rows::Resident(_) => query.worker(0).await?,
+        Rows::Streams(_) => query.measuring_worker().await?,
     };
 
     let collect = |(index, input)| {
         let query = Query {
             is_eager: false,
-            ..own_query.clone()
+            ..query.clone()
         };
         let sink = Collect {
             join: Arc::clone(&join),
             side,
-            query: query.clone(),
             kept: Vec::new(),
-            on_host: Vec::new(),
+            refused: Vec::new(),
         };
         async move { Driver::new(&query, index, input, sink).await?.drain().await }
     };
-    let (mut kept, mut on_host, mut unread) = (Vec::new(), Vec::new(), Vec::<BatchStream>::new());
+    let (mut kept, mut unread) = (Vec::new(), Vec::new());
     for driver in in_parallel(
         build
             .into_streams(1, 0)
@@ -219,20 +265,22 @@ pub(super) async fn join(join: Arc<BoundJoin>, query: Query, inputs: Vec<Rows>) 
     .await?
     {
         kept.append(&mut driver.sink().kept);
-        on_host.append(&mut driver.sink().on_host);
-        unread.push(driver.into_rest());
+        let refused = std::mem::take(&mut driver.sink().refused);
+        unread.extend(
+            (!refused.is_empty()).then(|| stream_of(refused).chain(driver.into_rest()).boxed()),
+        );
     }
-    if on_host.is_empty() {
+    if unread.is_empty() {
         let rows: usize = kept.iter().map(DeviceBatch::rows).sum();
         let bytes = SLACK + rows * (join.sides[side].row_bytes() + JoinIndex::ROW_BYTES);
         let (this, parts) = (Arc::clone(&join), kept.clone());
         let built = worker.run(bytes, move |stream| {
-            let built = Built::new(stream, this, side, &parts, None)?;
+            let built = Built::new(stream, this, side, &parts)?;
             let prefilter = if_room(built.key_filter(stream))?.flatten();
             Ok(stream.account().try_keep().then_some((built, prefilter)))
         });
         if let Some((built, prefilter)) = if_room(built.await)?.flatten() {
-            drop((kept, unread));
+            drop(kept);
             if let Some(bounds) = join.bounds.as_ref().filter(|_| side == LEFT) {
                 bounds.publish(&query, &built.rows).await?;
             }
@@ -240,56 +288,39 @@ pub(super) async fn join(join: Arc<BoundJoin>, query: Query, inputs: Vec<Rows>) 
             return Arc::new(built).probe(query, probe, prefilter).await;
         }
     }
-    let collected = kept
-        .into_iter()
-        .map(without_word)
-        .map(Batch::Device)
-        .chain(on_host);
-    let collected = own_query.to_host(0, &own_query.schema, stream_of(collected.collect()));
-    let mut build = join.projected_on_host(&query, side, Rows::Streams(unread));
-    build.push(collected);
-    let probe = join.projected_on_host(&query, 1 - side, probe);
-    join.split(query, side, build, probe).await
+    let mut unread = [unread, probe.into_streams(query.parallelism(), 0)];
+    unread.rotate_left(side);
+    join.split(query, (side, kept), unread).await
 }
 
 impl Built {
-    /// The table of all the `parts`, with the `flags` that it had before, if any.
+    /// The table of all the `parts`.
     pub(super) fn new(
         stream: &Stream,
         join: Arc<BoundJoin>,
         side: usize,
         parts: &[DeviceBatch],
-        flags: Option<&[u8]>,
     ) -> Result<Self> {
         let (layouts, word) = (&join.sides[side].layouts, join.sides[side].word());
         let rows = DeviceBatch::concatenate(stream, layouts, parts)?;
-        let keys = BuildRows {
-            keys: rows.values(stream, word)?,
-            values: 0,
-            valid: rows.validity(stream, word)?,
-            count: rows.rows(),
-        };
         let (index, sorted) = match &join.bands {
             Some(bands) => {
                 let (index, sorted) = SortedTable::new(stream, &bands[side], &rows)?;
                 (index, Some(sorted))
             }
-            // SAFETY: the word is a column of `u64` in a batch of so many rows.
-            None => (unsafe { JoinIndex::new::<u64, u64>(stream, keys)? }, None),
+            None => (index_of(stream, &rows, word)?, None),
         };
-        let flags = (join.spec.singles(side) != Singles::None).then(|| match flags {
-            Some(flags) => Ok(DeviceColumn::of_flags(stream.upload(flags)?)),
-            None => DeviceColumn::flags(stream, rows.rows()),
-        });
+        let flags = (join.spec.singles(side) != Singles::None)
+            .then(|| DeviceColumn::flags(stream, rows.rows()));
         Ok(Self {
             flags: flags.transpose()?,
+            has_probe_row: join.has_right_row().into(),
+            has_probe_null: false.into(),
             join,
             side,
             rows,
             index,
             sorted,
-            has_probe_row: false.into(),
-            has_probe_null: false.into(),
         })
     }
 }

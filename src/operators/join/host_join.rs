@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use datafusion::arrow::array::{AsArray, RecordBatch, UInt64Array};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt64Type};
 use datafusion::common::{JoinSide, JoinType, NullEquality, Result};
-use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::expressions::{Column, is_not_null};
 use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::joins::utils::{JoinFilter, build_join_schema};
@@ -44,9 +44,19 @@ impl BoundJoin {
     pub(super) fn join_on_host(
         &self,
         query: &Query,
-        streams: [Vec<HostStream>; 2],
+        mut streams: [Vec<HostStream>; 2],
     ) -> Result<Rows> {
         let schemas = self.sides.each_ref().map(|side| side.input.output_schema());
+        if self.has_right_row() {
+            let has_key = [Step::Filter(is_not_null(Arc::new(Column::new(
+                "key",
+                self.spec.keys[LEFT][0],
+            )))?)];
+            streams[LEFT] = streams[LEFT]
+                .drain(..)
+                .map(|rows| run_steps(rows, &has_key))
+                .collect();
+        }
         self.spec.on_host(query, &schemas, streams)
     }
 }

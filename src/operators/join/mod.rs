@@ -8,6 +8,7 @@ mod host_join;
 mod open;
 mod pairs;
 mod probe;
+mod sieve;
 mod split;
 
 use std::collections::BTreeSet;
@@ -22,14 +23,16 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use self::bounds::Bounds;
+use self::split::Whole;
 use crate::codegen::{
     Band, Decode, Expr, Input, InputLayout, JoinKeys, Lowered, Materialize, Step, Unsupported,
     fit_in_a_word, join_input,
 };
-use crate::column::{Encoding, Kind, Layout};
+use crate::column::{Kind, Layout};
 use crate::pipeline::{BoundOperator, DeviceOperator, Opened, Opening, Query, Rows};
 
 pub(crate) use bounds::KeyFilter;
+pub(crate) use sieve::sieved;
 
 /// Sides are numbered as the children of a plan are.
 pub(crate) const LEFT: usize = 0;
@@ -86,6 +89,11 @@ impl Join {
     fn needs_unmatched(&self, side: usize) -> bool {
         matches!(self.singles(side), Singles::Unmatched | Singles::Marked)
     }
+
+    /// Whether it would be the same without the rows of `side` whose keys the other side lacks, or are null.
+    fn drops_unmatched(&self, side: usize) -> bool {
+        !self.needs_unmatched(side) && !self.is_null_aware && !self.nulls_are_equal
+    }
 }
 
 #[derive(Debug)]
@@ -100,6 +108,8 @@ struct BoundJoin {
     /// Makes the output plain, as that of a stream must be, unless it is already.
     decode: Option<Decode>,
     bounds: Option<Bounds>,
+    /// There is one if it joins a part of a split.
+    whole: Option<Arc<Whole>>,
 }
 
 #[derive(Debug)]
@@ -219,6 +229,20 @@ impl DeviceOperator for Join {
             .collect()
     }
 
+    fn holds_input(&self) -> bool {
+        true
+    }
+
+    fn source_of(&self, column: usize) -> Option<(usize, usize, bool)> {
+        let (side, index) =
+            self.output[column].filter(|(side, _)| !self.needs_unmatched(1 - side))?;
+        Some((
+            side,
+            Step::source_of(&self.projections[side..=side], index)?,
+            side == LEFT,
+        ))
+    }
+
     /// The filter's bounds would hold for the last run's rows only.
     fn reset(&self) -> Option<Arc<dyn DeviceOperator>> {
         self.key_filter.as_ref().map(|_| {
@@ -230,12 +254,12 @@ impl DeviceOperator for Join {
     }
 
     fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
-        Ok(BoundJoin::new(self, inputs)?)
+        Ok(Arc::new(BoundJoin::new(self, inputs)?))
     }
 }
 
 impl BoundJoin {
-    fn new(spec: &Join, inputs: &[Input]) -> Lowered<Arc<Self>> {
+    fn new(spec: &Join, inputs: &[Input]) -> Lowered<Self> {
         let sides = [
             BoundSide::new(spec, LEFT, &inputs[LEFT])?,
             BoundSide::new(spec, RIGHT, &inputs[RIGHT])?,
@@ -248,12 +272,7 @@ impl BoundJoin {
                     ..layout
                 }
             }
-            None => Layout {
-                data_type: DataType::Boolean,
-                kind: Kind::Bool,
-                nullable: false,
-                encoding: Encoding::Plain,
-            },
+            None => Layout::of(&DataType::Boolean, Kind::Bool, false),
         };
         let layouts = Vec::from_iter(spec.output.iter().map(layout));
         let output = Input::of_layouts(
@@ -262,7 +281,8 @@ impl BoundJoin {
         );
         let scans_on_host = !inputs[RIGHT].layout.is_resident;
         let key_filter = spec.key_filter.as_ref().filter(|_| scans_on_host);
-        Ok(Arc::new(Self {
+        Ok(Self {
+            whole: None,
             condition: condition(spec, &sides)?,
             bands: band::bands(spec, &sides)?,
             decode: Decode::if_needed(&output)?,
@@ -270,7 +290,7 @@ impl BoundJoin {
             spec: spec.clone(),
             layouts,
             sides,
-        }))
+        })
     }
 
     fn is_resident(&self, side: usize) -> bool {

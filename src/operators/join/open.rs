@@ -6,9 +6,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use datafusion::common::{Result, internal_err};
 use futures::StreamExt;
+use futures::channel::oneshot::Sender;
 use futures::future::{self, Either, try_join};
 
-use super::build::ROOM_SHARE;
+use super::build::{ROOM_SHARE, peeked_bytes};
+use super::sieve::Left;
 use super::{BoundJoin, LEFT, RIGHT};
 use crate::codegen::Input;
 use crate::device::Stream;
@@ -67,13 +69,20 @@ impl BoundJoin {
             return internal_err!("a join takes two inputs");
         };
         if right.effect == Effect::None || self.spec.needs_unmatched(RIGHT) {
-            return Ok(<[Opened; 2]>::from(try_join(left.rows, right.rows).await?).into());
+            let both = try_join((left.open)(None), (right.open)(None));
+            return Ok(<[Opened; 2]>::from(both.await?).into());
         }
-        let searched = pin!(async { self.search(&query, left.rows.await?).await });
+        let (keys, sender) = right
+            .is_large
+            .then(|| self.wanted_keys(&query))
+            .flatten()
+            .unzip();
+        let (effect, left, right) = (right.effect, (left.open)(None), (right.open)(keys));
+        let searched = pin!(async { self.search(&query, left.await?, sender).await });
         // Work that nothing else sees may start meanwhile. Its error counts only if its rows are needed.
-        let ((left, has_row), right) = match right.effect {
-            Effect::Reads => (searched.await?, right.rows),
-            _ => match future::select(searched, right.rows).await {
+        let ((left, has_row), right) = match effect {
+            Effect::Reads => (searched.await?, right),
+            _ => match future::select(searched, right).await {
                 Either::Left((left, right)) => (left?, right),
                 Either::Right((right, left)) => (left.await?, Box::pin(future::ready(right)) as _),
             },
@@ -88,8 +97,13 @@ impl BoundJoin {
         Ok(vec![left, right])
     }
 
-    /// The rows of `left` that count, perhaps with others, and whether there are any.
-    async fn search(self: &Arc<Self>, query: &Query, left: Opened) -> Result<(Opened, bool)> {
+    /// The rows of `left` that count, perhaps with others, and whether there are any. If they are few, `sender` gets them too.
+    async fn search(
+        self: &Arc<Self>,
+        query: &Query,
+        left: Opened,
+        sender: Option<Sender<Left>>,
+    ) -> Result<(Opened, bool)> {
         let mut inputs = self.sides.each_ref().map(|side| Input {
             steps: side.input.steps[..side.input.steps.len() - 1].to_vec(),
             ..side.input.clone()
@@ -97,7 +111,7 @@ impl BoundJoin {
         let join =
             match std::mem::replace(&mut inputs[LEFT].layout, left.layout.clone()) == left.layout {
                 true => Arc::clone(self),
-                false => Self::new(&self.spec, &inputs)?,
+                false => Arc::new(Self::new(&self.spec, &inputs)?),
             };
         let resident = match &left.rows {
             Rows::Resident(all) => Some(Rows::Resident(all.clone())),
@@ -128,7 +142,13 @@ impl BoundJoin {
                 .map(search),
         )
         .await?;
-        let rows = resident.unwrap_or(Rows::Streams(streams));
+        let mut rows = resident.unwrap_or(Rows::Streams(streams));
+        if let Some(sender) = sender.filter(|sender| !sender.is_canceled()) {
+            let room = query.gpu.room();
+            if let (_, Some(all)) = rows.peek(peeked_bytes(room), usize::MAX).await? {
+                let _ = sender.send((join, all));
+            }
+        }
         Ok((Opened { rows, ..left }, has_row.load(Relaxed)))
     }
 }

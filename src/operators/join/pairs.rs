@@ -305,7 +305,11 @@ impl Built {
 }
 
 /// Those of `rows` whose `word` is null, if any can be.
-fn keyless(stream: &Stream, rows: &DeviceBatch, word: usize) -> Result<Option<RowNumbers>> {
+pub(super) fn keyless(
+    stream: &Stream,
+    rows: &DeviceBatch,
+    word: usize,
+) -> Result<Option<RowNumbers>> {
     match rows.validity(stream, word)? {
         0 => Ok(None),
         // SAFETY: a column's validity has a boolean for each row.

@@ -12,7 +12,7 @@ use super::pairs::Cursor;
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{
-    Batch, BatchStream, Demand, Driver, Morsel, Query, Rows, SLACK, Sink, if_room, push_all,
+    Batch, BatchStream, Demand, Driver, Morsel, Query, Rows, SLACK, Sink, if_room,
 };
 use crate::source::Prefilter;
 
@@ -87,17 +87,16 @@ impl Built {
                 return Ok(rows);
             }
         }
+        let input = match prefilter {
+            Some(mut prefilter) => input.filtered_on_host(move |rows| prefilter.apply(rows)),
+            None => input,
+        };
         let mut inputs = input.into_streams(query.parallelism(), MOST_PAIRS);
         inputs.resize_with(inputs.len().max(1), || stream::empty().boxed());
         let running = Arc::new(AtomicUsize::new(inputs.len()));
         let streams = inputs.into_iter().enumerate().map(|(index, input)| {
             let (this, query, running) = (Arc::clone(&self), query.clone(), Arc::clone(&running));
-            let mut prefilter = prefilter.clone();
-            let input = input.map(move |batch| match (batch?, &mut prefilter) {
-                (Batch::Host(rows), Some(prefilter)) => prefilter.apply(rows).map(Batch::Host),
-                (batch, _) => Ok(batch),
-            });
-            let probes = Arc::clone(&self).drive(query.clone(), index, input.boxed(), false);
+            let probes = Arc::clone(&self).drive(query.clone(), index, input, false);
             // The stream that ends last gives the tail.
             let tail = stream::once(async move {
                 let is_last = running.fetch_sub(1, Ordering::AcqRel) == 1 && this.flags.is_some();
@@ -113,12 +112,12 @@ impl Built {
     }
 
     /// The join's rows for those of the table, once all probes are done.
-    pub(super) fn drive_tail(self: Arc<Self>, query: Query, index: usize) -> BatchStream {
+    fn drive_tail(self: Arc<Self>, query: Query, index: usize) -> BatchStream {
         let all = Rows::Resident(self.flagged_rows()).into_stream();
         self.drive(query, index, all, true)
     }
 
-    pub(super) fn drive(
+    fn drive(
         self: Arc<Self>,
         query: Query,
         index: usize,
@@ -131,19 +130,6 @@ impl Built {
             .map_ok(Driver::into_output)
             .try_flatten_stream()
             .boxed()
-    }
-
-    /// The join's rows for `morsel`, or else for those of the table, in the turn that `stream` is in.
-    pub(super) fn in_turn(
-        self: &Arc<Self>,
-        stream: &Stream,
-        query: &Query,
-        morsel: Option<Morsel>,
-    ) -> Result<Vec<Batch>> {
-        let mut sink = Probe::new(Arc::clone(self), query, morsel.is_none());
-        let morsel = morsel.unwrap_or_else(|| Morsel::Device(self.flagged_rows()));
-        push_all(&mut sink, stream, morsel)?;
-        Ok(sink.ready)
     }
 
     /// The join's rows in one turn and one batch, unless they are too many.

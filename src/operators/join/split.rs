@@ -1,144 +1,134 @@
 //! A join whose table the device cannot hold at once.
 //!
-//! The side that builds waits on the host, split by the hash of its keys. The other side is read in
-//! rounds, and split the same way. In each round, each part becomes a table, a few at a time, and is probed.
-//! So the host holds a few times the side that builds, however long the other is.
+//! The device orders each morsel of both sides by the hash of its keys, and the morsels wait on the host. Each part of
+//! them is then a join of its own, which may be split again.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::compute::concat_batches;
 use datafusion::common::Result;
-use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::physical_expr::expressions::Column;
-use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
-use datafusion::physical_plan::repartition::BatchPartitioner;
-use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
-use parking_lot::Mutex;
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 
-use super::build::Built;
+use super::build::{Built, without_word};
+use super::pairs::keyless;
 use super::{BoundJoin, Join, LEFT, RIGHT};
-use crate::chunks::in_chunks;
-use crate::codegen::{Expr, Input, Step};
-use crate::column::upload_bytes;
+use crate::codegen::{Expr, Input, Keep, Step};
+use crate::column::DeviceBatch;
 use crate::device::Stream;
+use crate::operators::spill::{Chunk, Host, RowStore, Slice};
 use crate::pipeline::{
-    Batch, BatchStream, HostStream, Morsel, Plan, Query, Rows, SLACK, blocking, stream_of,
+    Batch, BatchStream, Demand, Driver, HostStream, LARGE_SHARE, Morsel, Query, Rows, SLACK, Sink,
+    blocking, if_room, in_parallel, stream_of,
 };
-use crate::primitives::JoinIndex;
-use crate::source::{execute, plan_of_streams};
+use crate::primitives::{JoinIndex, SPLIT_PARTS};
 
-/// A part's table takes one part in so many of the device's room, and none over twice that.
-const ROOM_SHARE: usize = 16;
-/// With more parts, each would be too small to be worth its turns.
-const MOST_PARTS: usize = 256;
-/// A round has so many times the bytes of the side that builds, which pays for building again, and at least so many.
-const ROUND_GROWTH: usize = 4;
-const LEAST_ROUND_BYTES: usize = 1 << 20;
+/// A part's table takes one part in so many of the device's room.
+const ROOM_SHARE: usize = 12;
 /// So many parts are joined at once, so that the copies of one overlap the work of another.
 const PARTS_AT_ONCE: usize = 4;
-/// One core splits about so many bytes at a time, which keeps the slices of each part worth an upload.
-const CHUNK_BYTES: usize = 2 << 20;
-/// A turn whose table may not stay takes no further batch once it has given so many rows.
-const MOST_TURN_ROWS: usize = 1 << 20;
+/// By then, a part that is too large has one key.
+const MOST_LEVELS: u64 = 4;
+
+/// What the join of one part knows of the whole.
+#[derive(Debug)]
+pub(super) struct Whole {
+    host: Arc<Host>,
+    /// How often its keys have been split.
+    level: u64,
+    /// Whether the right side of a `NOT IN` has a row, and one with no key.
+    has_row: AtomicBool,
+    has_null: AtomicBool,
+}
+
+/// A morsel, and the first row of each hash there.
+struct Hashed(Arc<Chunk>, Vec<u32>);
 
 struct Split {
-    /// The same join, over rows that the host has projected.
     join: Arc<BoundJoin>,
-    side: usize,
     query: Query,
-    parts: Vec<Part>,
-    memory: MemoryReservation,
+    whole: Arc<Whole>,
+    stores: [Arc<RowStore>; 2],
+    room: usize,
 }
 
+/// Both sides' rows of some hashes, and the device memory that each would take as a table.
+#[derive(Default)]
 struct Part {
-    rows: Vec<RecordBatch>,
-    /// Whether each row of its table has matched in the rounds so far, once there has been one.
-    flags: Mutex<Option<Vec<u8>>>,
+    slices: [Vec<Slice>; 2],
+    bytes: [usize; 2],
 }
 
-/// What a turn on a part comes to.
-enum Progress {
-    /// Its table, which may outlast the turn.
-    Kept(Arc<Built>),
-    /// Some of the join's rows.
-    Joined(Vec<Batch>),
+/// Moves one stream of one side to the host.
+struct Spill {
+    split: Arc<Split>,
+    side: usize,
+    /// Whether its rows are those that the side's program has written.
+    is_read: bool,
+    hashed: Vec<Hashed>,
 }
 
-fn bytes_of(batch: &RecordBatch) -> usize {
-    batch.columns().iter().map(upload_bytes).sum()
+impl Sink for Spill {
+    type Prepared = Option<Hashed>;
+
+    fn demand(&self, room: usize) -> Demand {
+        let side = &self.split.join.sides[self.side];
+        let row_bytes = 2 * side.row_bytes() + self.split.stores[self.side].row_bytes();
+        Demand {
+            columns: Arc::clone(&side.columns),
+            most_device_rows: Some(room / LARGE_SHARE / row_bytes),
+            is_large: true,
+            row_bytes,
+            ..Demand::default()
+        }
+    }
+
+    fn prepare(&self, stream: &Stream, morsel: &Morsel) -> Result<Option<Hashed>> {
+        let (
+            Split {
+                join,
+                whole,
+                stores,
+                ..
+            },
+            side,
+        ) = (&*self.split, self.side);
+        let is_listed = join.spec.is_null_aware && side == RIGHT;
+        let rows = match morsel {
+            Morsel::Device(rows) if self.is_read => rows.clone(),
+            _ if is_listed => join.read(stream, side, morsel, None, Keep::All)?,
+            _ => join.read(stream, side, morsel, None, join.keep_to_build(side))?,
+        };
+        let word = join.sides[side].word();
+        if rows.rows() == 0 {
+            return Ok(None);
+        } else if is_listed {
+            let has_null = keyless(stream, &rows, word)?.is_some_and(|rows| rows.count > 0);
+            whole.has_null.fetch_or(has_null, Relaxed);
+            whole.has_row.store(true, Relaxed);
+        }
+        let (order, starts) = rows.by_hash(stream, word, whole.level)?;
+        let rows = order.take_all(stream, &without_word(rows))?;
+        Ok(Some(Hashed(stores[side].add(stream, rows)?, starts)))
+    }
+
+    fn commit(&mut self, _: &Stream, hashed: Option<Hashed>) -> Result<()> {
+        self.hashed.extend(hashed);
+        Ok(())
+    }
 }
 
 impl BoundJoin {
-    fn table_bytes(&self, side: usize, batches: &[RecordBatch]) -> usize {
-        let row_bytes = 2 * self.sides[side].row_bytes() + JoinIndex::ROW_BYTES;
-        batches
-            .iter()
-            .map(|batch| 2 * bytes_of(batch) + batch.num_rows() * row_bytes)
-            .sum()
+    /// Whether it joins a part of a `NOT IN` whose right side has a row in some part.
+    pub(super) fn has_right_row(&self) -> bool {
+        self.whole
+            .as_ref()
+            .is_some_and(|whole| whole.has_row.load(Relaxed))
     }
 
-    /// Projected `batches` of `side`, in `count` parts. All cores split them.
-    async fn by_hash(
-        &self,
-        side: usize,
-        batches: Vec<RecordBatch>,
-        count: usize,
-    ) -> Result<Vec<Vec<RecordBatch>>> {
-        let keys = self.spec.keys[side]
-            .iter()
-            .map(|key| Arc::new(Column::new("key", *key)) as Expr);
-        let (keys, mut chunks, mut bytes) =
-            (Vec::from_iter(keys), Vec::<Vec<RecordBatch>>::new(), 0);
-        for batch in batches {
-            bytes += bytes_of(&batch);
-            match chunks.last_mut() {
-                Some(last) if bytes <= CHUNK_BYTES => last.push(batch),
-                _ => {
-                    bytes = bytes_of(&batch);
-                    chunks.push(vec![batch]);
-                }
-            }
-        }
-        let chunks = Vec::from_iter(chunks.into_iter().map(Mutex::new));
-        let split = move || {
-            in_chunks(chunks.len(), |chunk| {
-                let mut batches = std::mem::take(&mut *chunks[chunk].lock());
-                // Their dictionaries may have too many entries together.
-                if let Ok(all) = concat_batches(batches[0].schema_ref(), &batches) {
-                    batches = vec![all];
-                }
-                let mut partitioner = BatchPartitioner::new_hash_partitioner(
-                    keys.clone(),
-                    count,
-                    Default::default(),
-                )?;
-                let mut slices = Vec::new();
-                for batch in batches {
-                    partitioner.partition(batch, |part, rows| {
-                        slices.push((part, rows));
-                        Ok(())
-                    })?;
-                }
-                Ok(slices)
-            })
-        };
-        let mut parts = vec![Vec::new(); count];
-        for (part, rows) in blocking(split).await?.into_iter().flatten() {
-            parts[part].push(rows);
-        }
-        Ok(parts)
-    }
-
-    /// The projected rows of all `streams` of `side`, each of which runs as a task.
-    fn gathered(&self, query: &Query, side: usize, streams: Vec<HostStream>) -> Result<HostStream> {
-        let streams = plan_of_streams(&self.sides[side].input.output_schema(), streams)?;
-        let plan: Plan = Arc::new(CoalescePartitionsExec::new(streams));
-        Ok(execute(&plan, 0, &query.context))
-    }
-
-    fn over_projected_rows(&self) -> Result<Arc<Self>> {
+    /// The same join, for a part of `whole`.
+    fn of_part(&self, whole: &Arc<Whole>) -> Result<Arc<Self>> {
         let schemas = self.sides.each_ref().map(|side| side.input.output_schema());
         let unchanged = |side: usize| {
             let columns = (0..schemas[side].fields().len())
@@ -148,215 +138,265 @@ impl BoundJoin {
         let spec = Join {
             projections: [LEFT, RIGHT].map(unchanged),
             key_filter: None,
+            is_scan: [false; 2],
             ..self.spec.clone()
         };
-        Ok(Self::new(
-            &spec,
-            &schemas
-                .clone()
-                .map(|schema| Input::on_host(schema, Vec::new())),
-        )?)
+        let inputs = schemas
+            .clone()
+            .map(|schema| Input::on_host(schema, Vec::new()));
+        Ok(Arc::new(Self {
+            whole: Some(Arc::clone(whole)),
+            ..Self::new(&spec, &inputs)?
+        }))
     }
 
-    /// The join's rows, from the projected rows of the `side` that builds and of the other.
-    pub(super) async fn split(
-        &self,
+    /// The join's rows, from what was `kept` of the `side` that was to build, and the `unread` rows of each side.
+    pub(super) fn split(
+        self: Arc<Self>,
         query: Query,
-        side: usize,
-        build: Vec<HostStream>,
-        probe: Vec<HostStream>,
-    ) -> Result<Rows> {
-        let memory = MemoryConsumer::new("CudaJoinExec").register(query.context.memory_pool());
-        let (mut build, mut rows) = (self.gathered(&query, side, build)?, Vec::new());
-        let part_bytes = (query.worker(0).await?.account().room() / ROOM_SHARE).max(1);
-        let (mut bytes, mut splits) = (
-            0,
-            !self.spec.keys[side].is_empty() && !self.spec.is_null_aware,
-        );
-        while splits && let Some(batch) = build.try_next().await? {
-            bytes += self.table_bytes(side, std::slice::from_ref(&batch));
-            splits = memory.try_grow(bytes_of(&batch)).is_ok() && bytes / part_bytes < MOST_PARTS;
-            rows.push(batch);
+        (side, kept): (usize, Vec<DeviceBatch>),
+        unread: [Vec<BatchStream>; 2],
+    ) -> BoxFuture<'static, Result<Rows>> {
+        async move {
+            let above = self.whole.as_deref();
+            let whole = Arc::new(Whole {
+                host: above.map_or_else(
+                    || Host::new(&query, "CudaJoinExec"),
+                    |all| Arc::clone(&all.host),
+                ),
+                level: above.map_or(0, |all| all.level + 1),
+                has_row: self.has_right_row().into(),
+                has_null: false.into(),
+            });
+            let store = |side| {
+                let query = Query {
+                    feeds_device: true,
+                    ..self.query_of(&query, side)
+                };
+                RowStore::new(query, &whole.host)
+            };
+            let split = Split {
+                stores: [LEFT, RIGHT].map(store),
+                room: query.worker(0).await?.account().room(),
+                join: self,
+                query,
+                whole,
+            };
+            Arc::new(split).run(side, kept, unread).await
         }
-        if splits {
-            let (join, parts) = (
-                self.over_projected_rows()?,
-                self.by_hash(side, rows, bytes / part_bytes + 1).await?,
-            );
-            if parts
-                .iter()
-                .all(|part| join.table_bytes(side, part) <= 2 * part_bytes)
-            {
-                query.count("spilled_to_host_bytes", memory.size());
-                let parts = parts
-                    .into_iter()
-                    .map(|rows| Part {
-                        rows,
-                        flags: Mutex::default(),
-                    })
-                    .collect();
-                let probe = self.gathered(&query, 1 - side, probe)?;
-                let split = Arc::new(Split {
-                    join,
-                    side,
-                    query,
-                    parts,
-                    memory,
-                });
-                return Ok(Rows::Streams(vec![split.rounds(probe)]));
-            }
-            rows = parts.concat();
-        }
-        // No hash splits a hot key, or a join with no keys.
-        let mut streams = [vec![stream_of(rows).chain(build).boxed()], probe];
-        streams.rotate_left(side);
-        self.join_on_host(&query, streams)
+        .boxed()
     }
 }
 
 impl Split {
-    fn rounds(self: Arc<Self>, probe: HostStream) -> BatchStream {
-        let rounds = stream::try_unfold(Some(probe), move |probe| {
-            let this = Arc::clone(&self);
-            async move {
-                let Some(mut probe) = probe else {
-                    return Result::<_>::Ok(None);
-                };
-                let (held, mut rows) = (this.memory.new_empty(), Vec::new());
-                let most_bytes = (ROUND_GROWTH * this.memory.size()).max(LEAST_ROUND_BYTES);
-                let is_last = loop {
-                    let Some(batch) = probe.try_next().await? else {
-                        break true;
-                    };
-                    let is_full =
-                        held.try_grow(bytes_of(&batch)).is_err() || held.size() >= most_bytes;
-                    rows.push(batch);
-                    if is_full {
-                        break false;
-                    }
-                };
-                let parts = this
-                    .join
-                    .by_hash(1 - this.side, rows, this.parts.len())
+    async fn run(
+        self: Arc<Self>,
+        side: usize,
+        kept: Vec<DeviceBatch>,
+        mut unread: [Vec<BatchStream>; 2],
+    ) -> Result<Rows> {
+        let (mut hashed, mut kept) = (
+            [Vec::new(), Vec::new()],
+            dealt(kept.into_iter().map(Batch::Device)),
+        );
+        // No hash splits a join with no keys, and a limit should not wait for the end of both sides.
+        let mut splits = !self.join.spec.keys[side].is_empty()
+            && !self.query.is_eager
+            && self.whole.level < MOST_LEVELS;
+        splits = splits
+            && self
+                .spill((side, true), &mut kept, &mut hashed[side])
+                .await?;
+        for side in [side, 1 - side] {
+            splits = splits
+                && self
+                    .spill((side, false), &mut unread[side], &mut hashed[side])
                     .await?;
-                let parts = stream::iter(parts.into_iter().enumerate()).flat_map_unordered(
-                    PARTS_AT_ONCE,
-                    move |(part, rows)| {
-                        let _held = &held;
-                        Arc::clone(&this).join_part(part, rows.into(), is_last)
-                    },
-                );
-                Ok(Some((parts, (!is_last).then_some(probe))))
-            }
+        }
+        if !splits {
+            let mut streams = [LEFT, RIGHT].map(|side| {
+                let unread = Rows::Streams(std::mem::take(&mut unread[side]));
+                let mut streams = self.join.projected_on_host(&self.query, side, unread);
+                let all = hashed[side]
+                    .drain(..)
+                    .map(|Hashed(chunk, _)| (0..chunk.rows(), chunk));
+                streams.push(self.on_host(side, all.map(|(rows, chunk)| (chunk, rows)).collect()));
+                streams
+            });
+            let schema = &self.stores[side].query.schema;
+            streams[side].extend(kept.into_iter().map(|rows| {
+                let rows = rows.map_ok(|batch| match batch {
+                    Batch::Device(rows) => Batch::Device(without_word(rows)),
+                    on_host => on_host,
+                });
+                self.query.to_host(0, schema, rows.boxed())
+            }));
+            return self.join.join_on_host(&self.query, streams);
+        }
+        if self.whole.has_null.load(Relaxed) {
+            return Ok(Rows::Streams(Vec::new()));
+        }
+        let (this, join) = (Arc::clone(&self), self.join.of_part(&self.whole)?);
+        let (side, parts) = blocking(move || this.parts(&hashed)).await?;
+        self.query.count("join_parts", parts.len());
+        let all_bytes: usize = parts.iter().map(|part| part.bytes[side]).sum();
+        let streams = dealt(parts).into_iter().map(|parts| {
+            let (this, join) = (Arc::clone(&self), Arc::clone(&join));
+            let rows = parts.and_then(move |part| {
+                let has_hot_key = this.whole.level > 0 && part.bytes[side] > all_bytes / 4 * 3;
+                Arc::clone(&this).join_part(Arc::clone(&join), side, part, has_hot_key)
+            });
+            rows.try_flatten().boxed()
         });
-        rounds.try_flatten().boxed()
+        Ok(Rows::Streams(streams.collect()))
     }
 
-    /// The join's rows for one `part` of one round's rows. The last round gives the part's tail too.
-    fn join_part(
-        self: Arc<Self>,
-        part: usize,
-        probe: VecDeque<RecordBatch>,
-        is_last: bool,
-    ) -> BatchStream {
-        let turns = stream::try_unfold(Some(probe), move |probe| {
-            let this = Arc::clone(&self);
+    /// Adds the rows of `streams` to `hashed`, and says whether there was room for all. The others stay in `streams`.
+    async fn spill(
+        self: &Arc<Self>,
+        (side, is_read): (usize, bool),
+        streams: &mut Vec<BatchStream>,
+        hashed: &mut Vec<Hashed>,
+    ) -> Result<bool> {
+        let spill = |(index, input)| {
+            let sink = Spill {
+                split: Arc::clone(self),
+                side,
+                is_read,
+                hashed: Vec::new(),
+            };
+            let query = self.query.clone();
             async move {
-                let Some(mut probe) = probe else {
-                    return Result::<_>::Ok(None);
-                };
-                let bytes = 2 * SLACK + this.join.table_bytes(this.side, &this.parts[part].rows);
-                let (worker, split) = (this.query.worker(0).await?, Arc::clone(&this));
-                let work = move |stream: &Stream| {
-                    Ok((split.begin(stream, part, &mut probe, is_last)?, probe))
-                };
-                Ok(Some(match worker.run(bytes, work).await? {
-                    (Progress::Kept(built), probe) => {
-                        (this.with_table(part, built, probe, is_last), None)
-                    }
-                    (Progress::Joined(rows), probe) => {
-                        (stream_of(rows), (!probe.is_empty()).then_some(probe))
-                    }
-                }))
+                Driver::new(&query, index, input, sink)
+                    .await?
+                    .drain_while_room()
+                    .await
             }
-        });
-        turns.try_flatten().boxed()
-    }
-
-    /// Builds the table of `part`. If other work holds so much that it may not stay, this turn takes the first
-    /// batches of `probe` too, and the next one builds it again.
-    fn begin(
-        &self,
-        stream: &Stream,
-        part: usize,
-        probe: &mut VecDeque<RecordBatch>,
-        is_last: bool,
-    ) -> Result<Progress> {
-        let (Part { rows, flags }, join) = (&self.parts[part], Arc::clone(&self.join));
-        let rows = (!rows.is_empty())
-            .then(|| join.read_to_build(stream, self.side, &Morsel::Host(rows.clone())));
-        let built = Built::new(
-            stream,
-            join,
-            self.side,
-            rows.transpose()?.as_slice(),
-            flags.lock().as_deref(),
-        )?;
-        let built = Arc::new(built);
-        if stream.account().try_keep() {
-            return Ok(Progress::Kept(built));
-        }
-        self.query.count("tables_not_kept", 1);
-        let query = Query {
-            feeds_device: false,
-            ..self.query.clone()
         };
-        let (mut joined, mut count) = (Vec::new(), 0);
-        while count < MOST_TURN_ROWS
-            && let Some(rows) = probe.pop_front()
+        for (driver, has_room) in
+            in_parallel(std::mem::take(streams).into_iter().enumerate().map(spill)).await?
         {
-            let more = built.in_turn(stream, &query, Some(Morsel::Host(vec![rows])))?;
-            count += more.iter().map(Batch::rows).sum::<usize>();
-            joined.extend(more);
+            hashed.append(&mut driver.sink().hashed);
+            streams.extend((!has_room).then(|| driver.into_rest()));
         }
-        match built.flags.is_some() && is_last && probe.is_empty() {
-            true => joined.extend(built.in_turn(stream, &query, None)?),
-            false => self.save_flags(stream, part, &built)?,
-        }
-        Ok(Progress::Joined(joined))
+        Ok(streams.is_empty())
     }
 
-    fn save_flags(&self, stream: &Stream, part: usize, built: &Built) -> Result<()> {
-        if let Some(flags) = &built.flags {
-            *self.parts[part].flags.lock() =
-                Some(stream.download(&flags.values, 0, flags.values.len())?);
-        }
-        Ok(())
-    }
-
-    /// As [`Self::join_part`], with a table that stays.
-    fn with_table(
-        self: Arc<Self>,
-        part: usize,
-        built: Arc<Built>,
-        probe: VecDeque<RecordBatch>,
-        is_last: bool,
-    ) -> BatchStream {
-        let rows = stream_of(probe.into_iter().map(Batch::Host).collect());
-        let pairs = Arc::clone(&built).drive(self.query.clone(), 0, rows, false);
-        let end = async move {
-            match built.flags {
-                Some(_) if is_last => return Ok(built.drive_tail(self.query.clone(), 0)),
-                Some(_) => {
-                    let worker = self.query.worker(0).await?;
-                    worker
-                        .run(SLACK, move |stream| self.save_flags(stream, part, &built))
-                        .await?;
+    /// The side that builds, and parts of whole hashes that should each fit.
+    fn parts(&self, hashed: &[Vec<Hashed>; 2]) -> Result<(usize, Vec<Part>)> {
+        let mut sizes = [[0; SPLIT_PARTS]; 2];
+        for (side, sizes) in sizes.iter_mut().enumerate() {
+            let row_bytes = self.stores[side].row_bytes() + JoinIndex::ROW_BYTES;
+            for Hashed(chunk, starts) in &hashed[side] {
+                let row_bytes = chunk.working_bytes(&(0..chunk.rows()), row_bytes)? / chunk.rows();
+                for (size, ends) in sizes.iter_mut().zip(starts.windows(2)) {
+                    *size += (ends[1] - ends[0]) as usize * row_bytes;
                 }
-                None => {}
             }
-            Ok(stream::empty().boxed())
+        }
+        let [left, right] = sizes.each_ref().map(|sizes| sizes.iter().sum::<usize>());
+        let side = if right < left && !self.join.spec.is_null_aware {
+            RIGHT
+        } else {
+            LEFT
         };
-        pairs.chain(end.try_flatten_stream()).boxed()
+        let (mut parts, mut first) = (Vec::new(), 0);
+        while first < SPLIT_PARTS {
+            let mut end = first + 1;
+            while end < SPLIT_PARTS
+                && sizes[side][first..=end].iter().sum::<usize>() <= self.room / ROOM_SHARE
+            {
+                end += 1;
+            }
+            let slice = |Hashed(chunk, starts): &Hashed| {
+                let rows = starts[first] as usize..starts[end] as usize;
+                (!rows.is_empty()).then(|| (Arc::clone(chunk), rows))
+            };
+            parts.push(Part {
+                slices: hashed
+                    .each_ref()
+                    .map(|all| all.iter().filter_map(slice).collect()),
+                bytes: sizes.each_ref().map(|sizes| sizes[first..end].iter().sum()),
+            });
+            first = end;
+        }
+        parts.retain(|part| part.bytes != [0; 2]);
+        Ok((side, parts))
     }
+
+    fn on_host(&self, side: usize, slices: Vec<Slice>) -> HostStream {
+        let store = &self.stores[side];
+        self.query
+            .to_host(0, &store.query.schema, store.read(slices, self.room))
+    }
+
+    /// The rows of `join` for one `part`.
+    async fn join_part(
+        self: Arc<Self>,
+        join: Arc<BoundJoin>,
+        side: usize,
+        mut part: Part,
+        has_hot_key: bool,
+    ) -> Result<BatchStream> {
+        let (query, mut built) = (self.query.clone(), None);
+        // If a small part may not stay, other work holds the memory, and a further split would not help.
+        let is_small = part.bytes[side] <= self.room / ROOM_SHARE;
+        if part.bytes[side] <= 2 * self.room / ROOM_SHARE {
+            let (store, slices, join) = (
+                Arc::clone(&self.stores[side]),
+                part.slices[side].clone(),
+                Arc::clone(&join),
+            );
+            let build = move |stream: &Stream| {
+                let rows = join.read_to_build(
+                    stream,
+                    side,
+                    &Morsel::Device(store.load(stream, &slices)?),
+                )?;
+                let built = Built::new(stream, join, side, &[rows])?;
+                Ok(stream.account().try_keep().then_some(built))
+            };
+            built = if_room(
+                query
+                    .worker(0)
+                    .await?
+                    .run(SLACK + part.bytes[side], build)
+                    .await,
+            )?
+            .flatten();
+        }
+        let mut take = |side: usize| std::mem::take(&mut part.slices[side]);
+        let mut read = |side: usize| vec![self.stores[side].read(take(side), self.room)];
+        let rows = match built {
+            Some(built) => {
+                Arc::new(built)
+                    .probe(query, Rows::Streams(read(1 - side)), None)
+                    .await?
+            }
+            None if has_hot_key || is_small => join.join_on_host(
+                &query,
+                [LEFT, RIGHT].map(|side| vec![self.on_host(side, take(side))]),
+            )?,
+            None => {
+                join.split(query, (side, Vec::new()), [LEFT, RIGHT].map(read))
+                    .await?
+            }
+        };
+        Ok(rows.into_stream())
+    }
+}
+
+/// `items`, dealt out to the streams that run at once.
+fn dealt<T: Send + 'static>(
+    items: impl IntoIterator<Item = T>,
+) -> Vec<stream::BoxStream<'static, Result<T>>> {
+    let mut hands = <[Vec<T>; PARTS_AT_ONCE]>::default();
+    for (index, item) in items.into_iter().enumerate() {
+        hands[index % PARTS_AT_ONCE].push(item);
+    }
+    hands
+        .into_iter()
+        .filter(|hand| !hand.is_empty())
+        .map(stream_of)
+        .collect()
 }

@@ -87,6 +87,7 @@ pub(crate) async fn load_pin(
         let shape = Shape {
             range: None,
             most_codes: MANY_CODES,
+            is_packed: false,
         };
         let bytes = merging_bytes(&parts, shape);
         let store = move |stream: &Stream| {

@@ -9,10 +9,10 @@ use futures::{StreamExt, TryStreamExt};
 use super::store::{FEW_CODES, MANY_CODES, Part, Shape, joined, merge, merging_bytes, pack};
 use super::tiers::{Lookup, copy_to_host};
 use super::{Load, Packed, by_column};
-use crate::cache::{Cache, Found, Segments};
+use crate::cache::{Cache, Found, SegmentId, Segments};
 use crate::column::{DeviceBatch, StoredColumn};
 use crate::device::Stream;
-use crate::pipeline::{Batch, Query, in_parallel, is_device_fault, is_store_error};
+use crate::pipeline::{Batch, Query, in_parallel, is_device_fault, is_store_error, optional_bytes};
 use crate::source::{Read, Reader, Request, Scan};
 
 /// All the rows of `reader`, unless they do not fit, or not all can be read. Streams then meet that in their time.
@@ -56,6 +56,7 @@ async fn resident(
         lookups.clear();
         for (column, (field, ids)) in fields.iter().zip(&ids).enumerate() {
             columns[column] = ids.as_ref().and_then(|ids| cache.find_whole(field, ids));
+            columns[column].take_if(|stored| stored.column.layout.is_packed && !is_too_large);
             if columns[column].is_none() {
                 lookups.push(Lookup::new(
                     &cache,
@@ -101,6 +102,18 @@ async fn resident(
     if !Scan::fits(bytes as usize, query.gpu.account(device).room()) {
         return Ok(None);
     }
+    // Storing a part takes several times as long as decoding it, which pays only if a tier will keep it.
+    let was_decoded = scan.statistics.files > 0;
+    if let Some(columns) = reads.values().next().filter(|_| is_too_large) {
+        let key = ids[columns[0]].as_deref().map(SegmentId::key);
+        let (bytes, most) = (bytes as usize, optional_bytes(query.context.memory_pool()));
+        let is_kept = |key| {
+            (was_decoded && cache.has_host_room(key, bytes, most)) || cache.has_room(key, bytes)
+        };
+        if !key.is_some_and(is_kept) {
+            return Ok(None);
+        }
+    }
     let mut loaded = vec![Vec::new(); fields.len()];
     let loads = reads.iter().map(|(segments, columns)| {
         read(
@@ -130,10 +143,17 @@ async fn resident(
         let (column, sizes) = (lookup.column, sizes.clone());
         let (loaded, range) = (
             std::mem::take(&mut loaded[column]),
-            scan.statistics.columns[column].range,
+            scan.statistics.columns[column]
+                .range
+                .filter(|_| !is_too_large),
         );
         // A part of one entry is quickly taken out again.
-        let is_new = lookup.on_device.columns.len() > 1 || !lookup.on_device.missing().is_empty();
+        let is_new = match &lookup.on_device.columns[..] {
+            [only] if is_too_large || !only.column.layout.is_packed => {
+                !lookup.on_device.missing().is_empty()
+            }
+            _ => true,
+        };
         let segments = ids[column].as_ref().filter(|_| is_new);
         let segments = segments.map(|ids| Segments::new(ids, &sizes, reader.owners(column)));
         let most_codes = if segments.is_some() {
@@ -142,17 +162,29 @@ async fn resident(
             FEW_CODES
         };
         // The rows of a table in memory are on the host already.
-        let was_decoded = !loaded.is_empty() && scan.statistics.files > 0;
+        let was_decoded = was_decoded && !loaded.is_empty();
         let (query, cache, shape) = (
             query.clone(),
             Arc::clone(&cache),
-            Shape { range, most_codes },
+            Shape {
+                range,
+                most_codes,
+                is_packed: is_too_large,
+            },
         );
         async move {
             let Found { columns, places } = lookup.uploaded(&query).await?;
             let parts = in_order(&sizes, &columns, places, loaded);
             drop(columns);
-            let (worker, bytes) = (query.worker(column).await?, merging_bytes(&parts, shape));
+            let bytes = merging_bytes(&parts, shape);
+            let uploaded = match &parts[..] {
+                [only]
+                    if is_too_large && only.is_whole() && only.stored.column.layout.is_packed =>
+                {
+                    Some(only.stored.clone())
+                }
+                _ => None,
+            };
             let work = move |stream: &Stream| {
                 let stored = match is_new {
                     true => merge(stream, &parts, shape)?,
@@ -165,7 +197,10 @@ async fn resident(
                 drop(parts);
                 super::keep(stream, false).map(|()| stored)
             };
-            let stored = worker.run(bytes, work).await?;
+            let stored = match uploaded {
+                Some(stored) => stored,
+                None => query.worker(column).await?.run(bytes, work).await?,
+            };
             if let Some(segments) = segments {
                 cache.admit(query.schema.field(column).name(), &stored, segments.clone());
                 if was_decoded && (is_too_large || cache.is_crowded()) {

@@ -73,6 +73,8 @@ pub(crate) struct Shape {
     /// A range to cover as well, so that any part of one table has the same layout.
     pub range: Option<Range>,
     pub most_codes: usize,
+    /// Whether it is a part of a scan that is too large for the card.
+    pub is_packed: bool,
 }
 
 /// The device memory that [`merge`] should have.
@@ -96,8 +98,8 @@ impl Part {
         &self.stored.column.layout
     }
 
-    fn is_whole(&self) -> bool {
-        self.rows == (0..self.stored.column.values.len() / self.layout().stored().bytes())
+    pub fn is_whole(&self) -> bool {
+        self.rows.start == 0 && self.stored.column.ends_at(self.rows.end)
     }
 
     fn stretch(&self) -> Stretch<'_> {
@@ -115,35 +117,35 @@ pub(crate) fn pack(
     plain: Vec<StoredColumn>,
     rows: usize,
 ) -> Result<Vec<StoredColumn>> {
-    let is_integer = |kind: Kind| kind != Kind::Bool && kind.range().is_some();
-    let integers = plain
-        .iter()
-        .map(|stored| &*stored.column)
-        .filter(|column| is_integer(column.layout.kind));
-    let mut ranges = DeviceColumn::ranges(stream, &Vec::from_iter(integers), rows)?.into_iter();
-    let pack = |stored| {
+    let ranges = DeviceBatch::of_columns(plain.iter().cloned().map(Some), rows).ranges(stream)?;
+    let pack = |(stored, range): (_, Option<Range>)| {
         let part = [Part {
             stored,
             rows: 0..rows,
         }];
-        let packed = match part[0].layout().kind {
-            Kind::Text => with_dictionary(stream, &part, FEW_CODES)?,
-            kind if is_integer(kind) => {
-                let range = ranges.next().flatten().unwrap_or(Range::new(0, 0));
-                (range.bits() <= 64)
-                    .then(|| joined(stream, &part, Encoding::Narrow(range)))
-                    .transpose()?
+        let packed = match (part[0].layout().kind, range) {
+            (Kind::Text, _) => with_dictionary(stream, &part, FEW_CODES)?,
+            (kind, Some(range)) if kind != Kind::Bool && range.bits() <= 64 => {
+                Some(joined(stream, &part, Encoding::Narrow(range))?)
             }
             _ => None,
         };
         let [part] = part;
         Ok(packed.unwrap_or(part.stored))
     };
-    plain.into_iter().map(pack).collect()
+    plain.into_iter().zip(ranges).map(pack).collect()
 }
 
 /// One column of all `parts`, of which there is one at least.
 pub(super) fn merge(stream: &Stream, parts: &[Part], shape: Shape) -> Result<StoredColumn> {
+    let merged = in_one_encoding(stream, parts, shape)?;
+    Ok(match shape.is_packed {
+        true => merged.packed(stream, parts.iter().map(|part| part.rows.len()).sum())?,
+        false => merged,
+    })
+}
+
+fn in_one_encoding(stream: &Stream, parts: &[Part], shape: Shape) -> Result<StoredColumn> {
     let first = parts[0].layout();
     let ranges = parts.iter().map(|part| match part.layout().encoding {
         Encoding::Narrow(range) => Some(range),
@@ -177,6 +179,7 @@ pub(super) fn merge(stream: &Stream, parts: &[Part], shape: Shape) -> Result<Sto
         [only]
             if only.is_whole()
                 && first.encoding == encoding
+                && (shape.is_packed || !first.is_packed)
                 && first.nullable == only.stored.column.validity.is_some() =>
         {
             Ok(only.stored.clone())
@@ -246,6 +249,7 @@ fn with_dictionary(
     let plain = Layout {
         encoding: Encoding::Plain,
         nullable: false,
+        is_packed: false,
         ..parts[0].layout().clone()
     };
     let column = match parts {

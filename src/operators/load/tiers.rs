@@ -8,12 +8,12 @@ use datafusion::common::Result;
 use datafusion::execution::memory_pool::MemoryConsumer;
 
 use crate::cache::{Cache, Found, OnHost, SegmentId, Segments};
-use crate::column::{Encoding, HostColumn, Kind, StoredColumn};
+use crate::column::{ALIGNED_ROWS, HostColumn, StoredColumn};
 use crate::device::Stream;
 use crate::pipeline::{Query, SLACK, if_room, in_parallel, optional_bytes};
 
 /// One thread uploads about so many rows, unless they share a dictionary.
-const UPLOAD_ROWS: usize = 1 << 23;
+const UPLOAD_ROWS: usize = 1 << 24;
 
 /// Where the segments of one column of a scan lie.
 pub(super) struct Lookup {
@@ -76,7 +76,7 @@ impl Lookup {
             };
             match runs.last_mut().filter(continues) {
                 Some(run) => run.1.end = rows.end,
-                None => runs.push((source, rows.clone())),
+                None => runs.push((source, rows.start / ALIGNED_ROWS * ALIGNED_ROWS..rows.end)),
             }
             let first = runs[runs.len() - 1].1.start;
             found.places[segment] = Some((
@@ -118,19 +118,18 @@ pub(super) async fn copy_to_host(
     );
     // A pool with no limit shows only what queries hold.
     let counted = |bytes| if most < usize::MAX { bytes } else { 0 };
-    if !cache.has_host_room(segments.key(), stored.bytes(), most)
+    if !cache.has_host_room(SegmentId::key(&segments.ids), stored.bytes(), most)
         || memory.try_grow(counted(stored.bytes())).is_err()
     {
         return Ok(());
     }
-    // Only text is copied on the device first.
-    let layout = &stored.column.layout;
-    let copied = match (&layout.encoding, layout.kind) {
-        (Encoding::Plain, Kind::Text) => 2 * stored.bytes(),
-        _ => 2 * (stored.bytes() - stored.column.values.len()),
+    let (copied, stored) = (2 * stored.bytes(), stored.clone());
+    let copied = if stored.column.layout.is_packed {
+        copied - 2 * stored.column.values.len()
+    } else {
+        copied
     };
-    let stored = stored.clone();
-    let download = move |stream: &Stream| HostColumn::download(stream, &stored, rows);
+    let download = move |stream: &Stream| HostColumn::download(stream, stored, rows);
     if let Some(copy) = if_room(
         query
             .worker(column)

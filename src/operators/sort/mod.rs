@@ -15,8 +15,8 @@ use crate::codegen::{Expr, Input, InputLayout, Lowered, SortSpec, Sorting};
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{BoundOperator, DeviceOperator, Query, Rows, list, stream_of};
-use crate::source::with_schema;
 
+pub(super) use external::Runs;
 pub(super) use sorter::{Collected, Sorted, Sorter};
 
 /// The host should sort so many rows in about the time that the device's launches and waits take. It is not tuned.
@@ -50,6 +50,10 @@ impl DeviceOperator for Sort {
             .iter()
             .map(|key| (Arc::clone(&key.expr), None))
             .collect()
+    }
+
+    fn holds_input(&self) -> bool {
+        true
     }
 
     fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
@@ -99,7 +103,7 @@ impl BoundOperator for BoundSort {
         async move {
             Ok(match sorter.run(&query, inputs.remove(0), 0, work).await? {
                 Sorted::OnDevice(rows) => rows,
-                Sorted::Merged(rows) => Rows::on_host([with_schema(rows, &query.schema)]),
+                Sorted::InRuns(runs) => Rows::Streams(vec![runs.merged(query).await?]),
             })
         }
         .boxed()

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use datafusion::common::{Result, resources_err};
 use futures::StreamExt;
 
+use super::external::Runs;
 use crate::codegen::{Input, InputLayout, SortSpec, Sorting};
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{
-    Batch, Demand, Driver, HostStream, Morsel, Query, Rows, SLACK, Sink, if_room, in_parallel,
+    Batch, BatchStream, Demand, Driver, Morsel, Query, Rows, SLACK, Sink, if_room, in_parallel,
     stream_of,
 };
 use crate::primitives::RadixSort;
@@ -31,26 +32,30 @@ pub(in crate::operators) struct Sorter {
 pub(in crate::operators) enum Sorted {
     /// What the work on all the rows gave.
     OnDevice(Rows),
-    /// They were too many for that. These are the rows after the input's steps, in order.
-    Merged(HostStream),
+    /// They were too many for that.
+    InRuns(Arc<Runs>),
 }
 
 /// The outcome of gathering an input.
 pub(in crate::operators) enum Collected {
     /// What the work on all the rows gave.
     Whole(Rows),
-    /// They were too many for that. These are the rows after the input's steps.
-    TooMany(Vec<HostStream>),
+    TooMany(Vec<Rest>),
+}
+
+/// One stream of rows that were too many.
+pub(in crate::operators) struct Rest {
+    /// Those that were collected, and the others, as the input gives them.
+    pub(super) kept: Vec<DeviceBatch>,
+    pub(super) unread: BatchStream,
 }
 
 /// Keeps one stream's rows.
 struct Collect {
     sorter: Arc<Sorter>,
-    /// Its schema is that of the rows after the input's steps.
-    query: Query,
     kept: Vec<DeviceBatch>,
-    /// What it had no room for.
-    on_host: Vec<Batch>,
+    /// The morsel that it had no room for.
+    refused: Vec<Batch>,
 }
 
 impl Sorter {
@@ -61,6 +66,23 @@ impl Sorter {
             spec,
             code,
         })
+    }
+
+    /// The rows after the input's steps, when they come back from the host.
+    pub fn plain_input(&self) -> Input {
+        Input {
+            hoisted: self.input.hoisted.clone(),
+            ..Input::on_host(self.input.output_schema(), Vec::new())
+        }
+    }
+
+    pub(super) fn over_plain_rows(&self) -> Result<Arc<Self>> {
+        let input = self.plain_input();
+        Ok(Self::new(
+            self.spec.clone(),
+            Sorting::new(&self.spec, &[], &input)?,
+            &input,
+        ))
     }
 
     /// The number of the columns that the stock input has.
@@ -129,9 +151,9 @@ impl Sorter {
     ) -> Result<Sorted> {
         Ok(match self.gather(query, input, more_bytes, work).await? {
             Collected::Whole(rows) => Sorted::OnDevice(rows),
-            Collected::TooMany(rows) => {
-                Sorted::Merged(self.merge_runs(&self.rows_query(query), rows).await?)
-            }
+            Collected::TooMany(rows) => Sorted::InRuns(Arc::new(
+                Runs::new(&self, self.rows_query(query), rows, more_bytes).await?,
+            )),
         })
     }
 
@@ -143,8 +165,7 @@ impl Sorter {
         more_bytes: usize,
         work: impl FnOnce(&Stream, DeviceBatch) -> Result<Rows> + Send + 'static,
     ) -> Result<Collected> {
-        let rows_query = self.rows_query(query);
-        let (mut kept, mut on_host, mut unread) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut rests, mut is_whole) = (Vec::new(), true);
         let (worker, resident) = match input {
             Rows::Resident(all) => (query.worker(0).await?, Some(all)),
             Rows::Streams(streams) => {
@@ -152,27 +173,25 @@ impl Sorter {
                 let drive = |(index, input)| {
                     let sink = Collect {
                         sorter: Arc::clone(self),
-                        query: rows_query.clone(),
                         kept: Vec::new(),
-                        on_host: Vec::new(),
+                        refused: Vec::new(),
                     };
-                    async move {
-                        Driver::new(&sink.query.clone(), index, input, sink)
-                            .await?
-                            .drain()
-                            .await
-                    }
+                    let query = self.rows_query(query);
+                    async move { Driver::new(&query, index, input, sink).await?.drain().await }
                 };
                 for driver in in_parallel(streams.into_iter().enumerate().map(drive)).await? {
-                    kept.push(std::mem::take(&mut driver.sink().kept));
-                    on_host.push(std::mem::take(&mut driver.sink().on_host));
-                    unread.push(driver.into_rest());
+                    let kept = std::mem::take(&mut driver.sink().kept);
+                    let refused = std::mem::take(&mut driver.sink().refused);
+                    is_whole &= refused.is_empty();
+                    let unread = stream_of(refused).chain(driver.into_rest()).boxed();
+                    rests.push(Rest { kept, unread });
                 }
                 (worker, None)
             }
         };
-        if on_host.iter().all(Vec::is_empty) {
-            let (this, mut parts, resident) = (Arc::clone(self), kept.concat(), resident.clone());
+        if is_whole {
+            let mut parts = Vec::from_iter(rests.iter().flat_map(|rest| rest.kept.clone()));
+            let (this, resident) = (Arc::clone(self), resident.clone());
             let rows: usize = parts.iter().chain(&resident).map(DeviceBatch::rows).sum();
             let job = move |stream: &Stream| {
                 parts.extend(
@@ -192,26 +211,35 @@ impl Sorter {
                 return Ok(Collected::Whole(rows));
             }
         }
-        let unread = resident.map_or(unread, |all| {
-            Rows::Resident(all).into_streams(query.parallelism(), 0)
-        });
-        let (mut taken, schema) = (kept.into_iter().zip(on_host), &rows_query.schema);
-        let streams = unread.into_iter().enumerate().map(|(index, rest)| {
-            let (kept, on_host) = taken.next().unwrap_or_default();
-            let kept = kept
+        let streams = resident.map(|all| Rows::Resident(all).into_streams(query.parallelism(), 0));
+        rests.extend(streams.into_iter().flatten().map(|unread| Rest {
+            kept: Vec::new(),
+            unread,
+        }));
+        Ok(Collected::TooMany(rests))
+    }
+
+    /// The rows of `rests` after the input's steps, on the host.
+    pub fn on_host(&self, query: &Query, rests: Vec<Rest>) -> Rows {
+        let schema = self.input.output_schema();
+        Rows::on_host(
+            rests
                 .into_iter()
-                .map(|rows| Batch::Device(self.after_steps(rows)))
-                .chain(on_host);
-            let rest = run_steps(
-                query.to_host(index, &self.input.schema, rest),
-                &self.input.steps,
-            );
-            query
-                .to_host(index, schema, stream_of(kept.collect()))
-                .chain(rest)
-                .boxed()
-        });
-        Ok(Collected::TooMany(streams.collect()))
+                .enumerate()
+                .map(|(index, Rest { kept, unread })| {
+                    let kept = kept
+                        .into_iter()
+                        .map(|rows| Batch::Device(self.after_steps(rows)));
+                    let rest = run_steps(
+                        query.to_host(index, &self.input.schema, unread),
+                        &self.input.steps,
+                    );
+                    query
+                        .to_host(index, &schema, stream_of(kept.collect()))
+                        .chain(rest)
+                        .boxed()
+                }),
+        )
     }
 
     /// Collected `rows` without the values that were computed for the sort.
@@ -223,7 +251,7 @@ impl Sorter {
 }
 
 impl Sink for Collect {
-    type Prepared = DeviceBatch;
+    type Prepared = (DeviceBatch, Morsel);
 
     fn demand(&self, room: usize) -> Demand {
         let row_bytes = 2 * self.sorter.stored_bytes();
@@ -231,26 +259,21 @@ impl Sink for Collect {
             columns: Arc::clone(&self.sorter.columns),
             row_bytes,
             most_device_rows: Some(room / ROOM_SHARE / row_bytes),
-            is_met: !self.on_host.is_empty(),
+            is_met: !self.refused.is_empty(),
             ..Demand::default()
         }
     }
 
-    fn prepare(&self, stream: &Stream, morsel: &Morsel) -> Result<DeviceBatch> {
+    fn prepare(&self, stream: &Stream, morsel: &Morsel) -> Result<Self::Prepared> {
         let rows = self.sorter.collect(stream, morsel)?;
-        Ok(DeviceBatch::concatenate(
-            stream,
-            &self.sorter.code.layouts(),
-            &[rows],
-        )?)
+        let rows = DeviceBatch::concatenate(stream, &self.sorter.code.layouts(), &[rows])?;
+        Ok((rows, morsel.clone()))
     }
 
-    fn commit(&mut self, stream: &Stream, rows: DeviceBatch) -> Result<()> {
-        if self.on_host.is_empty() && stream.account().try_keep() {
-            self.kept.push(rows);
-        } else {
-            self.on_host
-                .extend(self.query.download(stream, self.sorter.after_steps(rows))?);
+    fn commit(&mut self, stream: &Stream, (rows, morsel): Self::Prepared) -> Result<()> {
+        match self.refused.is_empty() && stream.account().try_keep() {
+            true => self.kept.push(rows),
+            false => self.refused.extend(morsel.into_batches()),
         }
         Ok(())
     }

@@ -27,24 +27,33 @@ pub(super) struct Written {
 }
 
 /// The disk manager's limit comes as an error of the writer too.
-fn no_room(error: std::io::Error) -> DataFusionError {
-    resources_datafusion_err!("groups from the GPU could not be spilled: {error}")
+pub(super) fn no_room(error: std::io::Error) -> DataFusionError {
+    resources_datafusion_err!("rows from the GPU could not be spilled: {error}")
+}
+
+impl Host {
+    /// A new file, and the same for reading.
+    pub(super) fn create_file(&self) -> Result<(Arc<dyn SpillFile>, File)> {
+        let owner = self.disks.create_tmp_file("spilling rows from the GPU")?;
+        let path = owner.path().ok_or_else(|| {
+            resources_datafusion_err!(
+                "rows from the GPU spill only to local files. Raise DataFusion's memory limit, \
+                 or run SET cuda.mode = 'off'"
+            )
+        })?;
+        let file = File::open(path)?;
+        self.written.spill_file_count.add(1);
+        Ok((owner, file))
+    }
 }
 
 impl Disk {
     pub fn new(host: &Host) -> Result<Self> {
-        let owner = host.disks.create_tmp_file("spilling groups from the GPU")?;
-        let path = owner.path().ok_or_else(|| {
-            resources_datafusion_err!(
-                "groups from the GPU spill only to local files. Raise DataFusion's memory limit, \
-                 or run SET cuda.mode = 'off'"
-            )
-        })?;
-        host.written.spill_file_count.add(1);
+        let (owner, file) = host.create_file()?;
         Ok(Self {
             writer: BufWriter::with_capacity(8 * BLOCK_BYTES, owner.open_writer()?),
             written: Written {
-                file: File::open(path)?,
+                file,
                 _owner: owner,
             },
             bytes: 0,

@@ -5,6 +5,7 @@ mod disk;
 mod middle;
 mod part;
 mod queue;
+mod rows;
 
 use std::sync::Arc;
 
@@ -24,6 +25,7 @@ use crate::primitives::{GroupCode, SPLIT_PARTS, split};
 
 pub(super) use part::Part;
 pub(super) use queue::Queue;
+pub(super) use rows::{Chunk, RowStore, Slice};
 
 /// The entries that leave the device at a time, and the text of each of their views.
 const PIECE_BYTES: usize = 4 << 20;
@@ -31,7 +33,8 @@ const PIECE_BYTES: usize = 4 << 20;
 const BLOCK_BYTES: usize = 32 << 10;
 
 /// What the stores of one operator share.
-pub(super) struct Host {
+#[derive(Debug)]
+pub(crate) struct Host {
     memory: MemoryReservation,
     disks: Arc<DiskManager>,
     moved_bytes: Count,
@@ -39,8 +42,8 @@ pub(super) struct Host {
 }
 
 impl Host {
-    pub fn new(query: &Query) -> Arc<Self> {
-        let consumer = MemoryConsumer::new("CudaAggregateExec").with_can_spill(true);
+    pub fn new(query: &Query, operator: &str) -> Arc<Self> {
+        let consumer = MemoryConsumer::new(operator).with_can_spill(true);
         let metric = MetricBuilder::new(&query.metrics).with_type(MetricType::Summary);
         Arc::new(Self {
             memory: consumer.register(query.context.memory_pool()),

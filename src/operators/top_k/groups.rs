@@ -65,7 +65,8 @@ impl Groups {
                 Collected::TooMany(rows) => {
                     let input = Input::on_host(self.sorter.input.output_schema(), Vec::new());
                     let streamed = Arc::new(BoundTopK::new(&self.spec, input)?);
-                    streamed.of_streams(query, Rows::on_host(rows)).await
+                    let rows = self.sorter.on_host(&query, rows);
+                    streamed.of_streams(query, rows).await
                 }
             }
         }

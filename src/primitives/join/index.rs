@@ -22,6 +22,8 @@ const WIDE: u64 = 1;
 const HASHED: u64 = 2;
 const REPEATS: u64 = 4;
 const SLOT_BYTES: usize = 16;
+/// The spare slots of a tiny table take at most one part in so many of the device's room.
+const TINY_ROOM_SHARE: usize = 64;
 
 /// The `JoinView` of the kernels.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -270,7 +272,8 @@ impl JoinIndex {
             .saturating_add(1)
             .saturating_mul(word_bytes);
         let sparse = (SPARSE_BYTES / SLOT_BYTES).clamp(rows * LEAST_SLOTS, rows * MOST_SLOTS);
-        let capacity = 1 + sparse.max(TINY_SLOTS.min(4 * rows * MOST_SLOTS));
+        let tiny = TINY_SLOTS.min(stream.account().room() / TINY_ROOM_SHARE / SLOT_BYTES);
+        let capacity = 1 + sparse.max(tiny.min(4 * rows * MOST_SLOTS));
         let (kind, bytes) = match dense_bytes <= DENSE_BYTES.max(rows * DENSE_ROW_BYTES) {
             true => (kind, dense_bytes),
             false => (kind | WIDE | HASHED, (capacity + 1) * SLOT_BYTES),
@@ -333,6 +336,11 @@ impl JoinIndex {
             buffer.read_on(stream)?;
         }
         Ok(bytemuck::cast(self.view))
+    }
+
+    /// The least and the greatest key, as signed integers.
+    pub fn bounds(&self) -> [i64; 2] {
+        [0, self.view.span].map(|distance| self.view.least.wrapping_add(distance) as i64)
     }
 
     /// The least key, and a bit for each from there on that says whether the table has it, unless that takes over `most_bits`.

@@ -25,6 +25,8 @@ use crate::column::Kind;
 use crate::pipeline::{Plan, Query};
 
 const SAMPLED_SEGMENTS: usize = 8;
+/// A scan that is too large for the card has a segment there for each core.
+const MOST_SEGMENT_BYTES: i64 = 64 << 20;
 /// The nanoseconds that one core takes to find the fields in a byte, and to parse a value.
 const SPLITTING: f64 = 3.;
 const PARSING: f64 = 20.;
@@ -36,6 +38,8 @@ struct Texts {
     /// The stock scan, with no projection.
     config: FileScanConfig,
     projection: Projection,
+    /// Its files and their byte ranges, none of which is long if it can be cut.
+    segments: Vec<PartitionedFile>,
     /// All that settles the rows of a segment, beside its bytes.
     dialect: Arc<str>,
 }
@@ -62,6 +66,7 @@ pub(super) fn scan(
         config.file_source = source;
         let table = Texts {
             dialect: format!("{options} {compression:?} {checks_all} {fields:?}").into(),
+            segments: files().flat_map(segments).collect(),
             config,
             projection,
         };
@@ -74,11 +79,26 @@ pub(super) fn scan(
     }))
 }
 
-impl Texts {
-    fn files(&self) -> Vec<&PartitionedFile> {
-        Vec::from_iter(self.config.file_groups.iter().flat_map(FileGroup::iter))
-    }
+/// A file that DataFusion has given a range can be read from any byte on.
+fn segments(file: &PartitionedFile) -> Vec<PartitionedFile> {
+    let Some(range) = file
+        .range
+        .as_ref()
+        .filter(|range| range.end - range.start > MOST_SEGMENT_BYTES)
+    else {
+        return vec![file.clone()];
+    };
+    let segment = |start: i64| {
+        file.clone()
+            .with_range(start, range.end.min(start + MOST_SEGMENT_BYTES))
+    };
+    (range.start..range.end)
+        .step_by(MOST_SEGMENT_BYTES as usize)
+        .map(segment)
+        .collect()
+}
 
+impl Texts {
     /// The stock scan of some of the scan's `columns`.
     fn config_for(&self, columns: &[usize], files: Vec<FileGroup>) -> Result<FileScanConfig> {
         let (config, source) = (
@@ -95,7 +115,7 @@ impl Texts {
     }
 
     fn statistics(&self, surroundings: &Surroundings) -> ScanStatistics {
-        let files = self.files();
+        let files = Vec::from_iter(&self.segments);
         let known = sample(&files, SAMPLED_SEGMENTS).filter_map(|file| {
             let version = FileVersion::listed(&self.config.object_store_url, &file.object_meta)?;
             Some(Segment::new(self, file, version))
@@ -169,7 +189,7 @@ impl Table for Texts {
         let format = self.config.file_source.file_type();
         vec![
             ("format", format.into()),
-            ("first", self.files()[0].path().to_string()),
+            ("first", self.segments[0].path().to_string()),
         ]
     }
 

@@ -102,7 +102,7 @@ pub(super) async fn open(table: Arc<Texts>, query: Query) -> Result<Arc<dyn Read
         query.context.session_config().options(),
     );
     let store = query.context.runtime_env().object_store(url)?;
-    let files = table.files();
+    let files = &table.segments;
     let listed =
         HashMap::<_, _>::from_iter(files.iter().map(|file| (file.path(), &file.object_meta)));
     let looks = listed

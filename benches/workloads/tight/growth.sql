@@ -1,0 +1,16 @@
+CREATE TABLE t1 AS SELECT value * 7919 % 4000037 AS id, value % 100003 AS k, 'key ' || (value % 1009) AS s FROM range(4000000);
+CREATE TABLE t4 AS SELECT value * 7919 % 16000057 AS id, value % 400009 AS k, 'key ' || (value % 1009) AS s FROM range(16000000);
+CREATE TABLE t40 AS SELECT value * 7919 % 160000003 AS id, value % 4000037 AS k, 'key ' || (value % 1009) AS s FROM range(160000000);
+SET cuda.memory_limit = '128M';
+/*join_1*/ SELECT count(*), max(a.s), sum(b.k) FROM t1 a JOIN t1 b ON a.id = b.id + 1 WHERE a.s <> b.s;
+/*join_4*/ SELECT count(*), max(a.s), sum(b.k) FROM t4 a JOIN t4 b ON a.id = b.id + 1 WHERE a.s <> b.s;
+/*join_40*/ SELECT count(*), max(a.s), sum(b.k) FROM t40 a JOIN t40 b ON a.id = b.id + 1 WHERE a.s <> b.s;
+/*aggregate_1*/ SELECT count(*), max(n) FROM (SELECT id, s, sum(k) AS n FROM t1 GROUP BY id, s);
+/*aggregate_4*/ SELECT count(*), max(n) FROM (SELECT id, s, sum(k) AS n FROM t4 GROUP BY id, s);
+/*aggregate_40*/ SELECT count(*), max(n) FROM (SELECT id, s, sum(k) AS n FROM t40 GROUP BY id, s);
+/*sort_1*/ SELECT sum(k), max(s) FROM (SELECT * FROM t1 ORDER BY k DESC, id OFFSET 1000);
+/*sort_4*/ SELECT sum(k), max(s) FROM (SELECT * FROM t4 ORDER BY k DESC, id OFFSET 1000);
+/*sort_40*/ SELECT sum(k), max(s) FROM (SELECT * FROM t40 ORDER BY k DESC, id OFFSET 1000);
+/*window_1*/ SELECT max(n), max(s) FROM (SELECT s, sum(id) OVER (PARTITION BY k ORDER BY id) AS n FROM t1);
+/*window_4*/ SELECT max(n), max(s) FROM (SELECT s, sum(id) OVER (PARTITION BY k ORDER BY id) AS n FROM t4);
+/*window_40*/ SELECT max(n), max(s) FROM (SELECT s, sum(id) OVER (PARTITION BY k ORDER BY id) AS n FROM t40);

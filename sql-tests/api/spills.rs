@@ -1,0 +1,181 @@
+//! Joins, sorts and windows whose rows leave the device, and come back.
+
+use datafusion_cuda::CudaSessionExt;
+
+use crate::harness::{Result, Route, Run, Session, trials};
+
+trials![
+    a_split_join_keeps_every_type,
+    not_in_is_split,
+    a_merge_keeps_every_type_in_order,
+    equal_keys_come_once_each,
+    windows_take_whole_partitions,
+    rows_leave_packed,
+];
+
+/// Each width, with ranges of few bits and of all, and with nulls.
+const COLUMNS: [(&str, &str); 14] = [
+    ("flag", "nullif(value % 3, 2) = 0"),
+    ("tiny", "CAST(value * 31 % 256 - 128 AS TINYINT)"),
+    ("small", "CAST(nullif(value * 7 % 1000, 3) - 2000 AS INT)"),
+    ("same", "CAST(-5 AS BIGINT) + value / 1000000"),
+    (
+        "far",
+        "CASE value % 3 WHEN 0 THEN 9223372036854775807 - value WHEN 1 THEN value - 9223372036854775807 END",
+    ),
+    (
+        "high",
+        "arrow_cast(value, 'UInt64') + arrow_cast('18446744073709000000', 'UInt64')",
+    ),
+    (
+        "price",
+        "CAST(value * 48271 % 100001 - 50000 AS DECIMAL(30, 2))",
+    ),
+    (
+        "wide",
+        "CAST(value - 4000 AS DECIMAL(38, 0)) * CAST('100000000000000000000' AS DECIMAL(21, 0))",
+    ),
+    (
+        "widest",
+        "arrow_cast(nullif(value, 9) - 77, 'Decimal256(60, 3)')",
+    ),
+    ("single", "CAST(value % 17 AS REAL) / 3"),
+    (
+        "x",
+        "CASE value % 50 WHEN 3 THEN CAST('NaN' AS DOUBLE) WHEN 7 THEN -CAST('NaN' AS DOUBLE) WHEN 5 THEN -0.0 \
+         WHEN 9 THEN NULL ELSE value % 50 - 20.0 END",
+    ),
+    (
+        "name",
+        "'a name that is not inline ' || nullif(value % 53, 2)",
+    ),
+    (
+        "text",
+        "repeat('é', CAST(value % 11 AS INT)) || nullif(value * 7919 % 9001, 77)",
+    ),
+    (
+        "coded",
+        "arrow_cast('code ' || nullif(value % 47, 5), 'Dictionary(Int32, Utf8)')",
+    ),
+];
+
+async fn with_every_type() -> Result<Session> {
+    let columns = COLUMNS
+        .map(|(name, value)| format!("{value} AS {name}"))
+        .join(", ");
+    let session = Session::with(&[&format!(
+        "CREATE TABLE t AS SELECT value AS id, {columns} FROM range(14000)"
+    )])
+    .await?;
+    session.set("datafusion.execution.batch_size", 500)?;
+    Ok(session)
+}
+
+/// Runs `queries` with 1.2 MB of room: streamed, with the rows that leave on disk, and pinned, with them in memory.
+async fn past_the_limit(session: &Session, queries: &[String]) -> Result<Vec<Run>> {
+    let mut runs = Vec::new();
+    for (route, host_limit) in [(Route::Streamed, "0"), (Route::Pinned, "25%")] {
+        session.set("cuda.memory_limit", "none")?;
+        session.take(route).await?;
+        session.set(
+            "cuda.memory_limit",
+            session.ctx.cuda_memory_used()? + (1200 << 10),
+        )?;
+        session.set("cuda.host_cache_limit", host_limit)?;
+        for sql in queries {
+            let run = session.same(sql).await?;
+            run.ensure_counted(&["spilled_to_host_bytes"])?;
+            assert_eq!(run.metric("spilled_rows") > 0, host_limit == "0", "{run}");
+            assert_eq!(
+                run.metric("strategy_host_join") + run.metric("strategy_host_window"),
+                0,
+                "{run}"
+            );
+            runs.push(run);
+        }
+    }
+    Ok(runs)
+}
+
+async fn a_split_join_keeps_every_type() -> Result {
+    let queries = [
+        "a.text = b.text",
+        "a.id = b.small + 2000 AND a.name < b.coded",
+    ]
+    .map(|test| format!("SELECT * FROM t a FULL JOIN t b ON {test}"));
+    for run in past_the_limit(&with_every_type().await?, &queries).await? {
+        assert!(run.metric("join_parts") > 1, "{run}");
+    }
+    Ok(())
+}
+
+async fn not_in_is_split() -> Result {
+    let session = Session::with(&[
+        "CREATE TABLE l AS SELECT nullif(value, 5) * 79190000171 AS k, value AS v FROM range(30000)",
+        "CREATE TABLE r AS SELECT nullif(value, 20000) * 3 * 79190000171 AS k, value AS v FROM range(40000)",
+    ])
+    .await?;
+    // The right side has a null, none, one row, and no row.
+    let queries = ["true", "v <> 20000", "v * v = 49", "v * v = 50"].map(|test| {
+        format!("SELECT count(*), sum(v) FROM l WHERE k NOT IN (SELECT k FROM r WHERE {test})")
+    });
+    let runs = past_the_limit(&session, &queries).await?;
+    let counts = runs[..4]
+        .iter()
+        .map(|run| run.rows()[0].split(' ').next().map(String::from));
+    assert_eq!(
+        Vec::from_iter(counts.flatten()),
+        ["0", "19999", "29998", "30000"]
+    );
+    Ok(())
+}
+
+async fn a_merge_keeps_every_type_in_order() -> Result {
+    let orders = [
+        "x, id",
+        "x DESC NULLS LAST, tiny, id DESC",
+        "flag DESC, name NULLS FIRST, far DESC, id",
+        "coded DESC, text, id",
+        "price * 2, high",
+        "single, widest DESC",
+        "wide DESC",
+    ];
+    let queries = orders.map(|order| format!("SELECT * FROM t ORDER BY {order}"));
+    for run in past_the_limit(&with_every_type().await?, &queries).await? {
+        assert!(run.metric("key_ranges") > 1, "{run}");
+    }
+    Ok(())
+}
+
+async fn equal_keys_come_once_each() -> Result {
+    let session = Session::with(&[
+        "CREATE TABLE t AS SELECT value AS id, value % 2 AS k, value * 0.5 AS x FROM range(90000)",
+    ])
+    .await?;
+    let queries = ["k", "id", "id DESC"]
+        .map(|order| format!("SELECT count(*), sum(id), sum(x) FROM (SELECT * FROM t ORDER BY {order} OFFSET 45000) WHERE k = 1"));
+    past_the_limit(&session, &queries).await.map(drop)
+}
+
+async fn windows_take_whole_partitions() -> Result {
+    let queries = ["x", "name", "coded, flag", "id / 100", "text"].map(|keys| {
+        format!(
+            "SELECT *, rank() OVER w, sum(price) OVER w, lag(text) OVER w FROM t \
+             WINDOW w AS (PARTITION BY {keys} ORDER BY tiny DESC, id)"
+        )
+    });
+    for run in past_the_limit(&with_every_type().await?, &queries).await? {
+        assert!(run.metric("key_ranges") > 1, "{run}");
+    }
+    Ok(())
+}
+
+async fn rows_leave_packed() -> Result {
+    let table = "CREATE TABLE t AS SELECT value * 7919 % 120011 AS id, CAST(value % 8 AS DECIMAL(30, 0)) AS v FROM range(120000)";
+    let session = Session::with(&[table]).await?;
+    for run in past_the_limit(&session, &["SELECT * FROM t ORDER BY id".into()]).await? {
+        // A row has 24 bytes in Arrow, and needs 17 bits and 3. Some leave twice.
+        assert!(run.metric("spilled_to_host_bytes") < 120000 * 6, "{run}");
+    }
+    Ok(())
+}
