@@ -129,16 +129,18 @@ async fn a_second_run_sees_no_bound_of_the_first() -> Result {
 async fn a_changed_plan_still_falls_back() -> Result {
     let session = Session::new("auto")?;
     session.run(&table(2_000_000, 10)).await?;
-    // With so little memory, `auto` never takes the device.
-    session.set("cuda.memory_limit", "2M")?;
     for sql in [
         "SELECT k, sum(v) FROM t WHERE v >= 0 GROUP BY k HAVING count(*) > 1",
         "SELECT gcd(k, 6), sum(v) AS s FROM t GROUP BY 1 ORDER BY s LIMIT 500",
         "SELECT k, v FROM t ORDER BY v LIMIT 500",
         "SELECT k, v FROM t QUALIFY row_number() OVER (PARTITION BY k ORDER BY v) = 1",
     ] {
+        session.set("cuda.memory_limit", "none")?;
         let (state, logical) = session.ctx.sql(sql).await?.into_parts();
         let planned = state.create_physical_plan(&logical).await?;
+        // The next query applies this limit, under which `auto` never takes the device.
+        session.set("cuda.memory_limit", "2M")?;
+        session.run("SELECT 1").await?;
         let plan = reset_plan_states(reset_plan_states(planned.clone())?)?;
         let batches = collect(plan.clone(), state.task_ctx()).await?;
         let run = Run {

@@ -297,6 +297,7 @@ impl Cache {
     /// Drops the columns that the session has used, and gives the bytes that they held.
     pub fn clear(&self) -> usize {
         let mut state = STATE.lock();
+        state.streamed.clear();
         state.on_device.clear(&self.account) + state.on_host.clear(&self.account)
     }
 

@@ -12,7 +12,7 @@ use super::bits::{Field, packed_bytes};
 use super::recode::Source;
 use super::text::{Strings, Views, views_of_ends};
 use super::{DeviceBatch, DeviceColumn, Kind, Layout, Range, StoredColumn};
-use crate::device::{Buffer, GRAIN, Locked, Stream, Uploader};
+use crate::device::{Buffer, GRAIN, Pages, Stream, Uploader};
 
 /// Less is staged, as a copy of its own would take longer.
 const LEAST_DIRECT_BYTES: usize = 64 << 10;
@@ -29,7 +29,7 @@ pub(crate) struct HostRows {
 #[derive(Debug)]
 enum Place {
     Pageable(Vec<u8>),
-    Locked(Arc<Locked>),
+    Locked(Arc<Pages>),
     /// From that offset on.
     File(Arc<File>, u64),
 }
@@ -166,10 +166,13 @@ impl HostRows {
                 heap,
             });
         }
-        let locked = is_lasting.then(|| Locked::new(stream, pieces.bytes).ok());
-        let place = if let Some(mut locked) = locked.flatten() {
-            pieces.download(stream, &mut locked)?;
-            Place::Locked(Arc::new(locked))
+        let place = if is_lasting && pieces.bytes >= LEAST_DIRECT_BYTES {
+            let mut pages = Pages::new(pieces.bytes);
+            pieces.download(stream, &mut pages)?;
+            match pages.lock(stream.device()) {
+                Ok(()) => Place::Locked(Arc::new(pages)),
+                Err(_) => Place::Pageable(pages.to_vec()),
+            }
         } else {
             let mut bytes = vec![0; pieces.bytes];
             pieces.download(stream, &mut bytes)?;

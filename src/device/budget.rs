@@ -206,9 +206,12 @@ impl Account {
     /// Runs `work` in `turn`.
     pub fn run<T>(&self, turn: Turn, work: impl FnOnce() -> T) -> T {
         self.run_in(Some(Arc::new(Mutex::new(turn))), || {
+            if self.device.0.budget.turns() > 1 {
+                self.device.note_streaming();
+            }
             let result = work();
             if let Some(bytes) = self.most_pooled()
-                && let Err(error) = self.device.trim_to(bytes.max(0) as usize)
+                && let Err(error) = self.device.trim_in_a_pause(bytes.max(0) as usize)
             {
                 log::debug!("{error}");
             }
@@ -256,11 +259,9 @@ impl Account {
     }
 
     /// What the pool may hold after a turn, if it may hold too much. With no limit, unused memory
-    /// takes half the card at most, which leaves other programs a share. While other turns run,
-    /// they would only map the memory again.
+    /// takes half the card at most, which leaves other programs a share.
     fn most_pooled(&self) -> Option<i64> {
         self.ledgers(|[session, card]| match session.limit {
-            _ if card.turns > 1 => None,
             Some(limit) => Some(limit + (card.allocated - session.allocated).max(0)),
             None => {
                 let most = card.allocated + card.limit() / 2;
@@ -514,12 +515,6 @@ impl Drop for Turn {
             ledger.promised -= self.promised;
             ledger.turns -= 1;
         });
-        let device = self.account.device;
-        if device.0.budget.turns() == 0
-            && let Err(error) = device.limit_spares(0)
-        {
-            log::debug!("{error}");
-        }
         FREED.notify_waiters();
     }
 }

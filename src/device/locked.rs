@@ -2,76 +2,96 @@
 
 use std::sync::LazyLock;
 use std::sync::mpsc::{self, Sender};
-use std::{fmt, ops, ptr, slice, thread};
+use std::{fmt, ops, thread};
 
 use super::context::Device;
-use super::driver::{Handle, call};
+use super::driver::call;
 use super::error::{Result, check};
 use super::exit::delaying;
-use super::stream::Stream;
 
-pub(crate) struct Locked {
-    device: Device,
-    memory: Handle<u8>,
-    bytes: usize,
+const PAGE_BYTES: usize = 4096;
+
+/// Bytes on pages of their own. Locking them once they are written is five times as fast as the driver's own allocation.
+pub(crate) struct Pages {
+    memory: Vec<u8>,
+    range: ops::Range<usize>,
+    /// The card that they are locked for.
+    device: Option<Device>,
 }
 
-/// A free waits for the whole device, so a thread of its own makes them all.
-static FREES: LazyLock<Sender<(Device, Handle<u8>)>> = LazyLock::new(|| {
-    let (sender, frees) = mpsc::channel::<(Device, Handle<u8>)>();
-    let free = |(device, memory): (Device, Handle<u8>)| {
-        let _current = device.bind()?;
-        // SAFETY: the memory's owner is gone, and with it every copy that held it.
-        let status = unsafe { call!(cuMemFreeHost(memory.0.cast())) };
-        check(status, "free host memory")
+/// Unlocking waits for the whole device, so a thread of its own does it.
+static UNLOCKING: LazyLock<Sender<(Device, Vec<u8>, usize)>> = LazyLock::new(|| {
+    let (sender, all) = mpsc::channel();
+    let unlock = |(device, mut memory, start): (Device, Vec<u8>, usize)| {
+        let outcome = delaying(|| {
+            let _current = device.bind()?;
+            // SAFETY: the memory's owner is gone, and with it every copy that held it.
+            let status = unsafe { call!(cuMemHostUnregister(memory[start..].as_mut_ptr().cast())) };
+            check(status, "unlock host memory")
+        });
+        // The driver would take whatever came to lie there for locked.
+        if outcome.is_err() && super::lost().is_none() {
+            memory.leak();
+        }
     };
-    let work = move || frees.iter().for_each(|it| _ = delaying(|| free(it)));
-    let _ = thread::Builder::new().name("cuda-free".into()).spawn(work);
+    let thread = thread::Builder::new().name("cuda-unlock".into());
+    let _ = thread.spawn(move || all.iter().for_each(unlock));
     sender
 });
 
-impl Locked {
+impl Pages {
     /// So many `bytes`, all 0.
-    pub fn new(stream: &Stream, bytes: usize) -> Result<Self> {
-        let (_current, mut memory) = (stream.bind()?, ptr::null_mut());
-        // SAFETY: the call writes one pointer, to as many bytes as are then zeroed.
-        unsafe {
-            let status = call!(cuMemHostAlloc(&mut memory, bytes.max(1), 0));
-            check(status, "page-lock host memory")?;
-            memory.cast::<u8>().write_bytes(0, bytes);
+    pub fn new(bytes: usize) -> Self {
+        let memory = vec![0; bytes + 2 * PAGE_BYTES];
+        let start = memory.as_ptr().addr().wrapping_neg() % PAGE_BYTES;
+        Self {
+            memory,
+            range: start..start + bytes,
+            device: None,
         }
-        Ok(Self {
-            device: stream.device(),
-            memory: Handle(memory.cast()),
-            bytes,
-        })
+    }
+
+    pub fn lock(&mut self, device: Device) -> Result<()> {
+        let (_current, bytes) = (device.bind()?, self.len().next_multiple_of(PAGE_BYTES));
+        // SAFETY: these are whole pages of the vector, which is freed only once they are unlocked.
+        let status = unsafe { call!(cuMemHostRegister_v2(self.as_mut_ptr().cast(), bytes, 0)) };
+        check(status, "page-lock host memory")?;
+        self.device = Some(device);
+        Ok(())
+    }
+
+    pub fn is_locked(&self) -> bool {
+        self.device.is_some()
     }
 }
 
-impl ops::Deref for Locked {
+impl ops::Deref for Pages {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are initialised, and the device only reads them.
-        unsafe { slice::from_raw_parts(self.memory.0, self.bytes) }
+        &self.memory[self.range.clone()]
     }
 }
 
-impl ops::DerefMut for Locked {
+impl ops::DerefMut for Pages {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as above. A copy shares the ownership, so none is running.
-        unsafe { slice::from_raw_parts_mut(self.memory.0, self.bytes) }
+        &mut self.memory[self.range.clone()]
     }
 }
 
-impl Drop for Locked {
+impl Drop for Pages {
     fn drop(&mut self) {
-        let _ = FREES.send((self.device, self.memory));
+        if let Some(device) = self.device
+            && let Err(unsent) =
+                UNLOCKING.send((device, std::mem::take(&mut self.memory), self.range.start))
+        {
+            std::mem::forget(unsent);
+        }
     }
 }
 
-impl fmt::Debug for Locked {
+impl fmt::Debug for Pages {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Locked({} bytes)", self.bytes)
+        write!(f, "Pages({} bytes)", self.len())
     }
 }

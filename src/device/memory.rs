@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::budget::Budget;
 use super::driver::call;
 use super::error::{Error, Result, check};
-use super::stream::{Queue, Stream};
+use super::stream::{Home, Queue, Stream};
 
 /// Allocations are whole multiples of this, so a kernel may load the last bytes as a full vector.
 pub(crate) const GRAIN: usize = 16;
@@ -18,10 +18,11 @@ pub(crate) const GRAIN: usize = 16;
 pub(crate) struct Buffer {
     address: u64,
     bytes: usize,
-    /// The stream that writes the buffer, and frees it.
-    home: Stream,
-    /// The other queues that have read it since.
-    readers: Mutex<Vec<&'static Queue>>,
+    /// The size of its block.
+    capacity: usize,
+    /// The stream that writes the buffer, and the others that have read it since.
+    home: Arc<Home>,
+    readers: Mutex<Vec<Arc<Home>>>,
     /// The session whose cache it counts in, if any.
     payer: Mutex<Option<Arc<Budget>>>,
 }
@@ -40,12 +41,13 @@ impl Stream {
         }
         self.account().take(size)?;
         self.note_allocation();
-        let spare = context.spares.take(size, self.queue());
-        match spare.map_or_else(|| self.allocate_from_pool(size), Ok) {
+        let (capacity, spare) = context.spares.take(size, self.queue());
+        match spare.map_or_else(|| self.allocate_from_pool(capacity), Ok) {
             Ok(address) => Ok(Buffer {
                 address,
                 bytes,
-                home: self.clone(),
+                capacity,
+                home: Arc::clone(self.home()),
                 readers: Mutex::default(),
                 payer: Mutex::default(),
             }),
@@ -140,15 +142,16 @@ impl Buffer {
 
     /// The address, for work on `stream` that only reads. That work follows the last write.
     pub fn read_on(&self, stream: &Stream) -> Result<u64> {
-        if !ptr::eq(stream.queue(), self.home.queue()) {
+        if !Arc::ptr_eq(stream.home(), &self.home) {
             let mut readers = self.readers.lock();
             if !readers
                 .iter()
-                .any(|reader| ptr::eq(*reader, stream.queue()))
+                .any(|reader| Arc::ptr_eq(reader, stream.home()))
             {
                 self.check_device(stream)?;
-                stream.bind()?.follow(self.home.queue())?;
-                readers.push(stream.queue());
+                follow(stream.queue(), &self.home)?;
+                readers.retain(|reader| !reader.is_over());
+                readers.push(Arc::clone(stream.home()));
             }
         }
         Ok(self.address)
@@ -156,16 +159,16 @@ impl Buffer {
 
     /// The address, for work on `stream` that writes. That work follows every earlier use.
     pub fn write_on(&mut self, stream: &Stream) -> Result<u64> {
-        self.wait_for_readers()?;
-        if !ptr::eq(stream.queue(), self.home.queue()) {
-            self.check_device(stream)?;
-            stream.bind()?.follow(self.home.queue())?;
-            if stream.account() != self.home.account() {
-                stream.account().take(padded(self.bytes))?;
-                self.home.account().give_back(padded(self.bytes));
-            }
-            self.home = stream.clone();
+        self.check_device(stream)?;
+        for user in self.readers.get_mut().iter().chain([&self.home]) {
+            follow(stream.queue(), user)?;
         }
+        if *stream.account() != self.home.account {
+            stream.account().take(padded(self.bytes))?;
+            self.home.account.give_back(padded(self.bytes));
+        }
+        self.readers.get_mut().clear();
+        self.home = Arc::clone(stream.home());
         Ok(self.address)
     }
 
@@ -174,7 +177,7 @@ impl Buffer {
         let mut own = self.payer.lock();
         let earlier = own.replace(Arc::clone(payer));
         self.home
-            .account()
+            .account
             .charge(padded(self.bytes), earlier.as_deref(), Some(payer));
     }
 
@@ -192,7 +195,7 @@ impl Buffer {
     }
 
     fn check_device(&self, stream: &Stream) -> Result<()> {
-        if ptr::eq(stream.device().0, self.home.device().0) {
+        if ptr::eq(stream.device().0, self.home.account.device.0) {
             return Ok(());
         }
         Err(Error::InvalidInput(
@@ -200,20 +203,26 @@ impl Buffer {
         ))
     }
 
-    fn wait_for_readers(&mut self) -> Result<()> {
-        let readers = self.readers.get_mut();
-        while let Some(reader) = readers.last() {
-            self.home.bind()?.follow(reader)?;
-            readers.pop();
-        }
-        Ok(())
-    }
-
     fn free(&mut self) -> Result<()> {
-        self.wait_for_readers()?;
-        let (device, queue) = (self.home.device(), self.home.queue());
-        device.free(self.address, padded(self.bytes), queue)
+        let users = self.readers.get_mut().iter().chain([&self.home]);
+        let mut busy = users.filter(|user| !user.is_idle());
+        let last = busy.next();
+        let queue = last.unwrap_or(&self.home).queue;
+        busy.try_for_each(|user| follow(queue, user))?;
+        self.home
+            .account
+            .device
+            .free((self.address, self.capacity), queue, last.is_none())
     }
+}
+
+/// Makes later work on `queue` follow all that the stream of `other` has queued.
+fn follow(queue: &Queue, other: &Home) -> Result<()> {
+    if ptr::eq(queue, other.queue) || other.is_idle() {
+        return Ok(());
+    }
+    let _current = other.account.device.bind()?;
+    queue.follow(other.queue)
 }
 
 impl Drop for Buffer {
@@ -221,7 +230,7 @@ impl Drop for Buffer {
         if let Err(error) = self.free() {
             log::debug!("{error}");
         }
-        let (account, bytes) = (self.home.account(), padded(self.bytes));
+        let (account, bytes) = (&self.home.account, padded(self.bytes));
         match self.payer.get_mut() {
             Some(payer) => account.charge(bytes, Some(payer), None),
             None => account.give_back(bytes),

@@ -42,7 +42,7 @@ pub use stream::Stream;
 pub(crate) use budget::{Account, Budget, LEAST_ROOM, Pinned};
 pub(crate) use compiler::LONG_PROGRAM;
 pub(crate) use error::{Result, lost};
-pub(crate) use locked::Locked;
+pub(crate) use locked::Pages;
 pub(crate) use memory::{Buffer, GRAIN};
 pub(crate) use module::{Block, Kernel, Module, Parameter, Words};
 pub(crate) use pool::EVICTOR;

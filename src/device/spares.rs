@@ -1,79 +1,172 @@
-//! Freed blocks that wait for an allocation of the same size, while several turns run.
+//! Freed blocks that wait for an allocation of the same size, while morsels stream.
 //!
-//! The driver's allocator serves one thread at a time. On an H100 a call takes 3 µs, but about 80 µs
-//! where 16 streams make small morsels.
+//! The driver's allocator serves one thread at a time. On an H100 a call takes 3 µs, but 80 µs or more where 16 streams
+//! make small morsels, and milliseconds where it has to map memory again.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::ptr;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::context::Device;
 use super::driver::call;
 use super::error::{Result, check};
+use super::exit::delaying;
 use super::stream::Queue;
 
 /// The work on a larger block outweighs its allocation.
-const MOST_BLOCK_BYTES: usize = 4 << 20;
-const MOST_BLOCKS: usize = 256;
+const MOST_BLOCK_BYTES: usize = 128 << 20;
+const MOST_BLOCKS: usize = 4096;
+const MOST_BYTES: usize = 4 << 30;
+/// Sizes are rounded up to so many leading bits, so that similar morsels share their blocks.
+const SIZE_BITS: u32 = 4;
+/// Morsels stream for so long after several turns ran at once. Then a thread gives back all that is unused.
+const PAUSE: Duration = Duration::from_millis(100);
 
-/// The oldest first.
 #[derive(Default)]
-pub(super) struct Spares(Mutex<VecDeque<Spare>>);
+pub(super) struct Spares(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// By size, and then by their numbers, which `sizes` has in order of age.
+    blocks: BTreeMap<(usize, u64), Spare>,
+    sizes: BTreeMap<u64, usize>,
+    count: u64,
+    bytes: usize,
+    /// When several turns last ran at once, unless the thread has ended that.
+    streamed: Option<Instant>,
+    /// What the pool may hold then, if there is a limit.
+    most_pooled: Option<usize>,
+}
 
 struct Spare {
     address: u64,
-    size: usize,
-    /// The queue that follows every use of it, and that queue's [mark](Queue::mark) when it was freed.
+    /// The queue that follows every use of it, and that queue's [mark](Queue::mark) when it was freed, unless all are over.
     queue: &'static Queue,
-    mark: u64,
+    mark: Option<u64>,
+}
+
+impl State {
+    fn remove(&mut self, size: usize, number: u64) -> Option<Spare> {
+        self.sizes.remove(&number);
+        self.bytes -= size;
+        self.blocks.remove(&(size, number))
+    }
+
+    /// Takes the oldest, until the others have at most so many `bytes`.
+    fn surplus(&mut self, bytes: usize) -> Vec<Spare> {
+        let mut surplus = Vec::new();
+        while (self.bytes > bytes || self.blocks.len() > MOST_BLOCKS)
+            && let Some((number, size)) = self.sizes.pop_first()
+        {
+            surplus.extend(self.remove(size, number));
+        }
+        surplus
+    }
 }
 
 impl Spares {
-    /// A block of `size` bytes that work on `queue` may use at once.
-    pub fn take(&self, size: usize, queue: &Queue) -> Option<u64> {
-        let mut spares = self.0.lock();
-        let place = spares.iter().rposition(|spare| {
-            spare.size == size
-                && (ptr::eq(spare.queue, queue) || spare.queue.has_passed(spare.mark))
-        })?;
-        spares.remove(place).map(|spare| spare.address)
+    /// The size of a block for `size` bytes, and a spare one that work on `queue` may use at once.
+    pub fn take(&self, size: usize, queue: &Queue) -> (usize, Option<u64>) {
+        let mut state = self.0.lock();
+        if state.streamed.is_none() || size > MOST_BLOCK_BYTES {
+            return (size, None);
+        }
+        let size = size.next_multiple_of(1 << (size.ilog2() + 1).saturating_sub(SIZE_BITS));
+        let is_free = |spare: &Spare| {
+            ptr::eq(spare.queue, queue)
+                || spare.mark.is_none_or(|mark| spare.queue.has_passed(mark))
+        };
+        let mut alike = state.blocks.range((size, 0)..=(size, u64::MAX)).rev();
+        let number = alike
+            .find(|(_, spare)| is_free(spare))
+            .map(|(key, _)| key.1);
+        (
+            size,
+            number
+                .and_then(|number| state.remove(size, number))
+                .map(|spare| spare.address),
+        )
     }
 }
 
 impl Device {
-    /// Frees a block after all the work on `queue` so far.
-    pub(super) fn free(&self, address: u64, size: usize, queue: &'static Queue) -> Result<()> {
-        let mut spare = Spare {
-            address,
-            size,
-            queue,
-            mark: queue.mark(),
-        };
-        let mut spares = self.0.spares.0.lock();
-        // The last turn to end empties the list, and takes this lock to do so.
-        if size <= MOST_BLOCK_BYTES && self.0.budget.turns() > 1 {
-            spares.push_back(spare);
-            if spares.len() <= MOST_BLOCKS {
-                return Ok(());
-            }
-            spare = spares.pop_front().expect("it is full");
+    /// Notes that several turns run at once.
+    pub(super) fn note_streaming(&self) {
+        let mut state = self.0.spares.0.lock();
+        if state.streamed.replace(Instant::now()).is_none() {
+            let (device, thread) = (*self, thread::Builder::new().name("cuda-spares".into()));
+            let spawned = thread.spawn(move || device.end_streaming());
+            state.streamed.take_if(|_| spawned.is_err());
         }
-        drop(spares);
-        self.return_to_pool(&spare)
+    }
+
+    fn end_streaming(self) {
+        let most_pooled = loop {
+            thread::sleep(PAUSE);
+            let mut state = self.0.spares.0.lock();
+            if self.0.budget.turns() == 0
+                && state
+                    .streamed
+                    .take_if(|last| last.elapsed() >= PAUSE)
+                    .is_some()
+            {
+                break state.most_pooled.take();
+            }
+        };
+        let _ = delaying(|| match most_pooled {
+            Some(bytes) => self.release(bytes),
+            None => self.limit_spares(0).map(drop),
+        });
+    }
+
+    /// Trims the pool to `bytes`: now, or once morsels no longer stream, as they would only map the memory again.
+    pub(super) fn trim_in_a_pause(&self, bytes: usize) -> Result<()> {
+        let mut state = self.0.spares.0.lock();
+        if state.streamed.is_some() {
+            state.most_pooled = Some(bytes);
+            return Ok(());
+        }
+        drop(state);
+        self.trim_to(bytes)
+    }
+
+    /// Frees a block after all the work on `queue` so far, which `is_over` if no use of the block can still be running.
+    pub(super) fn free(
+        &self,
+        (address, size): (u64, usize),
+        queue: &'static Queue,
+        is_over: bool,
+    ) -> Result<()> {
+        let mark = (!is_over).then(|| queue.mark());
+        let (spare, mut state) = (
+            Spare {
+                address,
+                queue,
+                mark,
+            },
+            self.0.spares.0.lock(),
+        );
+        if state.streamed.is_none() || size > MOST_BLOCK_BYTES {
+            drop(state);
+            return self.return_to_pool(&spare);
+        }
+        let number = state.count;
+        (state.count, state.bytes) = (number + 1, state.bytes + size);
+        state.blocks.insert((size, number), spare);
+        state.sizes.insert(number, size);
+        let surplus = state.surplus(MOST_BYTES);
+        drop(state);
+        surplus
+            .iter()
+            .try_for_each(|spare| self.return_to_pool(spare))
     }
 
     /// Gives spare blocks to the driver's pool until they take at most `bytes`. It says whether it gave any.
     pub(super) fn limit_spares(&self, bytes: usize) -> Result<bool> {
-        let mut spares = self.0.spares.0.lock();
-        let mut held = 0;
-        let kept = spares.iter().rev().take_while(|spare| {
-            held += spare.size;
-            held <= bytes
-        });
-        let surplus = spares.len() - kept.count();
-        let surplus = Vec::from_iter(spares.drain(..surplus));
-        drop(spares);
+        let surplus = self.0.spares.0.lock().surplus(bytes);
         surplus
             .iter()
             .try_for_each(|spare| self.return_to_pool(spare))?;
@@ -97,19 +190,28 @@ mod tests {
         let device = Device::open(0).unwrap();
         let (own, other) = (device.stream().unwrap(), device.stream().unwrap());
         let (spares, queue) = (Spares::default(), own.queue());
-        let spare = |address| Spare {
-            address,
-            size: 64,
-            queue,
-            mark: queue.mark(),
+        let add = |address, mark| {
+            let mut state = spares.0.lock();
+            state.blocks.insert(
+                (1152, address),
+                Spare {
+                    address,
+                    queue,
+                    mark,
+                },
+            );
+            (state.streamed, state.bytes) = (Some(Instant::now()), state.bytes + 1152);
         };
-        spares.0.lock().extend([spare(1), spare(2)]);
-        assert_eq!(spares.take(64, other.queue()), None);
-        assert_eq!(spares.take(48, queue), None);
-        assert_eq!(spares.take(64, queue), Some(2));
+        add(1, None);
+        add(2, Some(queue.mark()));
+        add(3, Some(queue.mark()));
+        assert_eq!(spares.take(1040, other.queue()), (1152, Some(1)));
+        assert_eq!(spares.take(1152, other.queue()), (1152, None));
+        assert_eq!(spares.take(1024, queue), (1024, None));
+        assert_eq!(spares.take(1152, queue), (1152, Some(3)));
         own.synchronize().unwrap();
-        spares.0.lock().push_back(spare(3));
-        assert_eq!(spares.take(64, other.queue()), Some(1));
-        assert_eq!(spares.take(64, other.queue()), None);
+        add(4, Some(queue.mark()));
+        assert_eq!(spares.take(1152, other.queue()).1, Some(2));
+        assert_eq!(spares.take(1152, other.queue()).1, None);
     }
 }

@@ -16,7 +16,7 @@ use super::activity::Counter;
 use super::driver::call;
 use super::error::{Result, check};
 use super::event::Event;
-use super::locked::Locked;
+use super::locked::Pages;
 use super::memory::{Buffer, GRAIN};
 use super::stream::Stream;
 
@@ -154,7 +154,7 @@ struct Loan<'a> {
 
 impl<'a> Loan<'a> {
     fn new(stream: &'a Stream) -> Result<Self> {
-        let _current = stream.bind()?;
+        let _current = stream.device().bind()?;
         let (page, is_free) = stream.staging().take()?;
         let copied = if is_free { Ok(()) } else { page.copied.wait() };
         let loan = Self {
@@ -222,7 +222,8 @@ impl<'a> Uploader<'a> {
     }
 
     /// Appends these `bytes` of `source`, which are not staged.
-    pub fn write_locked(&mut self, source: &Arc<Locked>, bytes: Range<usize>) -> Result<()> {
+    pub fn write_locked(&mut self, source: &Arc<Pages>, bytes: Range<usize>) -> Result<()> {
+        assert!(source.is_locked());
         self.flush()?;
         self.stream.queue().hold(source);
         self.stream.add(Counter::BytesUnstaged, bytes.len() as u64);

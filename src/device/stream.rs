@@ -22,12 +22,32 @@ pub struct Stream(Arc<Lease>);
 
 /// One use of a pooled queue.
 struct Lease {
-    account: Account,
-    queue: &'static Queue,
+    home: Arc<Home>,
     staging: Staging,
     activity: Activity,
     /// The work whose time is not counted yet, if this stream times its work.
     spans: Option<Mutex<Vec<Span>>>,
+}
+
+/// What a buffer knows of a stream that has used it. The queue goes back to the pool before the buffer is freed.
+pub(super) struct Home {
+    pub account: Account,
+    pub queue: &'static Queue,
+    /// What was [`Queue::queued`] when the lease ended.
+    ended: AtomicU64,
+}
+
+impl Home {
+    /// Whether all the stream's work so far is known to be over.
+    pub fn is_idle(&self) -> bool {
+        let queued = self.queue.queued.load(SeqCst).min(self.ended.load(SeqCst));
+        self.queue.has_passed(queued)
+    }
+
+    /// Whether it will have no more either.
+    pub fn is_over(&self) -> bool {
+        self.queue.has_passed(self.ended.load(SeqCst))
+    }
 }
 
 struct Span {
@@ -43,9 +63,9 @@ pub(super) struct Queue {
     held: Mutex<Vec<Arc<dyn Send + Sync>>>,
     marker: Mutex<Event>,
     idle_timers: Mutex<Vec<Event>>,
-    /// The waits for it that have begun, and the number of the last of those that has ended.
-    waits: AtomicU64,
-    waited: AtomicU64,
+    /// How often work has been queued here, and how much of that a wait has seen end.
+    queued: AtomicU64,
+    finished: AtomicU64,
 }
 
 impl Queue {
@@ -64,19 +84,19 @@ impl Queue {
             held: Mutex::default(),
             marker: Mutex::new(Event::new(false)?),
             idle_timers: Mutex::default(),
-            waits: AtomicU64::new(0),
-            waited: AtomicU64::new(0),
+            queued: AtomicU64::new(0),
+            finished: AtomicU64::new(0),
         })
     }
 
     /// Stands for all the work that is queued so far.
     pub fn mark(&self) -> u64 {
-        self.waits.load(SeqCst)
+        self.queued.load(SeqCst)
     }
 
     /// Whether the work of `mark` is known to be over.
     pub fn has_passed(&self, mark: u64) -> bool {
-        self.waited.load(SeqCst) > mark
+        self.finished.load(SeqCst) >= mark
     }
 
     /// Makes this queue's later work wait for all that `other` has queued so far.
@@ -84,10 +104,9 @@ impl Queue {
         let marker = self.marker.lock();
         marker.record(other)?;
         // SAFETY: both handles live for ever.
-        check(
-            unsafe { call!(cuStreamWaitEvent(self.raw.0, marker.0.0, 0)) },
-            "order two streams",
-        )
+        let status = unsafe { call!(cuStreamWaitEvent(self.raw.0, marker.0.0, 0)) };
+        self.queued.fetch_add(1, SeqCst);
+        check(status, "order two streams")
     }
 
     /// Keeps `used` until the next wait for this queue.
@@ -107,10 +126,16 @@ impl Queue {
     }
 }
 
-/// A queue whose card is the calling thread's.
+/// A queue whose card is the calling thread's. It counts as queued work once it is dropped.
 pub(super) struct BoundQueue {
     queue: &'static Queue,
     _current: Current,
+}
+
+impl Drop for BoundQueue {
+    fn drop(&mut self) {
+        self.queue.queued.fetch_add(1, SeqCst);
+    }
 }
 
 impl Deref for BoundQueue {
@@ -133,8 +158,11 @@ impl Stream {
             }
         };
         Ok(Self(Arc::new(Lease {
-            account,
-            queue,
+            home: Arc::new(Home {
+                account,
+                queue,
+                ended: u64::MAX.into(),
+            }),
             staging,
             activity: Activity::default(),
             spans: timed.then(Mutex::default),
@@ -143,18 +171,18 @@ impl Stream {
 
     /// The device that runs this stream.
     pub fn device(&self) -> Device {
-        self.0.account.device
+        self.0.home.account.device
     }
 
     /// Waits for all the work queued so far.
     pub fn synchronize(&self) -> Result<()> {
-        let queue = self.bind()?;
+        let (_current, queue) = (self.device().bind()?, self.queue());
         let _held = std::mem::take(&mut *queue.held.lock());
-        let wait = queue.waits.fetch_add(1, SeqCst) + 1;
+        let mark = queue.mark();
         // SAFETY: the handle lives for ever.
         let status = unsafe { call!(cuStreamSynchronize(queue.raw.0)) };
         check(status, "finish its work")?;
-        queue.waited.fetch_max(wait, SeqCst);
+        queue.finished.fetch_max(mark, SeqCst);
         Ok(())
     }
 
@@ -177,7 +205,11 @@ impl Stream {
     }
 
     pub(crate) fn account(&self) -> &Account {
-        &self.0.account
+        &self.0.home.account
+    }
+
+    pub(super) fn home(&self) -> &Arc<Home> {
+        &self.0.home
     }
 
     pub(super) fn staging(&self) -> &'static StagingPool {
@@ -189,18 +221,18 @@ impl Stream {
     }
 
     pub(super) fn note_allocation(&self) {
-        let used = self.0.account.session.used();
+        let used = self.0.home.account.session.used();
         self.0.activity.raise(Counter::PeakBytes, used as u64);
     }
 
     pub(super) fn queue(&self) -> &'static Queue {
-        self.0.queue
+        self.0.home.queue
     }
 
     /// Readies the calling thread for driver calls on this stream's queue.
     pub(super) fn bind(&self) -> Result<BoundQueue> {
         Ok(BoundQueue {
-            queue: self.0.queue,
+            queue: self.0.home.queue,
             _current: self.device().bind()?,
         })
     }
@@ -232,7 +264,9 @@ impl Stream {
         if spans.is_empty() {
             return;
         }
-        let Ok(_current) = self.bind() else { return };
+        let Ok(_current) = self.device().bind() else {
+            return;
+        };
         let mut finished = 0;
         for span in spans.iter() {
             let Some(time) = span.end.nanoseconds_since(&span.start) else {
@@ -248,7 +282,7 @@ impl Stream {
 impl Lease {
     fn recycle(&self, spans: impl Iterator<Item = Span>) {
         let timers = spans.flat_map(|span| [span.start, span.end]);
-        self.queue.idle_timers.lock().extend(timers);
+        self.home.queue.idle_timers.lock().extend(timers);
     }
 }
 
@@ -257,7 +291,13 @@ impl Drop for Lease {
         if let Some(spans) = self.spans.take() {
             self.recycle(spans.into_inner().into_iter());
         }
-        self.account.device.0.idle_queues.lock().push(self.queue);
+        let Home {
+            account,
+            queue,
+            ended,
+        } = &*self.home;
+        ended.store(queue.mark(), SeqCst);
+        account.device.0.idle_queues.lock().push(queue);
     }
 }
 

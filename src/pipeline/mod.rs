@@ -28,7 +28,7 @@ use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
-use crate::codegen::InputLayout;
+use crate::codegen::{InputLayout, Step};
 use crate::column::{DeviceBatch, Dictionaries};
 use crate::device::Error;
 
@@ -72,7 +72,7 @@ pub(crate) struct Opening {
     /// It takes the keys that the operator wants, among the columns after the input's steps.
     pub open: Box<dyn FnOnce(Option<WantedKeys>) -> BoxFuture<'static, Result<Opened>> + Send>,
     pub effect: Effect,
-    /// Whether a scan below it is too large for the card.
+    /// Whether a scan below it is large beside the card's room.
     pub is_large: bool,
 }
 
@@ -103,6 +103,8 @@ pub(crate) struct Query {
     pub is_eager: bool,
     /// Whether the parent takes the rows on the device.
     pub feeds_device: bool,
+    /// What that parent does first with them.
+    pub next_step: Option<Step>,
     /// Those of the batches that it downloads.
     pub dictionaries: Arc<Dictionaries>,
 }
@@ -183,6 +185,7 @@ impl Query {
             input_partitions: 1,
             is_eager: false,
             feeds_device: false,
+            next_step: None,
             dictionaries: Arc::default(),
         }
     }

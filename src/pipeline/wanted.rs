@@ -1,16 +1,16 @@
-//! What the nodes above a scan will drop of its rows. The scan may drop it first, and need not.
+//! What the nodes above will drop of a node's rows. It may drop it first, and need not.
 
 use std::sync::Arc;
 
 use futures::future::{BoxFuture, Shared};
 
-use crate::column::Range;
+use crate::codegen::Step;
 use crate::primitives::JoinIndex;
 
 #[derive(Clone, Default)]
 pub(crate) struct Wanted {
-    /// Columns whose integers must lie in a range.
-    pub ranges: Vec<(usize, Range)>,
+    /// What the next node does first.
+    pub steps: Vec<Step>,
     pub keys: Vec<WantedKeys>,
 }
 

@@ -65,7 +65,7 @@ pub(crate) trait DeviceNode {
     /// What opening it does.
     fn effect(&self) -> Effect;
 
-    /// Whether a scan below it is too large for the card.
+    /// Whether a scan below it is large beside the card's room.
     fn is_large(&self) -> bool {
         false
     }

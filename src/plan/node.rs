@@ -104,13 +104,10 @@ impl CudaExec {
                 );
                 let Input { schema, steps, .. } = &pipeline.inputs[index];
                 // Rows of a large scan may come from the host.
-                let (ranges, prefilter) = match node.is_large() {
-                    true => (
-                        Step::ranges(steps),
-                        Prefilter::new(steps, schema, pipeline.bound.columns(index)),
-                    ),
-                    false => (Vec::new(), None),
-                };
+                let prefilter = node
+                    .is_large()
+                    .then(|| Prefilter::new(steps, schema, pipeline.bound.columns(index)))
+                    .flatten();
                 let steps = steps.clone();
                 let open = move |own: Option<WantedKeys>| {
                     async move {
@@ -119,11 +116,8 @@ impl CudaExec {
                             keys.below(|column| Step::source_of(&steps, column))
                         });
                         let node = device_input(&input, scope).expect("it is a device node");
-                        let wanted = Wanted {
-                            ranges,
-                            keys: keys.collect(),
-                        };
-                        let mut opened = node.open(context, wanted).await?;
+                        let keys = keys.collect();
+                        let mut opened = node.open(context, Wanted { steps, keys }).await?;
                         if let Some(mut prefilter) = prefilter {
                             opened.rows = opened
                                 .rows
@@ -195,6 +189,7 @@ impl DeviceNode for CudaExec {
         self.start(
             Query {
                 feeds_device: true,
+                next_step: wanted.steps.into_iter().next(),
                 ..self.query(0, context)
             },
             wanted.keys,

@@ -29,7 +29,7 @@ pub(crate) struct ScanPlan {
     pub scan: Arc<Scan>,
     /// Whether all its rows are to be on the device at once, if they fit.
     pub is_resident: bool,
-    /// Whether they are not expected to fit.
+    /// Whether they take so much of the card's room that the operators above may lack some.
     pub is_large: bool,
     /// Whether the cache can hold them. If they are not resident, it gets those that dynamic filters leave.
     pub may_be_cached: bool,

@@ -7,7 +7,7 @@ use datafusion::common::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::cache::Cache;
-use crate::codegen::Input;
+use crate::codegen::{Input, Step};
 use crate::column::{self, DeviceBatch, Kind};
 use crate::operators::{Union, load_scan};
 use crate::pipeline::{Batch, DeviceOperator, Query, Rows, Wanted, stream_of};
@@ -15,10 +15,13 @@ use crate::source::{Read, Reader, Request, Scan};
 
 /// A part has a row for so many bytes of the device's room, up to a limit. That does not depend on the columns, so
 /// that all scans of a table cut it alike, and share their entries in the cache.
-const ROOM_BYTES_BY_ROW: usize = 4096;
-const MOST_PART_ROWS: usize = 1 << 22;
+const ROOM_BYTES_BY_ROW: usize = 1024;
+const MOST_PART_ROWS: usize = 1 << 23;
 /// A plain morsel takes one part in so many of the room, so that those of all streams leave the cache its share.
-const ROOM_SHARE: usize = 128;
+const ROOM_SHARE: usize = 32;
+/// The parts of all streams take one part in so many of the room. So many streams fill the link from the cache.
+const PARTS_SHARE: usize = 6;
+const CACHED_STREAMS: usize = 4;
 const LEAST_MORSEL_ROWS: usize = 1 << 12;
 
 /// The segments of `reader` that are left when the first row is asked for, by way of the cache.
@@ -83,13 +86,28 @@ pub(super) async fn in_parts(
             .try_flatten()
             .boxed()
     };
-    let each = parts.len().div_ceil(query.parallelism()).max(1);
+    let part_bytes = scan.bytes()[0].div_ceil(parts.len().max(1)).max(1);
+    // The cores share the pages of one part, and not its text.
+    let most = match scan.statistics.is_decoded
+        || scan
+            .statistics
+            .columns
+            .iter()
+            .all(|column| column.is_encoded)
+    {
+        true => CACHED_STREAMS.min(query.parallelism()),
+        false => query.parallelism(),
+    };
+    let each = parts
+        .len()
+        .div_ceil((query.gpu.room() / PARTS_SHARE / part_bytes).clamp(1, most))
+        .max(1);
     Ok(Rows::Streams(parts.chunks(each).map(read).collect()))
 }
 
 /// Whether the cache knows that a column of `reader` has no value in a range that is `wanted`.
 async fn is_unwanted(reader: &dyn Reader, wanted: &Wanted, query: &Query) -> Result<bool> {
-    let (mut ranges, fields) = (wanted.ranges.clone(), query.schema.fields());
+    let (mut ranges, fields) = (Step::ranges(&wanted.steps), query.schema.fields());
     let is_word = |column: usize| {
         let all = Kind::of(fields[column].data_type()).and_then(Kind::range);
         all.zip(Kind::I64.range())

@@ -20,6 +20,8 @@ use crate::source::{Scan, Surroundings};
 
 /// A scan waits for the keys of a join's other side if it has at least so many times the rows of that.
 const WAITING_RATIO: usize = 16;
+/// A scan is large if it takes over one part in so many of the device's room.
+const LARGE_SHARE: usize = 16;
 
 pub(super) struct ScanPlanner<'a> {
     pub gpu: &'a Gpu,
@@ -120,10 +122,12 @@ impl ScanPlanner<'_> {
             cache: self.cache.as_ref().filter(|_| may_cache),
             may_cache,
         };
+        let (scan, room) = (Scan::of(&tree.stock, &surroundings)?, self.gpu.room());
+        let [bytes, lacking] = scan.bytes();
         let mut reading = ScanPlan {
-            scan: Arc::new(Scan::of(&tree.stock, &surroundings)?),
+            scan: Arc::new(scan),
             is_resident: true,
-            is_large: false,
+            is_large: bytes > room / LARGE_SHARE,
             may_be_cached: true,
         };
         let (scan, refuse) = (Arc::clone(&reading.scan), |cause: &str| {
@@ -132,15 +136,11 @@ impl ScanPlanner<'_> {
         if scan.is_cached() && !scan.schema.fields().is_empty() {
             return Ok(reading);
         }
-        let (limit, room) = (
-            self.gpu.budget.limit().unwrap_or(usize::MAX),
-            self.gpu.room(),
-        );
+        let limit = self.gpu.budget.limit().unwrap_or(usize::MAX);
         let most_cached = self
             .cache
             .as_ref()
             .map_or_else(|| self.gpu.cache_limit.of(limit), Cache::most_bytes);
-        let [bytes, lacking] = scan.bytes();
         let fits = Scan::fits(lacking, room);
         let goes_in_parts = may_cache && !scan.schema.fields().is_empty();
         let may_be_cached = goes_in_parts && fits && bytes <= most_cached;
@@ -163,10 +163,7 @@ impl ScanPlanner<'_> {
             .flatten()
             .is_some_and(|rows| rows <= scan.statistics.rows / WAITING_RATIO);
         (reading.is_resident, reading.may_be_cached) = (fits && !waits, may_be_cached);
-        Ok(ScanPlan {
-            is_large: !fits,
-            ..reading
-        })
+        Ok(reading)
     }
 }
 

@@ -1,9 +1,13 @@
 //! The driver's functions. Each is safe on the terms of NVIDIA's documentation: its pointers are
 //! valid. A handle is a reference to an object that lives for ever.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::slice;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
+
+use parking_lot::Mutex;
 
 use crate::card::{Card, MOST_SHARED_BYTES, MULTIPROCESSORS};
 use crate::image;
@@ -15,6 +19,14 @@ use crate::status::{Error, Result, fatal, refuse};
 use crate::stream::{Event, Stream};
 
 static PAGE_LOCKED: Heap = Heap::new(usize::MAX);
+/// The caller's own memory that is locked: its bytes by its address, and what each queued copy from it holds.
+static REGISTERED: Mutex<BTreeMap<usize, (usize, Arc<()>)>> = Mutex::new(BTreeMap::new());
+
+fn registered(address: usize, bytes: usize) -> Option<Arc<()>> {
+    let all = REGISTERED.lock();
+    let (start, (locked, copies)) = all.range(..=address).next_back()?;
+    (address + bytes <= start + locked).then(|| Arc::clone(copies))
+}
 
 /// Defines C functions whose bodies give a [`Result`].
 macro_rules! calls {
@@ -207,6 +219,22 @@ calls! {
         Ok(())
     }
 
+    fn cuMemHostRegister_v2(address: usize, bytes: usize, _flags: u32) {
+        Card::bound()?;
+        inject(Call::HostAlloc, Error::OutOfMemory)?;
+        REGISTERED.lock().insert(address, (bytes, Arc::default()));
+        Ok(())
+    }
+
+    fn cuMemHostUnregister(address: usize) {
+        Card::bound()?;
+        let (_, copies) = REGISTERED.lock().remove(&address).ok_or(Error::InvalidValue)?;
+        if Arc::strong_count(&copies) > 1 {
+            fatal(format_args!("host memory was unlocked before a copy from it had run"));
+        }
+        Ok(())
+    }
+
     fn cuMemsetD8Async(to: usize, value: u8, bytes: usize, stream: *const Stream) {
         let stream = usable(stream)?;
         let to = stream.card.heap.place(to, bytes)?;
@@ -228,6 +256,15 @@ calls! {
             return copy(stream, (&stream.card.heap, to), (&PAGE_LOCKED, from as usize), bytes);
         }
         let to = stream.card.heap.place(to, bytes)?;
+        if let Some(copies) = registered(from as usize, bytes) {
+            let from = from as usize;
+            stream.submit(move || {
+                // SAFETY: the range lies in an allocation, and the source is locked while this holds its count.
+                unsafe { to.pointer().copy_from(from as *const u8, bytes) };
+                drop(copies);
+            });
+            return Ok(());
+        }
         // SAFETY: the caller vouches for pageable memory, which is read before the call returns.
         let staged = unsafe { slice::from_raw_parts(from, bytes) }.to_vec();
         // SAFETY: the range lies in an allocation, which its place keeps alive.

@@ -8,16 +8,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use datafusion::common::Result;
+use datafusion::physical_expr_common::physical_expr::is_volatile;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::BoundAggregate;
 use super::accumulation::{Accumulation, fold_collector};
 use super::table::{GroupTable, Heaps};
-use crate::codegen::{Bindings, Collector, Entries, TableCode};
+use crate::codegen::{Bindings, Collector, Entries, Input, Materialize, Step, TableCode};
 use crate::column::DeviceBatch;
 use crate::device::{Buffer, Stream};
 use crate::operators::spill::{Host, Part, Queue, Shape, Store};
-use crate::pipeline::{Attempt, Query, Rows, SLACK, attempt, in_parallel};
+use crate::pipeline::{Attempt, BoundOperator, Query, Rows, SLACK, attempt, in_parallel};
 use crate::primitives::list_entries;
 
 /// A slice reserves one part in so many of the device's room, and at most for so many bytes.
@@ -26,6 +27,8 @@ const MOST_SLICE_BYTES: usize = 256 << 20;
 /// After a slice that has over so many groups for each 100 rows, so many slices stay ungrouped.
 const MOST_GROUPS_PERCENT: usize = 80;
 const UNGROUPED_SLICES: usize = 64;
+/// A part's groups stay on the device if a filter leaves at most one in so many.
+const FEW_GROUPS_ONE_IN: usize = 8;
 
 pub(super) struct Overflow {
     operator: Arc<BoundAggregate>,
@@ -197,6 +200,20 @@ impl Overflow {
         })
     }
 
+    /// The program that drops the groups which the parent will, so that they need not visit the host.
+    fn parents_filter(&self) -> Option<Materialize> {
+        let step = self.query.next_step.clone();
+        let step = step.filter(|step| matches!(step, Step::Filter(test) if !is_volatile(test)))?;
+        let groups = Input {
+            steps: vec![step],
+            ..Input::of_layouts(
+                Arc::clone(&self.query.schema),
+                self.operator.output_layout()?.layouts,
+            )
+        };
+        Materialize::columns(&groups, 0..groups.schema.fields().len()).ok()
+    }
+
     /// The aggregate's rows, in streams that share the work.
     pub async fn finish(self: Arc<Self>) -> Result<Rows> {
         for index in 0..self.collectors.len() {
@@ -210,13 +227,33 @@ impl Overflow {
         worker.run(2 * SLACK, add_empty_groups).await?;
 
         let (this, queue) = (Arc::clone(&self), Queue::of(&self.groups, &worker).await?);
+        let filter = self.parents_filter();
         let work = Arc::new(move |stream: &Stream, part: &Part| {
             let columns = || {
                 let (entries, mut heaps) = merged(stream, &this.operator.code.table, part)?;
                 heaps.0.extend_from_slice(&this.heaps);
                 this.operator.columns_of(stream, &entries, &heaps)
             };
-            attempt(columns().and_then(|batch| this.query.deliver(stream, batch)))
+            let deliver = |batch: DeviceBatch| {
+                // The parent meets any error again.
+                let left = filter
+                    .as_ref()
+                    .and_then(|filter| filter.run(stream, &batch, None).ok());
+                match left.filter(|left| left.rows() <= batch.rows() / FEW_GROUPS_ONE_IN) {
+                    Some(left) => {
+                        drop(batch);
+                        let layouts = Vec::from_iter(left.layouts().into_iter().flatten());
+                        let few = DeviceBatch::concatenate(stream, &layouts, &[left])?;
+                        Query {
+                            feeds_device: true,
+                            ..this.query.clone()
+                        }
+                        .deliver(stream, few)
+                    }
+                    None => this.query.deliver(stream, batch),
+                }
+            };
+            attempt(columns().and_then(deliver))
         });
         let mut streams = Vec::new();
         for partition in 0..self.query.parallelism() {

@@ -1,4 +1,4 @@
-//! Passes a small table's keys down to the scans of a join's other side, if one of those is too large for the card.
+//! Passes a small table's keys down to the scans of a join's other side, if one of those is large beside the card.
 //! The joins and aggregates between then hold only the rows that can match.
 
 use std::sync::Arc;
@@ -54,37 +54,36 @@ impl BoundJoin {
 }
 
 async fn index_of((join, batches): Left, query: &Query) -> Result<Option<Arc<JoinIndex>>> {
-    let (worker, rows) = (
-        query.worker(0).await?,
-        batches.iter().map(DeviceBatch::rows).sum::<usize>(),
-    );
-    let (bytes, most_bytes) = (
-        2 * rows * join.sides[LEFT].row_bytes(),
-        worker.account().room() / ROOM_SHARE,
-    );
-    if bytes > 4 * most_bytes {
-        return Ok(None);
-    }
+    let (worker, side) = (query.worker(0).await?, &join.sides[LEFT]);
+    let (most_bytes, row_bytes) = (worker.account().room() / ROOM_SHARE, side.row_bytes());
+    let rows = batches
+        .iter()
+        .map(DeviceBatch::rows)
+        .sum::<usize>()
+        .clamp(1, (most_bytes / row_bytes).max(1));
     let work = move |stream: &Stream| {
-        let (side, mut words) = (&join.sides[LEFT], Vec::new());
-        for batch in batches {
-            let mut rows = join.read(stream, LEFT, &Morsel::Device(batch), None, Keep::WithKey)?;
-            rows.columns.drain(..side.word());
-            words.push(rows);
+        let (side, mut words, mut count) = (&join.sides[LEFT], Vec::new(), 0);
+        let layouts = &side.layouts[side.word()..];
+        let slices = batches.iter().flat_map(|all| {
+            (0..all.rows())
+                .step_by(rows)
+                .map(|first| all.slice(first, rows))
+        });
+        for slice in slices {
+            let mut keys = join.read(stream, LEFT, &Morsel::Device(slice), None, Keep::WithKey)?;
+            count += keys.rows();
+            if count * JoinIndex::ROW_BYTES > 2 * most_bytes {
+                return Ok(None);
+            }
+            keys.columns.drain(..side.word());
+            words.push(DeviceBatch::concatenate(stream, layouts, &[keys])?);
         }
-        let words = DeviceBatch::concatenate(
-            stream,
-            &side.layouts[side.word()..],
-            &std::mem::take(&mut words),
-        )?;
-        if words.rows() * JoinIndex::ROW_BYTES > 2 * most_bytes {
-            return Ok(None);
-        }
+        let words = DeviceBatch::concatenate(stream, layouts, &std::mem::take(&mut words))?;
         let index = super::build::index_of(stream, &words, 0)?;
         drop(words);
         Ok(stream.account().try_keep().then(|| Arc::new(index)))
     };
-    worker.run(SLACK + bytes, work).await
+    worker.run(SLACK + rows * row_bytes, work).await
 }
 
 #[derive(Clone)]

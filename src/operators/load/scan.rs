@@ -107,8 +107,11 @@ async fn resident(
     if let Some(columns) = reads.values().next().filter(|_| is_too_large) {
         let key = ids[columns[0]].as_deref().map(SegmentId::key);
         let (bytes, most) = (bytes as usize, optional_bytes(query.context.memory_pool()));
+        // A table in memory uploads about as fast, so it does not come back once it has had to give way.
+        let may_displace = was_decoded || !cache.is_crowded();
         let is_kept = |key| {
-            (was_decoded && cache.has_host_room(key, bytes, most)) || cache.has_room(key, bytes)
+            (was_decoded && cache.has_host_room(key, bytes, most))
+                || (may_displace && cache.has_room(key, bytes))
         };
         if !key.is_some_and(is_kept) {
             return Ok(None);
