@@ -18,7 +18,10 @@ use crate::harness::{Result, Route, Session, ensure, ensure_says, trial};
 const KINDS: [&str; 5] = ["alloc", "copy", "launch", "compile", "hostalloc"];
 
 /// Each query, its table's rows, and its room on the device.
-const QUERIES: [(&str, usize, &str); 13] = [
+/// A query under this limit makes thousands of calls, so only some of them are failed.
+const SPILLING: &str = "500K";
+
+const QUERIES: [(&str, usize, &str); 15] = [
     (
         "SELECT k, sum(v) AS s FROM t GROUP BY k HAVING s > 0 ORDER BY s, k LIMIT 3",
         300,
@@ -79,6 +82,16 @@ const QUERIES: [(&str, usize, &str); 13] = [
         "SELECT count(*), sum(s) FROM (SELECT v, sum(k) AS s FROM t GROUP BY v)",
         6000,
         "700K",
+    ),
+    (
+        "SELECT count(*), max(a.name), sum(b.k) FROM t a JOIN t b USING (v)",
+        5000,
+        SPILLING,
+    ),
+    (
+        "SELECT max(n), min(name) FROM (SELECT name, sum(v) OVER (PARTITION BY v % 99) AS n FROM t)",
+        5000,
+        SPILLING,
     ),
 ];
 
@@ -204,7 +217,8 @@ async fn fail_each_call(kind: &str) -> Result {
             }
             session.take(route).await?;
             let held = session.ctx.cuda_memory_used()?;
-            for call in 1.. {
+            let stride = |call: &usize| Some(call + 1 + usize::from(limit == SPILLING) * call / 4);
+            for call in std::iter::successors(Some(1), stride) {
                 // Kernels and pages stay once they are made, so the second is always the next.
                 // The first of all may be one that the card's start can do without.
                 let lasts = kind == "compile" || kind == "hostalloc";
@@ -216,7 +230,12 @@ async fn fail_each_call(kind: &str) -> Result {
                 let outcome = session.run(sql).await;
                 let has_failed = fail("")?;
                 match outcome {
-                    Ok(run) => assert_eq!(run.sorted_rows(), expected, "{kind} {call}: {sql}"),
+                    Ok(run) => {
+                        assert_eq!(run.sorted_rows(), expected, "{kind} {call}: {sql}");
+                        if limit == SPILLING && !has_failed {
+                            run.ensure_counted(&["join_parts", "key_ranges"])?;
+                        }
+                    }
                     Err(error) => {
                         let error = error.to_string();
                         let is_clear = ["out of GPU memory", "driver could not", "did not compile"];

@@ -9,6 +9,7 @@ trials![
     files_are_priced_by_what_is_read,
     text_files_are_priced_by_their_size,
     a_guessed_filter_hides_no_large_scan,
+    a_small_memory_limit_has_its_price,
 ];
 
 const ROWS: &str = "SELECT value AS id, value * 48271 % 1000003 AS k FROM range(1000000)";
@@ -90,5 +91,24 @@ async fn a_guessed_filter_hides_no_large_scan() -> Result {
     )
     .await?;
     assert!(placement.on_device, "{}", placement.reason);
+    Ok(())
+}
+
+async fn a_small_memory_limit_has_its_price() -> Result {
+    let session = Session::new("auto")?;
+    session.set_partitions(1)?;
+    session.run(&format!("CREATE TABLE t AS {ROWS}")).await?;
+    // Only the first holds its rows.
+    let queries = [
+        "SELECT * FROM t ORDER BY k",
+        "SELECT k % 9, sum(id) FROM t GROUP BY 1",
+    ];
+    for (limit, expected) in [("none", [true, true]), ("20M", [false, true])] {
+        session.set("cuda.memory_limit", limit)?;
+        for (sql, on_device) in queries.into_iter().zip(expected) {
+            let placement = placement(&session, sql).await?;
+            assert_eq!(placement.on_device, on_device, "{limit}: {placement:?}");
+        }
+    }
     Ok(())
 }

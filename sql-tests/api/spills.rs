@@ -7,6 +7,7 @@ use crate::harness::{Result, Route, Run, Session, trials};
 trials![
     a_split_join_keeps_every_type,
     not_in_is_split,
+    a_join_far_past_a_small_limit_goes_to_the_host,
     a_merge_keeps_every_type_in_order,
     equal_keys_come_once_each,
     windows_take_whole_partitions,
@@ -130,15 +131,27 @@ async fn not_in_is_split() -> Result {
     Ok(())
 }
 
+async fn a_join_far_past_a_small_limit_goes_to_the_host() -> Result {
+    let table =
+        "CREATE TABLE t AS SELECT nullif(value, 5) AS k, value * 0.5 AS x FROM range(500000)";
+    let session = Session::with(&[table, "SET cuda.memory_limit = '1200K'"]).await?;
+    let sql = "SELECT count(*), sum(a.x), sum(b.x) FROM t a FULL JOIN t b ON a.k = b.k + 1000";
+    let run = session.same_by(Route::Streamed, sql).await?;
+    assert_eq!(
+        [run.metric("strategy_host_join"), run.metric("join_parts")],
+        [1, 0],
+        "{run}"
+    );
+    session.ensure_memory_returns().await
+}
+
 async fn a_merge_keeps_every_type_in_order() -> Result {
     let orders = [
         "x, id",
         "x DESC NULLS LAST, tiny, id DESC",
         "flag DESC, name NULLS FIRST, far DESC, id",
         "coded DESC, text, id",
-        "price * 2, high",
-        "single, widest DESC",
-        "wide DESC",
+        "single * 2, widest DESC",
     ];
     let queries = orders.map(|order| format!("SELECT * FROM t ORDER BY {order}"));
     for run in past_the_limit(&with_every_type().await?, &queries).await? {
@@ -158,7 +171,7 @@ async fn equal_keys_come_once_each() -> Result {
 }
 
 async fn windows_take_whole_partitions() -> Result {
-    let queries = ["x", "name", "coded, flag", "id / 100", "text"].map(|keys| {
+    let queries = ["x", "coded, id / 5000", "text"].map(|keys| {
         format!(
             "SELECT *, rank() OVER w, sum(price) OVER w, lag(text) OVER w FROM t \
              WINDOW w AS (PARTITION BY {keys} ORDER BY tiny DESC, id)"

@@ -26,7 +26,10 @@ pub struct Stress {
     pub rows: usize,
 }
 
-const QUERIES: [&str; 9] = [
+const QUERIES: [&str; 12] = [
+    "SELECT count(*), max(a.name), sum(b.k % 7) FROM t a JOIN (SELECT v, k FROM t) b USING (v)",
+    "SELECT sum(v), min(name) FROM (SELECT * FROM t ORDER BY k, v OFFSET 100)",
+    "SELECT sum(n), min(name) FROM (SELECT name, sum(v % 9) OVER (PARTITION BY k ORDER BY v) AS n FROM t)",
     "SELECT count(*), sum(v), min(name) FROM t WHERE v % 3 > 0",
     "SELECT name, sum(v), max(k) FROM t GROUP BY name",
     "SELECT k, sum(v) AS s FROM t GROUP BY k ORDER BY s DESC, k LIMIT 20",

@@ -32,13 +32,12 @@ const EXPRESSION: f64 = 4.;
 /// An interpreted row takes the device as long as reading so many bytes of its memory, and a decoded byte as so many.
 const ROW_READS: f64 = 240.;
 const DECODING_READS: f64 = 14.;
-/// An operator that holds its rows needs so many times their bytes.
-const HELD_COPIES: f64 = 5.;
+/// An operator that holds its rows needs at least so many times their bytes.
+const HELD_COPIES: f64 = 2.;
 /// Each time that rows fill the device's room takes as long as so many launches: if they stream, and if they also leave
-/// and come back, which so many threads share.
-const STREAMING_LAUNCHES: f64 = 500.;
-const SPILLING_LAUNCHES: f64 = 5000.;
-const SPILLING_STREAMS: usize = 4;
+/// and come back. The copies themselves take about as long as the CPU loses on so many rows.
+const STREAMING_LAUNCHES: f64 = 1e3;
+const SPILLING_LAUNCHES: f64 = 25e3;
 /// A dynamic filter on sorted rows is expected to leave this part of them.
 const PRUNED_SHARE: f64 = 1. / 4.;
 
@@ -217,8 +216,7 @@ impl Machine {
             .filter(|others| *others > 0.)
             .unwrap_or(inputs.bytes);
         if operator.holds_input() && !inputs.is_reduced && HELD_COPIES * held > self.room {
-            return 2. * self.transfer(Work::of_upload(inputs.bytes), SPILLING_STREAMS)
-                + SPILLING_LAUNCHES * fills * self.rates.launch_seconds;
+            return SPILLING_LAUNCHES * fills * self.rates.launch_seconds;
         }
         STREAMING_LAUNCHES * (fills - 1.).max(0.) * self.rates.launch_seconds
     }

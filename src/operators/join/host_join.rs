@@ -7,10 +7,11 @@ use datafusion::arrow::array::{AsArray, RecordBatch, UInt64Array};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt64Type};
 use datafusion::common::{JoinSide, JoinType, NullEquality, Result};
 use datafusion::physical_expr::expressions::{Column, is_not_null};
-use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::joins::utils::{JoinFilter, build_join_schema};
 use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec, PartitionMode};
+use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::{ExecutionPlanProperties, Partitioning};
 
 use futures::{StreamExt, TryStreamExt};
 
@@ -57,25 +58,43 @@ impl BoundJoin {
                 .map(|rows| run_steps(rows, &has_key))
                 .collect();
         }
-        self.spec.on_host(query, &schemas, streams)
+        // The parts of a split run side by side already.
+        let is_shared = self.whole.is_none() && !query.is_eager && !self.spec.is_null_aware;
+        let partitions = if is_shared { query.parallelism() } else { 1 };
+        self.spec.on_host(query, &schemas, streams, partitions)
     }
 }
 
 impl Join {
-    /// Its rows by DataFusion's own join, from the rows of each side, which have these `schemas`.
+    /// Its rows by DataFusion's own join, from the rows of each side, which have these `schemas`. It builds so many
+    /// `tables` at once, if it has keys.
     fn on_host(
         &self,
         query: &Query,
         schemas: &[SchemaRef; 2],
         streams: [Vec<HostStream>; 2],
+        tables: usize,
     ) -> Result<Rows> {
         query.count("strategy_host_join", 1);
+        let key = |side: usize, index: &usize| {
+            Arc::new(Column::new(schemas[side].field(*index).name(), *index)) as Expr
+        };
+        let keys = [LEFT, RIGHT]
+            .map(|side| Vec::from_iter(self.keys[side].iter().map(|index| key(side, index))));
+        let is_shared = tables > 1 && !keys[LEFT].is_empty();
+        let input = |side: usize, streams| -> Result<Plan> {
+            let rows = plan_of_streams(&schemas[side], streams)?;
+            Ok(match side {
+                _ if is_shared => Arc::new(RepartitionExec::try_new(
+                    rows,
+                    Partitioning::Hash(keys[side].clone(), tables),
+                )?),
+                LEFT => Arc::new(CoalescePartitionsExec::new(rows)),
+                _ => rows,
+            })
+        };
         let [left, right] = streams;
-        let left = Arc::new(CoalescePartitionsExec::new(plan_of_streams(
-            &schemas[LEFT],
-            left,
-        )?));
-        let right = plan_of_streams(&schemas[RIGHT], right)?;
+        let (left, right) = (input(LEFT, left)?, input(RIGHT, right)?);
         let filter = self.filter.clone().map(|filter| {
             // The rows that build may have their numbers as a last column, which the filter does not know.
             let projected = self
@@ -105,11 +124,7 @@ impl Join {
             .iter()
             .map(|wanted| columns.iter().position(|column| column == wanted))
             .collect();
-        let key = |side: usize, index: &usize| {
-            Arc::new(Column::new(schemas[side].field(*index).name(), *index)) as Expr
-        };
-        let keys = self.keys[LEFT].iter().zip(&self.keys[RIGHT]);
-        let on = Vec::from_iter(keys.map(|(left, right)| (key(LEFT, left), key(RIGHT, right))));
+        let on = Vec::from_iter(keys[LEFT].iter().cloned().zip(keys[RIGHT].iter().cloned()));
         let nulls = if self.nulls_are_equal {
             NullEquality::NullEqualsNull
         } else {
@@ -130,7 +145,11 @@ impl Join {
                 filter,
                 &self.join_type,
                 projection,
-                PartitionMode::CollectLeft,
+                if is_shared {
+                    PartitionMode::Partitioned
+                } else {
+                    PartitionMode::CollectLeft
+                },
                 nulls,
                 self.is_null_aware,
             )?),
@@ -187,7 +206,7 @@ impl Built {
         let mut streams = [vec![table.boxed()], vec![probe]];
         streams.rotate_left(side);
         if self.flags.is_none() {
-            return Ok(spec.on_host(&query, &schemas, streams)?.into_stream());
+            return Ok(spec.on_host(&query, &schemas, streams, 1)?.into_stream());
         }
         let (gives_pairs, mut flagging) = (spec.gives_pairs(), spec.clone());
         flagging.is_null_aware = false;
@@ -201,7 +220,9 @@ impl Built {
         }
         flagging.output.push(Some((side, join.sides[side].word())));
         flagging.schema = with_numbers(&flagging.schema);
-        let rows = flagging.on_host(&query, &schemas, streams)?.into_stream();
+        let rows = flagging
+            .on_host(&query, &schemas, streams, 1)?
+            .into_stream();
         let (rows, schema) = (
             query.to_host(0, &flagging.schema, rows),
             Arc::clone(&spec.schema),

@@ -4,7 +4,7 @@
 //! them is then a join of its own, which may be split again.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use datafusion::common::Result;
 use datafusion::physical_expr::expressions::Column;
@@ -28,6 +28,8 @@ use crate::primitives::{JoinIndex, SPLIT_PARTS};
 const ROOM_SHARE: usize = 12;
 /// So many parts are joined at once, so that the copies of one overlap the work of another.
 const PARTS_AT_ONCE: usize = 4;
+/// With less room than this, a second split would take longer than DataFusion's own join.
+const LEAST_ROOM_TO_SPLIT_AGAIN: usize = 64 << 20;
 /// By then, a part that is too large has one key.
 const MOST_LEVELS: u64 = 4;
 
@@ -51,6 +53,8 @@ struct Split {
     whole: Arc<Whole>,
     stores: [Arc<RowStore>; 2],
     room: usize,
+    /// The rows of the side that was to build, so far.
+    rows: AtomicUsize,
 }
 
 /// Both sides' rows of some hashes, and the device memory that each would take as a table.
@@ -66,6 +70,8 @@ struct Spill {
     side: usize,
     /// Whether its rows are those that the side's program has written.
     is_read: bool,
+    /// Whether its side was to build.
+    is_first: bool,
     hashed: Vec<Hashed>,
 }
 
@@ -79,6 +85,7 @@ impl Sink for Spill {
             columns: Arc::clone(&side.columns),
             most_device_rows: Some(room / LARGE_SHARE / row_bytes),
             is_large: true,
+            is_met: self.split.is_hopeless(),
             row_bytes,
             ..Demand::default()
         }
@@ -114,6 +121,9 @@ impl Sink for Spill {
     }
 
     fn commit(&mut self, _: &Stream, hashed: Option<Hashed>) -> Result<()> {
+        if let Some(Hashed(chunk, _)) = hashed.as_ref().filter(|_| self.is_first) {
+            self.split.rows.fetch_add(chunk.rows(), Relaxed);
+        }
         self.hashed.extend(hashed);
         Ok(())
     }
@@ -178,6 +188,7 @@ impl BoundJoin {
             let split = Split {
                 stores: [LEFT, RIGHT].map(store),
                 room: query.worker(0).await?.account().room(),
+                rows: 0.into(),
                 join: self,
                 query,
                 whole,
@@ -205,12 +216,16 @@ impl Split {
             && self.whole.level < MOST_LEVELS;
         splits = splits
             && self
-                .spill((side, true), &mut kept, &mut hashed[side])
+                .spill((side, true, true), &mut kept, &mut hashed[side])
                 .await?;
-        for side in [side, 1 - side] {
+        for (side, is_first) in [(side, true), (1 - side, false)] {
             splits = splits
                 && self
-                    .spill((side, false), &mut unread[side], &mut hashed[side])
+                    .spill(
+                        (side, false, is_first),
+                        &mut unread[side],
+                        &mut hashed[side],
+                    )
                     .await?;
         }
         if !splits {
@@ -251,10 +266,16 @@ impl Split {
         Ok(Rows::Streams(streams.collect()))
     }
 
+    fn is_hopeless(&self) -> bool {
+        let most_bytes = SPLIT_PARTS * self.room / ROOM_SHARE;
+        self.room < LEAST_ROOM_TO_SPLIT_AGAIN
+            && self.rows.load(Relaxed) * JoinIndex::ROW_BYTES > most_bytes
+    }
+
     /// Adds the rows of `streams` to `hashed`, and says whether there was room for all. The others stay in `streams`.
     async fn spill(
         self: &Arc<Self>,
-        (side, is_read): (usize, bool),
+        (side, is_read, is_first): (usize, bool, bool),
         streams: &mut Vec<BatchStream>,
         hashed: &mut Vec<Hashed>,
     ) -> Result<bool> {
@@ -263,6 +284,7 @@ impl Split {
                 split: Arc::clone(self),
                 side,
                 is_read,
+                is_first,
                 hashed: Vec::new(),
             };
             let query = self.query.clone();
@@ -277,7 +299,7 @@ impl Split {
             in_parallel(std::mem::take(streams).into_iter().enumerate().map(spill)).await?
         {
             hashed.append(&mut driver.sink().hashed);
-            streams.extend((!has_room).then(|| driver.into_rest()));
+            streams.extend((!has_room || self.is_hopeless()).then(|| driver.into_rest()));
         }
         Ok(streams.is_empty())
     }
