@@ -7,6 +7,7 @@ use crate::harness::{Result, Route, Run, Session, trials};
 trials![
     a_split_join_keeps_every_type,
     not_in_is_split,
+    a_large_side_with_no_row_leaves_the_other_unread,
     a_join_far_past_a_small_limit_goes_to_the_host,
     a_merge_keeps_every_type_in_order,
     equal_keys_come_once_each,
@@ -127,6 +128,26 @@ async fn not_in_is_split() -> Result {
     assert_eq!(
         Vec::from_iter(counts.flatten()),
         ["0", "19999", "29998", "30000"]
+    );
+    Ok(())
+}
+
+async fn a_large_side_with_no_row_leaves_the_other_unread() -> Result {
+    let session =
+        Session::with(&["CREATE TABLE t AS SELECT value AS k FROM range(100000)"]).await?;
+    session.set("cuda.mode", "always")?;
+    session.set("cuda.memory_limit", "4M")?;
+    session.set("datafusion.optimizer.join_reordering", false)?;
+    let endless = "SELECT unnest([value]) AS k FROM range(1000000000000) WHERE value * value = 50";
+    let sql = format!(
+        "SELECT count(*) FROM (SELECT k FROM t WHERE k * k = 50) l JOIN ({endless}) r USING (k)"
+    );
+    session.take(Route::Streamed).await?;
+    let run = session.run(&sql).await?;
+    assert_eq!(
+        (run.count("CudaJoinExec"), run.rows()),
+        (1, vec!["0".into()]),
+        "{run}"
     );
     Ok(())
 }

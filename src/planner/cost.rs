@@ -45,7 +45,7 @@ const PRUNED_SHARE: f64 = 1. / 4.;
 pub(super) struct Machine {
     cores: usize,
     rates: Rates,
-    /// The device memory that queries have.
+    /// The session's limit. What other programs leave of the card may have changed by the time that a query runs.
     room: f64,
 }
 
@@ -119,7 +119,7 @@ impl Machine {
         let device = gpu.device();
         Self {
             cores,
-            room: gpu.room() as f64,
+            room: gpu.budget.limit().unwrap_or(usize::MAX) as f64,
             rates: device.map_or(Rates::ASSUMED, |device| device.rates()),
         }
     }

@@ -68,7 +68,9 @@ impl BoundJoin {
         let Ok([left, right]) = <[Opening; 2]>::try_from(inputs) else {
             return internal_err!("a join takes two inputs");
         };
-        if right.effect == Effect::None || self.spec.needs_unmatched(RIGHT) {
+        // Only a scan is sure to be left unread until the table is built.
+        let is_idle = right.effect == Effect::None && self.spec.is_scan[RIGHT];
+        if is_idle || self.spec.needs_unmatched(RIGHT) {
             let both = try_join((left.open)(None), (right.open)(None));
             return Ok(<[Opened; 2]>::from(both.await?).into());
         }

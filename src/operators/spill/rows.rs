@@ -20,6 +20,8 @@ use crate::pipeline::{BatchStream, Query, SLACK, optional_bytes, stream_of};
 /// The rows that come back in one turn take one part in so many of the device's room, and at most so many bytes.
 const ROOM_SHARE: usize = 16;
 const MOST_TURN_BYTES: usize = 256 << 20;
+/// A slice goes up as whole vectors, with a description.
+const SLICE_BYTES: usize = 128;
 
 /// Plain rows of one schema.
 pub(crate) struct RowStore {
@@ -172,7 +174,7 @@ impl RowStore {
     fn take(&self, left: &mut Vec<Slice>, most_bytes: usize) -> Result<Vec<Slice>> {
         let (mut taken, mut bytes) = (Vec::new(), 0);
         while let Some((chunk, rows)) = left.pop() {
-            let more = chunk.working_bytes(&rows, self.row_bytes())?;
+            let more = SLICE_BYTES + chunk.working_bytes(&rows, self.row_bytes())?;
             if bytes + more <= most_bytes || (taken.is_empty() && rows.len() == 1) {
                 taken.push((chunk, rows));
                 bytes += more;
