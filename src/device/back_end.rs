@@ -20,6 +20,8 @@ const LOST_BYTES_BY_ROW: f64 = 100.;
 /// one has. A compile takes longer than either, but on a core that is idle.
 const LEAST_LOST_IF_REPEATED: u64 = 200_000;
 const LEAST_LOST: u64 = 100_000_000;
+/// A longer program is always interpreted. NVRTC takes many minutes over three times as much, and holds up all other compiles.
+const MOST_SOURCE_BYTES: usize = 192 << 10;
 
 /// A session's back end, and the number of its latest query.
 #[derive(Debug, Default)]
@@ -74,6 +76,12 @@ impl Stream {
         let (back_end, query) = *self.account().session.choice.0.lock();
         let programs = || Vec::from_iter(sources.iter().map(|source| device.program(source)));
         let modules = match back_end {
+            _ if sources
+                .iter()
+                .any(|source| source.len() > MOST_SOURCE_BYTES) =>
+            {
+                None
+            }
             BackEnd::Interpreted => None,
             BackEnd::Compiled => Some(self.wait_for(&programs())?),
             BackEnd::Alternating => {
@@ -125,6 +133,16 @@ mod tests {
         assert_eq!(needs(&mut once(large, 500)), Some(50));
         assert_eq!(needs(&mut (1..).map(|query| (query, large))), Some(2));
         assert_eq!(needs(&mut (1..).map(|query| (query, small))), Some(10));
+    }
+
+    #[test]
+    fn a_huge_program_is_never_compiled() {
+        let stream = Device::open(0)
+            .unwrap()
+            .stream_with(BackEnd::Compiled)
+            .unwrap();
+        let source = " ".repeat(MOST_SOURCE_BYTES + 1);
+        assert!(stream.specialised(&[&source], 1).unwrap().is_none());
     }
 
     #[test]

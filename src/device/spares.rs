@@ -202,6 +202,7 @@ mod tests {
             );
             (state.streamed, state.bytes) = (Some(Instant::now()), state.bytes + 1152);
         };
+        let _first = own.zeroed(1).unwrap();
         add(1, None);
         add(2, Some(queue.mark()));
         add(3, Some(queue.mark()));
@@ -210,6 +211,7 @@ mod tests {
         assert_eq!(spares.take(1024, queue), (1024, None));
         assert_eq!(spares.take(1152, queue), (1152, Some(3)));
         own.synchronize().unwrap();
+        let _second = own.zeroed(1).unwrap();
         add(4, Some(queue.mark()));
         assert_eq!(spares.take(1152, other.queue()).1, Some(2));
         assert_eq!(spares.take(1152, other.queue()).1, None);

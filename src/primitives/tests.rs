@@ -222,17 +222,19 @@ fn both_forms_take_turns_on_one_growing_table() {
     let mut case = Case::new(&TEXT_KEY, &all_operations());
     let skewed = |row: u64| {
         if row.is_multiple_of(4) {
-            row / 4 % 4000
+            row / 4 % 6000
         } else {
             31
         }
     };
     let [first, second] = [33_000, 4000].map(|count| case.rows((0..count).map(skewed)));
     let expected = case.agreed(|stream| case.groups(&[(stream, &first), (stream, &second)]));
-    assert!(expected.len() > 3000);
+    // A table has at most a place for each row of its first input, so it must grow on any card.
+    assert!(expected.len() > 4000);
     let (fixed, generated) = (stream(Interpreted), stream(Compiled));
     assert!(case.groups(&[(&fixed, &first), (&generated, &second)]) == expected);
     assert!(case.groups(&[(&generated, &second), (&fixed, &first)]) == expected);
+    assert!(case.groups(&[(&generated, &first), (&fixed, &second)]) == expected);
     assert!(fixed.count(Counter::GlobalTable) > 0 && fixed.count(Counter::TableGrowths) > 0);
 }
 
