@@ -2,7 +2,7 @@
 """Times the queries of scripts that set a small `cuda.memory_limit`, each once, in the shell.
 
 A script has a statement on each line. A query may start with its name, as `/*name*/`.
-Mode `off` has no limit. Prints `case,way,ms,rows,ran_on,device_mb,host_mb`.
+Mode `off` has no limit. Prints CSV, with the peak of device memory and the growth of host memory.
 """
 
 import argparse
@@ -42,6 +42,7 @@ def main() -> None:
     parser.add_argument("--modes", default="off,always,auto")
     parser.add_argument("--patience", type=float, default=60, help="seconds for one statement")
     options = parser.parse_args()
+    print("case,path,median_ms,rows,ran_on,device_mb,host_mb")
     with tempfile.TemporaryDirectory() as folder:
         for script in options.scripts:
             shell = [*options.shell, "--maxrows", "1", "-p", folder]
