@@ -17,10 +17,10 @@ use crate::harness::{Result, Route, Session, ensure, ensure_says, trial};
 
 const KINDS: [&str; 5] = ["alloc", "copy", "launch", "compile", "hostalloc"];
 
-/// Each query, its table's rows, and its room on the device.
 /// A query under this limit makes thousands of calls, so only some of them are failed.
 const SPILLING: &str = "500K";
 
+/// Each query, its table's rows, and its room on the device.
 const QUERIES: [(&str, usize, &str); 15] = [
     (
         "SELECT k, sum(v) AS s FROM t GROUP BY k HAVING s > 0 ORDER BY s, k LIMIT 3",

@@ -1,6 +1,6 @@
-//! Joins: every type, the faults that other engines have shipped, and inputs too large to hold.
+//! Joins: every type, and the faults that other engines have shipped.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::ParquetReadOptions;
@@ -20,9 +20,6 @@ trials![
     a_large_table_is_built_by_regions,
     pairs_come_in_bounded_batches,
     a_limit_ends_a_join_of_billions,
-    a_table_past_the_memory_limit_splits,
-    paused_joins_leave_others_half_the_memory,
-    a_hot_key_past_the_memory_limit_finishes,
     the_tables_keys_keep_rows_off_the_link,
     unions_stay_on_the_device,
     a_scan_on_the_cpu_still_prunes,
@@ -71,7 +68,7 @@ async fn same_every_way(session: &Session, sql: &str) -> Result<Vec<Run>> {
     Ok(runs)
 }
 
-async fn tables(left: &str, right: &str) -> Result<Session> {
+pub(super) async fn tables(left: &str, right: &str) -> Result<Session> {
     Session::with(&[
         &format!("CREATE TABLE l AS {left}"),
         &format!("CREATE TABLE r AS {right}"),
@@ -140,7 +137,7 @@ async fn faults_of_other_engines() -> Result {
 }
 
 /// A query of each join type, on `test`.
-fn of_every_type(test: &str) -> Vec<String> {
+pub(super) fn of_every_type(test: &str) -> Vec<String> {
     let pairs = ["INNER", "LEFT", "RIGHT", "FULL"]
         .map(|kind| format!("SELECT l.v, r.v, r.s FROM l {kind} JOIN r ON {test}"));
     let singles = [("LEFT", "l"), ("RIGHT", "r")]
@@ -158,7 +155,7 @@ fn of_every_type(test: &str) -> Vec<String> {
     pairs.into_iter().chain(singles).chain(marks).collect()
 }
 
-fn rows_with(key: &str, rows: usize) -> String {
+pub(super) fn rows_with(key: &str, rows: usize) -> String {
     format!(
         "SELECT nullif({key}, 3) AS k, value AS v, 'a text that is not inline ' || (value % 7) AS s FROM range({rows})"
     )
@@ -351,94 +348,6 @@ async fn a_limit_ends_a_join_of_billions() -> Result {
         assert_eq!(run.rows(), [(rows * few).to_string()]);
     }
     Ok(())
-}
-
-/// Runs a join of each type with 1.1 MB of room, and checks that `metric` was counted and `other` was not.
-async fn past_the_limit(session: &Session, test: &str, metric: &str, other: &str) -> Result {
-    session.set("datafusion.optimizer.join_reordering", false)?;
-    for route in Route::BOTH {
-        session.set("cuda.memory_limit", "none")?;
-        session.take(route).await?;
-        let pinned = session.ctx.cuda_memory_used()?;
-        session.set("cuda.memory_limit", pinned + (1100 << 10))?;
-        for sql in of_every_type(test) {
-            let run = session.same(&sql).await?;
-            run.ensure_counted(&[metric])?;
-            assert_eq!(run.metric(other), 0, "{run}");
-        }
-        session.ensure_memory_returns_to(pinned).await?;
-    }
-    Ok(())
-}
-
-async fn a_table_past_the_memory_limit_splits() -> Result {
-    let (left, right) = (
-        rows_with("value * 79190000171", 15_000),
-        rows_with("value * 7 % 90001 * 79190000171", 65_000),
-    );
-    let session = tables(&left, &right).await?;
-    past_the_limit(
-        &session,
-        "l.k = r.k AND l.v + r.v > 9",
-        "spilled_to_host_bytes",
-        "strategy_host_join",
-    )
-    .await
-}
-
-/// Each stops amid a part of its split table. The joins that come after them may keep none, and so finish on the host.
-async fn paused_joins_leave_others_half_the_memory() -> Result {
-    const LIMIT: usize = 1100 << 10;
-    let (left, right) = (
-        rows_with("value * 79190000171", 15_000),
-        rows_with("value * 7 % 20001 * 79190000171", 16_000),
-    );
-    let session = tables(&left, &right).await?;
-    session.set("datafusion.optimizer.join_reordering", false)?;
-    session.set_partitions(1)?;
-    session.set("cuda.memory_limit", LIMIT)?;
-    let mut paused = Vec::new();
-    while paused.len() < 100 {
-        let frame = session
-            .ctx
-            .sql("SELECT l.v, r.v FROM l JOIN r USING (k)")
-            .await?;
-        let plan = frame.create_physical_plan().await?;
-        let mut rows = execute_stream(plan.clone(), session.ctx.task_ctx())?;
-        rows.next().await.ok_or("no rows")??;
-        // The turns of its other parts may still be running.
-        let deadline = Instant::now() + Duration::from_secs(60);
-        while session.ctx.cuda_memory_used()? > LIMIT / 2 {
-            assert!(Instant::now() < deadline);
-            tokio::time::sleep(Duration::from_millis(5)).await;
-        }
-        paused.push(rows);
-        if metric(&plan, "strategy_host_join") > 0 {
-            break;
-        }
-    }
-    let mut not_kept = 0;
-    for sql in of_every_type("l.k = r.k AND l.v + r.v > 9") {
-        not_kept += session.same(&sql).await?.metric("strategy_host_join");
-    }
-    assert!(not_kept > 0);
-    drop(paused);
-    session.ensure_memory_returns().await
-}
-
-async fn a_hot_key_past_the_memory_limit_finishes() -> Result {
-    let session = tables(
-        &rows_with("value / 39000", 40_000),
-        &rows_with("least(value, 1) + 1", 45_000),
-    )
-    .await?;
-    // Each is hot on one side, so the other builds.
-    past_the_limit(&session, "l.k = r.k", "join_parts", "strategy_host_join").await?;
-    let sql = "SELECT count(*) FROM l WHERE k NOT IN (SELECT k FROM r)";
-    session
-        .same(sql)
-        .await?
-        .ensure_counted(&["strategy_host_join"])
 }
 
 async fn the_tables_keys_keep_rows_off_the_link() -> Result {

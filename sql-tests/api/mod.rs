@@ -36,6 +36,7 @@ mod size;
 mod sorted;
 mod sorts;
 mod spills;
+mod split_joins;
 mod stages;
 mod starting;
 mod strategies;
@@ -101,6 +102,7 @@ pub fn trials() -> Vec<Trial> {
         joins::trials,
         band_joins::trials,
         merge_joins::trials,
+        split_joins::trials,
         sorts::trials,
         windows::trials,
         writes::trials,
