@@ -25,6 +25,7 @@ trials![
     a_pin_belongs_to_its_session,
     a_change_of_files_drops_the_pin,
     a_file_is_pinned_by_its_name,
+    a_pin_is_a_flag_on_cached_columns,
     expressions_inside_a_parquet_scan_fuse,
     scans_that_a_pin_would_not_speed_up_are_right,
 ];
@@ -349,5 +350,52 @@ async fn scans_that_a_pin_would_not_speed_up_are_right() -> Result {
     ensure_says(&refusal, &["view"])?;
     let mut words = refusal.split(|c: char| !c.is_alphanumeric());
     assert!(words.any(|word| word == "t"), "{refusal}");
+    Ok(())
+}
+
+async fn a_pin_is_a_flag_on_cached_columns() -> Result {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("t.parquet").display().to_string();
+    let copy = format!("COPY (SELECT value % 7 AS k, value AS v FROM range(50000)) TO '{path}'");
+    let table = format!("CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '{path}'");
+    let (one, other) = (
+        Session::with(&[&copy, &table]).await?,
+        Session::with(&[&table]).await?,
+    );
+    // A file that is only just written is not cached.
+    tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+    one.same_by(Route::Cached, SUMS).await?;
+    other.take(Route::Cached).await?;
+    let cached: usize = one
+        .ctx
+        .cuda_cache()
+        .await?
+        .iter()
+        .map(|column| column.bytes)
+        .sum();
+    for session in [&one, &other] {
+        assert_eq!(session.ctx.cuda_pin("t", &[]).await?.bytes, cached);
+        assert_eq!(session.ctx.cuda_memory_used()?, cached);
+    }
+    assert_eq!(
+        (
+            one.ctx.cuda_cache().await?.len(),
+            one.ctx.cuda_clear_cache().await?
+        ),
+        (0, 0)
+    );
+    one.ctx.cuda_unpin("t").await?;
+    assert_eq!(one.ctx.cuda_memory_used()?, 0);
+    // The other's flag keeps the columns, and a plain scan finds them.
+    let run = one.same_by(Route::Cached, SUMS).await?;
+    assert_eq!(
+        [run.metric("columns_cached"), run.metric("columns_loaded")],
+        [2, 0],
+        "{run}"
+    );
+    drop(run);
+    other.ctx.cuda_unpin("t").await?;
+    let run = one.same_by(Route::Cached, SUMS).await?;
+    assert_eq!(run.metric("columns_loaded"), 2, "{run}");
     Ok(())
 }

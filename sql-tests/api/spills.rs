@@ -1,4 +1,4 @@
-//! Joins, sorts and windows whose rows leave the device, and come back.
+//! Joins, aggregates, sorts and windows whose rows leave the device, and come back.
 
 use datafusion_cuda::CudaSessionExt;
 
@@ -13,6 +13,7 @@ trials![
     equal_keys_come_once_each,
     windows_take_whole_partitions,
     rows_leave_packed,
+    groups_leave_packed,
 ];
 
 /// Each width, with ranges of few bits and of all, and with nulls.
@@ -211,5 +212,39 @@ async fn rows_leave_packed() -> Result {
         // A row has 24 bytes in Arrow, and needs 17 bits and 3. Some leave twice.
         assert!(run.metric("spilled_to_host_bytes") < 120000 * 6, "{run}");
     }
+    Ok(())
+}
+
+async fn groups_leave_packed() -> Result {
+    let session = with_every_type().await?;
+    session.set("cuda.memory_limit", "1200K")?;
+    for keys in [
+        "id, flag, tiny, small",
+        "far, high, x",
+        "name, id, text",
+        "coded, wide",
+    ] {
+        let sql = format!(
+            "SELECT {keys}, sum(price), max(name), min(text), count(x) FROM t GROUP BY {keys}"
+        );
+        session
+            .same_by(Route::Streamed, &sql)
+            .await?
+            .ensure_counted(&["spilled_to_host_bytes"])?;
+    }
+    let table =
+        "CREATE TABLE u AS SELECT value AS id, 'key ' || value % 10 AS s FROM range(200000)";
+    session.run(table).await?;
+    let run = session
+        .same_by(
+            Route::Streamed,
+            "SELECT id, s, count(*) FROM u GROUP BY id, s",
+        )
+        .await?;
+    // An entry has four words or more, and one when it is packed. Each small block has a head.
+    assert!(
+        (1..200000 * 16).contains(&run.metric("spilled_to_host_bytes")),
+        "{run}"
+    );
     Ok(())
 }

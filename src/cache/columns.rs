@@ -301,7 +301,7 @@ impl Cache {
         state.on_device.clear(&self.account) + state.on_host.clear(&self.account)
     }
 
-    pub(super) fn account(&self) -> &Account {
+    pub fn account(&self) -> &Account {
         &self.account
     }
 }

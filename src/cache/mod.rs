@@ -1,7 +1,8 @@
-//! What is resident on the device: pinned tables, and the columns that earlier queries loaded.
+//! What is resident on the device: the columns that earlier queries loaded, and those that pins keep.
 
 mod columns;
 mod files;
+mod flag;
 mod folders;
 mod listing;
 mod memory_table;
@@ -15,6 +16,7 @@ mod watcher;
 
 pub(crate) use columns::{Cache, CacheUser, OnHost};
 pub(crate) use files::{FileVersion, Variant};
+pub(crate) use flag::PinnedColumn;
 pub(crate) use folders::keep_listings_fresh;
 pub use listing::CachedColumn;
 pub(crate) use memory_table::{MANY_ARRAYS, map_partitions};

@@ -10,8 +10,7 @@ use datafusion::common::{ResolvedTableReference, Result, TableReference, plan_er
 use datafusion::execution::SessionState;
 use parking_lot::Mutex;
 
-use super::{CacheUser, Version, Watcher};
-use crate::column::StoredColumn;
+use super::{CacheUser, PinnedColumn, Version, Watcher};
 use crate::device::{Budget, LEAST_ROOM, Pinned, lost};
 use crate::pipeline::Gpu;
 use crate::settings::CudaOptions;
@@ -43,11 +42,11 @@ pub(crate) struct Pin {
     pub version: Version,
     pub schema: SchemaRef,
     pub gpu: Gpu,
-    pub columns: Vec<Option<StoredColumn>>,
+    pub columns: Vec<Option<Arc<PinnedColumn>>>,
     /// Those of the table's own scan, and whether that can be split into more. DataFusion's plan depends on them.
     pub partitions: usize,
     pub can_split: bool,
-    pub share: Pinned,
+    pub _share: Pinned,
 }
 
 /// A session's pins, and the budget that they share with its queries.
@@ -109,7 +108,7 @@ impl Pin {
                 self.gpu.ordinal, gpu.ordinal
             ));
         }
-        (self.share.room() < LEAST_ROOM)
+        (gpu.room() < LEAST_ROOM)
             .then(|| "cuda.memory_limit leaves queries no room beside it".into())
     }
     /// Whether this is a copy of `provider`, which `table` names, though perhaps a stale one.

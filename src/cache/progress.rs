@@ -52,6 +52,14 @@ impl Reporter {
         self.report(rows, false);
     }
 
+    /// Says that it has all its `rows`, some of which the cache may have had.
+    pub fn reach(&self, rows: usize) {
+        let more = rows.saturating_sub(*self.rows.lock());
+        if more > 0 {
+            self.add(more);
+        }
+    }
+
     fn report(&self, more_rows: usize, is_over: bool) {
         let mut rows = self.rows.lock();
         *rows += more_rows;

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use datafusion::arrow::datatypes::Field;
 
-use super::{Owner, SegmentId, Segments};
+use super::{Owner, PinnedColumn, SegmentId, Segments};
 use crate::column::Layout;
 use crate::device::{Account, Budget, Device};
 
@@ -48,6 +48,8 @@ pub(super) struct Entry<T> {
     /// The sessions that have read it, each with the rows that it has read. No other may learn of those.
     readers: Vec<(Weak<Budget>, Stretches)>,
     used: Instant,
+    /// The flag of a pinned entry. That counts against no limit of the cache, and goes only with its pins.
+    pub pin: Option<Weak<PinnedColumn>>,
 }
 
 /// What a tier has of some segments.
@@ -92,6 +94,7 @@ impl<T: Held> Entry<T> {
             payer: Arc::clone(&account.session),
             readers: vec![(Arc::downgrade(&account.session), all)],
             used: Instant::now(),
+            pin: None,
         })
     }
 
@@ -106,17 +109,17 @@ impl<T: Held> Entry<T> {
         places.get(id).cloned()
     }
 
-    /// The ranges of rows that `session` has read, unless it has read none.
+    /// The ranges of rows that `session` has read, unless it has read none, or they are pinned.
     pub fn read_by(&self, session: &Arc<Budget>) -> Option<&Stretches> {
         let own = self
             .readers
             .iter()
             .find(|reader| reader.0.as_ptr() == Arc::as_ptr(session));
-        own.map(|reader| &reader.1)
+        own.filter(|_| self.pin.is_none()).map(|reader| &reader.1)
     }
 
     fn note_read(&mut self, session: &Arc<Budget>, rows: Range<usize>) {
-        if self.read_by(session).is_none() {
+        if self.pin.is_none() && self.read_by(session).is_none() {
             self.readers.retain(|reader| reader.0.strong_count() > 0);
             self.readers
                 .push((Arc::downgrade(session), BTreeSet::new()));
@@ -167,16 +170,18 @@ impl<T: Held> Tier<T> {
         }
     }
 
-    /// Drops the entries whose tables or files are no more.
+    /// Drops the entries whose tables, files or pins are no more.
     pub fn sweep(&mut self) {
-        self.entries
-            .retain(|entry| entry.segments.owners.iter().any(Owner::is_alive));
+        self.entries.retain(|entry| {
+            entry.segments.owners.iter().any(Owner::is_alive)
+                && entry.pin.as_ref().is_none_or(|pin| pin.strong_count() > 0)
+        });
     }
 
     pub fn bytes(&self, counts: impl Fn(&Entry<T>) -> bool) -> usize {
         self.entries
             .iter()
-            .filter(|entry| counts(entry))
+            .filter(|entry| entry.pin.is_none() && counts(entry))
             .map(|entry| entry.bytes)
             .sum()
     }
@@ -310,8 +315,9 @@ impl<T: Held> Tier<T> {
         index: usize,
     ) -> T {
         let is_own = |entry: &Entry<T>| entry.device == *device && entry.is_of(Some(session));
-        let moves =
-            !is_own(&self.entries[index]) && self.bytes(is_own) + self.entries[index].bytes <= most;
+        let moves = self.entries[index].pin.is_none()
+            && !is_own(&self.entries[index])
+            && self.bytes(is_own) + self.entries[index].bytes <= most;
         let entry = &mut self.entries[index];
         if moves {
             entry.stored.charge_to(session);
@@ -348,11 +354,16 @@ impl<T: Held> Tier<T> {
         }
         if limits.iter().all(|(most, _)| entry.bytes <= *most) {
             self.entries.retain(|old| {
-                old.device != entry.device || old.name != entry.name || !old.gives_way_to(&entry)
+                old.pin.is_some()
+                    || old.device != entry.device
+                    || old.name != entry.name
+                    || !old.gives_way_to(&entry)
             });
         }
         if self.make_room(SegmentId::key(&entry.segments.ids), entry.bytes, limits) {
-            entry.stored.charge_to(&entry.payer);
+            if entry.pin.is_none() {
+                entry.stored.charge_to(&entry.payer);
+            }
             self.entries.push(entry);
         } else {
             self.note_crowded(&entry.payer);

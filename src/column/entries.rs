@@ -105,10 +105,9 @@ impl EntryLayout {
 }
 
 impl Fetched<'_> {
-    /// The next entries: up to `count`, and no more than reach `most_bytes`.
-    pub fn take(&mut self, count: usize, most_bytes: usize) -> HostEntries {
+    /// The next entries: up to `count`, and no more than reach `most_bytes` of text.
+    pub fn take(&mut self, mut count: usize, most_bytes: usize) -> HostEntries {
         let EntryLayout { words, text_words } = self.layout;
-        let mut count = count.min(most_bytes.div_ceil(8 * words));
         let (left, mut text) = (&self.words[self.taken_words..], Vec::new());
         if !self.texts.is_empty() {
             for (index, entry) in left.chunks(*words).take(count).enumerate() {

@@ -239,7 +239,7 @@ impl DeviceColumn {
         stream.zeroed(rows).map(Self::of_flags)
     }
 
-    pub fn of_flags(flags: Buffer) -> Arc<Self> {
+    fn of_flags(flags: Buffer) -> Arc<Self> {
         plain_column(DataType::Boolean, Kind::Bool, flags)
     }
 
@@ -316,6 +316,14 @@ impl DeviceColumn {
 }
 
 impl DeviceBatch {
+    /// Its rows in `order`, if there is one.
+    pub fn in_order(self, stream: &Stream, order: Option<&RowNumbers>) -> Result<Self> {
+        match order {
+            Some(order) => order.take_all(stream, &self),
+            None => Ok(self),
+        }
+    }
+
     /// Its rows, fewer than 2³², in the order of a hash of the words at `index`. Each `level` has another hash. The first
     /// place of each hash comes too, and then the number of rows.
     pub fn by_hash(

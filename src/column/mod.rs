@@ -9,6 +9,7 @@ mod dictionaries;
 mod download;
 mod download_text;
 mod entries;
+mod entry_bits;
 mod gather;
 mod host;
 mod host_rows;
@@ -28,6 +29,7 @@ pub(crate) use dictionaries::Dictionaries;
 pub(crate) use download::{download, download_with};
 pub(crate) use download_text::{copied_text_bytes, copies_text};
 pub(crate) use entries::{EntryLayout, HostEntries};
+pub(crate) use entry_bits::EntryPacking;
 pub(crate) use gather::RowNumbers;
 pub(crate) use host::HostColumn;
 pub(crate) use host_rows::HostRows;
@@ -41,7 +43,9 @@ pub(crate) use upload::{upload, upload_bytes};
 /// The sources of all the kernels that this layer launches.
 pub(crate) fn fixed_sources() -> Vec<String> {
     [
-        vec![pack::UNPACK.into(), recode::RECODE.into()],
+        [pack::UNPACK, recode::RECODE, entry_bits::ENTRY_BITS]
+            .map(String::from)
+            .into(),
         gather::fixed_sources(),
         order::fixed_sources(),
         ranks::fixed_sources(),

@@ -67,6 +67,10 @@ impl Ledger {
         (self.limit() - self.pinned).max(0)
     }
 
+    fn left_by_pins(&self) -> i64 {
+        (self.limit() / 16).clamp(signed(LEAST_ROOM), signed(MOST_LEFT_BY_PINS))
+    }
+
     /// Whether a turn has no need of the cache's memory. One that is alone takes more as it goes, and one that
     /// others leave too little waits for them.
     fn suits(&self, reservation: i64) -> bool {
@@ -344,17 +348,18 @@ impl Account {
 
     /// Lets what the stream's turn now holds outlast it as part of a pin.
     pub fn keep_for_pin(&self) -> Result<()> {
-        let left = |ledger: &Ledger| {
-            (ledger.limit() / 16).clamp(signed(LEAST_ROOM), signed(MOST_LEFT_BY_PINS))
-        };
-        match self.settle_if(|ledger, more| ledger.settled + more + left(ledger) <= ledger.limit())
-        {
-            true => Ok(()),
-            false => Err(self.refusal(format_args!(
-                "{} bytes must stay free for queries",
-                self.least(left)
-            ))),
-        }
+        let fits =
+            |ledger: &Ledger, more| ledger.settled + more + ledger.left_by_pins() <= ledger.limit();
+        self.settle_if(fits)
+            .then_some(())
+            .ok_or_else(|| self.refusal_of_pin())
+    }
+
+    fn refusal_of_pin(&self) -> Error {
+        self.refusal(format_args!(
+            "{} bytes must stay free for queries",
+            self.least(Ledger::left_by_pins)
+        ))
     }
 
     fn settle_if(&self, is_allowed: impl Fn(&Ledger, i64) -> bool) -> bool {
@@ -376,10 +381,16 @@ impl Account {
         })
     }
 
-    /// Counts `bytes` as pinned, for as long as the result lives.
-    pub fn pin(&self, bytes: usize) -> Pinned {
-        self.change(|ledger| ledger.pinned += signed(bytes));
-        Pinned(self.clone(), signed(bytes))
+    /// Counts `bytes`, which the card counts already, as a pin of the session, for as long as the result lives.
+    pub fn pin(&self, bytes: usize) -> Result<Pinned> {
+        let pinned = Pinned::new(Holder::Session(Arc::clone(&self.session)), bytes);
+        self.make_room(|ledger| ledger.settled + ledger.left_by_pins() <= ledger.limit());
+        let fits = |ledger: &Ledger| ledger.left_by_pins() <= ledger.room();
+        if fits(&self.session.ledger.lock()) {
+            return Ok(pinned);
+        }
+        drop(pinned);
+        Err(self.refusal_of_pin())
     }
 
     /// An error that says what was `needed`, and what there is.
@@ -463,20 +474,45 @@ impl Account {
     }
 }
 
-/// See [`Account::pin`].
+/// See [`Account::pin`] and [`Device::pin`].
 #[derive(Debug)]
-pub(crate) struct Pinned(Account, i64);
+pub(crate) struct Pinned(Holder, i64);
+
+#[derive(Debug)]
+enum Holder {
+    Session(Arc<Budget>),
+    Card(Device),
+}
+
+impl Device {
+    /// Counts `bytes` of the card's cache as pinned, for as long as the result lives.
+    pub(crate) fn pin(self, bytes: usize) -> Pinned {
+        Pinned::new(Holder::Card(self), bytes)
+    }
+}
 
 impl Pinned {
-    /// See [`Account::room`].
-    pub fn room(&self) -> usize {
-        self.0.room()
+    fn new(holder: Holder, bytes: usize) -> Self {
+        let pinned = Self(holder, signed(bytes));
+        pinned.count(pinned.1);
+        pinned
+    }
+
+    fn count(&self, bytes: i64) {
+        let (budget, held, cached) = match &self.0 {
+            Holder::Session(session) => (&**session, bytes, 0),
+            Holder::Card(device) => (&device.0.budget, 0, -bytes),
+        };
+        let mut ledger = budget.ledger.lock();
+        ledger.hold(held, cached);
+        ledger.pinned += bytes;
     }
 }
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        self.0.change(|ledger| ledger.pinned -= self.1);
+        self.count(-self.1);
+        FREED.notify_waiters();
     }
 }
 

@@ -56,10 +56,12 @@ impl Stream {
                 let Error::OutOfMemory(_) = error else {
                     return Err(error);
                 };
-                // Another program has taken memory since it was last measured.
-                self.device().measure_memory()?;
-                if self.device().evict(None) || self.device().limit_spares(0)? {
-                    self.device().release(0)?;
+                // Another program has taken memory since it was last measured, or the pool has gaps.
+                let device = self.device();
+                let (_, pooled) = device.free_and_pooled()?;
+                let had_spares = device.limit_spares(0)?;
+                device.release(0)?;
+                if had_spares || device.pooled()? < pooled || device.evict(None) {
                     return self.allocate(bytes);
                 }
                 let needed = format_args!("the driver refused {size} more bytes");

@@ -44,36 +44,35 @@ impl Device {
         self.trim_to(bytes)
     }
 
-    /// The card's free bytes, and the pool's, used or not. The card's budget is limited to their sum.
-    fn free_and_pooled(&self) -> Result<(usize, usize)> {
-        let _current = self.bind()?;
-        let (mut free, mut total, mut pooled) = (0, 0, 0_u64);
-        // SAFETY: the pool is valid, and each call writes only the values passed to it.
-        unsafe {
-            check(
-                call!(cuMemGetInfo_v2(&mut free, &mut total)),
-                "measure its memory",
-            )?;
-            let status = call!(cuMemPoolGetAttribute(
+    /// The bytes of the card that this process has taken for data, used or not.
+    pub(crate) fn pooled(&self) -> Result<usize> {
+        let (_current, mut pooled) = (self.bind()?, 0_u64);
+        // SAFETY: the pool is valid, and the call writes one value.
+        let status = unsafe {
+            call!(cuMemPoolGetAttribute(
                 self.0.pool.0,
                 sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
                 (&raw mut pooled).cast()
-            ));
-            check(status, "measure its pool")?;
-        }
-        let usable = (free + pooled as usize).min(self.0.memory_bytes);
+            ))
+        };
+        check(status, "measure its pool").map(|()| pooled as usize)
+    }
+
+    /// The card's free bytes, and the pool's. The card's budget is limited to their sum.
+    pub(super) fn free_and_pooled(&self) -> Result<(usize, usize)> {
+        let (_current, mut free, mut total) = (self.bind()?, 0, 0);
+        // SAFETY: the call writes only the values passed to it.
+        let status = unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) };
+        check(status, "measure its memory")?;
+        let pooled = self.pooled()?;
+        let usable = (free + pooled).min(self.0.memory_bytes);
         self.0.budget.set_limit(Some(usable - usable / SPARE_SHARE));
-        Ok((free, pooled as usize))
+        Ok((free, pooled))
     }
 
     /// Limits the card's budget to what other programs leave of it now.
     pub(crate) fn measure_memory(&self) -> Result<()> {
         self.free_and_pooled().map(drop)
-    }
-
-    /// The bytes of the card that this process has taken for data, used or not.
-    pub(crate) fn pooled(&self) -> Result<usize> {
-        Ok(self.free_and_pooled()?.1)
     }
 
     /// While the card is short of memory and no query is at work, gives back what is unused, then what is cached.

@@ -24,6 +24,9 @@ const MOST_BYTES: usize = 4 << 30;
 const SIZE_BITS: u32 = 4;
 /// Morsels stream for so long after several turns ran at once. Then a thread gives back all that is unused.
 const PAUSE: Duration = Duration::from_millis(100);
+/// Until then the pool may pass its limit by one part in so many, or by so many bytes.
+const MARGIN_SHARE: usize = 8;
+const LEAST_MARGIN: usize = 128 << 20;
 
 #[derive(Default)]
 pub(super) struct Spares(Mutex<State>);
@@ -122,14 +125,31 @@ impl Device {
         });
     }
 
-    /// Trims the pool to `bytes`: now, or once morsels no longer stream, as they would only map the memory again.
-    pub(super) fn trim_in_a_pause(&self, bytes: usize) -> Result<()> {
+    /// Trims the pool to `bytes`. While morsels stream, which would only map the memory again, it allows a margin.
+    pub(super) fn trim_in_a_pause(&self, mut bytes: usize) -> Result<()> {
         let mut state = self.0.spares.0.lock();
         if state.streamed.is_some() {
             state.most_pooled = Some(bytes);
-            return Ok(());
+            let spare_bytes = state.bytes;
+            drop(state);
+            static X: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
+                std::env::var("DFC_X").map_or(2, |x| x.parse().unwrap())
+            });
+            bytes += (bytes / MARGIN_SHARE).max(LEAST_MARGIN);
+            let excess = self.pooled()?.saturating_sub(bytes);
+            if excess == 0 || *X == 0 {
+                return Ok(());
+            }
+            if *X >= 2 {
+                self.limit_spares(if *X == 3 {
+                    0
+                } else {
+                    spare_bytes.saturating_sub(excess)
+                })?;
+            }
+        } else {
+            drop(state);
         }
-        drop(state);
         self.trim_to(bytes)
     }
 

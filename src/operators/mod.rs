@@ -15,7 +15,7 @@ pub(crate) use aggregate::Aggregate;
 pub(crate) use filter::Filter;
 pub(crate) use join::{Join, KeyFilter, LEFT, RIGHT, sieved};
 pub(crate) use limit::Limit;
-pub(crate) use load::{load_pin, load_scan};
+pub(crate) use load::{Purpose, load_pin, load_scan};
 pub(crate) use sort::Sort;
 pub(crate) use top_k::TopK;
 pub(crate) use union::Union;

@@ -7,7 +7,7 @@ use futures::{StreamExt, stream};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::morsels::{Gathered, Morsel, Morsels};
-use super::{Batch, BatchStream, Query, SLACK, Worker, stream_of};
+use super::{Batch, BatchStream, Query, SLACK, Worker, in_parallel, stream_of};
 use crate::device::Stream;
 
 /// What a sink asks of its next morsel.
@@ -117,6 +117,19 @@ pub(super) fn push_all(sink: &mut impl Sink, stream: &Stream, morsel: Morsel) ->
         push(sink, stream, &mut left)?.map_or(Ok(()), Err)?;
     }
     Ok(())
+}
+
+/// Feeds each of `streams` to the `sink` for its number, all at once, until it ends or that sink's demand is met.
+pub(crate) async fn drain_all<S: Sink>(
+    query: &Query,
+    streams: Vec<BatchStream>,
+    sink: impl Fn(usize) -> S,
+) -> Result<Vec<Driver<S>>> {
+    let drain = |(index, input)| {
+        let (query, sink) = (query.clone(), sink(index));
+        async move { Driver::new(&query, index, input, sink).await?.drain().await }
+    };
+    in_parallel(Vec::from_iter(streams.into_iter().enumerate().map(drain))).await
 }
 
 pub(crate) struct Driver<S> {

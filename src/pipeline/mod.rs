@@ -5,6 +5,7 @@
 //! from one operator to the next. [`Driver`] feeds its [`Sink`] a [`Morsel`] at a time.
 
 mod bind;
+mod collect;
 mod download;
 mod driver;
 mod gpu;
@@ -18,7 +19,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::common::{DataFusionError, Result};
+use datafusion::common::{DataFusionError, Result, resources_err};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::metrics::{
@@ -30,11 +31,12 @@ use futures::{StreamExt, TryStreamExt};
 
 use crate::codegen::{InputLayout, Step};
 use crate::column::{DeviceBatch, Dictionaries};
-use crate::device::Error;
+use crate::device::{Error, Stream};
 
 pub(crate) use bind::{BoundOperator, DeviceOperator, Pipeline, list};
+pub(crate) use collect::{Kept, collect};
 pub(crate) use download::DOWNLOAD_ROWS;
-pub(crate) use driver::{Demand, Driver, Sink};
+pub(crate) use driver::{Demand, Driver, Sink, drain_all};
 pub(crate) use gpu::Gpu;
 pub(crate) use host_memory::optional_bytes;
 pub(crate) use morsels::{LARGE_SHARE, Morsel};
@@ -103,7 +105,9 @@ pub(crate) struct Query {
     pub is_eager: bool,
     /// Whether the parent takes the rows on the device.
     pub feeds_device: bool,
-    /// What that parent does first with them.
+    /// Whether it loads a pin, and so may keep nearly all the memory.
+    pub is_pin: bool,
+    /// What its parent does first with its rows.
     pub next_step: Option<Step>,
     /// Those of the batches that it downloads.
     pub dictionaries: Arc<Dictionaries>,
@@ -185,6 +189,7 @@ impl Query {
             input_partitions: 1,
             is_eager: false,
             feeds_device: false,
+            is_pin: false,
             next_step: None,
             dictionaries: Arc::default(),
         }
@@ -200,6 +205,15 @@ impl Query {
         let worker = self.worker(0).await?;
         worker.account().device.measure_memory()?;
         Ok(worker)
+    }
+
+    /// Lets the columns that a turn has loaded outlast it, if that leaves queries the room that they need.
+    pub fn keep_loaded(&self, stream: &Stream) -> Result<()> {
+        match self.is_pin {
+            true => Ok(stream.account().keep_for_pin()?),
+            false if stream.account().try_keep() => Ok(()),
+            false => resources_err!("a scan's rows cannot all stay on the GPU"),
+        }
     }
 
     /// How many streams work on the rows that the device could not hold at once.

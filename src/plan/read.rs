@@ -17,7 +17,7 @@ use super::run::SharedRows;
 use super::streamed::{in_parts, pruned};
 use super::{DeviceNode, counted, without_unwanted, write_parts};
 use crate::codegen::{Expr, InputLayout};
-use crate::operators::load_scan;
+use crate::operators::{Purpose, load_scan};
 use crate::pipeline::{
     Effect, Gpu, Opened, Plan, Query, Rows, Wanted, in_parallel, is_store_error, list,
 };
@@ -83,7 +83,7 @@ impl ScanPlan {
             }
         };
         if self.is_resident
-            && let Some(all) = load_scan(&query, &self.scan, &reader, false).await?
+            && let Some(all) = load_scan(&query, &self.scan, &reader, Purpose::Whole).await?
         {
             let layout = InputLayout {
                 layouts: all.layouts(),

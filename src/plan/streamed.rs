@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use crate::cache::Cache;
 use crate::codegen::{Input, Step};
 use crate::column::{self, DeviceBatch, Kind};
-use crate::operators::{Union, load_scan};
+use crate::operators::{Purpose, Union, load_scan};
 use crate::pipeline::{Batch, DeviceOperator, Query, Rows, Wanted, stream_of};
 use crate::source::{Read, Reader, Request, Scan};
 
@@ -28,7 +28,7 @@ const LEAST_MORSEL_ROWS: usize = 1 << 12;
 pub(super) async fn pruned(scan: Arc<Scan>, reader: Arc<dyn Reader>, query: Query) -> Result<Rows> {
     let all = 0..reader.rows().len();
     let reader = reader.part(all, &query);
-    match load_scan(&query, &scan, &reader, false).await? {
+    match load_scan(&query, &scan, &reader, Purpose::Whole).await? {
         Some(all) => plain(all, query).await,
         None => in_parts(&scan, reader, query, &Wanted::default()).await,
     }
@@ -74,7 +74,7 @@ pub(super) async fn in_parts(
                     query.count("parts_skipped", 1);
                     return Ok(stream::empty().boxed());
                 }
-                let rows = match load_scan(&query, &scan, &reader, true).await? {
+                let rows = match load_scan(&query, &scan, &reader, Purpose::Part).await? {
                     Some(all) => plain(all, query).await?,
                     None => decoded(reader, query),
                 };

@@ -17,13 +17,13 @@ use futures::TryStreamExt;
 
 use super::rebuild::rebuilt;
 use crate::cache::{Pin, PinnedTable, Pins, Reporter, Version, find, look_up};
-use crate::column::{Layout, StoredColumn, upload_bytes};
+use crate::column::{Layout, upload_bytes};
 use crate::device::LEAST_ROOM;
 use crate::operators::load_pin;
-use crate::pipeline::{Plan, Query, Rows};
+use crate::pipeline::{Plan, Query};
 use crate::plan::start;
 use crate::planner::CudaRule;
-use crate::source::{estimated_rows, execute};
+use crate::source::estimated_rows;
 
 /// What is to be pinned.
 #[derive(Clone)]
@@ -121,7 +121,7 @@ async fn replace(pins: &Pins, state: &SessionState, request: &Request<'_>) -> Re
     // The earlier pin gives way only to one that should then fit.
     let gives_way = |pin: &Arc<Pin>| {
         held.iter().all(|index| pin.columns[*index].is_some())
-            || needed <= pin.share.room() + pin.table.bytes
+            || needed <= pin.gpu.room() + pin.table.bytes
     };
     let Some(earlier) = earlier.filter(gives_way) else {
         return Err(explained(refusal));
@@ -200,10 +200,7 @@ async fn add(pins: &Pins, state: &SessionState, request: &Request<'_>) -> Result
         plan.schema(),
     );
     query.input_partitions = plan.output_partitioning().partition_count();
-    let input = Rows::on_host(
-        (0..query.input_partitions).map(|partition| execute(&plan, partition, &query.context)),
-    );
-    let (rows, copied) = load_pin(query, input, reporter).await?;
+    let (rows, copied) = load_pin(query, &plan, reporter).await?;
 
     let names = |indices: &[usize]| {
         indices
@@ -211,7 +208,7 @@ async fn add(pins: &Pins, state: &SessionState, request: &Request<'_>) -> Result
             .map(|index| schema.field(*index).name().clone())
             .collect()
     };
-    let bytes = copied.iter().map(StoredColumn::bytes).sum();
+    let bytes = copied.iter().map(|column| column.stored.bytes()).sum();
     let table = PinnedTable {
         name: (*name).to_owned(),
         rows,
@@ -234,7 +231,7 @@ async fn add(pins: &Pins, state: &SessionState, request: &Request<'_>) -> Result
         columns,
         partitions,
         can_split,
-        share: account.pin(bytes),
+        _share: account.pin(bytes)?,
     };
     pins.insert(pin, provider);
     Ok(table)

@@ -28,7 +28,7 @@ use crate::pipeline::{HostStream, Opened, Pipeline, Plan, Query, Rows};
 pub(crate) use estimate::{estimated_rows, guessed_rows};
 pub(crate) use memory::MemorySource;
 pub(crate) use prefilter::{LEAST_ROWS, ONE_IN, Prefilter};
-pub(crate) use scan::{Read, Reader, Request, Scan, Surroundings, Work};
+pub(crate) use scan::{Read, Reader, Request, Scan, ScanColumn, Surroundings, Work};
 pub(crate) use streams::{plan_of_sorted, plan_of_streams, run_steps, with_schema};
 pub use text::Parser;
 

@@ -11,9 +11,7 @@ use super::accumulation::Accumulation;
 use super::overflow::Overflow;
 use crate::column::DeviceBatch;
 use crate::device::Stream;
-use crate::pipeline::{
-    Demand, Driver, Morsel, Query, Rows, SLACK, Sink, Worker, if_room, in_parallel,
-};
+use crate::pipeline::{Demand, Morsel, Query, Rows, SLACK, Sink, Worker, drain_all, if_room};
 
 /// Rows are numbered by partition, then by their place in it, which takes this many bits.
 const PARTITION_ROW_BITS: u32 = 44;
@@ -60,23 +58,12 @@ pub(super) async fn aggregate(
         table,
         overflow,
     });
-    let feed = |(index, input)| {
-        let query = groups.query.clone();
-        let next_row = ((query.partition.unwrap_or(0) + index) as u64) << PARTITION_ROW_BITS;
-        let sink = Feed {
-            groups: Arc::clone(&groups),
-            next_row,
-        };
-        async move {
-            Driver::new(&query, index, input, sink)
-                .await?
-                .drain()
-                .await
-                .map(drop)
-        }
+    let feed = |index| Feed {
+        groups: Arc::clone(&groups),
+        next_row: ((groups.query.partition.unwrap_or(0) + index) as u64) << PARTITION_ROW_BITS,
     };
     let inputs = input.into_streams(groups.query.parallelism(), 0);
-    in_parallel(inputs.into_iter().enumerate().map(feed)).await?;
+    drain_all(&groups.query, inputs, feed).await?;
 
     let table = groups.table.lock().take();
     if let Some(table) = table {

@@ -4,16 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use datafusion::common::{Result, internal_err};
-use futures::StreamExt;
 
 use super::band::SortedTable;
 use super::{BoundJoin, LEFT, RIGHT, Singles};
 use crate::codegen::{Bindings, Keep};
 use crate::column::{DeviceBatch, DeviceColumn, Kind};
 use crate::device::Stream;
-use crate::pipeline::{
-    Batch, Demand, Driver, Morsel, Query, Rows, SLACK, Sink, if_room, in_parallel, stream_of,
-};
+use crate::pipeline::{Morsel, Query, Rows, SLACK, collect, if_room};
 use crate::primitives::{BuildRows, JoinIndex};
 
 /// A morsel of rows on the device takes one part in so many of the device's room.
@@ -41,15 +38,6 @@ pub(super) struct Built {
     /// What `NOT IN` must know: whether the other side has had a row, and one with no key.
     pub has_probe_row: AtomicBool,
     pub has_probe_null: AtomicBool,
-}
-
-/// Keeps what the program of the side that builds writes, for as long as the device has room.
-struct Collect {
-    join: Arc<BoundJoin>,
-    side: usize,
-    kept: Vec<DeviceBatch>,
-    /// The morsel that it had no room for.
-    refused: Vec<Batch>,
 }
 
 impl BoundJoin {
@@ -165,37 +153,6 @@ pub(super) fn without_word(mut batch: DeviceBatch) -> DeviceBatch {
     batch
 }
 
-impl Sink for Collect {
-    type Prepared = (DeviceBatch, Morsel);
-
-    fn demand(&self, room: usize) -> Demand {
-        let side = &self.join.sides[self.side];
-        Demand {
-            columns: Arc::clone(&side.columns),
-            row_bytes: 2 * side.row_bytes(),
-            most_device_rows: Some(room / ROOM_SHARE / side.row_bytes()),
-            is_met: !self.refused.is_empty(),
-            ..Demand::default()
-        }
-    }
-
-    fn prepare(&self, stream: &Stream, morsel: &Morsel) -> Result<Self::Prepared> {
-        Ok((
-            self.join.read_to_build(stream, self.side, morsel)?,
-            morsel.clone(),
-        ))
-    }
-
-    fn commit(&mut self, stream: &Stream, (rows, morsel): Self::Prepared) -> Result<()> {
-        match rows.rows() {
-            0 => {}
-            _ if stream.account().try_keep() => self.kept.push(rows),
-            _ => self.refused.extend(morsel.into_batches()),
-        }
-        Ok(())
-    }
-}
-
 /// The join of the resident rows of `side` and of the other, unless it needs more memory or has too many pairs.
 async fn in_one_turn(
     join: &Arc<BoundJoin>,
@@ -241,34 +198,19 @@ pub(super) async fn join(join: Arc<BoundJoin>, query: Query, inputs: Vec<Rows>) 
         Rows::Streams(_) => query.measuring_worker().await?,
     };
 
-    let collect = |(index, input)| {
-        let query = Query {
-            is_eager: false,
-            ..query.clone()
-        };
-        let sink = Collect {
-            join: Arc::clone(&join),
-            side,
-            kept: Vec::new(),
-            refused: Vec::new(),
-        };
-        async move { Driver::new(&query, index, input, sink).await?.drain().await }
-    };
+    let (this, own) = (Arc::clone(&join), &join.sides[side]);
+    let read = move |stream: &Stream, morsel: &Morsel| this.read_to_build(stream, side, morsel);
     let (mut kept, mut unread) = (Vec::new(), Vec::new());
-    for driver in in_parallel(
-        build
-            .into_streams(1, 0)
-            .into_iter()
-            .enumerate()
-            .map(collect),
+    for part in collect(
+        &query,
+        build.into_streams(1, 0),
+        (&own.columns, own.row_bytes()),
+        read,
     )
     .await?
     {
-        kept.append(&mut driver.sink().kept);
-        let refused = std::mem::take(&mut driver.sink().refused);
-        unread.extend(
-            (!refused.is_empty()).then(|| stream_of(refused).chain(driver.into_rest()).boxed()),
-        );
+        kept.extend(part.rows);
+        unread.extend(part.unread);
     }
     if unread.is_empty() {
         let rows: usize = kept.iter().map(DeviceBatch::rows).sum();

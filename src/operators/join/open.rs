@@ -15,8 +15,7 @@ use super::{BoundJoin, LEFT, RIGHT};
 use crate::codegen::Input;
 use crate::device::Stream;
 use crate::pipeline::{
-    Batch, Demand, Driver, Effect, Morsel, Opened, Opening, Query, Rows, Sink, in_parallel,
-    stream_of,
+    Batch, Demand, Effect, Morsel, Opened, Opening, Query, Rows, Sink, drain_all, stream_of,
 };
 
 /// The rows on the device that are searched at a time. A row that counts is nearly always among the first.
@@ -120,31 +119,17 @@ impl BoundJoin {
             Rows::Streams(_) => None,
         };
         let has_row = Arc::<AtomicBool>::default();
-        let search = |(index, input)| {
-            let sink = Search {
-                join: Arc::clone(&join),
-                has_row: Arc::clone(&has_row),
-                kept: Vec::new(),
-            };
-            let query = query.clone();
-            async move {
-                let driver = Driver::new(&query, index, input, sink)
-                    .await?
-                    .drain()
-                    .await?;
-                let kept = std::mem::take(&mut driver.sink().kept);
-                Ok(stream_of(kept).chain(driver.into_rest()).boxed())
-            }
+        let search = |_| Search {
+            join: Arc::clone(&join),
+            has_row: Arc::clone(&has_row),
+            kept: Vec::new(),
         };
-        let streams = in_parallel(
-            left.rows
-                .into_streams(1, 0)
-                .into_iter()
-                .enumerate()
-                .map(search),
-        )
-        .await?;
-        let mut rows = resident.unwrap_or(Rows::Streams(streams));
+        let drivers = drain_all(query, left.rows.into_streams(1, 0), search).await?;
+        let streams = drivers.into_iter().map(|driver| {
+            let kept = std::mem::take(&mut driver.sink().kept);
+            stream_of(kept).chain(driver.into_rest()).boxed()
+        });
+        let mut rows = resident.unwrap_or(Rows::Streams(streams.collect()));
         if let Some(sender) = sender.filter(|sender| !sender.is_canceled()) {
             let room = query.gpu.room();
             if let (_, Some(all)) = rows.peek(peeked_bytes(room), usize::MAX).await? {

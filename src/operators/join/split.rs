@@ -64,14 +64,20 @@ struct Part {
     bytes: [usize; 2],
 }
 
+/// Which of a join's rows are on their way to the host.
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    /// Those that the program of the side that was to build has written.
+    Kept,
+    Build,
+    Probe,
+}
+
 /// Moves one stream of one side to the host.
 struct Spill {
     split: Arc<Split>,
     side: usize,
-    /// Whether its rows are those that the side's program has written.
-    is_read: bool,
-    /// Whether its side was to build.
-    is_first: bool,
+    source: Source,
     hashed: Vec<Hashed>,
 }
 
@@ -103,7 +109,7 @@ impl Sink for Spill {
         ) = (&*self.split, self.side);
         let is_listed = join.spec.is_null_aware && side == RIGHT;
         let rows = match morsel {
-            Morsel::Device(rows) if self.is_read => rows.clone(),
+            Morsel::Device(rows) if self.source == Source::Kept => rows.clone(),
             _ if is_listed => join.read(stream, side, morsel, None, Keep::All)?,
             _ => join.read(stream, side, morsel, None, join.keep_to_build(side))?,
         };
@@ -121,7 +127,7 @@ impl Sink for Spill {
     }
 
     fn commit(&mut self, _: &Stream, hashed: Option<Hashed>) -> Result<()> {
-        if let Some(Hashed(chunk, _)) = hashed.as_ref().filter(|_| self.is_first) {
+        if let Some(Hashed(chunk, _)) = hashed.as_ref().filter(|_| self.source != Source::Probe) {
             self.split.rows.fetch_add(chunk.rows(), Relaxed);
         }
         self.hashed.extend(hashed);
@@ -216,16 +222,12 @@ impl Split {
             && self.whole.level < MOST_LEVELS;
         splits = splits
             && self
-                .spill((side, true, true), &mut kept, &mut hashed[side])
+                .spill(side, Source::Kept, &mut kept, &mut hashed[side])
                 .await?;
-        for (side, is_first) in [(side, true), (1 - side, false)] {
+        for (side, source) in [(side, Source::Build), (1 - side, Source::Probe)] {
             splits = splits
                 && self
-                    .spill(
-                        (side, false, is_first),
-                        &mut unread[side],
-                        &mut hashed[side],
-                    )
+                    .spill(side, source, &mut unread[side], &mut hashed[side])
                     .await?;
         }
         if !splits {
@@ -275,7 +277,8 @@ impl Split {
     /// Adds the rows of `streams` to `hashed`, and says whether there was room for all. The others stay in `streams`.
     async fn spill(
         self: &Arc<Self>,
-        (side, is_read, is_first): (usize, bool, bool),
+        side: usize,
+        source: Source,
         streams: &mut Vec<BatchStream>,
         hashed: &mut Vec<Hashed>,
     ) -> Result<bool> {
@@ -283,8 +286,7 @@ impl Split {
             let sink = Spill {
                 split: Arc::clone(self),
                 side,
-                is_read,
-                is_first,
+                source,
                 hashed: Vec::new(),
             };
             let query = self.query.clone();

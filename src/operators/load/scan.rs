@@ -3,220 +3,317 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use datafusion::common::{Result, exec_err};
-use futures::{StreamExt, TryStreamExt};
+use datafusion::common::Result;
+use tokio::sync::OwnedMutexGuard;
 
-use super::store::{FEW_CODES, MANY_CODES, Part, Shape, joined, merge, merging_bytes, pack};
+use super::read::read;
+use super::store::{FEW_CODES, MANY_CODES, Part, Shape, joined, merge, merging_bytes};
 use super::tiers::{Lookup, copy_to_host};
-use super::{Load, Packed, by_column};
-use crate::cache::{Cache, Found, SegmentId, Segments};
+use crate::cache::{Cache, Found, PinnedColumn, Reporter, SegmentId, Segments};
 use crate::column::{DeviceBatch, StoredColumn};
 use crate::device::Stream;
-use crate::pipeline::{Batch, Query, in_parallel, is_device_fault, is_store_error, optional_bytes};
-use crate::source::{Read, Reader, Request, Scan};
+use crate::pipeline::{Query, in_parallel, is_device_fault, is_store_error, optional_bytes};
+use crate::source::{Reader, Scan, ScanColumn};
+
+/// What some rows are made resident for.
+#[derive(Clone)]
+pub(crate) enum Purpose {
+    /// A query, which reads them all at once.
+    Whole,
+    /// One that goes through a scan that is too large for the card, of which they are a part. They are packed to the bit.
+    Part,
+    Pin(Option<Arc<Reporter>>),
+}
+
+/// The making of one reader's columns.
+#[derive(Clone)]
+pub(super) struct Loading {
+    query: Query,
+    reader: Arc<dyn Reader>,
+    purpose: Purpose,
+    cache: Arc<Cache>,
+    /// For each column: what planning knew of it, and its segments, if the cache may have them.
+    statistics: Arc<[ScanColumn]>,
+    ids: Arc<[Option<Vec<SegmentId>>]>,
+    /// Whether the rows come from files. Those of a table in memory are on the host already.
+    is_decoded: bool,
+}
+
+/// The columns that the cache has whole, where the others lie, and the right to load what they lack.
+type Lookups = (
+    Vec<Option<StoredColumn>>,
+    Vec<Lookup>,
+    Vec<OwnedMutexGuard<()>>,
+);
 
 /// All the rows of `reader`, unless they do not fit, or not all can be read. Streams then meet that in their time.
-/// If they are only a part of a scan that `is_too_large`, the card is not expected to keep them.
 pub(crate) async fn load_scan(
     query: &Query,
     scan: &Scan,
     reader: &Arc<dyn Reader>,
-    is_too_large: bool,
+    purpose: Purpose,
 ) -> Result<Option<DeviceBatch>> {
-    match resident(query, scan, reader, is_too_large).await {
-        Err(error) if !is_device_fault(&error) && !is_store_error(&error) => {
+    match Loading::new(query, Some(scan), reader, purpose)
+        .await?
+        .columns()
+        .await
+    {
+        Ok(all) => {
+            Ok(all.map(|(rows, all)| DeviceBatch::of_columns(all.into_iter().map(Some), rows)))
+        }
+        Err(error) if is_device_fault(&error) || is_store_error(&error) => Err(error),
+        Err(error) => {
             log::debug!("a scan streams: {error}");
             Ok(None)
         }
-        outcome => outcome,
     }
 }
 
-async fn resident(
-    query: &Query,
-    scan: &Scan,
-    reader: &Arc<dyn Reader>,
-    is_too_large: bool,
-) -> Result<Option<DeviceBatch>> {
-    let (device, fields, sizes) = (
-        query.gpu.open().await?,
-        query.schema.fields(),
-        reader.rows(),
-    );
-    let cache = Arc::new(Cache::new(&query.gpu, device));
-    let ids = (0..fields.len()).map(|column| {
-        (cache.most_bytes() > 0 && !sizes.is_empty())
-            .then(|| reader.ids(column))
-            .flatten()
-    });
-    let ids = Vec::from_iter(ids);
-    let (mut columns, mut lookups) = (vec![None; fields.len()], Vec::new());
-    let mut _claims = None;
-    loop {
-        lookups.clear();
-        for (column, (field, ids)) in fields.iter().zip(&ids).enumerate() {
-            columns[column] = ids.as_ref().and_then(|ids| cache.find_whole(field, ids));
-            columns[column].take_if(|stored| stored.column.layout.is_packed && !is_too_large);
-            if columns[column].is_none() {
-                lookups.push(Lookup::new(
-                    &cache,
-                    (column, field),
-                    ids.as_deref(),
-                    sizes.len(),
-                ));
-            }
-        }
-        let firsts = lookups
-            .iter()
-            .filter_map(|lookup| Some(ids[lookup.column].as_ref()?[*lookup.missing.first()?]));
-        let firsts = Vec::from_iter(firsts);
-        if firsts.is_empty() || _claims.is_some() {
-            break;
-        }
-        // Another query may be loading them.
-        columns.fill(None);
-        lookups.clear();
-        _claims = Some(Cache::claim(firsts).await);
+impl Loading {
+    pub async fn new(
+        query: &Query,
+        scan: Option<&Scan>,
+        reader: &Arc<dyn Reader>,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        let cache = Arc::new(Cache::new(&query.gpu, query.gpu.open().await?));
+        let (columns, may_cache) = (
+            query.schema.fields().len(),
+            cache.most_bytes() > 0 && !reader.rows().is_empty(),
+        );
+        let ids = (0..columns).map(|column| may_cache.then(|| reader.ids(column)).flatten());
+        let statistics = scan.map(|scan| &scan.statistics);
+        Ok(Self {
+            ids: ids.collect(),
+            statistics: statistics.map_or_else(
+                || vec![ScanColumn::default(); columns].into(),
+                |it| it.columns[..].into(),
+            ),
+            is_decoded: statistics.is_some_and(|it| it.files > 0),
+            query: query.clone(),
+            reader: Arc::clone(reader),
+            purpose,
+            cache,
+        })
     }
 
-    // Columns that lack the same segments are read together.
-    let (mut reads, mut bytes) = (BTreeMap::<_, Vec<usize>>::new(), 0.);
-    for lookup in &lookups {
-        let lacking: usize = lookup
-            .on_device
-            .missing()
-            .iter()
-            .map(|segment| sizes[*segment])
-            .sum();
-        bytes += scan.statistics.columns[lookup.column].row_bytes * lacking as f64;
-        if !lookup.missing.is_empty() {
+    fn is_part(&self) -> bool {
+        matches!(self.purpose, Purpose::Part)
+    }
+
+    /// The number of the rows, and their columns, unless there are no rows or it would not pay to load them.
+    pub async fn columns(&self) -> Result<Option<(usize, Vec<StoredColumn>)>> {
+        let (mut columns, lookups, _claims) = self.look_up().await;
+        if !self.is_worth_loading(&lookups)? {
+            return Ok(None);
+        }
+        let mut loaded = self.read_missing(&lookups).await?;
+        // A text's rows are known only now.
+        let sizes = Arc::<[usize]>::from(self.reader.rows());
+        let rows = sizes.iter().sum();
+        if rows == 0 && !columns.is_empty() {
+            return Ok(None);
+        }
+        self.query.count("columns_loaded", loaded.len());
+        self.query
+            .count("columns_cached", columns.len() - loaded.len());
+        let merges = lookups.into_iter().map(|lookup| {
+            let loaded = loaded.remove(&lookup.column).unwrap_or_default();
+            self.clone().merged(lookup, loaded, Arc::clone(&sizes))
+        });
+        for (column, stored) in in_parallel(merges).await? {
+            columns[column] = Some(stored);
+        }
+        if let Purpose::Pin(Some(reporter)) = &self.purpose {
+            reporter.reach(rows);
+        }
+        Ok(Some((rows, columns.into_iter().flatten().collect())))
+    }
+
+    async fn look_up(&self) -> Lookups {
+        let (segments, mut claims) = (self.reader.rows().len(), Vec::new());
+        loop {
+            let (mut columns, mut lookups) = (Vec::new(), Vec::new());
+            for (column, (field, ids)) in self
+                .query
+                .schema
+                .fields()
+                .iter()
+                .zip(&*self.ids)
+                .enumerate()
+            {
+                let whole = ids
+                    .as_ref()
+                    .and_then(|ids| self.cache.find_whole(field, ids));
+                let whole =
+                    whole.filter(|stored| self.is_part() || !stored.column.layout.is_packed);
+                if whole.is_none() {
+                    lookups.push(Lookup::new(
+                        &self.cache,
+                        (column, field),
+                        ids.as_deref(),
+                        segments,
+                    ));
+                }
+                columns.push(whole);
+            }
+            let first =
+                |lookup: &Lookup| Some(self.ids[lookup.column].as_ref()?[*lookup.missing.first()?]);
+            let firsts = Vec::from_iter(lookups.iter().filter_map(first));
+            if firsts.is_empty() || !claims.is_empty() {
+                return (columns, lookups, claims);
+            }
+            // Another query may be loading them.
+            drop((columns, lookups));
+            claims = Cache::claim(firsts).await;
+        }
+    }
+
+    fn is_worth_loading(&self, lookups: &[Lookup]) -> Result<bool> {
+        let (sizes, account) = (self.reader.rows(), self.cache.account());
+        let lacking = lookups.iter().map(|lookup| {
+            let rows: usize = lookup
+                .on_device
+                .missing()
+                .iter()
+                .map(|segment| sizes[*segment])
+                .sum();
+            (self.statistics[lookup.column].row_bytes * rows as f64) as usize
+        });
+        let bytes = lacking.sum();
+        match self.purpose {
+            Purpose::Pin(_) => return Ok(true),
+            Purpose::Whole if bytes > 0 => account.device.measure_memory()?,
+            _ => {}
+        }
+        let unread = lookups.iter().find(|lookup| !lookup.missing.is_empty());
+        Ok(Scan::fits(bytes, account.room())
+            && unread.is_none_or(|lookup| !self.is_part() || self.would_keep(lookup.column, bytes)))
+    }
+
+    /// Whether a tier has room for a part. Storing one takes several times as long as decoding it, which pays only then.
+    fn would_keep(&self, column: usize, bytes: usize) -> bool {
+        let most = optional_bytes(self.query.context.memory_pool());
+        // A table in memory uploads about as fast, so it does not come back once it has had to give way.
+        let may_displace = self.is_decoded || !self.cache.is_crowded();
+        self.ids[column]
+            .as_deref()
+            .map(SegmentId::key)
+            .is_some_and(|key| {
+                (self.is_decoded && self.cache.has_host_room(key, bytes, most))
+                    || (may_displace && self.cache.has_room(key, bytes))
+            })
+    }
+
+    /// The parts that no tier has, by column. Columns that lack the same segments are read together.
+    async fn read_missing(&self, lookups: &[Lookup]) -> Result<BTreeMap<usize, Vec<Part>>> {
+        let mut reads = BTreeMap::<_, Vec<usize>>::new();
+        for lookup in lookups.iter().filter(|lookup| !lookup.missing.is_empty()) {
             reads
-                .entry(lookup.missing.clone())
+                .entry(&lookup.missing)
                 .or_default()
                 .push(lookup.column);
         }
-    }
-    if bytes > 0. && !is_too_large {
-        device.measure_memory()?;
-    }
-    if !Scan::fits(bytes as usize, query.gpu.account(device).room()) {
-        return Ok(None);
-    }
-    // Storing a part takes several times as long as decoding it, which pays only if a tier will keep it.
-    let was_decoded = scan.statistics.files > 0;
-    if let Some(columns) = reads.values().next().filter(|_| is_too_large) {
-        let key = ids[columns[0]].as_deref().map(SegmentId::key);
-        let (bytes, most) = (bytes as usize, optional_bytes(query.context.memory_pool()));
-        // A table in memory uploads about as fast, so it does not come back once it has had to give way.
-        let may_displace = was_decoded || !cache.is_crowded();
-        let is_kept = |key| {
-            (was_decoded && cache.has_host_room(key, bytes, most))
-                || (may_displace && cache.has_room(key, bytes))
+        let mut reporter = match &self.purpose {
+            Purpose::Pin(reporter) => reporter.clone(),
+            _ => None,
         };
-        if !key.is_some_and(is_kept) {
-            return Ok(None);
-        }
-    }
-    let mut loaded = vec![Vec::new(); fields.len()];
-    let loads = reads.iter().map(|(segments, columns)| {
-        read(
-            query.clone(),
-            Arc::clone(reader),
-            segments.clone(),
-            columns[..].into(),
-        )
-    });
-    for (parts, columns) in in_parallel(loads).await?.into_iter().zip(reads.values()) {
-        parts
+        let loads = reads.iter().map(|(segments, columns)| {
+            let wanted = (segments.to_vec(), columns[..].into());
+            read(
+                self.query.clone(),
+                Arc::clone(&self.reader),
+                wanted,
+                reporter.take(),
+            )
+        });
+        let parts = in_parallel(Vec::from_iter(loads))
+            .await?
             .into_iter()
-            .zip(columns)
-            .for_each(|(parts, column)| loaded[*column] = parts);
+            .flatten();
+        let loaded = reads.into_values().flatten().zip(parts);
+        Ok(loaded.filter(|(_, parts)| !parts.is_empty()).collect())
     }
-    // A text's rows are known only now.
-    let sizes = reader.rows();
-    let rows = sizes.iter().sum();
-    if rows == 0 && !fields.is_empty() {
-        return Ok(None);
-    }
-    let misses = loaded.iter().filter(|parts| !parts.is_empty()).count();
-    query.count("columns_loaded", misses);
-    query.count("columns_cached", fields.len() - misses);
 
-    let merges = lookups.into_iter().map(|lookup| {
-        let (column, sizes) = (lookup.column, sizes.clone());
-        let (loaded, range) = (
-            std::mem::take(&mut loaded[column]),
-            scan.statistics.columns[column]
-                .range
-                .filter(|_| !is_too_large),
-        );
-        // A part of one entry is quickly taken out again.
-        let is_new = match &lookup.on_device.columns[..] {
-            [only] if is_too_large || !only.column.layout.is_packed => {
-                !lookup.on_device.missing().is_empty()
-            }
-            _ => true,
-        };
-        let segments = ids[column].as_ref().filter(|_| is_new);
-        let segments = segments.map(|ids| Segments::new(ids, &sizes, reader.owners(column)));
-        let most_codes = if segments.is_some() {
-            MANY_CODES
-        } else {
-            FEW_CODES
-        };
-        // The rows of a table in memory are on the host already.
-        let was_decoded = was_decoded && !loaded.is_empty();
-        let (query, cache, shape) = (
-            query.clone(),
-            Arc::clone(&cache),
-            Shape {
-                range,
-                most_codes,
-                is_packed: is_too_large,
-            },
-        );
-        async move {
-            let Found { columns, places } = lookup.uploaded(&query).await?;
-            let parts = in_order(&sizes, &columns, places, loaded);
-            drop(columns);
-            let bytes = merging_bytes(&parts, shape);
-            let uploaded = match &parts[..] {
-                [only]
-                    if is_too_large && only.is_whole() && only.stored.column.layout.is_packed =>
-                {
-                    Some(only.stored.clone())
-                }
-                _ => None,
-            };
-            let work = move |stream: &Stream| {
-                let stored = match is_new {
-                    true => merge(stream, &parts, shape)?,
-                    false => joined(
-                        stream,
-                        &parts,
-                        parts[0].stored.column.layout.encoding.clone(),
-                    )?,
-                };
-                drop(parts);
-                super::keep(stream, false).map(|()| stored)
-            };
-            let stored = match uploaded {
-                Some(stored) => stored,
-                None => query.worker(column).await?.run(bytes, work).await?,
-            };
-            if let Some(segments) = segments {
-                cache.admit(query.schema.field(column).name(), &stored, segments.clone());
-                if was_decoded && (is_too_large || cache.is_crowded()) {
-                    copy_to_host(&query, &cache, column, &stored, segments).await?;
-                }
-            }
-            Ok((column, stored))
-        }
-    });
-    for (column, stored) in in_parallel(merges).await? {
-        columns[column] = Some(stored);
+    fn segments(&self, column: usize, sizes: &[usize]) -> Option<Segments> {
+        Some(Segments::new(
+            self.ids[column].as_ref()?,
+            sizes,
+            self.reader.owners(column),
+        ))
     }
-    Ok(Some(DeviceBatch::of_columns(columns, rows)))
+
+    /// One column of what `lookup` has found and what was `loaded`, from segments of these `sizes`.
+    async fn merged(
+        self,
+        lookup: Lookup,
+        loaded: Vec<Part>,
+        sizes: Arc<[usize]>,
+    ) -> Result<(usize, StoredColumn)> {
+        let (column, is_part, is_pin) = (lookup.column, self.is_part(), self.query.is_pin);
+        // A part of one entry is quickly taken out again.
+        let is_excerpt = match &lookup.on_device.columns[..] {
+            [only] if is_part || !only.column.layout.is_packed => {
+                lookup.on_device.missing().is_empty()
+            }
+            _ => false,
+        };
+        let segments = (!is_excerpt && !is_pin)
+            .then(|| self.segments(column, &sizes))
+            .flatten();
+        let shape = Shape {
+            range: self.statistics[column].range.filter(|_| !is_part),
+            most_codes: if segments.is_some() || is_pin {
+                MANY_CODES
+            } else {
+                FEW_CODES
+            },
+            is_packed: is_part,
+        };
+        let was_decoded = self.is_decoded && !loaded.is_empty();
+        let Found { columns, places } = lookup.uploaded(&self.query).await?;
+        let parts = in_order(&sizes, &columns, places, loaded);
+        drop(columns);
+        let stored = match &parts[..] {
+            [only] if is_part && only.is_whole() && only.stored.column.layout.is_packed => {
+                only.stored.clone()
+            }
+            _ => {
+                let (query, bytes) = (self.query.clone(), merging_bytes(&parts, shape));
+                let work = move |stream: &Stream| {
+                    let stored = match is_excerpt {
+                        true => joined(
+                            stream,
+                            &parts,
+                            parts[0].stored.column.layout.encoding.clone(),
+                        )?,
+                        false => merge(stream, &parts, shape)?,
+                    };
+                    drop(parts);
+                    query.keep_loaded(stream).map(|()| stored)
+                };
+                self.query.worker(column).await?.run(bytes, work).await?
+            }
+        };
+        if let Some(segments) = segments {
+            self.cache.admit(
+                self.query.schema.field(column).name(),
+                &stored,
+                segments.clone(),
+            );
+            if was_decoded && (is_part || self.cache.is_crowded()) {
+                copy_to_host(&self.query, &self.cache, column, &stored, segments).await?;
+            }
+        }
+        Ok((column, stored))
+    }
+
+    /// Flags one of its [columns](Self::columns) in the cache.
+    pub fn pin(&self, column: usize, stored: StoredColumn) -> Arc<PinnedColumn> {
+        let segments = self.segments(column, &self.reader.rows());
+        self.cache
+            .pin(self.query.schema.field(column).name(), stored, segments)
+    }
 }
 
 /// The parts of segments of these `sizes`. Those that have no place among the `cached` columns follow each other in `loaded`.
@@ -254,53 +351,4 @@ fn in_order(
         }
     }
     parts
-}
-
-/// For each of `columns`, the parts that hold the rows of `segments`.
-async fn read(
-    query: Query,
-    reader: Arc<dyn Reader>,
-    segments: Vec<usize>,
-    columns: Arc<[usize]>,
-) -> Result<Vec<Vec<Part>>> {
-    let schema = Arc::new(query.schema.project(&columns)?);
-    let request = Request {
-        query: query.clone(),
-        segments,
-        columns,
-        finish: pack,
-        is_dynamic: false,
-    };
-    let drain = |(index, mut reads): (usize, futures::stream::BoxStream<'static, Result<Read>>)| {
-        let (query, schema) = (query.clone(), Arc::clone(&schema));
-        async move {
-            let mut all = Vec::<Packed>::new();
-            while let Some(read) = reads.try_next().await? {
-                match read {
-                    Read::Device(rows, columns) => all.push((rows, columns)),
-                    Read::Host(rows, batches) => {
-                        let sink = Load {
-                            schema: Arc::clone(&schema),
-                            reporter: None,
-                            packed: Vec::new(),
-                        };
-                        let packed = sink
-                            .all(&query, index, batches.map_ok(Batch::Host).boxed())
-                            .await?;
-                        let found = packed.iter().map(|packed| packed.0).sum::<usize>();
-                        if rows.is_some_and(|rows| rows != found) {
-                            return exec_err!("a file has other rows than its footer counts");
-                        }
-                        all.extend(packed);
-                    }
-                }
-            }
-            Ok(all)
-        }
-    };
-    let packed = in_parallel(reader.read(request).into_iter().enumerate().map(drain)).await?;
-    Ok(by_column(
-        packed.into_iter().flatten(),
-        schema.fields().len(),
-    ))
 }

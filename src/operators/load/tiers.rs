@@ -89,11 +89,12 @@ impl Lookup {
             let (query, source) = (query.clone(), Arc::clone(&on_host.columns[source]));
             async move {
                 let bytes = SLACK + source.0.uploading_bytes(rows.len());
+                let worker = query.worker(column).await?;
                 let work = move |stream: &Stream| {
                     let stored = source.0.upload(stream, rows)?;
-                    super::keep(stream, false).map(|()| stored)
+                    query.keep_loaded(stream).map(|()| stored)
                 };
-                query.worker(column).await?.run(bytes, work).await
+                worker.run(bytes, work).await
             }
         };
         found

@@ -14,13 +14,12 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::Sorter;
-use super::sorter::Rest;
 use crate::column::{DeviceBatch, RowNumbers};
 use crate::device::Stream;
 use crate::operators::spill::{Host, RowStore, Slice};
 use crate::pipeline::{
-    Batch, BatchStream, Demand, Driver, LARGE_SHARE, Morsel, Query, SLACK, Sink, blocking,
-    in_parallel, stream_of,
+    Batch, BatchStream, Demand, Kept, LARGE_SHARE, Morsel, Query, SLACK, Sink, blocking, drain_all,
+    stream_of,
 };
 
 /// A larger range would be no faster, and its rows would wait longer on the host.
@@ -43,7 +42,7 @@ struct Block {
 }
 
 /// The rows after one row, or its partition, up to and with another.
-pub(in crate::operators) struct KeyRange {
+struct KeyRange {
     /// All the blocks that may have some, in the order of their runs.
     slices: Vec<Slice>,
     bytes: usize,
@@ -96,10 +95,7 @@ impl Sink for Spill {
         };
         let rows = DeviceBatch::concatenate(stream, &self.sorter.code.layouts(), &[rows])?;
         let (order, _) = self.sorter.code.words(stream, &rows)?.order(stream, None)?;
-        let sorted = order
-            .map(|order| order.take_all(stream, &rows))
-            .transpose()?
-            .unwrap_or(rows);
+        let sorted = rows.in_order(stream, order.as_ref())?;
         self.merger.blocks(stream, &self.sorter, sorted)
     }
 
@@ -261,18 +257,14 @@ impl Merger {
     fn sorted(&self, stream: &Stream, range: &KeyRange) -> Result<DeviceBatch> {
         let code = &self.plain.code;
         let rows = code.collect(stream, &self.store.load(stream, &range.slices)?)?;
-        let mut words = code.words(stream, &rows)?;
+        let words = code.words(stream, &rows)?;
         let (order, _) = words.order(stream, None)?;
         let mut ends = range.ends;
         if let Some(order) = &order {
             ends = order.places_of(stream, ends)?;
         }
         let ends = if range.has_whole_partitions && ends != [None; 2] {
-            words = order
-                .as_ref()
-                .map(|order| order.take_all(stream, &words))
-                .transpose()?
-                .unwrap_or(words);
+            let words = words.in_order(stream, order.as_ref())?;
             words.partition_ends(stream, &code.bits, ends)?
         } else {
             ends.map(|row| Some(row? + 1))
@@ -327,7 +319,7 @@ impl Runs {
     pub(super) async fn new(
         sorter: &Arc<Sorter>,
         query: Query,
-        rests: Vec<Rest>,
+        rests: Vec<Kept>,
         more_bytes: usize,
     ) -> Result<Self> {
         let (room, plain) = (
@@ -343,24 +335,23 @@ impl Runs {
         });
         let (kept, unread): (Vec<_>, Vec<_>) = rests
             .into_iter()
-            .map(|rest| (rest.kept, rest.unread))
+            .map(|rest| (rest.rows, rest.unread))
             .unzip();
         let kept = kept
             .into_iter()
             .map(|kept| stream_of(kept.into_iter().map(Batch::Device).collect()));
         let mut runs = Vec::new();
-        for (is_collected, streams) in [(true, kept.collect()), (false, unread)] {
-            let spill = |(index, input)| {
-                let sink = Spill {
-                    merger: Arc::clone(&merger),
-                    sorter: Arc::clone(sorter),
-                    is_collected,
-                    runs: Vec::new(),
-                };
-                let query = query.clone();
-                async move { Driver::new(&query, index, input, sink).await?.drain().await }
+        for (is_collected, streams) in [
+            (true, kept.collect()),
+            (false, unread.into_iter().flatten().collect()),
+        ] {
+            let spill = |_| Spill {
+                merger: Arc::clone(&merger),
+                sorter: Arc::clone(sorter),
+                is_collected,
+                runs: Vec::new(),
             };
-            for driver in in_parallel(streams.into_iter().enumerate().map(spill)).await? {
+            for driver in drain_all(&query, streams, spill).await? {
                 runs.append(&mut driver.sink().runs);
             }
         }

@@ -9,15 +9,10 @@ use super::external::Runs;
 use crate::codegen::{Input, InputLayout, SortSpec, Sorting};
 use crate::column::DeviceBatch;
 use crate::device::Stream;
-use crate::pipeline::{
-    Batch, BatchStream, Demand, Driver, Morsel, Query, Rows, SLACK, Sink, if_room, in_parallel,
-    stream_of,
-};
+use crate::pipeline::{Batch, Kept, Morsel, Query, Rows, SLACK, collect, if_room, stream_of};
 use crate::primitives::RadixSort;
 use crate::source::run_steps;
 
-/// A morsel of rows on the device takes one part in so many of the device's room.
-const ROOM_SHARE: usize = 16;
 /// A pass of the radix sort reads a word and a row's number, and has room for two more of each.
 const SORTING_BYTES: usize = 3 * 12;
 
@@ -40,22 +35,7 @@ pub(in crate::operators) enum Sorted {
 pub(in crate::operators) enum Collected {
     /// What the work on all the rows gave.
     Whole(Rows),
-    TooMany(Vec<Rest>),
-}
-
-/// One stream of rows that were too many.
-pub(in crate::operators) struct Rest {
-    /// Those that were collected, and the others, as the input gives them.
-    pub(super) kept: Vec<DeviceBatch>,
-    pub(super) unread: BatchStream,
-}
-
-/// Keeps one stream's rows.
-struct Collect {
-    sorter: Arc<Sorter>,
-    kept: Vec<DeviceBatch>,
-    /// The morsel that it had no room for.
-    refused: Vec<Batch>,
+    TooMany(Vec<Kept>),
 }
 
 impl Sorter {
@@ -106,11 +86,7 @@ impl Sorter {
     /// Those of some collected `rows`, in order.
     pub fn sorted(&self, stream: &Stream, rows: DeviceBatch) -> Result<DeviceBatch> {
         let (order, _) = self.code.words(stream, &rows)?.order(stream, None)?;
-        let rows = self.output(rows);
-        Ok(order
-            .map(|order| order.take_all(stream, &rows))
-            .transpose()?
-            .unwrap_or(rows))
+        Ok(self.output(rows).in_order(stream, order.as_ref())?)
     }
 
     /// The device memory that a collected row takes.
@@ -165,32 +141,28 @@ impl Sorter {
         more_bytes: usize,
         work: impl FnOnce(&Stream, DeviceBatch) -> Result<Rows> + Send + 'static,
     ) -> Result<Collected> {
-        let (mut rests, mut is_whole) = (Vec::new(), true);
-        let (worker, resident) = match input {
-            Rows::Resident(all) => (query.worker(0).await?, Some(all)),
+        let (worker, mut rests, resident) = match input {
+            Rows::Resident(all) => (query.worker(0).await?, Vec::new(), Some(all)),
             Rows::Streams(streams) => {
-                let worker = query.measuring_worker().await?;
-                let drive = |(index, input)| {
-                    let sink = Collect {
-                        sorter: Arc::clone(self),
-                        kept: Vec::new(),
-                        refused: Vec::new(),
-                    };
-                    let query = self.rows_query(query);
-                    async move { Driver::new(&query, index, input, sink).await?.drain().await }
+                let (worker, this) = (query.measuring_worker().await?, Arc::clone(self));
+                let read = move |stream: &Stream, morsel: &Morsel| {
+                    let rows = [this.collect(stream, morsel)?];
+                    Ok(DeviceBatch::concatenate(
+                        stream,
+                        &this.code.layouts(),
+                        &rows,
+                    )?)
                 };
-                for driver in in_parallel(streams.into_iter().enumerate().map(drive)).await? {
-                    let kept = std::mem::take(&mut driver.sink().kept);
-                    let refused = std::mem::take(&mut driver.sink().refused);
-                    is_whole &= refused.is_empty();
-                    let unread = stream_of(refused).chain(driver.into_rest()).boxed();
-                    rests.push(Rest { kept, unread });
-                }
-                (worker, None)
+                let demand = (&self.columns, self.stored_bytes());
+                (
+                    worker,
+                    collect(&self.rows_query(query), streams, demand, read).await?,
+                    None,
+                )
             }
         };
-        if is_whole {
-            let mut parts = Vec::from_iter(rests.iter().flat_map(|rest| rest.kept.clone()));
+        if rests.iter().all(|rest| rest.unread.is_none()) {
+            let mut parts = Vec::from_iter(rests.iter().flat_map(|rest| rest.rows.clone()));
             let (this, resident) = (Arc::clone(self), resident.clone());
             let rows: usize = parts.iter().chain(&resident).map(DeviceBatch::rows).sum();
             let job = move |stream: &Stream| {
@@ -212,22 +184,23 @@ impl Sorter {
             }
         }
         let streams = resident.map(|all| Rows::Resident(all).into_streams(query.parallelism(), 0));
-        rests.extend(streams.into_iter().flatten().map(|unread| Rest {
-            kept: Vec::new(),
-            unread,
+        rests.extend(streams.into_iter().flatten().map(|unread| Kept {
+            rows: Vec::new(),
+            unread: Some(unread),
         }));
         Ok(Collected::TooMany(rests))
     }
 
     /// The rows of `rests` after the input's steps, on the host.
-    pub fn on_host(&self, query: &Query, rests: Vec<Rest>) -> Rows {
+    pub fn on_host(&self, query: &Query, rests: Vec<Kept>) -> Rows {
         let schema = self.input.output_schema();
         Rows::on_host(
             rests
                 .into_iter()
                 .enumerate()
-                .map(|(index, Rest { kept, unread })| {
-                    let kept = kept
+                .map(|(index, Kept { rows, unread })| {
+                    let unread = unread.unwrap_or_else(|| stream_of(Vec::new()));
+                    let kept = rows
                         .into_iter()
                         .map(|rows| Batch::Device(self.after_steps(rows)));
                     let rest = run_steps(
@@ -247,34 +220,5 @@ impl Sorter {
         rows.columns
             .truncate(self.input.output_schema().fields().len());
         rows
-    }
-}
-
-impl Sink for Collect {
-    type Prepared = (DeviceBatch, Morsel);
-
-    fn demand(&self, room: usize) -> Demand {
-        let row_bytes = 2 * self.sorter.stored_bytes();
-        Demand {
-            columns: Arc::clone(&self.sorter.columns),
-            row_bytes,
-            most_device_rows: Some(room / ROOM_SHARE / row_bytes),
-            is_met: !self.refused.is_empty(),
-            ..Demand::default()
-        }
-    }
-
-    fn prepare(&self, stream: &Stream, morsel: &Morsel) -> Result<Self::Prepared> {
-        let rows = self.sorter.collect(stream, morsel)?;
-        let rows = DeviceBatch::concatenate(stream, &self.sorter.code.layouts(), &[rows])?;
-        Ok((rows, morsel.clone()))
-    }
-
-    fn commit(&mut self, stream: &Stream, (rows, morsel): Self::Prepared) -> Result<()> {
-        match self.refused.is_empty() && stream.account().try_keep() {
-            true => self.kept.push(rows),
-            false => self.refused.extend(morsel.into_batches()),
-        }
-        Ok(())
     }
 }

@@ -9,9 +9,9 @@ use datafusion::common::{DataFusionError, Result, resources_datafusion_err};
 use datafusion::execution::{SpillFile, SpillWriter};
 use datafusion::physical_plan::metrics::SpillMetrics;
 
-use super::part::Block;
+use super::part::{Block, Place};
 use super::{BLOCK_BYTES, Host};
-use crate::column::{EntryLayout, HostEntries};
+use crate::column::{EntryPacking, HostEntries};
 
 pub(super) struct Disk {
     writer: BufWriter<Box<dyn SpillWriter>>,
@@ -64,30 +64,35 @@ impl Disk {
     /// Appends `blocks`, small ones joined, and notes their places.
     pub fn write(
         &mut self,
-        mut blocks: &[HostEntries],
-        layout: &EntryLayout,
+        mut blocks: &[(Arc<EntryPacking>, HostEntries)],
         places: &mut Vec<Block>,
     ) -> Result<()> {
-        while !blocks.is_empty() {
+        while let Some((packing, _)) = blocks.first() {
             let (mut words, mut text, mut count) = (0, 0, 0);
-            while let Some(block) = blocks.get(count).filter(|_| 8 * words + text < BLOCK_BYTES) {
+            while let Some((own, block)) = blocks.get(count)
+                && Arc::ptr_eq(own, packing)
+                && packing.whole_bytes(words) + text < BLOCK_BYTES
+            {
                 self.writer
                     .write_all(bytemuck::cast_slice(&block.words))
                     .map_err(no_room)?;
                 (words, text) = (words + block.words.len(), text + block.text.len());
                 count += 1;
             }
-            for block in blocks.split_off(..count).unwrap_or_default() {
+            for (_, block) in blocks.split_off(..count).unwrap_or_default() {
                 self.writer.write_all(&block.text).map_err(no_room)?;
             }
-            places.push(Block::OnDisk {
-                offset: self.bytes,
-                words,
-                text,
+            places.push(Block {
+                packing: Arc::clone(packing),
+                place: Place::OnDisk {
+                    offset: self.bytes,
+                    words,
+                    text,
+                },
             });
             self.bytes += (8 * words + text) as u64;
             self.metrics.spilled_bytes.add(8 * words + text);
-            self.metrics.spilled_rows.add(words / layout.words);
+            self.metrics.spilled_rows.add(words / packing.layout.words);
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Entries that have left the device, by hash part: in host memory, or on disk when DataFusion's
+//! Entries that have left the device, by hash part and packed to the bit: in host memory, or on disk when DataFusion's
 //! memory pool refuses them.
 
 mod disk;
@@ -16,9 +16,9 @@ use datafusion::physical_plan::metrics::{Count, MetricBuilder, MetricType, Spill
 use parking_lot::Mutex;
 
 use self::disk::Disk;
-use self::part::Block;
+use self::part::{Block, Place};
 use crate::codegen::Entries;
-use crate::column::{EntryLayout, HostEntries};
+use crate::column::{EntryLayout, EntryPacking, HostEntries};
 use crate::device::{Buffer, Stream};
 use crate::pipeline::{Attempt, Query, attempt};
 use crate::primitives::{GroupCode, SPLIT_PARTS, split};
@@ -68,6 +68,8 @@ pub(super) struct Store {
     shape: Arc<Shape>,
     /// How often these keys have been split before.
     level: u64,
+    /// That of the last entries. Percentiles are not packed, as the host may have to read them.
+    packing: Mutex<Option<Arc<EntryPacking>>>,
     state: Mutex<State>,
 }
 
@@ -80,7 +82,7 @@ struct State {
 /// The blocks of one part.
 #[derive(Default)]
 struct Blocks {
-    in_memory: Vec<HostEntries>,
+    in_memory: Vec<(Arc<EntryPacking>, HostEntries)>,
     on_disk: Vec<Block>,
 }
 
@@ -102,6 +104,12 @@ impl Store {
     pub fn new(host: &Arc<Host>, shape: Arc<Shape>, level: u64) -> Self {
         Self {
             host: Arc::clone(host),
+            packing: Mutex::new(
+                shape
+                    .shares
+                    .as_ref()
+                    .map(|_| EntryPacking::none(&shape.layout)),
+            ),
             shape,
             level,
             state: Mutex::new(State::new(host)),
@@ -119,21 +127,30 @@ impl Store {
             let piece = (&entries.buffer, first..first + count);
             let fetch = || {
                 let (ordered, sizes) = split(stream, (group, layout.words), piece, self.level)?;
-                let fetched = layout.fetch(stream, (&ordered, count), heaps, PIECE_BYTES)?;
-                Ok(fetched.zip(Some(sizes)))
+                let earlier = self.packing.lock().clone();
+                let packing = EntryPacking::covering(stream, earlier, layout, (&ordered, count))?;
+                let packed = packing.pack(stream, ordered, count)?;
+                let fetched = packing
+                    .layout
+                    .fetch(stream, (&packed, count), heaps, PIECE_BYTES)?;
+                let Some(mut fetched) = fetched else {
+                    return Ok(None);
+                };
+                let (mut blocks, most) = (Vec::new(), BLOCK_BYTES.div_ceil(8 * layout.words));
+                for (part, size) in sizes.into_iter().enumerate() {
+                    let mut left = size as usize;
+                    while left > 0 {
+                        let block = fetched.take(left.min(most), BLOCK_BYTES);
+                        left -= block.words.len() / packing.layout.words;
+                        blocks.push((part, block));
+                    }
+                }
+                Ok(Some((packing, blocks)))
             };
             match attempt(fetch())? {
-                Attempt::Done(Some((mut fetched, sizes))) => {
-                    let mut blocks = Vec::new();
-                    for (part, size) in sizes.into_iter().enumerate() {
-                        let mut left = size as usize;
-                        while left > 0 {
-                            let block = fetched.take(left, BLOCK_BYTES);
-                            left -= block.words.len() / layout.words;
-                            blocks.push((part, block));
-                        }
-                    }
-                    self.insert(blocks)?;
+                Attempt::Done(Some((packing, blocks))) => {
+                    self.insert(&packing, blocks)?;
+                    *self.packing.lock() = Some(packing);
                     first += count;
                 }
                 Attempt::Full(full) if count == 1 => return Err(full),
@@ -143,12 +160,12 @@ impl Store {
         Ok(())
     }
 
-    fn insert(&self, blocks: Vec<(usize, HostEntries)>) -> Result<()> {
+    fn insert(&self, packing: &Arc<EntryPacking>, blocks: Vec<(usize, HostEntries)>) -> Result<()> {
         let bytes = blocks.iter().map(|block| held_bytes(&block.1)).sum();
         self.host.moved_bytes.add(bytes);
         let State { parts, held, disk } = &mut *self.state.lock();
         for (part, block) in blocks {
-            parts[part].in_memory.push(block);
+            parts[part].in_memory.push((Arc::clone(packing), block));
         }
         if held.try_grow(bytes).is_ok() {
             return Ok(());
@@ -158,7 +175,7 @@ impl Store {
             none => none.insert(Disk::new(&self.host)?),
         };
         for Blocks { in_memory, on_disk } in parts {
-            disk.write(&std::mem::take(in_memory), &self.shape.layout, on_disk)?;
+            disk.write(&std::mem::take(in_memory), on_disk)?;
         }
         held.free();
         Ok(())
@@ -170,9 +187,14 @@ impl Store {
         let file = state.disk.map(Disk::finish).transpose()?;
         let mut parts: Vec<Part> = Vec::new();
         for Blocks { in_memory, on_disk } in state.parts {
-            let held = state.held.split(in_memory.iter().map(held_bytes).sum());
-            let blocks = in_memory.into_iter().map(Block::InMemory).chain(on_disk);
-            let part = Part::new(self, blocks.collect(), file.clone(), held);
+            let held = state
+                .held
+                .split(in_memory.iter().map(|block| held_bytes(&block.1)).sum());
+            let blocks = in_memory.into_iter().map(|(packing, entries)| Block {
+                packing,
+                place: Place::InMemory(entries),
+            });
+            let part = Part::new(self, blocks.chain(on_disk).collect(), file.clone(), held);
             match parts.last_mut() {
                 _ if part.bytes() == 0 => {}
                 Some(last) if last.bytes() + part.bytes() <= most_bytes => last.join(part),

@@ -9,13 +9,18 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use super::disk::Written;
 use super::{Host, Shape, Store};
 use crate::codegen::Entries;
-use crate::column::HostEntries;
+use crate::column::{EntryPacking, HostEntries};
 use crate::device::{Buffer, Stream};
 
 /// Entries on the device, and the heaps of their text.
 type Loaded = (Entries, Vec<Arc<Buffer>>);
 
-pub(super) enum Block {
+pub(super) struct Block {
+    pub packing: Arc<EntryPacking>,
+    pub place: Place,
+}
+
+pub(super) enum Place {
     InMemory(HostEntries),
     OnDisk {
         offset: u64,
@@ -27,14 +32,15 @@ pub(super) enum Block {
 impl Block {
     /// Its words, and its bytes of text.
     fn size(&self) -> (usize, usize) {
-        match self {
-            Self::InMemory(entries) => (entries.words.len(), entries.text.len()),
-            Self::OnDisk { words, text, .. } => (*words, *text),
+        match &self.place {
+            Place::InMemory(entries) => (entries.words.len(), entries.text.len()),
+            Place::OnDisk { words, text, .. } => (*words, *text),
         }
     }
 
+    /// What it takes on the device.
     fn bytes(&self) -> usize {
-        8 * self.size().0 + self.size().1
+        self.packing.whole_bytes(self.size().0) + self.size().1
     }
 }
 
@@ -82,7 +88,10 @@ impl Part {
 
     /// A part of just `entries`, which stand for `group_rows`.
     pub(super) fn standing_for(&self, entries: HostEntries, group_rows: u64) -> Self {
-        let blocks = vec![Block::InMemory(entries)];
+        let blocks = vec![Block {
+            packing: EntryPacking::none(&self.shape.layout),
+            place: Place::InMemory(entries),
+        }];
         Self {
             group_rows,
             ..Self::new(
@@ -100,32 +109,39 @@ impl Part {
     }
 
     fn read<'a>(&self, block: &'a Block) -> Result<Cow<'a, HostEntries>> {
-        match (block, &self.file) {
-            (Block::InMemory(entries), _) => Ok(Cow::Borrowed(entries)),
+        match (&block.place, &self.file) {
+            (Place::InMemory(entries), _) => Ok(Cow::Borrowed(entries)),
             (
-                &Block::OnDisk {
+                &Place::OnDisk {
                     offset,
                     words,
                     text,
                 },
                 Some(file),
             ) => file.read(offset, words, text).map(Cow::Owned),
-            (Block::OnDisk { .. }, None) => internal_err!("a spilled part lacks its file"),
+            (Place::OnDisk { .. }, None) => internal_err!("a spilled part lacks its file"),
         }
     }
 
+    /// Its blocks, which are packed unless they are those of a percentile.
     pub(super) fn on_host(&self) -> impl Iterator<Item = Result<Cow<'_, HostEntries>>> {
         self.blocks.iter().map(|block| self.read(block))
     }
 
     fn upload(&self, stream: &Stream, blocks: &[Block]) -> Result<Loaded> {
-        let sizes = blocks.iter().map(Block::size);
-        let (words, text) = sizes.fold((0, 0), |all, size| (all.0 + size.0, all.1 + size.1));
-        let (layout, read) = (&self.shape.layout, || {
-            blocks.iter().map(|block| self.read(block))
-        });
-        let (buffer, heaps) = layout.upload(stream, (words, text), read)?;
-        Ok(((buffer, words / layout.words).into(), heaps))
+        let whole_bytes = |block: &Block| block.packing.whole_bytes(block.size().0);
+        let mut whole = stream.allocate(blocks.iter().map(whole_bytes).sum())?;
+        let (mut heaps, mut bytes) = (Vec::new(), 0);
+        for alike in blocks.chunk_by(|a, b| Arc::ptr_eq(&a.packing, &b.packing)) {
+            let (packing, sizes) = (&alike[0].packing, alike.iter().map(Block::size));
+            let (words, text) = sizes.fold((0, 0), |all, size| (all.0 + size.0, all.1 + size.1));
+            let read = || alike.iter().map(|block| self.read(block));
+            let (packed, own) = packing.layout.upload(stream, (words, text), read)?;
+            packing.unpack(stream, (&packed, words), (&mut whole, bytes))?;
+            heaps.extend(own);
+            bytes += packing.whole_bytes(words);
+        }
+        Ok(((whole, bytes / 8 / self.shape.layout.words).into(), heaps))
     }
 
     pub fn load(&self, stream: &Stream) -> Result<Loaded> {

@@ -94,7 +94,9 @@ impl TableProvider for PinProvider {
             .cloned()
             .unwrap_or_else(|| (0..columns.len()).collect());
         let batch = DeviceBatch::of_columns(
-            indices.iter().map(|index| columns[*index].clone()),
+            indices
+                .iter()
+                .map(|index| Some(columns[*index].as_ref()?.stored.clone())),
             table.rows,
         );
         let schema = Arc::new(schema.project(&indices)?);

@@ -352,12 +352,13 @@ impl Share {
             decoding_bytes(chunks, width) + rows * (2 * width + 1)
         });
         let bytes = bytes.sum::<usize>() + 8 * SLACK;
+        let query = self.request.query.clone();
         let work = move |stream: &Stream| {
             let Some(plain) = decode(stream, &fields, &chunks, rows)? else {
                 return Ok(None);
             };
             let columns = finish(stream, plain, rows)?;
-            Ok(stream.account().try_keep().then_some(columns))
+            query.keep_loaded(stream).map(|()| Some(columns))
         };
         Ok(if_room(worker.run(bytes, work).await)?.flatten())
     }
