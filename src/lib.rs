@@ -45,7 +45,7 @@ pub use device::{SetupCheck, add_nvrtc, exit_at_once, find_gpu};
 pub use planner::Placement;
 pub use session::{CudaExt, CudaSessionExt};
 #[doc(hidden)]
-pub use source::Parser;
+pub use source::{CsvFiles, CsvLayout, Parser};
 
 /// Checks the driver, NVRTC, each card and the kernel cache. It gets the cards ready for queries, so it blocks: for
 /// some seconds on a machine where this version has not yet compiled its kernels.

@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
     for (u32 index = 1; index < bytes / 8; index++) {
       const u64 high = bits > 64 ? load_field(source, at, bits, index)
                                  : own.offset_high + (low < own.offset_low);
-      store_word(values, own.first + row, bytes, is_valid ? high : 0, index);
+      store_word(values, own.first + row, bytes, is_valid || keeps_values ? high : 0, index);
     }
     if (valid) valid[own.first + row] = is_valid;
   }

@@ -18,6 +18,17 @@ INLINE void store_word(u8* values, u64 row, u32 bytes, u64 word, u32 index = 0) 
   if (bytes >= 8) ((u64*)value)[index] = word;
 }
 
+// Up to 64 bits, from bit `first` of `bytes` on. It loads the aligned words that hold them.
+INLINE u64 read_bits(const u8* bytes, u64 first, u32 width) {
+  if (width == 0) return 0;
+  const u64 address = (u64)bytes + first / 8;
+  const u64* aligned = (const u64*)(address & ~7ull);
+  const u32 skipped = (address & 7) * 8 + first % 8;
+  u64 word = aligned[0] >> skipped;
+  if (skipped + width > 64) word |= aligned[1] << (64 - skipped);
+  return word & ~0ull >> (64 - width);
+}
+
 // A value of 1 to 64 bits, in an array whose `first` address is in bits.
 INLINE u64 load_bits(u64 first, u64 row, u32 bits) {
   const u64 at = first + row * bits;

@@ -3,6 +3,7 @@
 #pragma once
 #include "encodings.cuh"
 #include "text.cuh"
+#include "utf8.cuh"
 #include "words.cuh"
 
 struct Page {
@@ -30,6 +31,10 @@ struct Page {
   u8* heap;
   u64* heap_bytes;
   u32* status;
+  // For a leaf of a nested column: the levels of its values, as levels.cuh has them, which start as
+  // zeros, and the count of its chunk's rows. A value in a list is a row to all else here.
+  u8* kept_levels;
+  u32* row_count;
   // What a number, or the day of an INT96, is multiplied by.
   i64 factor;
   u32 data_bytes, level_bytes, dictionary_values, rows;
@@ -39,30 +44,12 @@ struct Page {
   // A stored value's bytes, or 0 if they vary, and a decoded value's.
   u32 stored_bytes, bytes;
   // A row of a lower definition level is null, or a struct around it is.
-  u64 valid_level;
+  u32 valid_level;
+  // The lists that it lies in, and the first `levels` that are theirs.
+  u32 repetitions, repetition_bytes;
+  // Whether it starts its chunk.
+  u32 is_first;
 };
-
-INLINE bool is_utf8(const u8* bytes, u32 length) {
-  for (u32 at = 0; at < length;) {
-    const u32 ahead = lesser(8u, length - at);
-    if ((read_bits(bytes + at, 0, 8 * ahead) & 0x8080808080808080ull) == 0) {
-      at += ahead;
-      continue;
-    }
-    const u32 lead = bytes[at++], more = (lead >= 0xc0) + (lead >= 0xe0) + (lead >= 0xf0);
-    if (lead < 0x80) continue;
-    if (lead < 0xc2 || lead > 0xf4 || more > length - at) return false;
-    u32 point = lead & 0x3f >> more;
-#pragma unroll 1
-    for (u32 left = more; left > 0; left--) {
-      if ((bytes[at] & 0xc0) != 0x80) return false;
-      point = point << 6 | (bytes[at++] & 0x3f);
-    }
-    const u32 least = more == 1 ? 0x80 : more == 2 ? 0x800 : 0x10000;
-    if (point < least || point > 0x10ffff || point >> 11 == 0xd800 >> 11) return false;
-  }
-  return true;
-}
 
 // One thread's part in decoding a page.
 struct Decoder {
@@ -128,6 +115,27 @@ struct Decoder {
     }
   }
 
+  // The levels that come next `in` the page's data, or else that lie apart from `start` to `end`.
+  INLINE Cursor levels_at(Cursor& in, u32 start, u32 end) const {
+    if (page.level_place == Page::LEVELS_APART) return {page.levels + start, end - start, 0};
+    const u32 size = in.little_endian(4);
+    return {in.bytes + in.skip(size), size, 0};
+  }
+
+  INLINE bool read_repetitions(Cursor& in) {
+    const Cursor levels = levels_at(in, 0, page.repetition_bytes);
+    u32 starts = 0;
+    const auto emit = [&](u32 at, u32 level) {
+      page.kept_levels[2 * at + 1] = level, starts += level == 0;
+      if (level > (at == 0 && page.is_first ? 0 : page.repetitions)) status |= FAILED;
+    };
+    if (!in.is_valid() || !read_runs(levels, 32 - __clz(page.repetitions), page.rows, emit))
+      return false;
+    const bool only_measures = page.heap_bytes && !page.heap;
+    if (starts && !only_measures) atomicAdd(page.row_count, starts);
+    return true;
+  }
+
   // Writes which rows are valid, and finds the row of each value.
   INLINE bool read_levels(Cursor& in) {
     bool has_nulls = false;
@@ -137,14 +145,12 @@ struct Decoder {
         page.valid[row] = !has_nulls;
       }
     } else {
-      Cursor levels = {page.levels, page.level_bytes, 0};
-      if (page.level_place == Page::LEVELS_IN_DATA) {
-        levels.size = in.little_endian(4);
-        levels.bytes = in.bytes + in.skip(levels.size);
-      }
+      if (page.repetitions && !read_repetitions(in)) return false;
+      const Cursor levels = levels_at(in, page.repetition_bytes, page.level_bytes);
       const u32 valid_level = page.valid_level, width = 32 - __clz(valid_level);
       const auto emit = [&](u32 row, u32 level) {
         page.valid[row] = level == valid_level, has_nulls |= level != valid_level;
+        if (page.kept_levels) page.kept_levels[2 * row] = level;
         if (level > valid_level) status |= FAILED;
       };
       if (!in.is_valid() || !read_runs(levels, width, page.rows, emit)) return false;

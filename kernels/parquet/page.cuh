@@ -1,23 +1,12 @@
 // What the kernels that read pages of Parquet share. Each page has a block. Its bytes are not
 // trusted: every length, offset and index is checked, and a page that fails sets a flag.
 #pragma once
-#include "common.cuh"
+#include "words.cuh"
 
 // The bits of a column's status.
 constexpr u32 FAILED = 1, HAS_NULLS = 2, HAS_LONG_TEXT = 4;
 // No place in a page, which has less than 2 GiB.
 constexpr u32 NOWHERE = ~0u;
-
-// Up to 64 bits, from bit `first` of `bytes` on. It loads the aligned words that hold them.
-INLINE u64 read_bits(const u8* bytes, u64 first, u32 width) {
-  if (width == 0) return 0;
-  const u64 address = (u64)bytes + first / 8;
-  const u64* aligned = (const u64*)(address & ~7ull);
-  const u32 skipped = (address & 7) * 8 + first % 8;
-  u64 word = aligned[0] >> skipped;
-  if (skipped + width > 64) word |= aligned[1] << (64 - skipped);
-  return word & ~0ull >> (64 - width);
-}
 
 // Reads a page front to back. Past its end, `at` is NOWHERE and all is zero.
 struct Cursor {

@@ -1,12 +1,16 @@
-// `regexp_replace`, by an automaton whose states are lists of threads, in the order of priority.
-// Each thread has the places at which it entered and left the groups that the replacement names.
-// src/codegen/expression/captures.rs builds the table.
+// `regexp_replace`, `regexp_match` and `regexp_count`, by an automaton whose states are lists of
+// threads, in the order of priority. Each thread has the places at which it entered and left the
+// groups that the replacement names. src/codegen/expression/captures.rs builds the table.
 #pragma once
+#include "nested.cuh"
 #include "text_kernel.cuh"
 
 namespace sql {
 
-struct RegexReplace {
+struct Regex {
+  // Both slots of a group that took no part in a match.
+  static constexpr u32 UNSET = ~0u;
+
   // The table starts with these, and the steps of the states follow.
   struct Header {
     u32 slots, is_global, parts, part_count;
@@ -34,11 +38,11 @@ struct RegexReplace {
     for (u32 i = 0; i < count; i++) slots[i] = move >> i & 1 ? at : threads[move >> REGEX_SLOTS][i];
   }
 
-  // Whether there is a match from `at` on. A group that took no part in it is empty.
+  // Whether there is a match from `at` on.
   static INLINE bool find(Text text, u32 at, const u32* table, u32* match) {
     const Header& header = *(const Header*)table;
     Slots threads[2][REGEX_THREADS];
-    for (u32 i = 0; i < header.slots; i++) threads[0][0][i] = 0;
+    for (u32 i = 0; i < header.slots; i++) threads[0][0][i] = UNSET;
     bool is_found = false;
     u64 bytes = 0;
     for (u32 state = header.starts[at > 0], side = 0, left = 0; state; at++, left--, bytes >>= 8) {
@@ -61,31 +65,65 @@ struct RegexReplace {
     return is_found;
   }
 
-  static INLINE void write(Writer& out, Text text, const u32* table) {
-    const Header& header = *(const Header*)table;
-    u32 copied = 0, from = 0, matches = 0;
+  // Gives `visit` the slots of the first match, or of each.
+  template <class Visit>
+  static INLINE void each_match(Text text, const u32* table, Visit visit) {
     Slots match;
-    while (from <= text.length() && (header.is_global || !matches) &&
-           find(text, from, table, match)) {
+    for (u32 from = 0, last_end = UNSET; from <= text.length() && find(text, from, table, match);) {
       // An empty match just after another does not count.
-      if (matches && match[1] == copied) {
+      if (match[1] == last_end) {
         from += from < text.length() ? character_bytes(text.byte(from)) : 1;
         continue;
       }
-      out.append(text, copied, match[0]);
-      // A part is up to 4 bytes and their count, or a group's first slot and 0.
-#pragma unroll 1
-      for (u32 i = 0; i < header.part_count; i++) {
-        const u32* part = table + header.parts + 2 * i;
-        if (part[1]) {
-          out.append(part[0], part[1]);
-        } else {
-          out.append(text, match[part[0]], match[part[0] + 1]);
-        }
-      }
-      copied = from = match[1], matches++;
+      visit(match);
+      if (!((const Header*)table)->is_global) return;
+      last_end = from = match[1];
     }
+  }
+
+  // A part of the replacement is up to 4 bytes and their count, or a group's first slot and 0.
+  template <class Visit>
+  static INLINE void each_part(const u32* table, Visit visit) {
+    const Header& header = *(const Header*)table;
+#pragma unroll 1
+    for (u32 i = 0; i < header.part_count; i++) visit(table + header.parts + 2 * i);
+  }
+};
+
+struct RegexReplace : Regex {
+  static INLINE void write(Writer& out, Text text, const u32* table) {
+    u32 copied = 0;
+    each_match(text, table, [&](const u32* match) {
+      out.append(text, copied, match[0]);
+      each_part(table, [&](const u32* part) {
+        part[1] ? out.append(part[0], part[1])
+                : out.append(text, match[part[0]], match[part[0] + 1]);
+      });
+      copied = match[1];
+    });
     out.append(text, copied, text.length());
+  }
+};
+
+// A list of those of the replacement's groups that took part in the match. With none, no bytes.
+struct RegexGroups : Regex {
+  static INLINE void write(Writer& out, Text text, const u32* table) {
+    each_match(text, table, [&](const u32* match) {
+      write_list(out, text, [&](auto visit) {
+        each_part(table, [&](const u32* part) {
+          if (match[part[0]] != UNSET) visit(match[part[0]], match[part[0] + 1]);
+        });
+      });
+    });
+  }
+};
+
+// The number of the matches, in 4 bytes.
+struct RegexCount : Regex {
+  static INLINE void write(Writer& out, Text text, const u32* table) {
+    u32 count = 0;
+    each_match(text, table, [&](const u32*) { count++; });
+    out.append(count, 4);
   }
 };
 

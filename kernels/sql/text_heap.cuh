@@ -41,8 +41,10 @@ struct Views {
 
 // The bytes that each string takes in the heap.
 struct HeapBytes : Views {
-  INLINE bool eval(const Raw& text, u64, u64& bytes) const {
-    bytes = text.length() < least ? 0 : text.length();
+  typedef u32 Raw;
+  INLINE Raw load(u64 row) const { return first[row * step]; }
+  INLINE bool eval(Raw length, u64, u64& bytes) const {
+    bytes = length < least ? 0 : length;
     return true;
   }
 };

@@ -21,7 +21,7 @@ const KINDS: [&str; 5] = ["alloc", "copy", "launch", "compile", "hostalloc"];
 const SPILLING: &str = "500K";
 
 /// Each query, its table's rows, and its room on the device.
-const QUERIES: [(&str, usize, &str); 15] = [
+const QUERIES: [(&str, usize, &str); 16] = [
     (
         "SELECT k, sum(v) AS s FROM t GROUP BY k HAVING s > 0 ORDER BY s, k LIMIT 3",
         300,
@@ -74,6 +74,12 @@ const QUERIES: [(&str, usize, &str); 15] = [
     ),
     (
         "SELECT k, array_agg(v ORDER BY v) FROM t GROUP BY k",
+        100,
+        "none",
+    ),
+    (
+        "SELECT e, string_agg(name, ',' ORDER BY name) FROM (SELECT name, unnest(l) AS e FROM \
+         (SELECT name, array_agg(k) AS l FROM t WHERE random() < 2 GROUP BY name)) GROUP BY e",
         100,
         "none",
     ),

@@ -8,6 +8,7 @@ mod cases;
 mod child;
 mod collected;
 mod cost;
+mod csv;
 mod explain;
 mod expressions;
 mod fallback;
@@ -113,6 +114,7 @@ pub fn trials() -> Vec<Trial> {
         page_index::trials,
         scans::trials,
         cache::trials,
+        csv::trials,
         text_files::trials,
         tiers::trials,
         sieves::trials,

@@ -233,7 +233,7 @@ async fn groups_leave_packed() -> Result {
             .ensure_counted(&["spilled_to_host_bytes"])?;
     }
     let table =
-        "CREATE TABLE u AS SELECT value AS id, 'key ' || value % 10 AS s FROM range(200000)";
+        "CREATE TABLE u AS SELECT value AS id, 'key ' || (value % 10) AS s FROM range(200000)";
     session.run(table).await?;
     let run = session
         .same_by(

@@ -1,4 +1,4 @@
-//! CSV and JSON files, which the CPU parses once and the cache then keeps. Each test runs in a child.
+//! CSV and JSON files, which are parsed once and the cache then keeps. Each test runs in a child.
 
 use std::fs;
 use std::sync::Arc;

@@ -2,7 +2,11 @@
 
 use crate::harness::{Result, Route, Session, trials};
 
-trials![equal_calls_are_not_merged, a_filter_is_drawn_once];
+trials![
+    equal_calls_are_not_merged,
+    a_filter_is_drawn_once,
+    the_device_draws_once_for_each_row
+];
 
 const TABLE: &str = "CREATE TABLE t AS SELECT value % 2 AS k, 's' || value AS s FROM range(100000)";
 
@@ -43,4 +47,34 @@ async fn a_filter_is_drawn_once() -> Result {
         "count(s)",
     ];
     ensure_hold(&calls.map(half).each_ref().map(String::as_str)).await
+}
+
+async fn the_device_draws_once_for_each_row() -> Result {
+    let session = Session::with(&[TABLE]).await?;
+    // The aggregate's several programs, and both sides' keys, must see the same draws.
+    let sample = "(SELECT s, random() AS a, random() AS b FROM t WHERE random() < 0.3)";
+    let sql = format!(
+        "SELECT count(*) = count(DISTINCT s), count(*) = count(DISTINCT a), abs(count(*) - 30000) < 1500, \
+         abs(corr(a, b)) < 0.06, abs(avg(a) - 0.5) < 0.02, min(b) >= 0 AND max(b) < 1, sum(a) FROM {sample}"
+    );
+    session.take(Route::Pinned).await?;
+    let runs = [session.run(&sql).await?, session.run(&sql).await?];
+    for run in &runs {
+        assert!(
+            run.rows()[0].starts_with(&"true ".repeat(6)),
+            "{:?}",
+            run.rows()
+        );
+        assert_eq!(
+            [
+                run.count("CudaFilterExec"),
+                run.count("FilterExec"),
+                run.metric("bytes_to_host") / 1000
+            ],
+            [1, 0, 0],
+            "{run}"
+        );
+    }
+    assert_ne!(runs[0].rows(), runs[1].rows());
+    Ok(())
 }

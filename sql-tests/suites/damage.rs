@@ -16,13 +16,16 @@ use crate::harness::{Result, Session, ensure};
 
 const ROWS: usize = 300;
 const FILES_A_WRITE: u64 = 10;
-const COLUMNS: [&str; 6] = [
+const COLUMNS: [&str; 9] = [
     "nullif(value * 37 % 101, 5)",
     "CAST(value * 7919 AS INT)",
     "nullif(value % 3, 1) = 0",
     "nullif(repeat('ab', value % 11) || (value % 5), '0')",
     "CAST(value % 17 - 9 AS DECIMAL(25, 2))",
     "value * 0.25",
+    "CASE WHEN value % 9 > 0 THEN array_slice([value, NULL, value % 5], 1, value % 4) END",
+    "array_slice([{n: nullif(value % 3, 1), s: ['a' || value]}, NULL, {n: 7, s: ['b', NULL]}], 1, value % 4)",
+    "map(['k', 'l' || (value % 3)], [nullif(value % 5, 2), value])",
 ];
 
 #[derive(Args, Clone, Copy)]

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::Args;
-use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::parquet::basic::Compression;
 use datafusion::parquet::file::metadata::ParquetMetaDataReader;
 use datafusion_cuda::CudaSessionExt;
@@ -54,23 +54,26 @@ impl Options {
     }
 }
 
-/// Compares all the flat columns of a file, and gives why the device did not decode them, if it did not.
+/// Compares all the columns of a file, and gives why the device did not decode them, if it did not.
 async fn compare(path: &Path) -> Result<Option<&'static str>> {
     let session = Session::new("always")?;
     if session.register_parquet("t", path).await.is_err() {
         return Ok(Some("DataFusion cannot open it"));
     }
     let schema = session.ctx.table_provider("t").await?.schema();
-    let flat = schema
+    let quoted = |field: &FieldRef| format!("\"{}\"", field.name().replace('"', "\"\""));
+    let held = schema
         .fields()
         .iter()
-        .filter(|field| !field.data_type().is_nested() && *field.data_type() != DataType::Float16);
-    let columns =
-        Vec::from_iter(flat.map(|field| format!("\"{}\"", field.name().replace('"', "\"\""))))
-            .join(", ");
-    let sql = match columns.as_str() {
-        "" => "SELECT * FROM t ORDER BY 1 IS NULL LIMIT 1000000".to_owned(),
-        _ => format!("SELECT {columns}, count(*) FROM t GROUP BY {columns}"),
+        .filter(|field| *field.data_type() != DataType::Float16);
+    let (nested, flat): (Vec<_>, Vec<_>) = held.partition(|field| field.data_type().is_nested());
+    let [nested, flat] =
+        [nested, flat].map(|fields| Vec::from_iter(fields.into_iter().map(quoted)));
+    let columns = [&flat[..], &nested].concat().join(", ");
+    let sql = match nested.first() {
+        Some(_) => format!("SELECT {columns} FROM t CROSS JOIN range(2)"),
+        None if flat.is_empty() => "SELECT * FROM t ORDER BY 1 IS NULL LIMIT 1000000".to_owned(),
+        None => format!("SELECT {columns}, count(*) FROM t GROUP BY {columns}"),
     };
     if let Err(expected) = session.run_stock(&sql).await {
         let error = session.error(&sql).await?;
@@ -82,7 +85,7 @@ async fn compare(path: &Path) -> Result<Option<&'static str>> {
     }
     let run = session.same(&sql).await?;
     Ok(if columns.is_empty() {
-        Some("it has no flat column")
+        Some("the device holds none of its columns")
     } else if run.ensure_decoded().is_err() {
         Some("DataFusion's reader gave some of its rows")
     } else if run.ensure_inflated().is_err() && has_device_codecs(path)? {

@@ -25,6 +25,7 @@ use super::watched::WatchedStores;
 use super::{FileVersion, WatchedStore, map_partitions};
 use crate::chunks::in_chunks;
 use crate::column::Kind;
+use crate::column::nested::encode;
 use crate::pipeline::{Plan, blocking, pause};
 
 #[derive(Debug, PartialEq)]
@@ -97,6 +98,10 @@ fn digest(batch: &RecordBatch) -> Result<u64> {
         .iter()
         .filter(|column| Kind::of(column.data_type()).is_some())
     {
+        let column = &match column.data_type().is_nested() {
+            true => encode(column)?,
+            false => Arc::clone(column),
+        };
         let converter = RowConverter::new(vec![SortField::new(column.data_type().clone())])?;
         let rows = converter.convert_columns(std::slice::from_ref(column))?;
         rows.iter().for_each(|row| row.hash(&mut hasher));

@@ -72,7 +72,7 @@ pub(crate) fn join_input(input: &Input, keys: &JoinKeys) -> Lowered<Materialize>
     let (values, key_fails) = builder.deferring_faults(|builder| {
         keys.columns
             .iter()
-            .map(|index| builder.column(*index))
+            .map(|index| builder.column(*index)?.flat())
             .collect::<Lowered<Vec<_>>>()
     });
     let values = values?;

@@ -6,7 +6,7 @@ use datafusion::common::Result;
 
 use super::builder::Builder;
 use super::program::{Binding, Bindings, Entries, Program};
-use super::value::{Codes, Value, or_true};
+use super::value::{self, Codes, Value, or_true};
 use super::{Input, Lowered};
 use crate::column::{DeviceBatch, DeviceColumn, Encoding, Kind, Layout, Range};
 use crate::device::Stream;
@@ -23,7 +23,15 @@ pub(crate) struct Materialize {
 impl Materialize {
     /// Writes plain columns: those at `indices` of what the steps of `input` give.
     pub fn columns(input: &Input, indices: impl Iterator<Item = usize>) -> Lowered<Self> {
-        let mut builder = Builder::new(input)?;
+        Self::of_columns(Builder::new(input)?, indices)
+    }
+
+    /// The same for all the columns, where the steps may call `random()`. Each run needs a [seed](Bindings::seed) of its own.
+    pub fn drawn(input: &Input, columns: usize) -> Lowered<Self> {
+        Self::of_columns(Builder::drawing(input)?, 0..columns)
+    }
+
+    fn of_columns(mut builder: Builder, indices: impl Iterator<Item = usize>) -> Lowered<Self> {
         let values = indices
             .map(|index| builder.column(index))
             .collect::<Lowered<Vec<_>>>()?;
@@ -50,7 +58,7 @@ impl Materialize {
             stores.push(Store {
                 kind,
                 address: builder.binding(Binding::OutputValues(index)),
-                value: valid.or_zero(&stored.to(kind.held())),
+                value: value::stored(&layout.data_type, &valid, &stored.to(kind.held())),
             });
             stores.extend(layout.nullable.then(|| Store {
                 kind: Kind::Bool,

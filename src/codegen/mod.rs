@@ -16,6 +16,7 @@ mod rank;
 mod replay;
 mod sort;
 mod step;
+mod unnest;
 mod value;
 mod window;
 
@@ -28,7 +29,7 @@ use datafusion::physical_expr::PhysicalExpr;
 
 use datafusion::physical_expr_common::physical_expr::is_volatile;
 
-use crate::column::{Encoding, Layout};
+use crate::column::{Encoding, Layout, nested};
 
 pub(crate) use aggregate::{Aggregation, AggregationSpec, Collector, TableCode, sums_floats};
 
@@ -41,6 +42,7 @@ pub(crate) use program::{Bindings, Entries, Program};
 pub(crate) use rank::{PerGroup, Ranking, RankingSpec};
 pub(crate) use sort::{SortSpec, Sorting};
 pub(crate) use step::Step;
+pub(crate) use unnest::{UnnestSpec, Unnesting};
 pub(crate) use window::{WindowColumn, WindowFunction, WindowSpec};
 
 pub(crate) type Expr = Arc<dyn PhysicalExpr>;
@@ -53,7 +55,18 @@ pub(crate) type Lowered<T> = Result<T, Unsupported>;
 
 impl Unsupported {
     pub fn of_type(data_type: &DataType) -> Self {
-        Self(format!("the device does not hold the type {data_type}"))
+        Self(format!(
+            "the device does not hold the type {}",
+            described(data_type)
+        ))
+    }
+}
+
+/// A type that the device does not hold, in words that name the cause.
+pub(crate) fn described(data_type: &DataType) -> String {
+    match nested::is_held(data_type, usize::MAX) {
+        true => format!("nested over {} deep", nested::MOST_DEPTH),
+        false => data_type.to_string(),
     }
 }
 
@@ -185,10 +198,15 @@ pub(crate) struct Support {
     pub by_stock: Vec<String>,
 }
 
-/// Whether a row program can have `expr`, from columns of `schema`.
-pub(crate) fn check(expr: &Expr, schema: &SchemaRef) -> Lowered<Support> {
-    let mut builder = builder::Builder::new(&Input::on_host(Arc::clone(schema), Vec::new()))?;
-    let value = builder.evaluate(expr, None)?;
+/// Whether a row program can have `expr`, from columns of `schema`. One that `may_draw` can have `random()`.
+pub(crate) fn check(expr: &Expr, schema: &SchemaRef, may_draw: bool) -> Lowered<Support> {
+    let new = if may_draw {
+        builder::Builder::drawing
+    } else {
+        builder::Builder::new
+    };
+    let mut builder = new(&Input::on_host(Arc::clone(schema), Vec::new()))?;
+    let value = builder.carry(expr, None)?;
     let by_stock = std::mem::take(&mut builder.by_stock);
     let passes = Materialize::plain(builder, &[value])?.passes();
     Ok(Support { passes, by_stock })

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::array::{AsArray, RecordBatch};
 use datafusion::arrow::datatypes::Schema;
 use datafusion::common::{Result, ScalarValue, internal_datafusion_err, internal_err};
 use datafusion::logical_expr::ColumnarValue;
@@ -11,6 +11,7 @@ use datafusion::logical_expr::ColumnarValue;
 use super::derived::{Derived, Source};
 use super::replay::Trace;
 use super::{Expr, Keep};
+use crate::column::nested::encode;
 use crate::column::{DeviceBatch, DeviceColumn, Kind, view_of};
 use crate::device::{self, Buffer, Stream};
 use crate::ir::Term;
@@ -76,6 +77,7 @@ pub(super) enum Binding {
     GroupRows,
     JoinView(usize),
     Keep,
+    Seed,
     Faults,
 }
 
@@ -128,6 +130,8 @@ pub(crate) struct Bindings<'a> {
     /// The table that a join's input probes, or zeros if it builds, and the rows that it keeps.
     pub join_view: [u64; JoinIndex::VIEW_WORDS],
     pub keep: Keep,
+    /// What `random()` starts from.
+    pub seed: u64,
 }
 
 #[derive(Debug)]
@@ -311,6 +315,7 @@ impl Binder<'_> {
             Binding::FirstRow => Some(bindings.first_row),
             Binding::GroupRows => Some(bindings.group_rows),
             Binding::JoinView(word) => Some(bindings.join_view[word]),
+            Binding::Seed => Some(bindings.seed),
             Binding::Keep => Some(bindings.keep as u64),
             Binding::Faults => Some(
                 self.faults
@@ -346,6 +351,10 @@ fn bytes_of(scalar: &ScalarValue) -> Result<Vec<u8>> {
     use ScalarValue::*;
     Ok(match scalar {
         _ if scalar.is_null() => Vec::new(),
+        _ if scalar.data_type().is_nested() => encode(&scalar.to_array()?)?
+            .as_binary::<i64>()
+            .value(0)
+            .into(),
         Dictionary(_, value) => bytes_of(value)?,
         Boolean(Some(value)) => vec![u8::from(*value)],
         Utf8(Some(text)) | LargeUtf8(Some(text)) | Utf8View(Some(text)) => {

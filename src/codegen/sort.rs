@@ -85,7 +85,7 @@ impl Sorting {
                 column.filter(|index| !is_plain || columns[*index].0.encoding == Encoding::Plain);
             places.push(column.unwrap_or(columns.len()));
             if column.is_none() {
-                let value = builder.evaluate(expr, None)?;
+                let value = builder.carry(expr, None)?;
                 fields.push(Arc::new(Field::new("", value.data_type.clone(), true)));
                 columns.push(narrowest(
                     &mut builder,
@@ -218,7 +218,7 @@ fn words(
         (Builder::new(&keys)?, Packing::default(), Vec::new());
     let mut ends = vec![0];
     for (key, place) in spec.order.iter().zip(places) {
-        let mut value = builder.read(*place, None)?;
+        let mut value = builder.read(*place, None)?.flat()?;
         if let Some(text) = texts.iter().position(|text| text == place) {
             value = Value {
                 valid: value.valid,

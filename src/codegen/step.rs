@@ -73,7 +73,7 @@ impl Step {
     }
 
     /// The expressions that compute something.
-    pub fn computations(&self) -> impl Iterator<Item = &Expr> {
+    pub fn computations(&self) -> impl Iterator<Item = &Expr> + Clone {
         let expressions = match self {
             Self::Filter(predicate) => std::slice::from_ref(predicate),
             Self::Project(expressions, _) => expressions,

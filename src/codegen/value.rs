@@ -3,7 +3,7 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::DataType;
 
 use super::derived::Derived;
-use super::{Lowered, Unsupported};
+use super::{Lowered, Unsupported, refuse};
 use crate::column::{Dictionary, Kind, Range};
 use crate::ir::Term;
 
@@ -72,6 +72,11 @@ impl Value {
         Term::all(values.into_iter().map(|value| &value.valid))
     }
 
+    /// Refuses a nested value, whose bytes do not compare as it does.
+    pub fn flat(self) -> Lowered<Self> {
+        check_flat(&self.data_type).map(|()| self)
+    }
+
     pub fn is_valid(&self) -> Term {
         or_true(&self.valid)
     }
@@ -84,6 +89,21 @@ impl Value {
     /// The values that an integer can have.
     pub fn bounds(&self) -> Option<Range> {
         self.range.or(self.kind.range())
+    }
+}
+
+pub(super) fn check_flat(data_type: &DataType) -> Lowered<()> {
+    match data_type.is_nested() {
+        true => refuse(format!("comparisons of the type {data_type}")),
+        false => Ok(()),
+    }
+}
+
+/// What a column stores of a `value` of `data_type`: zeros where it is not `valid`, but for a struct.
+pub(super) fn stored(data_type: &DataType, valid: &Term, value: &Term) -> Term {
+    match data_type {
+        DataType::Struct(_) => value.clone(),
+        _ => valid.or_zero(value),
     }
 }
 

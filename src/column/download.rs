@@ -18,7 +18,7 @@ use super::batch::DeviceBatch;
 use super::dictionaries::Dictionaries;
 use super::download_text::{Flat, with_text};
 use super::layout::Kind;
-use super::opaque::from_opaque;
+use super::nested::decode;
 use crate::device::Stream;
 
 /// The rows of `batch`, whose columns are plain, in batches of at most `batch_rows` rows.
@@ -218,7 +218,7 @@ impl Fetched {
 }
 
 /// Gives downloaded text the way in which `data_type` stores its values.
-fn convert(views: BinaryViewArray, data_type: &DataType) -> Result<ArrayRef> {
+pub(super) fn convert(views: BinaryViewArray, data_type: &DataType) -> Result<ArrayRef> {
     use DataType::*;
     let options = CastOptions {
         safe: false,
@@ -230,7 +230,7 @@ fn convert(views: BinaryViewArray, data_type: &DataType) -> Result<ArrayRef> {
             // SAFETY: a string on the device is an uploaded one, or whole characters of one.
             cast(&unsafe { views.to_string_view_unchecked() }, data_type)
         }
-        _ if data_type.is_nested() => from_opaque(&views, data_type),
+        _ if data_type.is_nested() => decode(&views, data_type),
         FixedSizeBinary(_) => cast(&cast(&views, &Binary)?, data_type),
         _ => cast(&views, data_type),
     }

@@ -44,10 +44,11 @@ fn measure<'a>(
 /// Whether each row of `data_type` has a copy of its text, even where rows share one on the device.
 pub(crate) fn copies_text(data_type: &DataType) -> bool {
     use DataType::*;
-    matches!(
-        data_type,
-        Utf8 | LargeUtf8 | Binary | LargeBinary | FixedSizeBinary(_)
-    )
+    data_type.is_nested()
+        || matches!(
+            data_type,
+            Utf8 | LargeUtf8 | Binary | LargeBinary | FixedSizeBinary(_)
+        )
 }
 
 /// The bytes of long text that such columns of the plain `batch` will take on the host.

@@ -28,7 +28,7 @@ pub(super) fn fixed_sources() -> Vec<String> {
 ///
 /// # Safety
 /// As for [`Stream::launch`].
-pub(super) unsafe fn launch(
+pub(crate) unsafe fn launch(
     stream: &Stream,
     (source, name): (&str, &'static CStr),
     count: usize,

@@ -356,7 +356,7 @@ impl HostRows {
         );
         let column = DeviceColumn {
             // SAFETY: each row has an end in the heap.
-            values: unsafe { views_of_ends(stream, (&ends.values, 0), &heap, rows)? },
+            values: unsafe { views_of_ends(stream, (ends.values.address(), 0), &heap, rows)? },
             layout: Layout {
                 nullable: ends.validity.is_some(),
                 ..layout.clone()

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field, IntervalUnit, Schema};
 
+use super::nested;
 use crate::device::Buffer;
 pub(crate) use crate::ir::Kind;
 
@@ -29,7 +30,12 @@ impl Kind {
             Float64 => Self::F64,
             Utf8 | LargeUtf8 | Utf8View | Binary | LargeBinary | BinaryView
             | FixedSizeBinary(_) => Self::Text,
-            Dictionary(_, values) if !matches!(**values, Dictionary(..) | Null) => {
+            List(_) | LargeList(_) | FixedSizeList(..) | Map(..) | Struct(_) => {
+                return nested::is_held(data_type, nested::MOST_DEPTH).then_some(Self::Text);
+            }
+            Dictionary(_, values)
+                if !matches!(**values, Dictionary(..) | Null) && !values.is_nested() =>
+            {
                 Self::of(values)?
             }
             _ => return None,

@@ -1,7 +1,7 @@
 //! Arrow arrays on the device.
 //!
 //! A column is an array of fixed-width values and, if it has nulls, a byte of validity a row. Text
-//! is a 16-byte view that holds a short string, or points into a heap; `kernels/sql/text.cuh` has it.
+//! is a 16-byte view that holds a short string, or points into a heap; `kernels/sql/text.cuh` has it. [Nested values](nested) are held as text is.
 
 mod batch;
 mod bits;
@@ -14,7 +14,7 @@ mod gather;
 mod host;
 mod host_rows;
 mod layout;
-mod opaque;
+pub(crate) mod nested;
 mod order;
 mod pack;
 mod ranks;
@@ -30,22 +30,26 @@ pub(crate) use download::{download, download_with};
 pub(crate) use download_text::{copied_text_bytes, copies_text};
 pub(crate) use entries::{EntryLayout, HostEntries};
 pub(crate) use entry_bits::EntryPacking;
-pub(crate) use gather::RowNumbers;
+pub(crate) use gather::{RowNumbers, launch};
 pub(crate) use host::HostColumn;
 pub(crate) use host_rows::HostRows;
 pub(crate) use layout::{Dictionary, Encoding, Kind, Layout, Range};
-pub(crate) use opaque::to_opaque;
 pub(crate) use order::KeyBits;
 pub(crate) use recode::Stretch;
-pub(crate) use text::{relocate_text, view_of};
+pub(crate) use text::{lengths_before, relocate_text, view_of};
 pub(crate) use upload::{upload, upload_bytes};
 
 /// The sources of all the kernels that this layer launches.
 pub(crate) fn fixed_sources() -> Vec<String> {
     [
-        [pack::UNPACK, recode::RECODE, entry_bits::ENTRY_BITS]
-            .map(String::from)
-            .into(),
+        [
+            pack::UNPACK,
+            recode::RECODE,
+            entry_bits::ENTRY_BITS,
+            nested::ASSEMBLE,
+        ]
+        .map(String::from)
+        .into(),
         gather::fixed_sources(),
         order::fixed_sources(),
         ranks::fixed_sources(),

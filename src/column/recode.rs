@@ -131,7 +131,9 @@ impl DeviceColumn {
             .map(|stretch| stretch.source(stream, &layout));
         let sources = sources.collect::<Result<Vec<_>>>()?;
         // SAFETY: the caller vouches for them.
-        unsafe { Self::of_sources(stream, &layout, &sources, false).map(Arc::new) }
+        unsafe {
+            Self::of_sources(stream, &layout, &sources, layout.data_type.is_nested()).map(Arc::new)
+        }
     }
 
     /// The same, of `sources`. A null's value becomes 0, unless it `keeps_values`.

@@ -64,19 +64,34 @@ pub(super) fn heap_code(rows: &str) -> RowCode {
 /// strings of the `mean_length` would end.
 ///
 /// # Safety
-/// Both buffers must be new on `stream`, and each row must have an end in the heap.
+/// The heap and the ends must be new on `stream`, and each row must have an end in the heap.
 pub(super) unsafe fn views_of_ends(
     stream: &Stream,
-    (ends, mean_length): (&Buffer, u64),
+    (ends, mean_length): (u64, u64),
     heap: &Buffer,
     rows: usize,
 ) -> Result<Buffer> {
     let views = stream.allocate(rows * size_of::<u128>())?;
-    let fields = vec![ends.address(), mean_length, heap.address(), views.address()];
+    let fields = vec![ends, mean_length, heap.address(), views.address()];
     // SAFETY: these are the fields of `ViewsOfEnds`, and each row has a view.
     let input = unsafe { Rows::new(fields, rows) };
     for_each(stream, &heap_code("ViewsOfEnds"), &input)?;
     Ok(views)
+}
+
+/// For `count` words that lie `step` apart from `address` on: the sum of the low halves before each, followed by the
+/// total, and that total. The low half of a view's first word is its length.
+///
+/// # Safety
+/// The words must be readable on `stream`.
+pub(crate) unsafe fn lengths_before(
+    stream: &Stream,
+    words: (u64, usize),
+    count: usize,
+) -> Result<(Buffer, usize)> {
+    // SAFETY: measuring reads no string.
+    let views = unsafe { Views::measure(stream, words, count, Strings::All)? };
+    Ok((views.offsets, views.heap_bytes))
 }
 
 impl<'a> Views<'a> {

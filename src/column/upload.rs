@@ -10,6 +10,7 @@ use datafusion::common::{Result, exec_datafusion_err};
 
 use super::batch::{DeviceBatch, DeviceColumn};
 use super::layout::{Kind, Layout};
+use super::nested::{self, encode};
 use super::pack::Packer;
 use super::upload_text::upload_text;
 use crate::device::{Buffer, Stream, Uploader};
@@ -34,7 +35,17 @@ pub(crate) fn upload(
         let arrays = batches
             .iter()
             .map(|batch| match batch.columns().get(index) {
-                Some(array) if Kind::of(array.data_type()) == Some(layout.kind) => {
+                Some(array)
+                    if field.data_type().is_nested()
+                        && array.data_type().equals_datatype(field.data_type()) =>
+                {
+                    encode(array)
+                }
+                Some(array)
+                    if Kind::of(array.data_type()) == Some(layout.kind)
+                        && !field.data_type().is_nested()
+                        && !array.data_type().is_nested() =>
+                {
                     without_dictionary(array)
                 }
                 _ => Err(mismatch(field, "batches of another type")),
@@ -99,6 +110,7 @@ pub(crate) fn upload_bytes(array: &ArrayRef) -> usize {
                 upload_bytes(values) / values.len() * rows
             }
         }
+        nested if nested.is_nested() => nested::encoded_bytes(array),
         _ => 0,
     };
     text + rows * Kind::of(array.data_type()).map_or(0, Kind::bytes)
@@ -112,7 +124,7 @@ fn mismatch(field: &Field, what: &str) -> datafusion::common::DataFusionError {
     )
 }
 
-fn without_dictionary(array: &ArrayRef) -> Result<ArrayRef> {
+pub(super) fn without_dictionary(array: &ArrayRef) -> Result<ArrayRef> {
     Ok(match array.as_any_dictionary_opt() {
         Some(dictionary) => take(dictionary.values(), dictionary.keys(), None)?,
         None => Arc::clone(array),

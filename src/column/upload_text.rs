@@ -72,7 +72,7 @@ fn upload_with_offsets<O: OffsetSizeTrait>(
     arrays.iter().try_for_each(|(_, text)| heap.write(text))?;
     let heap = heap.finish()?;
     // SAFETY: each row has an end in the heap.
-    let views = unsafe { views_of_ends(stream, (&ends, mean_length), &heap, rows)? };
+    let views = unsafe { views_of_ends(stream, (ends.address(), mean_length), &heap, rows)? };
     let has_long = longest.as_usize() > MAX_INLINE_VIEW_LEN as usize;
     Ok((views, has_long.then_some(heap)))
 }
@@ -90,7 +90,7 @@ fn fill_ends<O: OffsetSizeTrait>(ends: &mut [u64], offsets: &[O], before: u64, m
     spans.fold(O::default(), |most, (end, start)| most.max(*end - *start))
 }
 
-fn as_views(array: &ArrayRef) -> Result<BinaryViewArray> {
+pub(super) fn as_views(array: &ArrayRef) -> Result<BinaryViewArray> {
     Ok(match array.data_type() {
         DataType::BinaryView => array.as_binary_view().clone(),
         DataType::Utf8View => array.as_string_view().clone().to_binary_view(),

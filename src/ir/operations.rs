@@ -229,7 +229,21 @@ operations! {
         WriteInCase(Writer, Text, U64, U64, U64, U64, Bool) -> Writer, Long,
             "$0.after([&](auto& out) { sql::write_in_case(out, $1, {$2, $3, $4, $5}, $6); })";
     }
+    "nested.cuh" {
+        // The 8 bytes from a place on, with zeros past the end.
+        WordAt(Text, U32) -> U64, Read, "sql::word_within($0, $1)";
+        Slice(Text, U32, U32) -> Text, Bulky, "sql::slice_within($0, $1, $2)";
+        FindElement(Text, U32, Text) -> I32, Bulky, "sql::find_element($0, $1, $2)";
+        FindEntry(Text, U32, U32, Text) -> Text, Bulky, "sql::find_entry($0, $1, $2, $3)";
+        HasElements(Text, Text, U32, Bool) -> Bool, Bulky, "sql::has_elements($0, $1, $2, $3)";
+        VectorSum(Text, U32, Text, U32, Bool, Bool) -> F64, Bulky, "sql::vector_sum($0, $1, $2, $3, $4, $5)";
+        WriteSplit(Writer, Text, Text) -> Writer, Long, "$0.after([&](auto& out) { sql::write_split(out, $1, $2); })";
+    }
     "numerals.cuh" {
+        ReadTimestamp(Text) -> I128, Bulky, "sql::read_timestamp($0)";
+        WriteDigits(Writer, U64, U32) -> Writer, Long, "$0.after([&](auto& out) { sql::write_digits(out, $1, $2); })";
+        // A float, and the bits of its kind's significand.
+        WriteFloat(Writer, F64, U32) -> Writer, Long, "$0.after([&](auto& out) { sql::write_float(out, $1, $2); })";
         ReadDate(Text) -> U64, Bulky, "sql::read_date($0).word()";
         ReadNumeral(Text) -> I128, Bulky, "sql::read_numeral($0).words()";
         PowerOfTen<POWERS>(U32) -> T, Long, "sql::power_of_ten<$T>($0)";

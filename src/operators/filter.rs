@@ -1,4 +1,4 @@
-//! The filter of a scan, where there is no other operator to fuse it into.
+//! Steps that no other operator takes on: the filter of a scan, or what calls `random()`.
 
 use std::sync::Arc;
 
@@ -29,6 +29,10 @@ impl DeviceOperator for Filter {
 
     fn is_light(&self) -> Option<&'static str> {
         Some("it only filters")
+    }
+
+    fn may_draw(&self) -> bool {
+        true
     }
 
     fn is_optional(&self) -> bool {

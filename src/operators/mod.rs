@@ -1,4 +1,4 @@
-//! The work that ends a pipeline: aggregates, top-k, sorts, windows, joins, unions, limits, and the loading of resident rows.
+//! The work that ends a pipeline: aggregates, top-k, sorts, windows, joins, unions, unnests, limits, and the loading of resident rows.
 
 mod aggregate;
 mod filter;
@@ -9,6 +9,7 @@ mod sort;
 mod spill;
 mod top_k;
 mod union;
+mod unnest;
 mod window;
 
 pub(crate) use aggregate::Aggregate;
@@ -19,4 +20,5 @@ pub(crate) use load::{Purpose, load_pin, load_scan};
 pub(crate) use sort::Sort;
 pub(crate) use top_k::TopK;
 pub(crate) use union::Union;
+pub(crate) use unnest::Unnest;
 pub(crate) use window::Window;

@@ -1,6 +1,7 @@
 //! `UNION ALL` between device operators.
 
 use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
@@ -8,7 +9,7 @@ use datafusion::common::Result;
 use futures::future::{self, BoxFuture};
 use futures::{FutureExt, StreamExt, TryFutureExt};
 
-use crate::codegen::{Expr, Input, InputLayout, Lowered, Materialize};
+use crate::codegen::{Bindings, Expr, Input, InputLayout, Lowered, Materialize};
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{
@@ -59,7 +60,7 @@ impl DeviceOperator for Union {
 
     fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
         let branch = |input: &Input| {
-            let program = Materialize::columns(input, 0..self.schema.fields().len())?;
+            let program = Materialize::drawn(input, self.schema.fields().len())?;
             let columns = BTreeSet::from_iter(program.columns_read())
                 .into_iter()
                 .collect();
@@ -143,10 +144,14 @@ impl Sink for Pass {
             columns,
             program,
         } = &*self.branch;
-        program.run(
+        let bindings = Bindings {
+            seed: RandomState::new().hash_one(()),
+            ..Bindings::default()
+        };
+        program.run_with(
             stream,
             &morsel.on_device(stream, &input.schema, columns)?,
-            None,
+            bindings,
         )
     }
 

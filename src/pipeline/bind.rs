@@ -32,6 +32,11 @@ pub(crate) trait DeviceOperator: Any + Debug + Send + Sync {
         false
     }
 
+    /// Whether its steps may call `random()`, as it computes each row once.
+    fn may_draw(&self) -> bool {
+        false
+    }
+
     /// The most rows that it gives, if it takes the place of a node with a `fetch`.
     fn fetch(&self) -> Option<usize> {
         None

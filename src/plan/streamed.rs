@@ -88,7 +88,7 @@ pub(super) async fn in_parts(
     };
     let part_bytes = scan.bytes()[0].div_ceil(parts.len().max(1)).max(1);
     // The cores share the pages of one part, and not its text.
-    let most = match scan.statistics.is_decoded
+    let most = match (scan.statistics.is_decoded && !scan.statistics.is_text)
         || scan
             .statistics
             .columns

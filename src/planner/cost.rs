@@ -29,6 +29,8 @@ const LIGHT_BYTE: f64 = 0.15;
 const BYTE: f64 = 0.3;
 const ROW: f64 = 12.;
 const EXPRESSION: f64 = 4.;
+/// A nested value is taken for so many bytes.
+const NESTED_BYTES: usize = 128;
 /// An interpreted row takes the device as long as reading so many bytes of its memory, and a decoded byte as so many.
 const ROW_READS: f64 = 240.;
 const DECODING_READS: f64 = 14.;
@@ -84,10 +86,10 @@ impl Time {
 
 impl InputCost {
     fn of(rows: usize, schema: &Schema, on_cpu: f64, on_device: Time) -> Self {
-        let widths = schema
-            .fields()
-            .iter()
-            .map(|field| Kind::of(field.data_type()).map_or(0, Kind::bytes));
+        let widths = schema.fields().iter().map(|field| match field.data_type() {
+            nested if nested.is_nested() => NESTED_BYTES,
+            flat => Kind::of(flat).map_or(0, Kind::bytes),
+        });
         let bytes = rows as f64 * widths.sum::<usize>() as f64;
         Self {
             rows,
@@ -172,7 +174,11 @@ impl Machine {
         } else {
             1.
         };
-        let (mut stock, mut lacking) = (0., Work::default());
+        let mut lacking = match statistics.columns.is_empty() {
+            true => statistics.counting,
+            false => Work::default(),
+        };
+        let mut stock = lacking.stock;
         for column in &statistics.columns {
             stock += column.work.stock;
             let work = match (&column.cached, column.is_encoded) {

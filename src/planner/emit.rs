@@ -100,7 +100,7 @@ impl Emitter<'_> {
         let Some(aggregate) = aggregate.filter(|_| candidate.found.scope == Scope::Whole) else {
             return Ok(None);
         };
-        let fused = fuse(&tree.stock, Scope::Whole);
+        let fused = fuse(&tree.stock, Scope::Whole, false);
         // The steps may drop the keys by which an order or a partitioning would be restored.
         let loses_order = needs.hidden_order && bottom.stock.output_ordering().is_some();
         let loses_partitioning = needs.partitioning && !can_restore_partitioning(&tree.stock);

@@ -23,6 +23,7 @@ use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 use datafusion::physical_plan::union::{InterleaveExec, UnionExec};
+use datafusion::physical_plan::unnest::UnnestExec;
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
@@ -122,6 +123,7 @@ fn declares_its_needs(node: &Plan) -> bool {
             SortExec,
             SortMergeJoinExec,
             UnionExec,
+            UnnestExec,
             WindowAggExec
         )
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::aggregates::AggregateExec;
-use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::unnest::UnnestExec;
 use datafusion::physical_plan::windows::BoundedWindowAggExec;
 
 use super::Report;
@@ -25,7 +25,7 @@ use crate::settings::Mode;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Placement {
-    /// `"aggregate"`, `"top-k"`, `"join"`, `"sort"`, `"window"`, `"union"`, `"limit"`, `"filter"` or `"scan"`.
+    /// `"aggregate"`, `"top-k"`, `"join"`, `"sort"`, `"window"`, `"union"`, `"unnest"`, `"limit"`, `"filter"` or `"scan"`.
     pub operator: String,
     /// Its keys and its functions, or its order and its limit.
     pub detail: String,
@@ -262,7 +262,9 @@ impl Placer<'_> {
         let (inputs, taken) = inputs_of(tree, candidate);
         let has_device_input = !taken.is_empty();
         let has_device_child = taken.iter().any(|source| source.placed.is_some());
-        if (is_union(&found.node) || found.node.is::<FilterExec>()) && !has_device_input {
+        if (is_union(&found.node) || only_passes_rows(&found.node) || found.node.is::<UnnestExec>())
+            && !has_device_input
+        {
             return refuse("none of its inputs is on the device");
         }
         let is_resident = has_device_input && inputs.iter().all(|input| input.layout.is_resident);

@@ -162,7 +162,9 @@ impl ScanPlanner<'_> {
         let waits = build_rows
             .flatten()
             .is_some_and(|rows| rows <= scan.statistics.rows / WAITING_RATIO);
-        (reading.is_resident, reading.may_be_cached) = (fits && !waits, may_be_cached);
+        let only_counts = scan.statistics.is_text && scan.schema.fields().is_empty();
+        (reading.is_resident, reading.may_be_cached) =
+            (fits && !waits && !only_counts, may_be_cached);
         Ok(reading)
     }
 }

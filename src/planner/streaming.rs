@@ -5,7 +5,9 @@
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::execution_plan::EmissionType;
 use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::unnest::UnnestExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, InputOrderMode};
 
 use super::needs::Needs;
@@ -23,7 +25,7 @@ pub(super) struct Reading {
 pub(super) fn streams(node: &Plan) -> bool {
     node.pipeline_behavior() != EmissionType::Final
         && !is_sorted_by_constants(node)
-        && !node.is::<FilterExec>()
+        && !(node.is::<FilterExec>() || node.is::<ProjectionExec>() || node.is::<UnnestExec>())
 }
 
 /// Whether `node` is an aggregate that DataFusion calls sorted, as a filter has left one value of some keys.

@@ -30,14 +30,14 @@ pub(crate) use memory::MemorySource;
 pub(crate) use prefilter::{LEAST_ROWS, ONE_IN, Prefilter};
 pub(crate) use scan::{Read, Reader, Request, Scan, ScanColumn, Surroundings, Work};
 pub(crate) use streams::{plan_of_sorted, plan_of_streams, run_steps, with_schema};
-pub use text::Parser;
+pub use text::{CsvFiles, CsvLayout, Parser};
 
 /// The sources of all the kernels that this layer launches.
 pub(crate) fn fixed_sources() -> Vec<String> {
+    let sources = [text::FIELDS.into()].into_iter();
     #[cfg(feature = "parquet")]
-    return parquet::fixed_sources();
-    #[cfg(not(feature = "parquet"))]
-    Vec::new()
+    let sources = sources.chain(parquet::fixed_sources());
+    sources.collect()
 }
 
 /// One partition of `plan`, which starts when it is first polled.

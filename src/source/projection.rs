@@ -1,8 +1,8 @@
-//! Takes a scan of files apart: the flat columns that it reads, and the steps that DataFusion has moved into it.
+//! Takes a scan of files apart: the columns that it reads, and the steps that DataFusion has moved into it.
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, ScalarValue, internal_datafusion_err};
 use datafusion::datasource::physical_plan::FileSource;
@@ -14,7 +14,7 @@ use datafusion::physical_expr::projection::{ProjectionExpr, ProjectionExprs};
 use super::scan::check_types;
 use crate::codegen::{Expr, Lowered, Step, Unsupported, check};
 
-/// A column of a table, or what constant keys pick from its structs and maps.
+/// A column of a table, or what constant keys pick from its structs.
 #[derive(Clone, Debug)]
 pub(super) struct Leaf {
     /// The number of that column.
@@ -31,7 +31,7 @@ pub(super) struct Projection {
 }
 
 impl Leaf {
-    fn of(expr: &Expr) -> Option<Self> {
+    fn of(expr: &Expr, table: &Schema) -> Option<Self> {
         let (root, keys) = match expr.downcast_ref::<Column>() {
             Some(column) => (column.index(), Vec::new()),
             None => {
@@ -39,7 +39,22 @@ impl Leaf {
                 let (whole, keys) = call.args().split_first()?;
                 let Self {
                     root, keys: outer, ..
-                } = Self::of(whole)?;
+                } = Self::of(whole, table)?;
+                let name = |key: &Expr| {
+                    Some(
+                        key.downcast_ref::<Literal>()?
+                            .value()
+                            .try_as_str()??
+                            .to_owned(),
+                    )
+                };
+                keys.iter()
+                    .try_fold(whole.data_type(table).ok()?, |outer, key| match outer {
+                        DataType::Struct(fields) => {
+                            Some(fields.find(&name(key)?)?.1.data_type().clone())
+                        }
+                        _ => None,
+                    })?;
                 let keys = keys
                     .iter()
                     .map(|key| key.downcast_ref().map(Literal::value).cloned());
@@ -82,13 +97,14 @@ impl Projection {
         let Some(items) = source.projection() else {
             return Err(Unsupported("it does not say what it reads".into()));
         };
+        let table = table.table_schema();
         let (items, mut leaves) = (
             Vec::from_iter(items.iter().map(|item| Arc::clone(&item.expr))),
             Vec::<Leaf>::new(),
         );
         for expr in items.iter().chain(filters) {
             expr.apply(|part| {
-                let Some(leaf) = Leaf::of(part) else {
+                let Some(leaf) = Leaf::of(part, table) else {
                     return Ok(TreeNodeRecursion::Continue);
                 };
                 let place = leaves.partition_point(|known| known.root <= leaf.root);
@@ -103,7 +119,6 @@ impl Projection {
                 Ok(TreeNodeRecursion::Jump)
             })?;
         }
-        let table = table.table_schema();
         let fields = leaves
             .iter()
             .map(|leaf| leaf.field(table))
@@ -111,8 +126,8 @@ impl Projection {
         let schema = Arc::new(Schema::new_with_metadata(fields, table.metadata().clone()));
         check_types(&schema)?;
         let renumber = |part: Expr| {
-            let index =
-                Leaf::of(&part).and_then(|leaf| leaves.iter().position(|known| known.is(&leaf)));
+            let index = Leaf::of(&part, table)
+                .and_then(|leaf| leaves.iter().position(|known| known.is(&leaf)));
             Ok(match index {
                 Some(index) => {
                     let column = Arc::new(Column::new(schema.field(index).name(), index));
@@ -123,7 +138,7 @@ impl Projection {
         };
         let renumbered = |expr: &Expr| -> Lowered<Expr> {
             let expr = Arc::clone(expr).transform_down(renumber).data()?;
-            match expr.is::<Column>() || check(&expr, &schema).is_ok() {
+            match expr.is::<Column>() || check(&expr, &schema, false).is_ok() {
                 true => Ok(expr),
                 false => Err(Unsupported(format!("the CPU computes {expr} in it"))),
             }

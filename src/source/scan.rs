@@ -12,7 +12,7 @@ use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 
 use crate::cache::{Cache, Owner, SegmentId};
-use crate::codegen::{Expr, Lowered, Step, Unsupported};
+use crate::codegen::{Expr, Lowered, Step, Unsupported, described};
 use crate::column::{Kind, Layout, Range, StoredColumn};
 use crate::device::Stream;
 use crate::pipeline::{HostStream, Plan, Query};
@@ -36,6 +36,9 @@ pub(crate) struct ScanStatistics {
     pub files: usize,
     /// Whether the device decodes its rows, so that it gains even if they cannot be cached.
     pub is_decoded: bool,
+    /// Whether its rows are only a guess until they are read, and what counting them takes.
+    pub is_text: bool,
+    pub counting: Work,
     /// The part of its rows that stock is expected to read, as it has finer ways to prune.
     pub stock_share: f64,
     /// The ids of the dynamic filters that test a column by which its rows are roughly sorted.
@@ -190,7 +193,7 @@ pub(super) fn check_types(schema: &SchemaRef) -> Lowered<()> {
         Some(field) => Err(Unsupported(format!(
             "the device does not hold the column {:?}, of type {}",
             field.name(),
-            field.data_type()
+            described(field.data_type())
         ))),
         None => Ok(()),
     }

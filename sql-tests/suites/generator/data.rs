@@ -10,21 +10,22 @@ use datafusion::prelude::col;
 use rand::Rng;
 use rand::rngs::StdRng;
 
-use super::pick;
 use super::query::Query;
+use super::{nested, pick};
 use crate::harness::Result;
 
 const MOST_TUPLES: usize = 35_000;
+const MOST_NESTED: usize = 8000;
 const INTEGERS: &str = "Int8; Int16; Int32; Int64; UInt8; UInt16; UInt32; UInt64";
 const FLOATS: &str = "Float32; Float64";
-const TEXT: &str = "Utf8; LargeUtf8; Utf8View; Dictionary(Int32, Utf8)";
+pub const TEXT: &str = "Utf8; LargeUtf8; Utf8View; Dictionary(Int32, Utf8)";
 const DECIMALS: &str = "Decimal128(9, 2); Decimal128(15, 2); Decimal128(24, 5)";
 const TIMESTAMPS: &str = r#"Timestamp(s); Timestamp(ns); Timestamp(ms, "America/New_York");
     Timestamp(µs, "+05:45")"#;
 const OTHERS: &str = "Boolean; Date32; Date64; Time32(s); Time64(ns); Duration(ms); Binary; \
     LargeBinary; BinaryView; Decimal32(7, 2); Decimal64(16, 3); Decimal128(38, 6); \
     Dictionary(Int64, Int32)";
-const ANY: [&str; 8] = [
+pub const ANY: [&str; 8] = [
     INTEGERS, INTEGERS, FLOATS, TEXT, DECIMALS, TIMESTAMPS, OTHERS, OTHERS,
 ];
 
@@ -44,12 +45,14 @@ pub fn columns(shape: &mut StdRng) -> Vec<Field> {
         ("moment", TIMESTAMPS),
         ("flag", "Boolean"),
     ];
-    let fields = families.map(|(name, family)| {
-        let types: Vec<_> = family.split(';').map(str::trim).collect();
-        let data_type = pick(shape, &types).parse().expect("a type's name");
-        Field::new(name, data_type, shape.random_bool(0.7))
-    });
+    let fields = families
+        .map(|(name, family)| Field::new(name, any_type(family, shape), shape.random_bool(0.7)));
     [&fields[..], &[Field::new("id", DataType::Int64, false)]].concat()
+}
+
+pub fn any_type(family: &str, shape: &mut StdRng) -> DataType {
+    let types: Vec<_> = family.split(';').map(str::trim).collect();
+    pick(shape, &types).parse().expect("a type's name")
 }
 
 /// A table with the columns that `query` names, its rows and its description. A huge one has the
@@ -73,6 +76,11 @@ pub fn table(
         true => rows.min(MOST_TUPLES),
         false => rows,
     };
+    let rows = if query.sql.contains(" n_") || query.sql.contains("(n_") {
+        rows.min(MOST_NESTED)
+    } else {
+        rows
+    };
     let named = |field: &&Field| field.name() == "id" || query.sql.contains(field.name());
     let fields: Vec<_> = columns.iter().filter(named).cloned().collect();
     let mut description = format!("{rows} rows");
@@ -80,7 +88,10 @@ pub fn table(
     for field in &fields {
         let null = if field.is_nullable() { "" } else { " not null" };
         description += &format!(", {} {}{null}", field.name(), field.data_type());
-        let array = column(field, rows, random)?;
+        let array = match field.data_type().is_nested() {
+            true => nested::column(field, rows, random)?,
+            false => column(field, rows, random)?,
+        };
         let sorted = query.sorted_input && field.name() == "k0";
         arrays.push(if sorted { sort(&array, None)? } else { array });
     }
@@ -110,7 +121,7 @@ pub fn table(
     Ok((table, rows, description))
 }
 
-fn column(field: &Field, rows: usize, random: &mut StdRng) -> Result<ArrayRef> {
+pub fn column(field: &Field, rows: usize, random: &mut StdRng) -> Result<ArrayRef> {
     if field.name() == "id" {
         let scattered = (0..rows as i64).map(|row| row * 48_271 % 4_000_037);
         return Ok(Arc::new(Int64Array::from_iter_values(scattered)));

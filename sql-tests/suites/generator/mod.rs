@@ -5,6 +5,7 @@
 
 mod back_ends;
 mod data;
+mod nested;
 mod query;
 
 use std::collections::BTreeMap;
@@ -28,6 +29,9 @@ use crate::harness::{Result, Route, Session, block_on, compare, ensure, trial};
 
 const SEEDS_A_SHAPE: u64 = 5;
 const QUICK_SHAPES: u64 = 54;
+const QUICK_NESTED_SHAPES: u64 = 16;
+/// After the quick shapes, one in so many has nested values.
+const SHAPES_A_NESTED: u64 = 7;
 /// Under every back end, one quick shape in so many is held against the others.
 const SHAPES_A_COMPARISON: u64 = 13;
 const SHAPES_A_REPORT: usize = 50;
@@ -101,6 +105,9 @@ struct Focus {
     /// Makes only sorts, windows, collected aggregates and functions.
     #[arg(long, conflicts_with = "joins")]
     analyses: bool,
+    /// Makes only queries of lists, structs and maps.
+    #[arg(long, conflicts_with_all = ["joins", "analyses"])]
+    nested: bool,
     /// Gives every query a tight limit on device memory.
     #[arg(long)]
     tight: bool,
@@ -117,6 +124,7 @@ impl Focus {
         let compiles = ["compiled", "alternating"].contains(&&**BACK_END) && !self.no_compiles;
         match (self.joins, self.analyses) {
             _ if strategy == "strategy_partitioned" && !compiles => false,
+            _ if self.nested => ["row_groups_decoded", "columns_cached"].contains(&strategy),
             (true, _) => strategy.contains("join"),
             (_, true) => ["radix", "ranks", "window", "runs", "values"]
                 .iter()
@@ -197,18 +205,27 @@ impl Options {
 }
 
 pub fn quick_trials() -> Vec<Trial> {
-    let test = |shape| {
-        let name = format!("generator::shape_{shape:02}");
+    let test = |(shape, nested)| {
+        let name = format!(
+            "generator::{}_{shape:02}",
+            if nested { "nested" } else { "shape" }
+        );
         trial(name, async move || {
             let back_ends = *BACK_END == "compiled" || shape % SHAPES_A_COMPARISON == 0;
             let focus = Focus {
                 back_ends,
+                nested,
                 ..Focus::default()
             };
             check(seeds(shape), focus, &Tally::default()).await
         })
     };
-    (0..QUICK_SHAPES).map(test).collect()
+    let nested = (0..QUICK_NESTED_SHAPES).map(|shape| (shape, true));
+    (0..QUICK_SHAPES)
+        .map(|shape| (shape, false))
+        .chain(nested)
+        .map(test)
+        .collect()
 }
 
 fn seeds(shape: u64) -> Range<u64> {
@@ -220,12 +237,23 @@ async fn check(seeds: Range<u64>, focus: Focus, tally: &Tally) -> Result {
     for seed in seeds {
         let mut shape = StdRng::seed_from_u64(seed / SEEDS_A_SHAPE);
         let mut values = StdRng::seed_from_u64(!seed);
-        let columns = data::columns(&mut shape);
+        let mut columns = data::columns(&mut shape);
         let number = seed / SEEDS_A_SHAPE;
-        let is_join = focus.joins || (!focus.analyses && number % SHAPES_A_JOIN == 2);
-        let is_huge =
-            !is_join && !focus.analyses && seed >= FIRST_HUGE && seed.is_multiple_of(SEEDS_A_HUGE);
-        let rule = if is_join {
+        let is_nested = focus.nested
+            || (!focus.joins
+                && !focus.analyses
+                && number >= QUICK_SHAPES
+                && number % SHAPES_A_NESTED == 1);
+        let is_join = focus.joins || (!is_nested && !focus.analyses && number % SHAPES_A_JOIN == 2);
+        let is_huge = !is_join
+            && !is_nested
+            && !focus.analyses
+            && seed >= FIRST_HUGE
+            && seed.is_multiple_of(SEEDS_A_HUGE);
+        let rule = if is_nested {
+            columns.extend(nested::columns(&mut shape));
+            "nested"
+        } else if is_join {
             "join"
         } else if is_huge {
             "huge"

@@ -5,7 +5,7 @@ use datafusion::arrow::datatypes::Field;
 use rand::Rng;
 use rand::rngs::StdRng;
 
-use super::pick;
+use super::{nested, pick};
 
 /// Past this depth a rule takes its first choice, which ends the recursion.
 const DEEPEST: usize = 5;
@@ -142,6 +142,10 @@ fn choices(rule: &str) -> &'static [&'static str] {
             "{built}",
             "strpos({built}, {text})",
             "to_char(CAST(moment AS DATE), '%Y %b')",
+            "to_char(moment, '%a %e %B %y, %I:%M:%S%.3f %p; %j %-m %u %V')",
+            "CAST({float} AS VARCHAR)",
+            "TRY_CAST(to_char(moment, '%F{clock}') AS TIMESTAMP)",
+            "regexp_count({string}, '[0-4]*')",
             "regexp_replace({string}, '[0-4]+', '#')",
             "regexp_replace({string}, '(\\d)(\\D*)', '\\2<\\1>', 'g')",
             "md5({string})",
@@ -150,6 +154,7 @@ fn choices(rule: &str) -> &'static [&'static str] {
             "gcd(small, {#})",
             "({match})",
         ],
+        "clock" => &["", "T%T", " %T%.6fZ", "T%T%.3f-03:30", " %R"],
         "extremum" => &["greatest", "least"],
         "real" => &["sin", "cos", "atan", "cbrt"],
         "logarithm" => &["ln", "log2", "log10"],
@@ -391,7 +396,7 @@ fn choices(rule: &str) -> &'static [&'static str] {
         ],
         "listed" => &["small", "whole", "money"],
         "comparison" => &["<", "<=", ">", ">=", "<>", "<>", "="],
-        _ => panic!("the grammar has no rule {rule}"),
+        _ => nested::choices(rule).unwrap_or_else(|| panic!("the grammar has no rule {rule}")),
     }
 }
 

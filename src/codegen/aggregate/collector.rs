@@ -17,7 +17,7 @@ use super::cells::{Cells, TableCode};
 use super::flat_arguments;
 use super::functions::Function;
 use crate::codegen::builder::Builder;
-use crate::codegen::derived::accumulated;
+use crate::codegen::derived::{accumulated, collected};
 use crate::codegen::packing::Packing;
 use crate::codegen::program::Binding;
 use crate::codegen::value::Value;
@@ -122,8 +122,13 @@ impl CollectorBuilder {
         }
         let (key_words, field, mut packing) = (packing.words(), keys.len(), packing.clone());
         let mut values = keys.to_vec();
-        for (expr, options) in &key.values {
+        // What follows the row's number decides no order.
+        let number = key.values.iter().position(|value| value.0.is_none());
+        for (place, (expr, options)) in key.values.iter().enumerate() {
             let mut value = match expr {
+                Some(expr) if number.is_some_and(|number| number < place) => {
+                    rows.carry(expr, key.filter.as_ref())?
+                }
                 Some(expr) => rows.evaluate(expr, key.filter.as_ref())?,
                 None => {
                     let number = rows.binding(Binding::FirstRow) + Term::row();
@@ -158,7 +163,7 @@ impl CollectorBuilder {
         })
     }
 
-    /// The result of stock DataFusion's accumulator for `call`, on the row that starts a group.
+    /// The result of `call`, which takes all the values in order, on the row that starts a group.
     fn accumulated(
         &mut self,
         call: &AggregateFunctionExpr,
@@ -183,6 +188,16 @@ impl CollectorBuilder {
         }
         let starts_group = starts_group(&self.packing, &mut rows, self.key_words);
         values.push(Value::new(&DataType::Boolean, starts_group, None)?);
+        if arguments[0].is::<Column>()
+            && let Some(result) = collected(
+                &mut self.fold,
+                call,
+                &rows,
+                [&values[0], &values[values.len() - 1]],
+            )?
+        {
+            return Ok(result);
+        }
         accumulated(&mut self.fold, call, (rows, &values), arguments)
     }
 

@@ -34,7 +34,7 @@ pub(super) enum Function {
     Median,
     Percentile,
     Statistic(Statistic),
-    /// One whose values the device collects for stock DataFusion's own accumulator.
+    /// One whose values the device collects in order: for a list or a string, or else for stock DataFusion's own accumulator.
     Stock {
         /// Whether a value that repeats changes nothing.
         is_of_set: bool,

@@ -212,11 +212,9 @@ fn conform<'a>(
     types: impl IntoIterator<Item = &'a DataType>,
 ) -> Lowered<()> {
     let types = Vec::from_iter(types);
-    let kind =
-        |of: &&DataType| Kind::of(of).or(matches!(of, DataType::List(_)).then_some(Kind::Text));
     if !types
         .iter()
-        .map(kind)
+        .map(|data_type| Kind::of(data_type))
         .eq(columns.iter().map(|column| Some(column.kind)))
     {
         return Err(Unsupported(format!(
@@ -249,7 +247,12 @@ fn argument(
             return Ok(integer);
         }
     }
-    rows.evaluate(expr, filter)
+    match function {
+        Function::Count | Function::First | Function::Last | Function::Any => {
+            rows.carry(expr, filter)
+        }
+        _ => rows.evaluate(expr, filter),
+    }
 }
 
 /// The programs that feed the table, while functions are added to them. Stage 0 is the rows.
@@ -288,7 +291,7 @@ impl Stages<'_> {
             let columns = self.next_state..self.next_state + state.len();
             self.next_state = columns.end;
             columns
-                .map(|column| self.rows.column(column))
+                .map(|column| self.rows.column(column)?.flat())
                 .collect::<Lowered<_>>()?
         } else if is_distinct || is_sorted {
             let key = CollectorKey::new(function, expr, is_distinct, filter, &self.input.hoisted)?;

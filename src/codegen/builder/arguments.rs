@@ -8,10 +8,10 @@ use datafusion::common::ScalarValue;
 use super::Builder;
 use crate::codegen::program::{Argument, Binding, argument_word, integer_of};
 use crate::codegen::value::{Value, kind_of};
-use crate::codegen::{Expr, Lowered};
+use crate::codegen::{Expr, Lowered, refuse};
 use crate::column::{Kind, Range};
 use crate::device::Buffer;
-use crate::ir::Term;
+use crate::ir::{Term, call};
 
 impl Builder {
     fn words_of(&mut self, argument: Argument) -> Vec<Term> {
@@ -49,6 +49,18 @@ impl Builder {
         let word = self.argument(Argument::Bound(slot));
         self.given.push((slot, word.clone()));
         word
+    }
+
+    /// A double from 0 to below 1. It depends on the run's seed, the row and the mention, so a row that is evaluated twice keeps it.
+    pub fn draw(&mut self) -> Lowered<Term> {
+        if !self.may_draw {
+            return refuse("random() in an operator that may read a row twice");
+        }
+        self.describe_failure("an expression beside random() failed on a row, as by a division by zero or an overflow");
+        let mention = self.word(self.argument_words as u64);
+        let start = call!(Mix, self.binding(Binding::Seed) + mention);
+        let bits = call!(Mix, call!(Mix, &start + Term::row()) ^ &start) >> 11;
+        Ok(bits.to(Kind::F64) * 0.5_f64.powi(53))
     }
 
     /// A literal, passed as arguments.

@@ -34,6 +34,8 @@ pub(super) struct Builder {
     /// Whether stock DataFusion may evaluate what the device lacks, and the expressions that it does.
     pub may_visit_host: bool,
     pub by_stock: Vec<String>,
+    /// Whether no other program computes the same rows, so that they may have random values.
+    may_draw: bool,
     layout: InputLayout,
     hoisted: Vec<Hoisted>,
     schema: SchemaRef,
@@ -58,19 +60,39 @@ pub(super) struct Builder {
 impl Builder {
     /// A program whose rows are those of `input` that pass its steps.
     pub fn new(input: &Input) -> Lowered<Self> {
-        let (mut builder, fails) = Self::before_failing(input)?;
-        fails.iter().for_each(|fails| builder.fail_if(fails));
-        Ok(builder)
+        Self::over_columns(input).after_steps(input)
     }
 
-    /// The same, and which rows are yet to fail in those steps. Only a row that passes all the filters can.
+    /// The same, for one that may [draw](Self::draw).
+    pub fn drawing(input: &Input) -> Lowered<Self> {
+        let builder = Self {
+            may_draw: true,
+            ..Self::over_columns(input)
+        };
+        builder.after_steps(input)
+    }
+
+    /// As [`Self::new`], with which rows are yet to fail in those steps. Only a row that passes all the filters can.
     pub fn before_failing(input: &Input) -> Lowered<(Self, Option<Term>)> {
-        let (mut builder, mut faults) = (Self::over_columns(input), Vec::new());
+        let mut builder = Self::over_columns(input);
+        let fails = builder.steps(input)?;
+        Ok((builder, fails))
+    }
+
+    fn steps(&mut self, input: &Input) -> Lowered<Option<Term>> {
+        let mut faults = Vec::new();
         input
             .steps
             .iter()
-            .try_for_each(|step| builder.step(step, &mut faults))?;
-        Ok((builder, Term::any(faults)))
+            .try_for_each(|step| self.step(step, &mut faults))?;
+        Ok(Term::any(faults))
+    }
+
+    fn after_steps(mut self, input: &Input) -> Lowered<Self> {
+        if let Some(fails) = self.steps(input)? {
+            self.fail_if(&fails);
+        }
+        Ok(self)
     }
 
     /// A program with a row for each of its entries, of `words` words. The last word of an entry
@@ -101,6 +123,7 @@ impl Builder {
     fn over_columns(input: &Input) -> Self {
         Self {
             may_visit_host: true,
+            may_draw: false,
             by_stock: Vec::new(),
             layout: input.layout.clone(),
             wanted: Vec::new(),
@@ -162,6 +185,11 @@ impl Builder {
 
     /// The value of an operator's own expression. It fails only on rows where `filter` is true.
     pub fn evaluate(&mut self, expr: &Expr, filter: Option<&Expr>) -> Lowered<Value> {
+        self.carry(expr, filter)?.flat()
+    }
+
+    /// The same, for a value that is only passed on, and so may be nested.
+    pub fn carry(&mut self, expr: &Expr, filter: Option<&Expr>) -> Lowered<Value> {
         let expr = &resolve(&self.hoisted, expr, filter);
         let filter = filter.map(|filter| resolve(&self.hoisted, filter, None));
         let guard = filter

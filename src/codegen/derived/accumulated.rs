@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::{EmitTo, GroupsAccumulator};
@@ -16,7 +16,7 @@ use crate::chunks::in_chunks;
 use crate::codegen::builder::Builder;
 use crate::codegen::value::{Value, kind_of};
 use crate::codegen::{Expr, Lowered, Materialize};
-use crate::column::{DeviceColumn, Layout, RowNumbers, download, to_opaque};
+use crate::column::{DeviceColumn, Layout, RowNumbers, download};
 use crate::device::Counter;
 use crate::ir::Term;
 
@@ -34,20 +34,11 @@ struct Accumulated {
     result: Field,
 }
 
-/// The result of `call` for no rows, in the type in which the device carries its results.
 pub(in crate::codegen) fn result_of_none(call: &AggregateFunctionExpr) -> Lowered<ScalarValue> {
-    let none = call
+    Ok(call
         .create_accumulator()?
         .evaluate()?
-        .cast_to(call.field().data_type())?;
-    Ok(ScalarValue::try_from_array(&carried(none.to_array()?)?, 0)?)
-}
-
-fn carried(results: ArrayRef) -> Result<ArrayRef> {
-    match results.data_type().is_nested() {
-        true => to_opaque(&results),
-        false => Ok(results),
-    }
+        .cast_to(call.field().data_type())?)
 }
 
 /// The result of `call` for the group that a row of `fold` starts. `rows` is a new program over the same rows, with
@@ -137,7 +128,7 @@ impl Recipe for Accumulated {
                     accumulator.update_batch(&arrays, &numbers, None, groups.len())?;
                 }
             }
-            let results = carried(accumulator.evaluate(EmitTo::All)?)?;
+            let results = accumulator.evaluate(EmitTo::All)?;
             let results = upload_all(stream, &[RecordBatch::try_from_iter([("", results)])?])?;
             firsts
                 .slice(groups.start, groups.len())

@@ -73,9 +73,9 @@ pub(in crate::codegen) fn look_up(builder: &mut Builder, expr: &Expr) -> Lowered
         entry = entry * &all + value.is_valid().choose(code, &all - 1);
         operands.push((Arc::clone(dictionary), count));
     }
-    if operands.is_empty() || entries > MOST_ENTRIES {
+    if operands.is_empty() || stock.data_type.is_nested() || entries > MOST_ENTRIES {
         return refuse(format!(
-            "a table of no columns, or over {MOST_ENTRIES} entries"
+            "a table of no columns, nested values, or over {MOST_ENTRIES} entries"
         ));
     }
     let (data_type, mut marking) = (stock.data_type.clone(), builder.pass());

@@ -5,6 +5,7 @@
 //! drops the same rows and ends by storing something.
 
 mod accumulated;
+mod collected;
 mod dictionary;
 mod on_host;
 mod stock;
@@ -21,6 +22,7 @@ use crate::device::Stream;
 use crate::primitives::for_each;
 
 pub(super) use accumulated::{accumulated, result_of_none};
+pub(super) use collected::collected;
 pub(super) use dictionary::{look_up, texts_of};
 pub(super) use on_host::by_stock;
 pub(crate) use text::fixed_sources;

@@ -13,7 +13,7 @@ use super::{Derived, Recipe, Source};
 use crate::chunks::in_chunks;
 use crate::codegen::builder::Builder;
 use crate::codegen::program::Binding;
-use crate::codegen::value::{Value, kind_of, plain};
+use crate::codegen::value::{Value, kind_of, plain, stored};
 use crate::codegen::{Expr, Lowered, Program};
 use crate::column::{DeviceBatch, DeviceColumn, Kind, Layout, RowNumbers, download};
 use crate::device::Counter;
@@ -50,7 +50,11 @@ pub(in crate::codegen) fn by_stock(builder: &mut Builder, expr: &Expr) -> Lowere
     for (index, value) in operands.iter().enumerate() {
         let values = pass.binding(Binding::OutputValues(index));
         let validity = pass.binding(Binding::OutputValidity(index));
-        pass.statement(values.store(value.kind, &slot, value.is_valid().or_zero(&value.term)));
+        pass.statement(values.store(
+            value.kind,
+            &slot,
+            stored(&value.data_type, &value.is_valid(), &value.term),
+        ));
         pass.statement(validity.store(Kind::Bool, &slot, value.is_valid()));
         layouts.push(Layout::of(plain(&value.data_type), value.kind, true));
     }

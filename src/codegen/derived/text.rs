@@ -25,6 +25,8 @@ struct BuiltText(Program);
 pub(in crate::codegen) enum TextKernel {
     Hex,
     Md5,
+    RegexCount,
+    RegexGroups,
     RegexReplace,
     Sha256,
 }
@@ -38,11 +40,18 @@ struct KernelText {
 }
 
 impl TextKernel {
-    const ALL: [Self; 4] = [Self::Hex, Self::Md5, Self::RegexReplace, Self::Sha256];
+    const ALL: [Self; 6] = [
+        Self::Hex,
+        Self::Md5,
+        Self::RegexCount,
+        Self::RegexGroups,
+        Self::RegexReplace,
+        Self::Sha256,
+    ];
 
     fn code(self) -> RowCode {
         let header = match self {
-            Self::RegexReplace => "captures",
+            Self::RegexCount | Self::RegexGroups | Self::RegexReplace => "captures",
             _ => "digests",
         };
         let source =

@@ -9,14 +9,17 @@ use datafusion::functions::datetime::to_timestamp::{
     ToTimestampSecondsFunc,
 };
 use datafusion::functions::{self as stock, core, datetime, string, unicode};
+use datafusion::functions_nested as lists;
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 
 use super::exact::OnError;
+use super::nested::Distance;
 use super::real::{self, Real};
 use super::text::Place;
 use super::{
-    cast, compare, digest, lower, math, new_text, plain, refuse, regex, retyped, text, time,
+    cast, compare, digest, lower, lower_any, math, nested, new_text, numerals, plain, refuse,
+    regex, retyped, text, time,
 };
 use crate::codegen::builder::Builder;
 use crate::codegen::value::Value;
@@ -54,6 +57,8 @@ pub(super) fn of_text(call: &ScalarFunctionExpr) -> Option<Writer> {
         unicode::strpos::StrposFunc => text::strpos,
         stock::regex::regexplike::RegexpLikeFunc => text::regexp_like,
         stock::regex::regexpreplace::RegexpReplaceFunc => regex::replace,
+        stock::regex::regexpmatch::RegexpMatchFunc => regex::groups,
+        stock::regex::regexpcount::RegexpCountFunc => regex::count,
         stock::crypto::md5::Md5Func => digest::md5,
         stock::encoding::inner::EncodeFunc => digest::encode,
     )
@@ -89,6 +94,20 @@ fn of_others(call: &ScalarFunctionExpr) -> Option<Writer> {
         string::starts_with::StartsWithFunc => |call, _| text::has(call, Place::Start),
         string::ends_with::EndsWithFunc => |call, _| text::has(call, Place::End),
         string::contains::ContainsFunc => |call, _| text::has(call, Place::Anywhere),
+        stock::math::random::RandomFunc => |call, to| Value::new(to, call.builder.draw()?, None),
+        core::getfield::GetFieldFunc => nested::get_field,
+        lists::extract::ArrayElement => nested::array_element,
+        lists::length::ArrayLength => |call, to| nested::length(call, false, to),
+        lists::cardinality::Cardinality => |call, to| nested::length(call, true, to),
+        lists::empty::ArrayEmpty => nested::is_empty,
+        lists::array_has::ArrayHas => nested::has,
+        lists::array_has::ArrayHasAll => |call, to| nested::has_some(call, true, to),
+        lists::array_has::ArrayHasAny => |call, to| nested::has_some(call, false, to),
+        lists::string::StringToArray => nested::split,
+        lists::distance::ArrayDistance => |call, to| nested::distance(call, Distance::Euclidean, to),
+        lists::cosine_distance::CosineDistance => |call, to| nested::distance(call, Distance::Cosine, to),
+        lists::inner_product::InnerProduct => |call, to| nested::distance(call, Distance::InnerProduct, to),
+        datetime::to_char::ToCharFunc => time::to_char,
         datetime::date_part::DatePartFunc => time::date_part,
         datetime::date_trunc::DateTruncFunc => |call, _| time::date_trunc(call),
         datetime::date_bin::DateBinFunc => |call, _| time::date_bin(call),
@@ -108,10 +127,15 @@ fn of_others(call: &ScalarFunctionExpr) -> Option<Writer> {
     )
 }
 
-pub(super) fn call(builder: &mut Builder, call: &ScalarFunctionExpr) -> Lowered<Value> {
+pub(super) fn call(
+    builder: &mut Builder,
+    expr: &Expr,
+    call: &ScalarFunctionExpr,
+) -> Lowered<Value> {
     let to = plain(call.return_type());
     let arguments = &mut Arguments {
         builder,
+        call: expr,
         name: call.name(),
         exprs: call.args(),
         has_dictionary: false,
@@ -136,6 +160,7 @@ pub(super) fn call(builder: &mut Builder, call: &ScalarFunctionExpr) -> Lowered<
 /// The arguments of a call, not yet compiled, as a function needs some to be literals.
 pub(crate) struct Arguments<'a> {
     pub builder: &'a mut Builder,
+    pub call: &'a Expr,
     pub exprs: &'a [Expr],
     name: &'a str,
     has_dictionary: bool,
@@ -151,6 +176,24 @@ impl Arguments<'_> {
         let data_type = plain(&value.data_type).clone();
         self.has_dictionary |= data_type != value.data_type;
         Ok(retyped(value, &data_type))
+    }
+
+    /// The argument at `index`, which must be a list, a map or a struct.
+    pub fn nested(&mut self, index: usize) -> Lowered<Value> {
+        let Some(expr) = self.exprs.get(index) else {
+            return self.refuse_form("so few arguments");
+        };
+        match lower_any(self.builder, expr)? {
+            value if value.data_type.is_nested() => Ok(value),
+            value => self.refuse(&value),
+        }
+    }
+
+    pub fn list(&mut self, index: usize) -> Lowered<Value> {
+        match self.nested(index)? {
+            value if value.data_type.is_list() => Ok(value),
+            value => self.refuse(&value),
+        }
     }
 
     /// All the arguments, of which there must be `N`.
@@ -195,7 +238,9 @@ impl Arguments<'_> {
 fn to_timestamp(arguments: &mut Arguments, from_seconds: bool, to: &DataType) -> Lowered<Value> {
     let [mut value] = arguments.values()?;
     let from = &value.data_type;
-    if from.is_integer() && from_seconds {
+    if let (true, DataType::Timestamp(unit, None)) = (from.is_string(), to) {
+        return numerals::read_timestamp(arguments.builder, arguments.call, &value, *unit);
+    } else if from.is_integer() && from_seconds {
         let seconds = DataType::Timestamp(TimeUnit::Second, None);
         value = cast::cast(arguments.builder, value, &seconds, OnError::Fail)?;
     } else if !matches!(from, DataType::Timestamp(..)) && (from_seconds || !from.is_numeric()) {

@@ -18,6 +18,7 @@ mod function;
 mod in_list;
 mod like;
 mod math;
+mod nested;
 mod new_text;
 mod numerals;
 mod real;
@@ -42,6 +43,7 @@ use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
 pub(super) use self::case::choose;
 use self::exact::OnError;
 pub(super) use self::filter::verdict;
+pub(super) use self::nested::{List, field};
 pub(super) use self::time::Interval;
 pub(super) use self::tuple::fields_of;
 use super::builder::Builder;
@@ -57,7 +59,7 @@ const MAX_TERMS: usize = 4000;
 /// The value of `expr`, or what the device lacks.
 pub(super) fn compile(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
     check_size(expr)?;
-    lower(builder, expr)
+    lower_any(builder, expr)
 }
 
 fn check_size(expr: &Expr) -> Lowered<()> {
@@ -80,7 +82,12 @@ fn check_size(expr: &Expr) -> Lowered<()> {
     refuse(format!("expressions of over {MAX_TERMS} terms"))
 }
 
+/// The value of an operand. Only those that ask for one get a nested value, as the others would take it for text.
 fn lower(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
+    lower_any(builder, expr)?.flat()
+}
+
+fn lower_any(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
     if let Some(column) = expr.downcast_ref::<Column>() {
         return builder.column(column.index());
     } else if let Some(literal) = literal_of(expr) {
@@ -113,7 +120,10 @@ fn is_costly(builder: &Builder, expr: &Expr) -> bool {
 /// The row program's own terms for `expr`.
 fn compute(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
     let cast = |builder: &mut Builder, operand, to, on_error| {
-        let value = lower(builder, operand)?;
+        let value = lower_any(builder, operand)?;
+        if value.data_type.is_nested() || DataType::is_nested(to) {
+            return nested::cast(value, to);
+        }
         let numeral = numerals::cast(builder, expr, &value, to)?;
         numeral.map_or_else(|| cast::cast(builder, value, to, on_error), Ok)
     };
@@ -136,7 +146,7 @@ fn compute(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
         let matches = like::like(builder, &text, like.pattern(), like.case_insensitive())?;
         binary::not_if(matches, like.negated())
     } else if let Some(call) = expr.downcast_ref::<ScalarFunctionExpr>() {
-        function::call(builder, call)
+        function::call(builder, expr, call)
     } else if let Some(not) = expr.downcast_ref::<NotExpr>() {
         let value = lower(builder, not.arg())?;
         binary::not_if(value, true)
@@ -144,10 +154,10 @@ fn compute(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
         let value = lower(builder, negative.arg())?;
         arithmetic::negate(builder, &value, reads_columns(negative.arg()))
     } else if let Some(test) = expr.downcast_ref::<IsNullExpr>() {
-        let value = lower(builder, test.arg())?;
+        let value = lower_any(builder, test.arg())?;
         Value::new(&DataType::Boolean, !value.is_valid(), None)
     } else if let Some(test) = expr.downcast_ref::<IsNotNullExpr>() {
-        let value = lower(builder, test.arg())?;
+        let value = lower_any(builder, test.arg())?;
         Value::new(&DataType::Boolean, value.is_valid(), None)
     } else if expr.is::<ScalarSubqueryExpr>() {
         builder.evaluated_on_host(expr, &expr.data_type(builder.schema())?)

@@ -1,10 +1,11 @@
-//! Casts between text and numbers or dates. The device has the common forms, and stock DataFusion the others.
+//! Casts between text and numbers, dates or timestamps. The device has the common forms, and stock DataFusion the others.
 
-use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::datatypes::{DataType, TimeUnit};
 
 use super::arithmetic::Decimal;
 use super::exact::{between, constant, range_of};
 use super::fallback::with_rare_cases;
+use super::time::per_second;
 use crate::codegen::builder::Builder;
 use crate::codegen::derived::built_text;
 use crate::codegen::value::{Value, kind_of, plain};
@@ -14,6 +15,8 @@ use crate::ir::{Op, Term, call};
 
 /// The days of the years 0 to 9999.
 const FOUR_DIGIT_YEARS: Range = between(-719_528, 2_932_896);
+/// The seconds whose nanoseconds fit in a word.
+const SECONDS_IN_NANOSECONDS: Range = between(-9_000_000_000, 9_000_000_000);
 /// With so many more digits, a numeral still fits in 128 bits.
 const GREATEST_SCALE: u32 = 19;
 
@@ -40,7 +43,37 @@ fn power_of_ten(kind: Kind, exponent: Term) -> Term {
     Term::apply_for(Op::PowerOfTen, kind, vec![exponent])
 }
 
+/// The value of `expr`, which reads `text` as a timestamp with no zone.
+pub(super) fn read_timestamp(
+    builder: &mut Builder,
+    expr: &Expr,
+    text: &Value,
+    unit: TimeUnit,
+) -> Lowered<Value> {
+    let (read, per_second) = (call!(ReadTimestamp, text), per_second(unit) as i64);
+    let (seconds, nanoseconds) = (
+        read.word(0).to(Kind::I64),
+        read.word(1).to(Kind::U32).to(Kind::I64),
+    );
+    // Stock's casts and functions round an earlier fraction in different ways.
+    let is_common = (read.word(1) >> 32).is_not(0)
+        & is_in(&seconds, SECONDS_IN_NANOSECONDS)
+        & (seconds.is_at_least(0) | nanoseconds.is(0));
+    let time = seconds * per_second + nanoseconds / (1_000_000_000 / per_second);
+    with_rare_cases(
+        builder,
+        expr,
+        (
+            Value::of(&DataType::Timestamp(unit, None), time, [text])?,
+            is_common,
+        ),
+    )
+}
+
 fn read(builder: &mut Builder, expr: &Expr, text: &Value, to: &DataType) -> Lowered<Option<Value>> {
+    if let DataType::Timestamp(unit, None) = to {
+        return read_timestamp(builder, expr, text, *unit).map(Some);
+    }
     let decimal = Decimal::of(to).filter(|decimal| decimal.scale <= GREATEST_SCALE);
     if !(to.is_integer() || to.is_floating() || decimal.is_some() || *to == DataType::Date32) {
         return Ok(None);
@@ -86,6 +119,19 @@ fn write(
     value: &Value,
     to: &DataType,
 ) -> Lowered<Option<Value>> {
+    if value.kind.is_float() && value.data_type.is_floating() {
+        let bits = if value.kind == Kind::F32 {
+            f32::MANTISSA_DIGITS
+        } else {
+            f64::MANTISSA_DIGITS
+        };
+        let size = call!(Absolute, value).to(Kind::F64);
+        let is_common = size.is(0)
+            | (size.is_at_least(2_f64.powi(-13)) & size.is_below(2_f64.powi(bits as i32)));
+        let write = |out| call!(WriteFloat, out, value, bits);
+        let text = built_text(builder, to, value.valid.clone(), write)?;
+        return with_rare_cases(builder, expr, (text, is_common)).map(Some);
+    }
     let (from, word) = (
         &value.data_type,
         between(-i128::from(u64::MAX), u64::MAX.into()),

@@ -5,6 +5,7 @@ use std::hash::Hash;
 use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
 use parking_lot::Mutex;
 use regex::Regex;
 use regex_automata::Anchored;
@@ -65,12 +66,11 @@ fn has_doubtful_shortcut(pattern: &str, replacement: &str) -> bool {
 
 /// `regexp_replace`.
 pub(super) fn replace(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> {
-    static KNOWN: Known<(String, String, bool), u32> = LazyLock::new(Mutex::default);
     static GROUP: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"\\{1,2}(\d+)").expect("it is valid"));
-    let literals = arguments.exprs.iter().skip(1);
-    let literals: Option<Vec<_>> = literals.map(|it| literal_of(it)?.try_as_str()?).collect();
-    let (pattern, replacement, is_global) = match literals.as_deref() {
+    let (pattern, replacement, is_global) = match texts_of(arguments.exprs.iter().skip(1))
+        .as_deref()
+    {
         Some(&[pattern, replacement]) => (pattern.into(), replacement, false),
         Some(&[pattern, replacement, "g"]) => (pattern.into(), replacement, true),
         Some(&[pattern, replacement, flags]) => {
@@ -80,25 +80,82 @@ pub(super) fn replace(arguments: &mut Arguments, to: &DataType) -> Lowered<Value
         _ => return arguments.refuse_form("a pattern, replacement or flags that are not literals"),
     };
     let replacement = GROUP.replace_all(replacement, "$${$1}").into_owned();
-    let table = known_or(
-        &KNOWN,
+    if has_doubtful_shortcut(&pattern, &replacement) {
+        return refuse("an automaton for this regular expression");
+    }
+    by_automaton(
+        arguments,
+        TextKernel::RegexReplace,
         (pattern, replacement, is_global),
-        |(pattern, replacement, _)| {
-            let table = (!has_doubtful_shortcut(pattern, replacement))
-                .then(|| captures::table_of(pattern, replacement, is_global));
-            table.flatten().map(Arc::from)
-        },
-    );
+        to,
+    )
+}
+
+fn texts_of<'a>(exprs: impl Iterator<Item = &'a Expr>) -> Option<Vec<&'a str>> {
+    exprs.map(|expr| literal_of(expr)?.try_as_str()?).collect()
+}
+
+/// What `kernel` makes of the first argument, with the table for a pattern, a replacement, and whether that is global.
+fn by_automaton(
+    arguments: &mut Arguments,
+    kernel: TextKernel,
+    search: (String, String, bool),
+    to: &DataType,
+) -> Lowered<Value> {
+    static KNOWN: Known<(String, String, bool), u32> = LazyLock::new(Mutex::default);
+    let table = known_or(&KNOWN, search, |(pattern, replacement, is_global)| {
+        captures::table_of(pattern, replacement, *is_global).map(Arc::from)
+    });
     let (text, Some(table)) = (arguments.string(0)?, table) else {
         return refuse("an automaton for this regular expression");
     };
-    by_kernel(
-        arguments.builder,
-        &text,
-        TextKernel::RegexReplace,
-        table,
+    by_kernel(arguments.builder, &text, kernel, table, to)
+}
+
+/// The pattern of some literals: itself, and perhaps flags that stock takes where it does not replace.
+fn flagged<'a>(exprs: impl Iterator<Item = &'a Expr>) -> Lowered<String> {
+    match texts_of(exprs).as_deref() {
+        Some(&[pattern]) if !pattern.is_empty() => Ok(pattern.into()),
+        Some(&[pattern, flags]) if !pattern.is_empty() && !flags.contains('g') => {
+            Ok(format!("(?{flags}){pattern}"))
+        }
+        _ => refuse("this pattern, or these flags"),
+    }
+}
+
+/// `regexp_match`.
+pub(super) fn groups(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> {
+    let pattern = flagged(arguments.exprs.iter().skip(1))?;
+    let count =
+        regex_syntax::parse(&pattern).map_or(0, |hir| hir.properties().explicit_captures_len());
+    let groups = (count.min(1)..=count).map(|group| format!("${{{group}}}"));
+    let list = by_automaton(
+        arguments,
+        TextKernel::RegexGroups,
+        (pattern, groups.collect(), false),
         to,
-    )
+    )?;
+    let valid = list.is_valid() & list.term.word(0).is_not(0);
+    Value::new(to, list.term, Some(valid))
+}
+
+/// `regexp_count`, from the first character on.
+pub(super) fn count(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> {
+    let exprs = arguments.exprs;
+    if exprs
+        .get(2)
+        .is_some_and(|start| literal_of(start) != Some(&ScalarValue::Int64(Some(1))))
+    {
+        return arguments.refuse_form("a start");
+    }
+    let pattern = flagged([1, 3].into_iter().filter_map(|index| exprs.get(index)))?;
+    let bytes = by_automaton(
+        arguments,
+        TextKernel::RegexCount,
+        (pattern, String::new(), true),
+        &DataType::Binary,
+    )?;
+    Value::of(to, bytes.term.word(0) >> 32, [&bytes])
 }
 
 /// Whether `text` has a match of `pattern`, under `flags` such as `i`.

@@ -1,4 +1,4 @@
-//! Structs of flat fields, such as `(a, b)`, which the device holds as those fields.
+//! Structs of flat fields, such as `(a, b)`, which the device compares as those fields.
 
 use std::sync::Arc;
 

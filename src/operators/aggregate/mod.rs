@@ -153,11 +153,7 @@ impl BoundOperator for BoundAggregate {
 
     fn output_layout(&self) -> Option<InputLayout> {
         let layouts = self.having.as_ref().unwrap_or(&self.code.finish).layouts();
-        let has_list = layouts
-            .iter()
-            .flatten()
-            .any(|layout| layout.data_type.is_nested());
-        (!has_list).then_some(InputLayout {
+        Some(InputLayout {
             layouts,
             most_rows: self.most_rows,
             is_resident: true,

@@ -212,7 +212,7 @@ pub(super) fn joined(stream: &Stream, parts: &[Part], encoding: Encoding) -> Res
     Ok(StoredColumn { column, heaps })
 }
 
-/// The text of `parts` as codes, unless it has over `most_codes` distinct values, or too few rows for each.
+/// The text of `parts` as codes, unless it has over `most_codes` distinct values, or too few rows for each. Nested values get none.
 fn with_dictionary(
     stream: &Stream,
     parts: &[Part],
@@ -220,7 +220,7 @@ fn with_dictionary(
 ) -> Result<Option<StoredColumn>> {
     let rows: usize = parts.iter().map(|part| part.rows.len()).sum();
     let most_codes = most_codes.min(rows / ROWS_PER_CODE);
-    if most_codes == 0 {
+    if most_codes == 0 || parts[0].layout().data_type.is_nested() {
         return Ok(None);
     }
     // The rows of the plain parts and the entries of each dictionary, and where each part's start among them.

@@ -5,10 +5,10 @@ use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{LogicalPlan, TableScan};
 
 fn is_operator(node: &LogicalPlan) -> bool {
-    use LogicalPlan::{Aggregate, Join, Sort, Union, Window};
+    use LogicalPlan::{Aggregate, Join, Sort, Union, Unnest, Window};
     matches!(
         node,
-        Aggregate(_) | Window(_) | Join(_) | Union(_) | Sort(_)
+        Aggregate(_) | Window(_) | Join(_) | Union(_) | Unnest(_) | Sort(_)
     )
 }
 
@@ -20,7 +20,7 @@ pub(super) fn is_step(node: &LogicalPlan) -> bool {
 }
 
 /// `plan`, with what `replace` gives for each scan that only filters and projections keep from an
-/// aggregate, a window, a join, a union or a sort.
+/// aggregate, a window, a join, a union, an unnest or a sort.
 pub(super) fn replace_scans(
     plan: &LogicalPlan,
     mut replace: impl FnMut(&TableScan) -> Result<Option<LogicalPlan>>,

@@ -14,8 +14,6 @@ use super::fuse::below_steps;
 use crate::codegen::Expr;
 use crate::operators::Filter;
 use crate::pipeline::Plan;
-use crate::plan::Scope;
-use crate::planner::needs::whole_properties;
 
 /// Whether `node` filters files for a value or a pattern, so that few rows are likely to come back from the device.
 /// One partition would give them in the order of the file, which people expect although nothing promises it.
@@ -51,18 +49,12 @@ fn is_selective(test: &Expr) -> bool {
     }
 }
 
-pub(super) fn filter(node: &Plan) -> Option<Found> {
-    let is_plain = node.is::<FilterExec>() && node.fetch().is_none();
-    (is_plain && below_steps(node).is::<DataSourceExec>()).then(|| Found {
-        operator: Arc::new(Filter {
-            schema: node.schema(),
-        }),
-        node: Arc::clone(node),
-        stock: Arc::clone(node),
-        inputs: vec![Arc::clone(node)],
-        scope: Scope::Whole,
-        properties: whole_properties(node, &[]),
-        is_sorted: false,
-        stops_early: None,
-    })
+pub(super) fn is_of_scan(node: &Plan) -> bool {
+    node.is::<FilterExec>() && node.fetch().is_none() && below_steps(node).is::<DataSourceExec>()
+}
+
+/// The operator that only runs `node` and the steps below it.
+pub(super) fn steps(node: &Plan) -> Found {
+    let schema = node.schema();
+    Found::streaming(Arc::new(Filter { schema }), node, vec![Arc::clone(node)])
 }

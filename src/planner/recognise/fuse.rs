@@ -6,6 +6,7 @@ use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use datafusion::physical_expr::Partitioning;
 use datafusion::physical_expr::expressions::{CaseExpr, Column};
+use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::coop::CooperativeExec;
@@ -35,6 +36,7 @@ const MOST_PASSES: usize = 32;
 /// What an operator's expressions need, beside its own kernels.
 #[derive(Default)]
 pub(in crate::planner) struct Demands {
+    may_draw: bool,
     passes: usize,
     pub by_stock: Vec<String>,
 }
@@ -42,7 +44,7 @@ pub(in crate::planner) struct Demands {
 impl Demands {
     /// Adds those of `expr`, unless the operator cannot take it on.
     fn admit(&mut self, expr: &Expr, schema: &SchemaRef) -> bool {
-        let support = check(expr, schema).ok();
+        let support = check(expr, schema, self.may_draw).ok();
         let support = support.filter(|support| self.passes + support.passes <= MOST_PASSES);
         let admitted = support.map(|support| {
             self.passes += support.passes;
@@ -126,17 +128,30 @@ fn steps_of(plan: &Plan) -> Option<Vec<Step>> {
     )
 }
 
-pub(in crate::planner) fn fuse(plan: &Plan, scope: Scope) -> Fused {
+/// Whether `plan` is a filter or a projection that the device has, but only in an operator that may draw.
+pub(super) fn draws(plan: &Plan) -> bool {
+    let steps = steps_of(plan).unwrap_or_default();
+    let mut all = steps.iter().flat_map(Step::computations);
+    all.clone().any(is_volatile)
+        && all.all(|expr| check(expr, &plan.children()[0].schema(), true).is_ok())
+}
+
+pub(in crate::planner) fn fuse(plan: &Plan, scope: Scope, may_draw: bool) -> Fused {
     let mut fused = Fused {
         source: Arc::clone(plan),
         steps: Vec::new(),
         spread: None,
         left_to_cpu: Vec::new(),
-        demands: Demands::default(),
+        demands: Demands {
+            may_draw,
+            ..Demands::default()
+        },
     };
     loop {
         let source = &fused.source;
-        if let Some(steps) = steps_of(source) {
+        if !may_draw && draws(source) {
+            break;
+        } else if let Some(steps) = steps_of(source) {
             let schema = source.children()[0].schema();
             let lacking = steps
                 .iter()

@@ -9,6 +9,7 @@ mod ranks;
 mod sort;
 mod top_k;
 mod union;
+mod unnest;
 mod window;
 
 use std::cell::OnceCell;
@@ -22,9 +23,9 @@ use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMerge
 use datafusion::physical_plan::windows::BoundedWindowAggExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
-use self::fuse::{below_exchange, compute_on_host, hoisted};
+use self::fuse::{below_exchange, compute_on_host, draws, hoisted};
 use self::left_over::left_over;
-use super::needs::Needs;
+use super::needs::{Needs, whole_properties};
 use super::place::Placed;
 use super::seam::{can_restore_partitioning, may_hold_order};
 use super::streaming::{Reading, streams};
@@ -73,6 +74,20 @@ pub(super) struct Found {
 }
 
 impl Found {
+    /// An `operator` that takes the place of just `node`, and gives rows as its `inputs` do, in no order.
+    fn streaming(operator: Arc<dyn DeviceOperator>, node: &Plan, inputs: Vec<Plan>) -> Self {
+        Self {
+            operator,
+            node: Arc::clone(node),
+            stock: Arc::clone(node),
+            inputs,
+            scope: Scope::Whole,
+            properties: whole_properties(node, &[]),
+            is_sorted: false,
+            stops_early: None,
+        }
+    }
+
     /// Whether it has no use for an order of its input, although the stock node may have.
     fn takes_any_order(&self) -> bool {
         self.scope == Scope::Whole && self.stops_early.is_none() && !streams(&self.node)
@@ -105,8 +120,10 @@ impl Candidate {
         for (input, child) in found.inputs.iter().zip(found.node.children()) {
             // The expressions of a join are of several inputs.
             let expressions = (found.inputs.len() == 1).then(|| found.operator.expressions());
-            let (expressions, mut fused) =
-                (expressions.unwrap_or_default(), fuse(input, found.scope));
+            let (expressions, mut fused) = (
+                expressions.unwrap_or_default(),
+                fuse(input, found.scope, found.operator.may_draw()),
+            );
             let hoisted = hoisted(input, expressions, &mut fused.demands);
             cpu_expressions.extend(
                 hoisted
@@ -361,8 +378,8 @@ impl Recogniser {
         // In a query, stock gives a filter's first rows sooner, if many pass. A stage's are read only once it has ended.
         let may_filter = (!is_query || filter::is_search(node))
             && !is_read_on_device
-            && !reading.may_stop
-            && !self.passes_order_on(node, reading.needs);
+            && filter::is_of_scan(node);
+        let may_stream = || !reading.may_stop && !self.passes_order_on(node, reading.needs);
         Ok(match node.children().len() {
             _ if !may_mix || has_observer => None,
             _ if is_union(node) => may_pass.then(|| union::union(node)),
@@ -373,7 +390,11 @@ impl Recogniser {
                 .sort(node)?
                 .or_else(|| self.window(node, bound))
                 .or_else(|| may_pass.then(|| self.limit(node))?)
-                .or_else(|| may_filter.then(|| filter::filter(node))?),
+                .or_else(|| (may_pass && may_stream()).then(|| unnest::unnest(node))?)
+                .or_else(|| {
+                    ((may_filter || (may_pass && draws(node))) && may_stream())
+                        .then(|| filter::steps(node))
+                }),
         })
     }
 }

@@ -62,7 +62,7 @@ impl Recogniser {
         let mut found = first_rows(node, sort, k, Arc::clone(node))?;
         // Rows on the device are in no partition yet, so the best of all may go to the first.
         let may_be_on_device = || {
-            let source = fuse(sort.input(), Scope::Whole).source;
+            let source = fuse(sort.input(), Scope::Whole, false).source;
             source.is::<CudaScanExec>() || source.is::<AggregateExec>()
         };
         // The merge of a stage's rows is in the next stage.

@@ -7,24 +7,12 @@ use datafusion::physical_plan::union::{InterleaveExec, UnionExec};
 use super::Found;
 use crate::operators::Union;
 use crate::pipeline::Plan;
-use crate::plan::Scope;
-use crate::planner::needs::whole_properties;
 
 pub(in crate::planner) fn is_union(node: &Plan) -> bool {
     node.is::<UnionExec>() || node.is::<InterleaveExec>()
 }
 
 pub(super) fn union(node: &Plan) -> Found {
-    Found {
-        operator: Arc::new(Union {
-            schema: node.schema(),
-        }),
-        node: Arc::clone(node),
-        stock: Arc::clone(node),
-        inputs: node.children().into_iter().cloned().collect(),
-        scope: Scope::Whole,
-        properties: whole_properties(node, &[]),
-        is_sorted: false,
-        stops_early: None,
-    }
+    let (schema, inputs) = (node.schema(), node.children().into_iter().cloned());
+    Found::streaming(Arc::new(Union { schema }), node, inputs.collect())
 }

@@ -1,5 +1,5 @@
 //! Makes an aggregate group by the fields of a struct that is written out, as in `count(DISTINCT (a, b))`.
-//! The device has no structs, and stock DataFusion's groups are the same either way.
+//! The device does not compare structs, and stock DataFusion's groups are the same either way.
 
 use std::sync::Arc;
 
@@ -25,7 +25,8 @@ fn tuple<'a>(aggregate: &Aggregate, key: &'a Expr) -> Option<&'a ScalarFunction>
         let data_type = field
             .get_type(aggregate.input.schema())
             .unwrap_or(DataType::Null);
-        Kind::of(&data_type).is_some_and(|kind| !kind.is_float() && !data_type.is_null())
+        Kind::of(&data_type)
+            .is_some_and(|kind| !kind.is_float() && !data_type.is_null() && !data_type.is_nested())
     };
     let function = call.func.inner();
     let has_column = call

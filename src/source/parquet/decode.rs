@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::{FieldRef, Schema};
+use datafusion::arrow::datatypes::{DataType, FieldRef, Schema};
 use datafusion::common::{Result, ScalarValue, internal_datafusion_err};
 
 use super::format::{Format, Storage};
 use super::header::{DELTA, DELTA_LENGTH, DELTA_PREFIX, PageKind, SPLIT};
 use super::index::append;
 use super::inflate::{self, Codec, Inflater, Place};
+use super::nested::LEVELS;
 use super::pages::{Page, Pages};
-use crate::column::{DeviceBatch, DeviceColumn, Layout, StoredColumn, upload};
+use crate::column::{DeviceBatch, DeviceColumn, Kind, Layout, StoredColumn, upload};
 use crate::device::{Block, Buffer, Stream, Uploader};
 use crate::primitives::tuned;
 
@@ -58,6 +59,8 @@ struct DevicePage {
     heap: u64,
     heap_bytes: u64,
     status: u64,
+    kept_levels: u64,
+    row_count: u64,
     factor: i64,
     data_bytes: u32,
     level_bytes: u32,
@@ -69,7 +72,10 @@ struct DevicePage {
     level_place: u32,
     stored_bytes: u32,
     bytes: u32,
-    valid_level: u64,
+    valid_level: u32,
+    repetitions: u32,
+    repetition_bytes: u32,
+    is_first: u32,
 }
 
 /// The pages of all a morsel's columns, which share each launch.
@@ -130,16 +136,18 @@ fn page_bytes((format, page): (&Format, &Page), bytes: usize) -> [usize; 3] {
     ]
 }
 
-/// The device memory that decoding `chunks` takes, beside their column.
-pub(super) fn decoding_bytes(chunks: &[Chunk], value_bytes: usize) -> usize {
+/// The device memory that decoding `chunks` and storing their column take, with `more_bytes` for each value.
+pub(super) fn decoding_bytes(chunks: &[Chunk], value_bytes: usize, more_bytes: usize) -> usize {
     let each = pages_of(chunks).map(|page| {
         let tables =
             page.1.codec.as_ref().map_or(0, Codec::table_bytes) + 2 * size_of::<DevicePage>();
         page_bytes(page, value_bytes).iter().sum::<usize>() + tables
     });
     let (rows, kept) = decoded_rows(chunks);
-    let is_trimmed = kept.iter().map(Range::len).sum::<usize>() < rows;
-    each.sum::<usize>() + usize::from(is_trimmed) * rows * (value_bytes + 1)
+    let kept: usize = kept.iter().map(Range::len).sum();
+    each.sum::<usize>()
+        + usize::from(kept < rows) * rows * (value_bytes + 1)
+        + kept * (2 * value_bytes + 1 + more_bytes)
 }
 
 /// The program for the usual pages, or for any.
@@ -149,7 +157,12 @@ fn program(any_page: bool) -> String {
 
 pub(crate) fn fixed_sources() -> Vec<String> {
     let decoding = [false, true].map(program);
-    Vec::from_iter(inflate::fixed_sources().into_iter().chain(decoding))
+    Vec::from_iter(
+        inflate::fixed_sources()
+            .into_iter()
+            .chain(decoding)
+            .chain([LEVELS.into()]),
+    )
 }
 
 impl DevicePage {
@@ -184,13 +197,13 @@ unsafe fn launch(stream: &Stream, mut inflater: Inflater, rounds: &[&[DevicePage
 
 impl Launches {
     /// Uploads the `chunks` of column number `index`, and gives the buffers that its text may point into, unless a page
-    /// does not inflate.
+    /// does not inflate. A word for the rows of each chunk follows the `status`.
     fn add(
         &mut self,
         stream: &Stream,
         index: usize,
         (field, chunks): (&FieldRef, &[Chunk]),
-        column: &DeviceColumn,
+        (column, kept_levels): (&DeviceColumn, Option<&Buffer>),
         status: u64,
     ) -> Result<Option<Vec<Arc<Buffer>>>> {
         let (bytes, pages) = (column.layout.kind.bytes(), pages_of(chunks));
@@ -221,6 +234,7 @@ impl Launches {
                     .validity
                     .as_ref()
                     .map_or(0, |valid| valid.address() + first),
+                kept_levels: kept_levels.map_or(0, |levels| levels.address() + 2 * first),
                 rows: rows as u32,
                 nulls: u32::MAX,
                 bytes: bytes as u32,
@@ -228,7 +242,10 @@ impl Launches {
                 ..DevicePage::default()
             }
         };
-        for chunk in chunks {
+        for (chunk, row_count) in chunks
+            .iter()
+            .zip((status..).step_by(size_of::<u32>()).skip(1))
+        {
             let (format, pages) = match chunk {
                 Chunk::Pages(format, pages) => (format, pages),
                 Chunk::Constant(value, rows) => {
@@ -248,6 +265,7 @@ impl Launches {
                 }
             };
             let (mut dictionary, mut bodies) = (DevicePage::default(), pages.bodies());
+            let mut is_first = true;
             for page in &pages.list {
                 let Some(body) = bodies.next().filter(|body| body.len() == page.data.end) else {
                     return Ok(None);
@@ -269,10 +287,14 @@ impl Launches {
                     self.inflater.add(codec, place);
                     (data, data_bytes) = (place.output, place.output_bytes);
                 }
-                let (nulls, level_place) = match page.kind {
-                    PageKind::Dictionary => (u32::MAX, 0),
-                    PageKind::V1 { .. } => (u32::MAX, LEVELS_IN_DATA),
-                    PageKind::V2 { nulls, .. } => (nulls, LEVELS_APART),
+                let (nulls, level_place, repetition_bytes) = match page.kind {
+                    PageKind::Dictionary => (u32::MAX, 0, 0),
+                    PageKind::V1 { .. } => (u32::MAX, LEVELS_IN_DATA, 0),
+                    PageKind::V2 {
+                        nulls,
+                        repetition_bytes,
+                        ..
+                    } => (nulls, LEVELS_APART, repetition_bytes as u32),
                 };
                 let own = DevicePage {
                     data,
@@ -280,7 +302,11 @@ impl Launches {
                     levels,
                     level_bytes: page.levels.len() as u32,
                     level_place: level_place * u32::from(format.has_levels()),
-                    valid_level: format.valid_level.into(),
+                    valid_level: format.valid_level,
+                    repetitions: format.repetitions,
+                    repetition_bytes,
+                    row_count,
+                    is_first: is_first.into(),
                     nulls,
                     dictionary: dictionary.values,
                     dictionary_values: dictionary.rows,
@@ -295,6 +321,7 @@ impl Launches {
                         page.values as usize
                     })
                 };
+                is_first &= is_dictionary;
                 if is_dictionary {
                     dictionary = DevicePage {
                         values: next_scratch,
@@ -383,16 +410,20 @@ fn constants(stream: &Stream, field: &FieldRef, chunks: &[Chunk]) -> Result<Devi
     }
 }
 
-/// The plain column of each field, whose chunks keep so many `rows` in all, unless a page is not as it should be.
+/// A column and, if its format keeps them, its levels and their number.
+type Leaf = (StoredColumn, Option<(Arc<DeviceColumn>, usize)>);
+
+/// The plain column of each field, whose chunks keep as many rows as `sizes` say, unless a page is not as it should be.
 pub(super) fn decode(
     stream: &Stream,
-    fields: &[FieldRef],
-    chunks: &[Vec<Chunk>],
-    rows: usize,
-) -> Result<Option<Vec<StoredColumn>>> {
-    let status = stream.zeroed(fields.len() * size_of::<u32>())?;
+    leaves: &[&(FieldRef, Vec<Chunk>)],
+    sizes: &[usize],
+) -> Result<Option<Vec<Leaf>>> {
+    let status_words = 1 + sizes.len();
+    let status = stream.zeroed(leaves.len() * status_words * size_of::<u32>())?;
     let (mut launches, mut columns, mut heaps) = (Launches::default(), Vec::new(), Vec::new());
-    for (index, (field, chunks)) in fields.iter().zip(chunks).enumerate() {
+    for (index, (field, chunks)) in leaves.iter().enumerate() {
+        assert_eq!(chunks.len(), sizes.len());
         let layout = Layout::plain(field)
             .ok_or_else(|| internal_datafusion_err!("{field} cannot be decoded"))?;
         let may_have_nulls = chunks.iter().any(|chunk| match chunk {
@@ -407,12 +438,24 @@ pub(super) fn decode(
             },
             decoded_rows(chunks).0,
         )?;
-        let status = status.address() + (index * size_of::<u32>()) as u64;
-        let Some(own) = launches.add(stream, index, (field, chunks), &column, status)? else {
+        let keeps_levels =
+            matches!(chunks.first(), Some(Chunk::Pages(format, _)) if format.keeps_levels);
+        let levels = keeps_levels
+            .then(|| stream.zeroed(size_of::<u16>() * decoded_rows(chunks).0))
+            .transpose()?;
+        let status = status.address() + (index * status_words * size_of::<u32>()) as u64;
+        let Some(own) = launches.add(
+            stream,
+            index,
+            (field, chunks),
+            (&column, levels.as_ref()),
+            status,
+        )?
+        else {
             return Ok(None);
         };
         heaps.push(own);
-        columns.push(DeviceColumn { layout, ..column });
+        columns.push((DeviceColumn { layout, ..column }, levels));
     }
     // SAFETY: each page lies in its buffers, which are alive, and its rows lie in its column. The kernels
     // check all that the pages' bytes say.
@@ -426,10 +469,19 @@ pub(super) fn decode(
             return Ok(None);
         }
     }
-    let status = stream.download::<u32>(&status, 0, fields.len())?;
+    let status = stream.download::<u32>(&status, 0, leaves.len() * status_words)?;
     let mut stored = Vec::new();
-    for (index, (mut column, mut heaps)) in columns.into_iter().zip(heaps).enumerate() {
-        let status = status[index];
+    for (index, ((mut column, levels), mut heaps)) in columns.into_iter().zip(heaps).enumerate() {
+        let (own, chunks) = (
+            &status[index * status_words..][..status_words],
+            &leaves[index].1,
+        );
+        let (status, counted) = (own[0], own[1..].iter().map(|rows| *rows as usize));
+        if pages_of(chunks).any(|(format, _)| format.repetitions > 0)
+            && !counted.eq(sizes.iter().copied())
+        {
+            return Ok(None);
+        }
         column.validity.take_if(|_| status & HAS_NULLS == 0);
         if status & FAILED != 0 || (!column.layout.nullable && column.validity.is_some()) {
             return Ok(None);
@@ -437,12 +489,20 @@ pub(super) fn decode(
         if status & HAS_LONG_TEXT == 0 {
             heaps = launches.constants[index].heaps.clone();
         }
-        let (decoded, kept) = decoded_rows(&chunks[index]);
-        let column = match decoded == rows {
+        let (decoded, kept) = decoded_rows(chunks);
+        let column = match decoded == kept.iter().map(Range::len).sum::<usize>() {
             true => Arc::new(column),
             false => trimmed(stream, &column, kept)?,
         };
-        stored.push(StoredColumn { column, heaps });
+        let levels = levels.map(|values| DeviceColumn {
+            layout: Layout::of(&DataType::UInt16, Kind::U16, false),
+            values,
+            validity: None,
+        });
+        stored.push((
+            StoredColumn { column, heaps },
+            levels.map(Arc::new).zip(Some(decoded)),
+        ));
     }
     Ok(Some(stored))
 }

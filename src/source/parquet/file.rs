@@ -14,7 +14,6 @@ use datafusion::datasource::physical_plan::parquet::{
 };
 use datafusion::datasource::physical_plan::{FileSource, ParquetFileMetrics};
 use datafusion::parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
-use datafusion::parquet::arrow::parquet_column;
 use datafusion::parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
 use datafusion::physical_expr::simplifier::PhysicalExprSimplifier;
 use datafusion::physical_expr_adapter::{
@@ -25,6 +24,7 @@ use parking_lot::Mutex;
 
 use super::format::Format;
 use super::index::{Excerpt, Selection};
+use super::nested::{Leaf, Node};
 use super::{Files, Place};
 use crate::cache::{FileVersion, SegmentId, Variant};
 use crate::codegen::Expr;
@@ -32,11 +32,15 @@ use crate::source::projection::Projection;
 
 /// Larger row groups are left to DataFusion's reader.
 const MOST_GROUP_ROWS: usize = 1 << 27;
+/// So are those with more values in the lists of one column.
+const MOST_GROUP_VALUES: i64 = 1 << 31;
 
 #[derive(Clone)]
 pub(super) enum Reading {
     /// The device decodes the file's column of this number.
     Pages(usize, Format),
+    /// It decodes these leaves, and puts them together.
+    Nested(Arc<Node>, Vec<Leaf>),
     Constant(ScalarValue),
     /// DataFusion's reader has to convert it.
     Stock,
@@ -193,11 +197,17 @@ impl File {
             .map(|(leaf, field)| (whole.field(leaf.root).name(), &leaf.keys, field));
         file.columns = columns
             .clone()
-            .map(|(root, keys, field)| match keys.is_empty() {
-                true => file.reading(field),
-                false => file
-                    .nested_reading(root, keys, field)
-                    .unwrap_or(Reading::Stock),
+            .map(|(root, keys, field)| {
+                let constant = keys.is_empty().then(|| file.constant(field)).flatten();
+                let reading = match constant {
+                    Some(value) => (value.data_type() == *field.data_type()
+                        && (field.is_nullable() || !value.is_null()))
+                    .then_some(Reading::Constant(value)),
+                    None => file.reading(root, keys, field),
+                };
+                reading
+                    .filter(|_| !field.data_type().is_null())
+                    .unwrap_or(Reading::Stock)
             })
             .collect();
         let settings = &table.parts().1.table_parquet_options().global;
@@ -221,55 +231,60 @@ impl File {
         Ok(file)
     }
 
-    fn reading(&self, field: &FieldRef) -> Reading {
-        let (stored, data_type) = (
-            self.footer.file_metadata().schema_descr(),
-            field.data_type(),
-        );
-        let constant = match self.schema.column_with_name(field.name()) {
-            None if !self.constants.contains_key(field.name()) => {
-                ScalarValue::try_new_null(data_type).ok()
-            }
-            _ => self.constants.get(field.name()).cloned(),
-        };
-        let reading = match constant {
-            Some(value) => (value.data_type() == *data_type
-                && (field.is_nullable() || !value.is_null()))
-            .then_some(Reading::Constant(value)),
-            None => parquet_column(stored, &self.schema, field.name())
-                .filter(|(_, own)| own.data_type() == data_type)
-                .and_then(|(leaf, _)| {
-                    Some(Reading::Pages(
-                        leaf,
-                        Format::of(&stored.column(leaf), data_type)?,
-                    ))
-                }),
-        };
-        reading
-            .filter(|_| !data_type.is_null())
-            .unwrap_or(Reading::Stock)
+    /// The one value of the column `field`, if the file lacks it or has only that.
+    fn constant(&self, field: &FieldRef) -> Option<ScalarValue> {
+        let is_lacking = self.schema.column_with_name(field.name()).is_none();
+        let null = || is_lacking.then(|| ScalarValue::try_new_null(field.data_type()).ok())?;
+        self.constants.get(field.name()).cloned().or_else(null)
     }
 
-    /// That of the `field` that `keys` pick from the column `root`, if it is a leaf of structs in this file.
-    fn nested_reading(
-        &self,
-        root: &str,
-        keys: &[ScalarValue],
-        field: &FieldRef,
-    ) -> Option<Reading> {
-        let (mut own, mut path) = (self.schema.column_with_name(root)?.1, vec![root]);
+    /// That of the `field` that `keys` pick from the structs of the column `root`, if this file has it in that type.
+    fn reading(&self, root: &str, keys: &[ScalarValue], field: &FieldRef) -> Option<Reading> {
+        let (mut own, mut path, mut definition) =
+            (self.schema.column_with_name(root)?.1, vec![root], 0);
         for key in keys {
             let DataType::Struct(fields) = own.data_type() else {
                 return None;
             };
+            definition += u32::from(own.is_nullable());
             own = fields.find(key.try_as_str()??)?.1;
             path.push(own.name());
         }
-        let stored = self.footer.file_metadata().schema_descr().columns();
-        let leaf = stored.iter().position(|leaf| leaf.path().parts() == path)?;
-        let format = Format::of(&stored[leaf], field.data_type())?;
-        (own.data_type() == field.data_type() && !self.constants.contains_key(root))
-            .then_some(Reading::Pages(leaf, format))
+        if own.data_type() != field.data_type() || self.constants.contains_key(root) {
+            return None;
+        }
+        let stored = self
+            .footer
+            .file_metadata()
+            .schema_descr()
+            .columns()
+            .iter()
+            .enumerate();
+        let mut stored =
+            stored.filter(|(_, leaf)| leaf.path().parts().iter().take(path.len()).eq(&path));
+        if !own.data_type().is_nested() {
+            let (number, leaf) = stored.next()?;
+            return Some(Reading::Pages(
+                number,
+                Format::of(leaf, own.data_type()).filter(|format| format.repetitions == 0)?,
+            ));
+        }
+        let mut leaves = Vec::new();
+        let node = Node::of(own, [definition, 0], &mut stored, &mut leaves)?;
+        (stored.next().is_none() && (field.is_nullable() || !node.may_be_null()))
+            .then(|| Reading::Nested(Arc::new(node), leaves))
+    }
+
+    /// Whether its nested columns can be decoded together with those of `other`.
+    pub fn nests_like(&self, other: &Self) -> bool {
+        self.columns
+            .iter()
+            .zip(&other.columns)
+            .all(|both| match both {
+                (Reading::Nested(own, _), Reading::Nested(other, _)) => own == other,
+                (Reading::Nested(..), _) | (_, Reading::Nested(..)) => false,
+                _ => true,
+            })
     }
 
     /// The same file, of which only the `selections` of some groups are read.
@@ -352,6 +367,14 @@ impl File {
             .map_or(all, Selection::row_count)
     }
 
+    /// The values, null or not, that are read of a `chunk` of `group`.
+    pub fn values(&self, group: usize, chunk: &ColumnChunkMetaData) -> usize {
+        match chunk.column_descr().max_rep_level() {
+            0 => self.rows(group),
+            _ => chunk.num_values().clamp(0, MOST_GROUP_VALUES) as usize,
+        }
+    }
+
     /// The rows that its selections leave out.
     pub fn skipped_rows(&self) -> usize {
         let skipped =
@@ -372,17 +395,25 @@ impl File {
         Some(SegmentId::of_row_group(version, numbers[column], group))
     }
 
-    /// The chunk of one of the scan's columns, if the device decodes it.
-    pub fn chunk(&self, group: usize, column: usize) -> Option<&ColumnChunkMetaData> {
-        let Reading::Pages(leaf, _) = self.columns[column] else {
-            return None;
+    /// The chunks that the device decodes for one of the scan's columns.
+    pub fn chunks(
+        &self,
+        group: usize,
+        column: usize,
+    ) -> impl Iterator<Item = &ColumnChunkMetaData> {
+        let (flat, leaves) = match &self.columns[column] {
+            Reading::Pages(leaf, _) => (Some(*leaf), &[][..]),
+            Reading::Nested(_, leaves) => (None, &leaves[..]),
+            Reading::Constant(_) | Reading::Stock => (None, &[][..]),
         };
-        self.footer.row_group(group).columns().get(leaf)
+        let numbers = flat
+            .into_iter()
+            .chain(leaves.iter().map(|leaf| leaf.number));
+        numbers.filter_map(move |number| self.footer.row_group(group).columns().get(number))
     }
 
-    /// Where that chunk lies, if it lies in the file.
-    pub fn chunk_bytes(&self, table: &Files, group: usize, column: usize) -> Option<Range<u64>> {
-        let chunk = self.chunk(group, column)?;
+    /// Where `chunk` lies, if it lies in the file.
+    pub fn chunk_bytes(&self, table: &Files, chunk: &ColumnChunkMetaData) -> Option<Range<u64>> {
         let start = chunk
             .dictionary_page_offset()
             .unwrap_or(chunk.data_page_offset());
@@ -408,7 +439,13 @@ impl File {
                     ranges.extend_from_slice(&excerpt.bytes);
                     rows = rows.max(excerpt.rows);
                 }
-                None => ranges.push(self.chunk_bytes(table, group, *column)?),
+                None if matches!(self.columns[*column], Reading::Stock) => return None,
+                None => {
+                    for chunk in self.chunks(group, *column) {
+                        let is_countable = (0..=MOST_GROUP_VALUES).contains(&chunk.num_values());
+                        ranges.push(self.chunk_bytes(table, chunk).filter(|_| is_countable)?);
+                    }
+                }
             }
         }
         (rows <= MOST_GROUP_ROWS).then_some(ranges)

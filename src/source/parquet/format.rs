@@ -21,7 +21,7 @@ pub(super) enum Storage {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Format {
-    physical: Type,
+    pub physical: Type,
     pub storage: Storage,
     /// Those of a value, or 0 if they vary.
     pub stored_bytes: u32,
@@ -29,6 +29,10 @@ pub(super) struct Format {
     pub factor: i64,
     /// The definition level of a row that is not null. With 0, no levels are stored.
     pub valid_level: u32,
+    /// The lists that it lies in.
+    pub repetitions: u32,
+    /// Whether its levels are wanted, as it is a leaf of a nested column.
+    pub keeps_levels: bool,
 }
 
 impl Format {
@@ -84,12 +88,14 @@ impl Format {
             ) if (1..=bytes).contains(&length) => (Storage::BigEndianDecimal, length, 1),
             _ => return None,
         };
-        (column.max_rep_level() == 0).then_some(Self {
+        Some(Self {
             physical,
             storage,
             stored_bytes,
             factor,
             valid_level: column.max_def_level().try_into().ok()?,
+            repetitions: column.max_rep_level().try_into().ok()?,
+            keeps_levels: false,
         })
     }
 

@@ -43,10 +43,12 @@ const HEADER: &[Type] = &[
 pub(super) enum PageKind {
     Dictionary,
     V1 {
-        has_rle_levels: bool,
+        /// For those of definition, and of repetition.
+        has_rle_levels: [bool; 2],
     },
     /// Its levels come first, and are never compressed.
     V2 {
+        rows: u32,
         nulls: u32,
         repetition_bytes: usize,
         definition_bytes: usize,
@@ -125,14 +127,15 @@ impl Header {
                     .then_some(())?;
                 (
                     PageKind::V1 {
-                        has_rle_levels: levels[0] == RLE,
+                        has_rle_levels: levels.map(|levels| levels == RLE),
                     },
                     inner[1],
                 )
             }
             (2, [None, None, Some(_), None]) => (PageKind::Dictionary, inner[1]),
-            (3, [None, None, None, Some(_)]) if inner[2] == inner[0] => {
+            (3, [None, None, None, Some(_)]) => {
                 let kind = PageKind::V2 {
+                    rows: count(inner[2])?,
                     nulls: count(inner[1])?,
                     definition_bytes: size(inner[4])?,
                     repetition_bytes: size(inner[5])?,
@@ -169,6 +172,7 @@ mod tests {
     fn a_header_is_read_to_its_end_and_no_part_of_one_is_taken() {
         let mut bytes = &[EXAMPLE, &[9]].concat()[..];
         let kind = PageKind::V2 {
+            rows: 300,
             nulls: 5,
             repetition_bytes: 0,
             definition_bytes: 7,

@@ -113,7 +113,7 @@ impl Selection {
             let Reading::Pages(leaf, _) = reading else {
                 continue;
             };
-            let bytes = file.chunk_bytes(table, group, column)?;
+            let bytes = file.chunk_bytes(table, file.chunks(group, column).next()?)?;
             let extents = extents(offsets.get(*leaf)?.page_locations(), &bytes, rows)?;
             // A column may have no statistics. DataFusion panics if it has them for another number of pages.
             let described = statistics.get(*leaf)?;
@@ -181,6 +181,14 @@ pub(super) async fn selections(
     mut reader: Box<dyn AsyncFileReader>,
 ) -> Result<HashMap<usize, Selection>> {
     let (mut selections, groups) = (HashMap::new(), &file.groups);
+    // Only whole chunks of a nested column are decoded.
+    if file
+        .columns
+        .iter()
+        .any(|reading| matches!(reading, Reading::Nested(..)))
+    {
+        return Ok(selections);
+    }
     let has_index = |group: &usize| {
         let mut chunks = file.footer.row_group(*group).columns().iter();
         chunks.any(|chunk| chunk.column_index_offset().is_some())

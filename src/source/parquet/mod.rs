@@ -1,12 +1,14 @@
 //! Parquet files, as scans. The host prunes and reads, and the device inflates and decodes.
 //! `docs/parquet.md` explains it.
 
+mod columns;
 mod decode;
 mod file;
 mod format;
 mod header;
 mod index;
 mod inflate;
+mod nested;
 mod open;
 mod pages;
 mod read;

@@ -62,7 +62,7 @@ fn most_growth(compression: Compression) -> usize {
     }
 }
 
-/// The pages in the `bytes` of a `chunk` of so many `rows`, unless anything in them is out of the ordinary.
+/// The pages in the `bytes` of a `chunk` of so many `rows`, unless anything in them is out of the ordinary. In a list, those are its levels.
 pub(super) fn pages(
     bytes: &Bytes,
     chunk: &ColumnChunkMetaData,
@@ -118,14 +118,18 @@ pub(super) fn pages(
                         && header.values as usize <= header.inflated_bytes
                 }
                 PageKind::V1 { has_rle_levels } => {
-                    has_values && (has_rle_levels || !format.has_levels())
+                    has_values
+                        && (has_rle_levels[0] || !format.has_levels())
+                        && (has_rle_levels[1] || format.repetitions == 0)
                 }
                 PageKind::V2 {
+                    rows,
                     repetition_bytes,
                     definition_bytes,
                     ..
                 } => {
                     has_values
+                        && (rows == header.values || format.repetitions > 0)
                         && repetition_bytes + definition_bytes
                             <= header.inflated_bytes.min(header.stored_bytes)
                 }
@@ -145,7 +149,7 @@ pub(super) fn pages(
                 repetition_bytes,
                 definition_bytes,
                 ..
-            } => repetition_bytes..repetition_bytes + definition_bytes,
+            } => 0..repetition_bytes + definition_bytes,
             _ => 0..0,
         };
         let (mut inflated_end, mut codec) = (body.len(), None);

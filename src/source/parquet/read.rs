@@ -15,7 +15,8 @@ use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 
 use super::Files;
-use super::decode::{Chunk, decode, decoding_bytes};
+use super::columns::{Column, NESTING_BYTES, decode_all};
+use super::decode::Chunk;
 use super::file::{File, Reading};
 use super::open::Factory;
 use super::pages::{excerpt_pages, is_inflated_on_host, pages, share_with_host};
@@ -117,7 +118,10 @@ impl Groups {
             let width = Kind::of(self.table.projection.schema.field(*column).data_type())
                 .map_or(0, Kind::bytes);
             bytes[1] += 2 * width * self.rows[segment];
-            if let Some(chunk) = file.chunk(group, *column) {
+            for chunk in file.chunks(group, *column) {
+                if let Reading::Nested(..) = file.columns[*column] {
+                    bytes[1] += NESTING_BYTES * file.values(group, chunk);
+                }
                 let [stored, inflated] = [chunk.compressed_size(), chunk.uncompressed_size()]
                     .map(|bytes| bytes.clamp(0, 1 << 40) as usize);
                 // Zstd's scratch is about as large as its output.
@@ -131,45 +135,59 @@ impl Groups {
         bytes
     }
 
-    /// The chunks of each of `columns`, from the `stored` bytes of `segments`.
-    fn chunks(
+    /// What there is to decode for each of `columns`, from the `stored` bytes of `segments`, whose files nest alike.
+    fn columns(
         &self,
         segments: &[usize],
         columns: &[usize],
         stored: Vec<Bytes>,
-    ) -> Result<Option<Vec<Vec<Chunk>>>> {
-        let (mut chunks, mut stored) = (
-            Vec::from_iter(columns.iter().map(|_| Vec::new())),
-            stored.into_iter(),
-        );
+    ) -> Result<Option<Vec<Column>>> {
+        let (first, mut stored) = (self.segment(segments[0]).0, stored.into_iter());
+        let empty = |column: &usize| {
+            Column::new(
+                &self.table.projection.schema.fields()[*column],
+                &first.columns[*column],
+            )
+        };
+        let mut all = Vec::from_iter(columns.iter().map(empty));
         for segment in segments {
             let ((file, group), rows) = (self.segment(*segment), self.rows[*segment]);
-            for (column, chunks) in columns.iter().zip(&mut chunks) {
-                let chunk = match (&file.columns[*column], file.chunk(group, *column)) {
-                    (Reading::Constant(value), _) => Some(Chunk::Constant(value.clone(), rows)),
-                    (Reading::Pages(_, format), Some(chunk)) => {
-                        let in_file = |error: DataFusionError| {
-                            error.context(format!(
-                                "reading {}",
-                                self.table.listed(&file.place).path()
-                            ))
-                        };
-                        let pages = match file.excerpt(group, *column) {
-                            Some(excerpt) => excerpt_pages(&mut stored, chunk, *format, excerpt),
-                            None => pages(&stored.next().unwrap_or_default(), chunk, *format, rows),
-                        };
-                        pages
-                            .map_err(in_file)?
-                            .map(|pages| Chunk::Pages(*format, pages))
+            let in_file = |error: DataFusionError| {
+                error.context(format!("reading {}", self.table.listed(&file.place).path()))
+            };
+            for (column, Column { leaves, .. }) in columns.iter().zip(&mut all) {
+                let formats = match &file.columns[*column] {
+                    Reading::Constant(value) => {
+                        leaves[0].1.push(Chunk::Constant(value.clone(), rows));
+                        continue;
                     }
-                    _ => None,
+                    Reading::Pages(_, format) => vec![*format],
+                    Reading::Nested(_, leaves) => leaves.iter().map(|leaf| leaf.format).collect(),
+                    Reading::Stock => return Ok(None),
                 };
-                let Some(chunk) = chunk else { return Ok(None) };
-                chunks.push(chunk);
+                let mut chunks = file.chunks(group, *column);
+                for (format, (_, target)) in formats.into_iter().zip(leaves) {
+                    let Some(chunk) = chunks.next() else {
+                        return Ok(None);
+                    };
+                    let pages = match file.excerpt(group, *column) {
+                        Some(excerpt) => excerpt_pages(&mut stored, chunk, format, excerpt),
+                        None => pages(
+                            &stored.next().unwrap_or_default(),
+                            chunk,
+                            format,
+                            file.values(group, chunk),
+                        ),
+                    };
+                    let Some(pages) = pages.map_err(in_file)? else {
+                        return Ok(None);
+                    };
+                    target.push(Chunk::Pages(format, pages));
+                }
             }
         }
-        share_with_host(chunks.iter_mut().flatten().filter_map(Chunk::pages));
-        Ok(Some(chunks))
+        share_with_host(all.iter_mut().flat_map(Column::pages));
+        Ok(Some(all))
     }
 }
 
@@ -268,6 +286,7 @@ impl Share {
                 let ((file, group), [on_host, on_device]) =
                     (groups.segment(segment), groups.bytes(segment, &columns));
                 let is_full = sizes[0] + groups.rows[segment] > MORSEL_ROWS
+                    || !file.nests_like(groups.segment(self.left[0]).0)
                     || sizes[1] >= MORSEL_BYTES
                     || sizes[2] + on_device > worker.account().room() / ROOM_SHARE;
                 if (is_full && !segments.is_empty())
@@ -339,22 +358,19 @@ impl Share {
                 Err(_) => return Ok(None),
             }
         }
-        let fields = table.projection.schema.project(&columns)?.fields;
-        let Some(mut chunks) = blocking(move || groups.chunks(&segments, &columns, stored)).await?
+        let sizes = Vec::from_iter(segments.iter().map(|segment| groups.rows[*segment]));
+        let Some(mut columns) =
+            blocking(move || groups.columns(&segments, &columns, stored)).await?
         else {
             return Ok(None);
         };
-        let pages = chunks.iter_mut().flatten().filter_map(Chunk::pages);
+        let pages = columns.iter_mut().flat_map(Column::pages);
         let on_host = pages.filter(|pages| pages.is_inflated_on_host()).count();
         self.request.query.count("chunks_inflated_on_host", on_host);
-        let bytes = fields.iter().zip(&chunks).map(|(field, chunks)| {
-            let width = Kind::of(field.data_type()).map_or(0, Kind::bytes);
-            decoding_bytes(chunks, width) + rows * (2 * width + 1)
-        });
-        let bytes = bytes.sum::<usize>() + 8 * SLACK;
+        let bytes = columns.iter().map(Column::device_bytes).sum::<usize>() + 8 * SLACK;
         let query = self.request.query.clone();
         let work = move |stream: &Stream| {
-            let Some(plain) = decode(stream, &fields, &chunks, rows)? else {
+            let Some(plain) = decode_all(stream, &columns, &sizes)? else {
                 return Ok(None);
             };
             let columns = finish(stream, plain, rows)?;

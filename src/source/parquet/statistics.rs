@@ -57,6 +57,9 @@ fn work(compression: Compression, [stored, inflated, values]: [f64; 3]) -> Work 
     }
 }
 
+/// What a value of a nested column takes, beside its inflated page.
+const NESTED_VALUE_BYTES: f64 = 4.;
+
 fn range_of(statistics: &ColumnStatistics) -> Option<Range> {
     let number = |value: &ScalarValue| {
         let (kind, data) = (
@@ -166,8 +169,9 @@ impl Files {
             .enumerate()
             .map(|(column, field)| {
                 let (mut sizes, mut compression) = ([0.; 3], Compression::SNAPPY);
-                for (chunk, rows) in sampled.clone().filter_map(|(file, group)| {
-                    Some((file.chunk(*group, column)?, file.rows(*group)))
+                for (chunk, rows) in sampled.clone().flat_map(|(file, group)| {
+                    file.chunks(*group, column)
+                        .map(|chunk| (chunk, file.values(*group, chunk)))
                 }) {
                     let own = [
                         chunk.compressed_size(),
@@ -214,6 +218,10 @@ impl Files {
                 let is_encoded =
                     cached.is_some() || known.is_some_and(|(cache, ids)| cache.has(field, ids));
                 let row_bytes = match (kind, range, sizes[1] / rows.max(1.)) {
+                    _ if field.data_type().is_nested() => {
+                        kind.bytes() as f64
+                            + (sizes[1] + NESTED_VALUE_BYTES * sizes[2]) / rows.max(1.)
+                    }
                     // If that is too little, the load gives up, and the next query has the footer.
                     (Kind::Text, ..) if files.is_empty() => CODE_BYTES,
                     (Kind::Text, _, inflated) if inflated < CODE_BYTES => inflated.ceil().max(1.),
@@ -236,6 +244,8 @@ impl Files {
             segments,
             files: self.files.len(),
             is_decoded: true,
+            is_text: false,
+            counting: Work::default(),
             stock_share: self.stock_share(files, segments.max(1) as f64),
             pruned_by: self.pruned_by(&groups),
             columns: columns.collect(),

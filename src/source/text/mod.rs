@@ -1,9 +1,11 @@
-//! CSV and JSON files, as scans. The CPU parses them, and the cache keeps their columns.
+//! CSV and JSON files, as scans. The device parses ordinary CSV and the CPU the rest, and the cache keeps their columns.
 //!
 //! A segment is a file, or a range of its bytes as stock's plan cuts it: a cut elsewhere might fall inside a quoted value.
 
+mod csv;
 mod parser;
 mod read;
+mod share;
 
 use std::sync::Arc;
 
@@ -14,6 +16,8 @@ use datafusion::datasource::source::DataSourceExec;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
+pub(super) use self::csv::FIELDS;
+pub use self::csv::{CsvFiles, CsvLayout};
 pub use self::parser::Parser;
 use self::read::Segment;
 use super::estimate::{FIELD_BYTES, text_bytes};
@@ -30,7 +34,9 @@ const MOST_SEGMENT_BYTES: i64 = 64 << 20;
 /// The nanoseconds that one core takes to find the fields in a byte, and to parse a value.
 const SPLITTING: f64 = 3.;
 const PARSING: f64 = 20.;
-/// Parsing takes as long on either side, but later queries are spared it on the device. So only this much counts there.
+/// Those in which it fetches a byte for the device to parse.
+const FETCHING: f64 = 0.3;
+/// Where the CPU parses, that takes as long on either side, but later queries are spared it on the device. So only this much counts there.
 const COUNTED_SHARE: f64 = 0.85;
 
 #[derive(Debug)]
@@ -42,6 +48,8 @@ struct Texts {
     segments: Vec<PartitionedFile>,
     /// All that settles the rows of a segment, beside its bytes.
     dialect: Arc<str>,
+    /// There is one if the device parses all its columns.
+    csv: Option<Arc<dyn CsvFiles>>,
 }
 
 pub(super) fn scan(
@@ -51,7 +59,11 @@ pub(super) fn scan(
 ) -> Option<Lowered<Scan>> {
     let files = || stock.file_groups.iter().flat_map(FileGroup::iter);
     let own = files().next()?.extension::<Parser>();
-    let Parser { source, options } = own.cloned().or_else(|| Parser::of_stock(stock))?;
+    let Parser {
+        source,
+        options,
+        csv,
+    } = own.cloned().or_else(|| Parser::of_stock(stock))?;
     // Such a file may be a pipe, which can be read only once.
     if files().any(|file| file.object_meta.size == 0) {
         return Some(Err(Unsupported("one of its files has no size".into())));
@@ -64,7 +76,13 @@ pub(super) fn scan(
         let checks_all = own.is_some() && (0..fields.len()).all(is_read);
         let (compression, mut config) = (stock.file_compression_type, stock.clone());
         config.file_source = source;
+        let is_parsed = projection
+            .leaves
+            .iter()
+            .zip(schema.fields())
+            .all(|(leaf, field)| leaf.root >= fields.len() || csv::is_parsed(field.data_type()));
         let table = Texts {
+            csv: csv.filter(|_| is_parsed && !fields.is_empty() && !compression.is_compressed()),
             dialect: format!("{options} {compression:?} {checks_all} {fields:?}").into(),
             segments: files().flat_map(segments).collect(),
             config,
@@ -167,12 +185,26 @@ impl Texts {
         for ScanColumn { work, .. } in &mut columns {
             let parsing = |columns: f64| SPLITTING * bytes / columns + PARSING * rows;
             work.stock = parsing(all);
-            work.staging = COUNTED_SHARE * (work.staging + parsing(lacking.max(1) as f64));
+            let lacking = lacking.max(1) as f64;
+            match self.csv {
+                Some(_) => {
+                    (work.staging, work.link_bytes) = (FETCHING * bytes / lacking, bytes / lacking)
+                }
+                None => work.staging = COUNTED_SHARE * (work.staging + parsing(lacking)),
+            }
         }
         ScanStatistics {
             rows: rows as usize,
             segments: files.len(),
             files: files.len(),
+            is_decoded: self.csv.is_some(),
+            is_text: true,
+            counting: Work {
+                stock: SPLITTING * bytes,
+                staging: FETCHING * bytes,
+                link_bytes: bytes,
+                ..Work::default()
+            },
             stock_share: 1.,
             columns,
             ..ScanStatistics::default()

@@ -7,6 +7,8 @@ use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::{CsvSource, FileScanConfig, FileSource, JsonSource};
 use datafusion::object_store::memory::InMemory;
 
+use super::{CsvFiles, CsvLayout};
+
 /// Lets the cache keep the rows of a `FileSource` that is not DataFusion's. Each of a scan's files has it as an extension.
 #[doc(hidden)]
 #[derive(Clone)]
@@ -15,6 +17,8 @@ pub struct Parser {
     pub source: Arc<dyn FileSource>,
     /// All that settles its rows and its errors, beside the file and the table's schema.
     pub options: String,
+    /// There is one if the device may parse its files.
+    pub csv: Option<Arc<dyn CsvFiles>>,
 }
 
 impl Parser {
@@ -33,7 +37,21 @@ impl Parser {
                 truncated_rows: Some(csv.truncate_rows()),
                 ..CsvOptions::default()
             };
+            let layout = CsvLayout {
+                delimiter: csv.delimiter(),
+                quote: csv.quote(),
+                has_header: csv.has_header(),
+                can_split: true,
+                positions: (0..config.file_schema().fields().len()).map(Some).collect(),
+                missing: &[],
+            };
+            let is_ordinary = csv
+                .terminator()
+                .or(csv.escape())
+                .or(csv.comment())
+                .is_none();
             return Some(Self {
+                csv: is_ordinary.then(|| Arc::new(layout) as _),
                 options: format!("{options:?}"),
                 source: Arc::new(CsvSource::new(schema).with_csv_options(options)),
             });
@@ -45,6 +63,7 @@ impl Parser {
         let range = PartitionedFile::new("", 1).with_range(0, 1);
         let has_lines = opener.ok()?.open(range).is_ok();
         Some(Self {
+            csv: None,
             options: format!("JSON, lines: {has_lines}"),
             source: Arc::new(JsonSource::new(schema).with_newline_delimited(has_lines)),
         })

@@ -1,4 +1,4 @@
-//! Runs a scan of CSV or JSON: names its segments, and counts their rows as they are first parsed.
+//! Opens a scan of CSV or JSON: names its segments, and keeps the count of their rows.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -6,26 +6,26 @@ use std::sync::{Arc, OnceLock};
 
 use datafusion::common::{Result, exec_datafusion_err, exec_err};
 use datafusion::datasource::listing::PartitionedFile;
-use datafusion::datasource::physical_plan::FileOpener;
-use datafusion::physical_plan::coop::cooperative;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 
 use super::Texts;
-use crate::cache::{FileVersion, Owner, SegmentId, Variant, WatchedStore};
-use crate::pipeline::{HostStream, Query, stream_of};
+use super::share::Share;
+use crate::cache::{FileVersion, Owner, SegmentId, Variant};
+use crate::pipeline::Query;
 use crate::source::estimate::FIELD_BYTES;
 use crate::source::scan::{Read, Reader, Request, shares};
 
 /// A stream parses so many bytes at least.
 const LEAST_SHARE_BYTES: usize = 1 << 20;
+/// A scan with no more has even its small ones parsed on the device.
+const FEW_SEGMENTS: usize = 32;
 
 #[derive(Clone)]
 pub(super) struct Segment {
     pub file: PartitionedFile,
-    version: Arc<FileVersion>,
+    pub version: Arc<FileVersion>,
     /// Its number in that version.
     number: u32,
     counted: Arc<OnceLock<usize>>,
@@ -77,22 +77,12 @@ impl Segment {
         SegmentId::of_stretch(&self.version, variant, self.number)
     }
 
-    /// Its batches. Those that are `for_cache` must have as many rows as any that were read before.
-    async fn parse(self, opener: Arc<dyn FileOpener>, for_cache: bool) -> Result<HostStream> {
-        let batches = opener.open(self.file.clone())?.await?;
-        let next = |(mut batches, rows, segment): (HostStream, usize, Self), for_cache: bool| async move {
-            match batches.try_next().await? {
-                Some(batch) => {
-                    let rows = rows + batch.num_rows();
-                    Ok(Some((batch, (batches, rows, segment))))
-                }
-                None if *segment.counted.get_or_init(|| rows) != rows && for_cache => {
-                    exec_err!("{} has changed", segment.file.path())
-                }
-                None => Ok(None),
-            }
-        };
-        Ok(stream::try_unfold((batches, 0, self), move |state| next(state, for_cache)).boxed())
+    /// Notes that it has so many `rows`. If they are `for_cache`, it must have had as many before.
+    pub fn count(&self, rows: usize, for_cache: bool) -> Result<()> {
+        match *self.counted.get_or_init(|| rows) != rows && for_cache {
+            true => exec_err!("{} has changed", self.file.path()),
+            false => Ok(()),
+        }
     }
 }
 
@@ -127,39 +117,6 @@ pub(super) async fn open(table: Arc<Texts>, query: Query) -> Result<Arc<dyn Read
         .filter(|segment| segment.rows() > 0)
         .collect();
     Ok(Arc::new(Segments { table, all }))
-}
-
-impl Segments {
-    fn parsed(&self, segments: &[usize], request: &Request) -> Result<HostStream> {
-        let segments = Vec::from_iter(segments.iter().map(|segment| self.all[*segment].clone()));
-        let (config, context) = (
-            self.table.config_for(&request.columns, Vec::new())?,
-            &request.query.context,
-        );
-        let versions = segments
-            .iter()
-            .map(|segment| (segment.file.path().clone(), Arc::clone(&segment.version)));
-        let store = Arc::new(WatchedStore {
-            url: config.object_store_url.clone(),
-            store: context
-                .runtime_env()
-                .object_store(&config.object_store_url)?,
-            versions: versions.collect(),
-        });
-        let rows = config
-            .batch_size
-            .unwrap_or_else(|| context.session_config().batch_size());
-        let opener = config
-            .file_source
-            .with_batch_size(rows)
-            .create_file_opener(store, &config, 0)?;
-        let for_cache = !request.is_dynamic;
-        let batches = stream::iter(segments)
-            .then(move |segment| segment.parse(Arc::clone(&opener), for_cache))
-            .try_flatten();
-        let batches = RecordBatchStreamAdapter::new(config.projected_schema()?, batches.boxed());
-        Ok(cooperative(batches).boxed())
-    }
 }
 
 impl Reader for Segments {
@@ -198,10 +155,27 @@ impl Reader for Segments {
             LEAST_SHARE_BYTES,
             weight,
         );
-        let read = |segments: Vec<usize>| match self.parsed(&segments, &request) {
-            Ok(batches) => stream_of(vec![Read::Host(None, batches)]),
-            Err(error) => stream::iter([Err(error)]).boxed(),
+        let has_many = self.all.len() > FEW_SEGMENTS;
+        let read = |(index, segments): (usize, Vec<usize>)| {
+            let segments = segments.iter().map(|segment| self.all[*segment].clone());
+            let request = Request {
+                segments: Vec::new(),
+                columns: Arc::clone(&request.columns),
+                query: request.query.clone(),
+                ..request
+            };
+            Share::new(
+                Arc::clone(&self.table),
+                request,
+                index,
+                segments.collect(),
+                has_many,
+            )
+            .map_or_else(
+                |error| stream::iter([Err(error)]).boxed(),
+                Share::into_stream,
+            )
         };
-        shares.into_iter().map(read).collect()
+        shares.into_iter().enumerate().map(read).collect()
     }
 }

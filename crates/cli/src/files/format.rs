@@ -157,6 +157,7 @@ impl FileFormat for CheckedFormat {
                     .file_source(config.file_source().table_schema().clone()),
             ),
             options,
+            csv: reader.device_files(config.file_schema().fields(), &inferred),
         });
         let mut config = config.clone();
         for group in &mut config.file_groups {

@@ -31,10 +31,13 @@ mod text;
 
 use std::fmt::Debug;
 use std::ops::Range;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::Fields;
 use datafusion::common::Result;
+use datafusion_cuda::CsvFiles;
 use futures::stream::BoxStream;
 
 pub use advice::plainer_error;
@@ -42,7 +45,7 @@ pub use format::{add_formats, checked_format};
 pub use paths::add_path_tables;
 pub use stock::{stock_execution_plan, stock_logical_plan};
 
-use sample::{Layout, Quota, Sample};
+use sample::{Inferred, Layout, Quota, Sample};
 use source::Scan;
 use text::TextFile;
 
@@ -61,6 +64,15 @@ trait Reader: Debug + Send + Sync {
 
     /// Whether a scan may split a file into byte ranges.
     fn can_split(&self) -> bool;
+
+    /// Those of a table with these columns, if the device may parse some.
+    fn device_files(
+        &self,
+        _table: &Fields,
+        _inferred: &Arc<Inferred>,
+    ) -> Option<Arc<dyn CsvFiles>> {
+        None
+    }
 
     /// The projected columns of the records that start in `range`, or of all records.
     async fn read(

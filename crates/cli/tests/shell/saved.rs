@@ -26,16 +26,24 @@ fn with_days(first: &str, second: &str) -> String {
         .replace("2024-02-03", second)
 }
 
-/// Each is read whole, and then in ranges.
+/// Each is read whole and then in ranges, by the CPU and by the device.
 fn assert_all_give(files: &[(&str, Vec<u8>)], query: &str, rows: &str) {
     let shell = Shell::new();
     for (name, bytes) in files {
         shell.write(name, bytes);
         let query = query.replace("{}", name);
-        let printed = shell.rows(&[&query, SPLIT, &query]);
-        let lines = Vec::from_iter(printed.lines());
-        let (whole, split) = (&lines[..lines.len() / 2], &lines[lines.len() / 2 + 1..]);
-        assert_eq!([whole.join("\n"), split.join("\n")], [rows, rows], "{name}");
+        for mode in ["SET cuda.mode = 'off'", "SET cuda.mode = 'always'"] {
+            // No file is cached, and so parsed on the device, just after it was written.
+            thread::sleep(Duration::from_millis(30));
+            let printed = shell.rows(&[mode, &query, SPLIT, &query]);
+            let lines = Vec::from_iter(printed.lines());
+            let (whole, split) = (&lines[..lines.len() / 2], &lines[lines.len() / 2 + 1..]);
+            assert_eq!(
+                [whole.join("\n"), split.join("\n")],
+                [rows, rows],
+                "{name}: {mode}"
+            );
+        }
     }
 }
 
@@ -83,6 +91,52 @@ fn csv_gives_the_same_rows_however_it_is_saved() {
     let mut files = files.map(|(name, text)| (name, text.into_bytes())).to_vec();
     files.push(("utf16.csv", utf16(&separated("\t"))));
     assert_all_give(&files, "SELECT * FROM '{}' ORDER BY id", ROWS);
+}
+
+#[test]
+fn the_device_parses_what_this_reader_would_read_alike() {
+    let shell = Shell::new();
+    let query = "SELECT count(*), count(day), sum(amount) FROM 'a.csv'";
+    for (text, row, metric) in [
+        (CLEAN.into(), "3,2,1227.25", "segments_parsed"),
+        (
+            separated(";").replace("NA;;", "NA;null;"),
+            "3,2,1227.25",
+            "segments_parsed",
+        ),
+        (
+            CLEAN.replace("\n2", "\n,,,\n2"),
+            "4,2,1227.25",
+            "segments_parsed",
+        ),
+        (
+            CLEAN.replace("\n2", "\n, ,,\n2"),
+            "4,2,1227.25",
+            "segments_on_host",
+        ),
+        (format!("{CLEAN},,,\n"), "3,2,1227.25", "segments_on_host"),
+        (
+            with_days("31/01/2024", "03/02/2024"),
+            "3,2,1227.25",
+            "segments_on_host",
+        ),
+    ] {
+        shell.write("a.csv", &text);
+        thread::sleep(Duration::from_millis(30));
+        assert_eq!(shell.rows(&[STRICT, query]), row, "{text}");
+        super::assert_has(
+            &shell.rows(&[STRICT, &format!("EXPLAIN ANALYZE {query}")]),
+            metric,
+        );
+    }
+    // The sample ends before the totals.
+    shell.write(
+        "a.csv",
+        format!("name,id,amount\n{}Total,,30000\n", "a,1,1\n".repeat(30_000)),
+    );
+    thread::sleep(Duration::from_millis(30));
+    let error = shell.failure(&["-c", STRICT, "SELECT sum(amount) FROM 'a.csv'"]);
+    super::assert_has(&error, "a row of totals");
 }
 
 #[test]

@@ -59,10 +59,10 @@ fn refusals_name_what_is_missing() {
             "expressions of the kind DynamicFilterPhysicalExpr",
         ),
         (nested, "expressions nested over 100 deep"),
-        (table.plan("random()").unwrap(), "the function random"),
+        (table.plan("uuid()").unwrap(), "the function uuid"),
         (
-            table.plan("f64::varchar").unwrap(),
-            "casts from Float64 to Utf8View",
+            table.plan("f64::varchar::boolean").unwrap(),
+            "casts from Utf8View to Boolean",
         ),
     ];
     for (expr, what) in cases {

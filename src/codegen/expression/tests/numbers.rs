@@ -235,6 +235,6 @@ fn extremes_and_exact_functions() {
     ));
     table().check(&all);
     table().by_stock().check(&list(
-        "gcd(int8, int64); factorial(int8); cot(f64); f64::varchar; fine::varchar",
+        "gcd(int8, int64); factorial(int8); cot(f64); fine::varchar",
     ));
 }

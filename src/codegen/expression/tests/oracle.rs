@@ -149,7 +149,7 @@ impl Table {
                 lit(1u64 << index),
             );
             let filter: Expr = Arc::new(BinaryExpr::new(Arc::new(bit), Operator::Gt, lit(0u64)));
-            let value = builder.evaluate(expr, Some(&filter));
+            let value = builder.carry(expr, Some(&filter));
             let value = value.unwrap_or_else(|reason| panic!("{expr}: {reason}"));
             let is_wanted = builder.evaluate(&filter, None).unwrap().is_true();
             Value {

@@ -1,6 +1,8 @@
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, BinaryArray, Int64Array, StringArray};
+use datafusion::arrow::array::{
+    Array, ArrayRef, BinaryArray, Float64Array, Int64Array, StringArray,
+};
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::DataType;
 use rand::rngs::StdRng;
@@ -168,7 +170,7 @@ fn random_pattern(random: &mut StdRng, depth: usize) -> String {
 /// `REGEX_PATTERNS` sets how many.
 #[test]
 fn random_replacements() {
-    let count = std::env::var("REGEX_PATTERNS").map_or(96, |count| count.parse().unwrap());
+    let count = std::env::var("REGEX_PATTERNS").map_or(160, |count| count.parse().unwrap());
     let random = &mut StdRng::seed_from_u64(5);
     let texts =
         Vec::from_iter((0..60).map(|_| random_text(random, &["a", "a", "b", "é", "\n"], 9)));
@@ -176,7 +178,14 @@ fn random_replacements() {
     let calls = (0..count).filter_map(|index| {
         let (pattern, is_global) = (random_pattern(random, 3), index % 2 == 0);
         let flags = if is_global { ", 'g'" } else { "" };
-        let call = format!("regexp_replace(s, '{pattern}', '<$0|$1|$2|$3>'{flags})");
+        let call = match index % 4 {
+            _ if pattern.is_empty() || pattern.matches('(').count() > 4 => None,
+            0 => Some(format!("regexp_count(s, '{pattern}')")),
+            1 => Some(format!("regexp_match(s, '{pattern}')")),
+            _ => None,
+        };
+        let call = call
+            .unwrap_or_else(|| format!("regexp_replace(s, '{pattern}', '<$0|$1|$2|$3>'{flags})"));
         table_of(&pattern, "$1$2$3", is_global).map(|_| call)
     });
     let calls = Vec::from_iter(calls);
@@ -226,4 +235,44 @@ fn numerals() {
     );
     let casts = fill(&list("CAST(s AS @); TRY_CAST(s AS @)"), "@", &types);
     Table::new(40, vec![("s".into(), Arc::new(texts))]).check(&casts);
+}
+
+#[test]
+fn floats_are_written_as_stock_writes_them() {
+    let random = &mut StdRng::seed_from_u64(7);
+    let powers = (-15..56).flat_map(|power| {
+        let number = 2_f64.powi(power);
+        [
+            number,
+            number.next_down(),
+            number.next_up(),
+            f64::from((number as f32).next_down()),
+        ]
+    });
+    let others = (0..3000).map(|index| match index % 3 {
+        0 => random.random_range(-1.0..1.0) * 10_f64.powi(random.random_range(-5..17)),
+        1 => f64::from(random.random_range(-99999..99999)) / 10_f64.powi(random.random_range(0..8)),
+        _ => f64::from(random.random::<u32>()) / 2_f64.powi(random.random_range(0..12)),
+    });
+    let edges = [0., -0., 0.3, 1e15, 1e300, f64::NAN, f64::NEG_INFINITY];
+    let numbers = Float64Array::from_iter_values(Vec::from_iter(powers.chain(others).chain(edges)));
+    Table::new(
+        numbers.len() as u32 + 1,
+        vec![("x".into(), Arc::new(numbers))],
+    )
+    .check(&list("x::varchar; x::real::varchar"));
+}
+
+#[test]
+fn timestamps_are_read_as_stock_reads_them() {
+    let texts = "2024-02-29|2023-02-29|2024-02-29 23:59:59|2024-02-29T24:00:00|2024-02-29T23:59:60|1969-12-31T23:59:59.5|\
+        1969-12-31 23:59:58|2024-02-29T10:00:00.123456789Z|2024-02-29T10:00:00.1234567891|2024-02-29T10:00:00.|\
+        1970-01-01T00:10:00.25+01:00|2024-02-29 10:00:00-09:30|2024-02-29T10:00:00+0100|2024-02-29T10:00|2024-02-29t10:00:00z|\
+        2300-01-01|1500-01-01T00:00:00|2024-02-29T10:00:00 Europe/Paris|2024-02-29T1a:00:00|2024-02-29T10:00:00Z |2024|";
+    let texts = StringArray::from(Vec::from_iter(texts.split('|')));
+    let calls = list(
+        "CAST(s AS TIMESTAMP); TRY_CAST(s AS TIMESTAMP(0)); TRY_CAST(s AS TIMESTAMP(3)); to_timestamp(s); \
+         to_timestamp_seconds(s); to_timestamp_millis(s); to_timestamp_micros(s); to_timestamp_nanos(s)",
+    );
+    Table::new(texts.len() as u32 + 1, vec![("s".into(), Arc::new(texts))]).check(&calls);
 }

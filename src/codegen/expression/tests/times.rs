@@ -162,3 +162,19 @@ fn conversions() {
     ));
     table().check(&all);
 }
+
+#[test]
+fn formats() {
+    let formats = list(
+        "%F %T; %A, %e %B %Y; %a %b %-d %y %j; %I:%M %p %P %k; %S%.3f %S%.6f %f; %V %u %w %q 100%%é",
+    );
+    let calls = fill(&["to_char(@, '#')"], "#", &formats);
+    table().check(&fill(
+        &calls,
+        "@",
+        &list("secs; nanos; fixed; york; apia; d"),
+    ));
+    table()
+        .by_stock()
+        .check(&list("to_char(york, '%Z %:z'); to_char(nanos, '%s')"));
+}

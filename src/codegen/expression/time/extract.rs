@@ -5,15 +5,16 @@ use datafusion::arrow::datatypes::DataType;
 
 use super::zone::Zone;
 use super::{SECONDS_IN_DAY, calendar, month_of, per_day, start_of_months, weekday, with_whole};
-use crate::codegen::Lowered;
+use crate::codegen::builder::Builder;
 use crate::codegen::expression::exact::{Exact, Int, OnError, between, constant, number};
 use crate::codegen::expression::function::Arguments;
 use crate::codegen::expression::literal_of;
 use crate::codegen::value::Value;
+use crate::codegen::{Lowered, refuse};
 use crate::column::Kind;
 
 #[derive(Clone, Copy)]
-enum Part {
+pub(super) enum Part {
     OfDate(DatePart),
     Hour,
     Minute,
@@ -23,7 +24,7 @@ enum Part {
 }
 
 #[derive(Clone, Copy)]
-enum DatePart {
+pub(super) enum DatePart {
     Year,
     IsoYear,
     Quarter,
@@ -63,26 +64,36 @@ impl Part {
     }
 }
 
-/// The part is null for a value outside the calendar, or for a time of day outside the day.
 pub(crate) fn date_part(arguments: &mut Arguments, to: &DataType) -> Lowered<Value> {
-    use DataType::{Date32, Date64, Time32, Time64, Timestamp};
     let name = arguments.exprs.first().and_then(literal_of);
     let Some(part) = name.and_then(|name| Part::named(name.try_as_str()??)) else {
         return arguments.refuse_form("that part");
     };
     let value = arguments.value(1)?;
+    part_of(arguments.builder, &value, part, to)
+}
+
+/// The part is null for a value outside the calendar, or for a time of day outside the day.
+pub(super) fn part_of(
+    builder: &mut Builder,
+    value: &Value,
+    part: Part,
+    to: &DataType,
+) -> Lowered<Value> {
+    use DataType::{Date32, Date64, Time32, Time64, Timestamp};
     let per_day = per_day(&value.data_type);
     let per_second = per_day / SECONDS_IN_DAY;
     let (limit, zone) = match (&value.data_type, part) {
         (Timestamp(_, zone), _) => (calendar(per_day), zone.as_deref()),
         (Date32 | Date64, _) => (calendar(per_day), None),
-        (Time32(_) | Time64(_), Part::OfDate(_)) => return arguments.refuse(&value),
-        (Time32(_) | Time64(_), _) => (between(0, per_day - 1), None),
-        _ => return arguments.refuse(&value),
+        (Time32(_) | Time64(_), _) if !matches!(part, Part::OfDate(_)) => {
+            (between(0, per_day - 1), None)
+        }
+        (other, _) => return refuse(format!("date_part of {other}")),
     };
 
-    let mut exact = Exact::new(arguments.builder);
-    let a = exact.operand(&value)?;
+    let mut exact = Exact::new(builder);
+    let a = exact.operand(value)?;
     let local_second = |exact: &mut Exact| -> Lowered<Int> {
         let a = exact.within(&a, limit);
         let utc = exact.floor_over(&a, per_second);
@@ -94,7 +105,7 @@ pub(crate) fn date_part(arguments: &mut Arguments, to: &DataType) -> Lowered<Val
                 Date32 => a.to(Kind::F64) * SECONDS_IN_DAY as f64,
                 _ => a.to(Kind::F64) / per_second as f64,
             };
-            return Value::of(to, seconds, [&value]);
+            return Value::of(to, seconds, [value]);
         }
         (Date32, Part::OfDate(part)) => {
             let day = exact.within(&a, limit);

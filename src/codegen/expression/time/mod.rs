@@ -6,6 +6,7 @@ mod bucket;
 mod cast;
 mod convert;
 mod extract;
+mod format;
 mod interval;
 mod zone;
 
@@ -20,6 +21,7 @@ pub(super) use bucket::{date_bin, date_trunc};
 pub(super) use cast::cast;
 pub(super) use convert::{interval_in_order, is_interval, make_date, to_local_time, to_unixtime};
 pub(super) use extract::date_part;
+pub(super) use format::to_char;
 pub(in crate::codegen) use interval::Interval;
 
 const SECONDS_IN_DAY: i128 = 86_400;
@@ -28,7 +30,7 @@ const NANOS_IN_DAY: i128 = SECONDS_IN_DAY * NANOS_IN_SECOND;
 /// The most months that a date is moved by. `kernels/sql/calendar.cuh` has room for them.
 const MOST_MONTHS: i128 = 120_000;
 
-fn per_second(unit: TimeUnit) -> i128 {
+pub(super) fn per_second(unit: TimeUnit) -> i128 {
     match unit {
         TimeUnit::Second => 1,
         TimeUnit::Millisecond => 1_000,

@@ -9,7 +9,7 @@ use datafusion::arrow::datatypes::{DataType, Date32Type, TimeUnit};
 use crate::files::exact::is_integer;
 
 /// They stand for a null among numbers, dates or Booleans. Among text they are text, as `NA` is Namibia.
-const MISSING: [&str; 9] = ["NA", "N/A", "#N/A", "NULL", "None", "\\N", "-", ".", "<NA>"];
+pub const MISSING: [&str; 9] = ["NA", "N/A", "#N/A", "NULL", "None", "\\N", "-", ".", "<NA>"];
 const NOT_FINITE: [&str; 6] = ["NaN", "nan", "inf", "-inf", "Infinity", "-Infinity"];
 const DATES: [&str; 10] = [
     "%d/%m/%Y",

@@ -2,6 +2,7 @@
 
 mod cells;
 mod columns;
+mod device;
 mod dialect;
 mod records;
 
@@ -11,22 +12,25 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::arrow::datatypes::Fields;
 use datafusion::common::config::{ConfigOptions, CsvOptions};
 use datafusion::common::{Result, config_datafusion_err, exec_err};
 use datafusion::datasource::file_format::DEFAULT_SCHEMA_INFER_MAX_RECORD;
+use datafusion_cuda::CsvFiles;
 use futures::{StreamExt, stream};
 use indexmap::IndexSet;
 use regex::Regex;
 
 pub use self::cells::Cells;
 use self::columns::Column;
+use self::device::DeviceFiles;
 use self::dialect::Dialect;
 use self::records::Records;
 use super::exact::misfit;
-use super::sample::{Layout, Quota, Sample};
+use super::sample::{Inferred, Layout, Quota, Sample};
 use super::shape::Shape;
 use super::source::Scan;
-use super::text::{TextFile, spawn_blocking};
+use super::text::{Start, TextFile, spawn_blocking};
 use super::{Batches, Reader};
 
 /// The usual sample. Inference tries several spellings on each cell, which is slower than reading it.
@@ -60,18 +64,22 @@ impl Csv {
         })
     }
 
+    /// It blocks.
+    fn dialect(&self, start: &mut Start) -> Result<Dialect> {
+        loop {
+            let dialect = Dialect::find(&start.head, &self.options, self.states_delimiter);
+            // The head may have only comments.
+            if dialect.width > 0 || !start.read_more()? {
+                return Ok(dialect);
+            }
+        }
+    }
+
     /// The rows that start in `range`, or all, and whether DataFusion's reader would not find the same.
     async fn records(&self, file: &TextFile, range: Option<Range<u64>>) -> Result<(Records, bool)> {
         let (this, file, mut start) = (self.clone(), file.clone(), file.start().await?);
         spawn_blocking(move || {
-            let options = &this.options;
-            let dialect = loop {
-                let dialect = Dialect::find(&start.head, options, this.states_delimiter);
-                // The head may have only comments.
-                if dialect.width > 0 || !start.read_more()? {
-                    break dialect;
-                }
-            };
+            let (options, dialect) = (&this.options, this.dialect(&mut start)?);
             let is_unusual =
                 dialect.delimiter != options.delimiter || dialect.skipped > 1 || dialect.is_padded;
             let part = file.part(
@@ -179,6 +187,23 @@ impl Reader for Csv {
 
     fn can_split(&self) -> bool {
         self.options.newlines_in_values != Some(true)
+    }
+
+    fn device_files(&self, table: &Fields, inferred: &Arc<Inferred>) -> Option<Arc<dyn CsvFiles>> {
+        let CsvOptions {
+            terminator,
+            escape,
+            comment,
+            ..
+        } = self.options;
+        let is_ordinary = terminator.or(escape).or(comment).is_none() && self.nulls.is_none();
+        is_ordinary.then(|| {
+            Arc::new(DeviceFiles {
+                csv: self.clone(),
+                table: table.clone(),
+                inferred: Arc::clone(inferred),
+            }) as _
+        })
     }
 
     async fn read(

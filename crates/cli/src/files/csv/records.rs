@@ -31,11 +31,11 @@ pub struct Records {
     totals: Option<u64>,
 }
 
-fn is_blank(record: &ByteRecord) -> bool {
+pub fn is_blank(record: &ByteRecord) -> bool {
     record.as_slice().trim_ascii().is_empty()
 }
 
-fn looks_like_totals(record: &ByteRecord) -> bool {
+pub fn looks_like_totals(record: &ByteRecord) -> bool {
     let first = record[0].trim_ascii();
     TOTALS
         .iter()
