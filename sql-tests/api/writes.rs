@@ -5,7 +5,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use datafusion::arrow::compute::concat_batches;
 use datafusion::datasource::sink::DataSinkExec;
+use datafusion::parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use datafusion::physical_plan::collect;
 
 use crate::harness::{Result, Session, ensure, ensure_says, trials};
@@ -15,6 +17,8 @@ trials![
     a_failed_encoder_leaves_what_was_there,
     a_dropped_write_leaves_what_was_there,
     a_write_that_ends_gives_all_its_rows,
+    the_devices_rows_make_the_parquet_that_stock_makes,
+    a_failure_after_some_row_groups_leaves_what_was_there,
 ];
 
 const FORMATS: [&str; 4] = ["parquet", "csv", "json", "arrow"];
@@ -148,6 +152,80 @@ async fn a_write_that_ends_gives_all_its_rows() -> Result {
             let run = session.run_stock("SELECT count(*), sum(v) FROM t").await?;
             assert_eq!(run.rows(), ["20000 199990000"], "{copy}");
         }
+    }
+    Ok(())
+}
+
+async fn the_devices_rows_make_the_parquet_that_stock_makes() -> Result {
+    let session = Session::with(&["CREATE TABLE t AS SELECT value % 3 AS k, value * 7919 % 20011 AS v, \
+        'text ' || nullif(value % 500, 7) AS s, [value, NULL] AS l, {a: value % 5, b: 0.5} AS r FROM range(20000)"]).await?;
+    session.set("cuda.mode", "always")?;
+    let options = "OPTIONS ('format.max_row_group_size' '3000', 'format.compression' 'snappy', \
+        'format.bloom_filter_enabled::v' 'true', 'format.metadata::owner' 'me')";
+    for (rows, name, parts) in [
+        ("t", "one.parquet", ""),
+        ("t", "parts/", "PARTITIONED BY (k)"),
+        ("t WHERE v * v = 2", "none.parquet", ""),
+    ] {
+        let folders = [tempfile::tempdir()?, tempfile::tempdir()?];
+        let [own, stock] = folders.each_ref().map(|folder| {
+            let path = folder.path().join(name);
+            format!("COPY (SELECT * FROM {rows} ORDER BY v DESC) TO '{}' STORED AS PARQUET {parts} {options}", path.display())
+        });
+        let (own, stock) = (session.run(&own).await?, session.run_stock(&stock).await?);
+        assert_eq!(own.rows(), stock.rows());
+        ensure_says(&own.to_string(), &["parallel_writes=1"])?;
+        let [own, stock] = [files(folders[0].path())?, files(folders[1].path())?];
+        assert_eq!(own.len(), stock.len());
+        for (own, stock) in own.into_values().zip(stock.into_values()) {
+            assert!(own.len().abs_diff(stock.len()) < stock.len() / 20);
+            let read = |file: Vec<u8>| -> Result<_> {
+                let reader = ParquetRecordBatchReaderBuilder::try_new(bytes::Bytes::from(file))?;
+                let (footer, schema) = (reader.metadata().clone(), reader.schema().clone());
+                let groups = footer.row_groups().iter().map(|group| {
+                    let chunks = group.columns().iter().map(|chunk| {
+                        (
+                            chunk.compression(),
+                            chunk.statistics().cloned(),
+                            chunk.bloom_filter_length(),
+                        )
+                    });
+                    (
+                        group.num_rows(),
+                        group.sorting_columns().cloned(),
+                        Vec::from_iter(chunks),
+                    )
+                });
+                let batches = reader
+                    .build()?
+                    .collect::<std::result::Result<Vec<_>, _>>()?;
+                let notes = footer.file_metadata().key_value_metadata().cloned();
+                Ok((
+                    Vec::from_iter(groups),
+                    notes,
+                    concat_batches(&schema, &batches)?,
+                ))
+            };
+            assert_eq!(read(own)?, read(stock)?);
+        }
+    }
+    Ok(())
+}
+
+async fn a_failure_after_some_row_groups_leaves_what_was_there() -> Result {
+    let (session, folder) = (session(true)?, tempfile::tempdir()?);
+    session.set("cuda.mode", "always")?;
+    session.set_partitions(1)?;
+    session.set("datafusion.execution.parquet.max_row_group_size", 1000)?;
+    for (_, target) in targets(folder.path(), "parquet") {
+        let rows =
+            "SELECT value % 3 AS k, row_number() OVER (ORDER BY -value) AS n FROM range(50000)";
+        let run = session.run(&format!("COPY ({rows}) {target}")).await?;
+        ensure_says(&run.to_string(), &["parallel_writes=1"])?;
+        let before = files(folder.path())?;
+        let failing = format!("COPY (SELECT k, 7 / (n - 40000) AS n FROM ({rows})) {target}");
+        ensure_says(&session.error(&failing).await?, &["Divide by zero"])?;
+        ensure!(files(folder.path())? == before, "{failing} changed a file");
     }
     Ok(())
 }
