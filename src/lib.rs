@@ -43,7 +43,7 @@ mod source;
 pub use cache::{CachedColumn, PinProgress, PinnedTable};
 pub use device::{SetupCheck, add_nvrtc, exit_at_once, find_gpu};
 pub use planner::Placement;
-pub use session::{CudaExt, CudaSessionExt};
+pub use session::{CudaDataFrameExt, CudaExt, CudaSessionExt};
 #[doc(hidden)]
 pub use source::{CsvFiles, CsvLayout, Parser};
 

@@ -175,7 +175,7 @@ async fn billion(mut options: Options, tally: &mut Tally) -> Result<()> {
 async fn spill(mut options: Options, tally: &mut Tally) -> Result<()> {
     options
         .paths
-        .retain(|route| ![Route::Cached, Route::Pinned].contains(route));
+        .retain(|route| ![Route::Cached, Route::Reused, Route::Pinned].contains(route));
     // A group takes 16 bytes.
     for (millions, limit_mb) in [(10, 40), (50, 200), (50, 64)] {
         let groups = ((millions * 1_000_000) as f64 * options.scale) as u64;

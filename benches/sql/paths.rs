@@ -36,6 +36,8 @@ pub enum Route {
     Uncached,
     /// Mode `auto`, once the query's columns are cached.
     Cached,
+    /// The same, with `reuse_plan`.
+    Reused,
     /// Mode `auto`, on pinned tables.
     Pinned,
 }
@@ -103,22 +105,27 @@ fn reads_files(run: &Run) -> bool {
 }
 
 impl Lane<'_> {
+    async fn run(&self) -> Result<Run> {
+        Run::of(self.ctx, self.sql, self.route == Route::Reused).await
+    }
+
     /// Runs the query until the device is ready for it, and checks the first and the last answer.
     async fn warm_up(&mut self) -> Result<()> {
         let start = Instant::now();
         // Its columns are then cached even if `auto` would not have loaded them.
-        if matches!(self.route, Route::Cached | Route::Uncached) {
+        if matches!(self.route, Route::Cached | Route::Reused | Route::Uncached) {
             set_mode(self.ctx, "always").await?;
-            Run::new(self.ctx, self.sql).await?;
+            self.run().await?;
             set_mode(self.ctx, "auto").await?;
         }
         for round in 0.. {
-            let run = Run::new(self.ctx, self.sql).await?;
+            let run = self.run().await?;
 
             // In `auto`, stock runs while the card starts. `--everyday first-use` times that.
             let is_stock = plan::metric(&run.plan, "strategy_stock") > 0;
-            let may_cache =
-                self.route == Route::Cached && round < MOST_CACHING_RUNS && reads_files(&run);
+            let may_cache = matches!(self.route, Route::Cached | Route::Reused)
+                && round < MOST_CACHING_RUNS
+                && reads_files(&run);
             let is_last = !(is_stock || may_cache) || start.elapsed() > MOST_WARM_UP;
             let (schema, answer) = self.answer;
             if (round == 0 || is_last)
@@ -137,7 +144,7 @@ impl Lane<'_> {
     }
 
     async fn time(&mut self, shows_plan: bool) -> Result<()> {
-        let run = Run::new(self.ctx, self.sql).await?;
+        let run = self.run().await?;
         let is_stock = plan::metric(&run.plan, "strategy_stock") > 0;
         if self.route == Route::Streamed && (is_stock || !uses_device(&run)) {
             return exec_err!("it ran on the CPU");

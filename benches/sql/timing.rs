@@ -7,6 +7,7 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::common::Result;
 use datafusion::physical_plan::{ExecutionPlan, collect};
 use datafusion::prelude::SessionContext;
+use datafusion_cuda::CudaDataFrameExt;
 
 use crate::checksum::{Checksum, Order};
 
@@ -21,8 +22,19 @@ pub struct Run {
 
 impl Run {
     pub async fn new(ctx: &SessionContext, sql: &str) -> Result<Self> {
+        Self::of(ctx, sql, false).await
+    }
+
+    pub async fn of(ctx: &SessionContext, sql: &str, reuses_plan: bool) -> Result<Self> {
         let start = Instant::now();
-        let (state, logical) = ctx.sql(sql).await?.into_parts();
+        let frame = ctx.sql(sql).await?;
+        let order = Order::of(frame.logical_plan());
+        let (state, logical) = if reuses_plan {
+            frame.reuse_plan()?
+        } else {
+            frame
+        }
+        .into_parts();
         let plan = state.create_physical_plan(&logical).await?;
         let planning_ms = ms_since(start);
         let batches = collect(plan.clone(), state.task_ctx()).await?;
@@ -31,7 +43,7 @@ impl Run {
             planning_ms,
             plan,
             batches,
-            order: Order::of(&logical),
+            order,
         })
     }
 

@@ -28,6 +28,7 @@ mod process;
 mod projected;
 mod repeatable;
 mod repins;
+mod reuse;
 mod scans;
 mod seam;
 mod shapes;
@@ -98,6 +99,7 @@ pub fn trials() -> Vec<Trial> {
         volatile::trials,
         fallback::trials,
         repins::trials,
+        reuse::trials,
         cost::trials,
         pins::trials,
         joins::trials,

@@ -7,6 +7,7 @@ mod folders;
 mod listing;
 mod memory_table;
 mod pins;
+mod plans;
 mod progress;
 mod segments;
 mod tier;

@@ -10,6 +10,7 @@ use datafusion::common::{ResolvedTableReference, Result, TableReference, plan_er
 use datafusion::execution::SessionState;
 use parking_lot::Mutex;
 
+use super::plans::Plans;
 use super::{CacheUser, PinnedColumn, Version, Watcher};
 use crate::device::{Budget, LEAST_ROOM, Pinned, lost};
 use crate::pipeline::Gpu;
@@ -54,6 +55,7 @@ pub(crate) struct Pin {
 pub(crate) struct Pins {
     pub budget: Arc<Budget>,
     pub watcher: Mutex<Option<Watcher>>,
+    pub plans: Plans,
     pins: Mutex<Vec<Arc<Pin>>>,
     _cache: CacheUser,
 }

@@ -10,6 +10,7 @@ mod emit;
 mod late_sorts;
 mod needs;
 mod offsets;
+mod optimized;
 mod origin;
 mod pins;
 mod place;
@@ -48,6 +49,7 @@ use crate::plan::{start, start_for, with_whole_write};
 use crate::settings::{CudaOptions, Mode};
 
 pub(crate) use constants::HideConstants;
+pub(crate) use optimized::Optimized;
 pub(crate) use pins::PinPlanner;
 pub use place::Placement;
 pub(crate) use report::Report;

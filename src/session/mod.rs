@@ -2,6 +2,7 @@
 
 mod cache;
 mod explain;
+mod frame;
 mod functions;
 mod pin;
 mod rebuild;
@@ -14,6 +15,7 @@ use datafusion::execution::SessionStateBuilder;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::{SessionConfig, SessionContext};
 
+pub use self::frame::CudaDataFrameExt;
 use self::pin::pins_of;
 use self::rebuild::{for_rule_lists, has_prepared_statements, rebuilt};
 use crate::cache::{CachedColumn, PinProgress, PinnedTable, Pins, Watcher, keep_listings_fresh};
@@ -26,6 +28,7 @@ use crate::settings::{CudaOptions, Mode};
 mod sealed {
     pub trait Sealed {}
 
+    impl Sealed for datafusion::prelude::DataFrame {}
     impl Sealed for datafusion::prelude::SessionContext {}
     impl Sealed for datafusion::execution::SessionStateBuilder {}
 }

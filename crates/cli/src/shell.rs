@@ -25,6 +25,7 @@ use datafusion_cli::exec::exec_from_commands;
 use datafusion_cli::object_storage::instrumented::InstrumentedObjectStoreMode;
 use datafusion_cli::print_format::PrintFormat;
 use datafusion_cli::print_options::{MaxRows, PrintOptions};
+use datafusion_cuda::CudaDataFrameExt;
 use datafusion_cuda::distributed::with_settings;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
@@ -146,7 +147,8 @@ impl Statements<'_> {
         if let Some(name) = declared {
             card::note_table(self.ctx, name).await?;
         }
-        let (plan, context) = (frame.create_physical_plan().await?, self.ctx.task_ctx());
+        let plan = frame.clone().reuse_plan()?.create_physical_plan().await?;
+        let context = self.ctx.task_ctx();
         let format = &context.session_config().options().format;
         if plan.boundedness().is_unbounded() {
             return Ok(Some(frame));

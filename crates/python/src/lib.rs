@@ -7,6 +7,7 @@ mod context;
 mod exit;
 mod files;
 mod lake;
+mod reuse;
 mod snapshot;
 mod stream;
 
@@ -30,6 +31,8 @@ mod _native {
     };
     #[pymodule_export]
     use super::lake::lake_table;
+    #[pymodule_export]
+    use super::reuse::Query;
     #[pymodule_export]
     use super::snapshot::snapshot;
     #[pymodule_export]

@@ -204,6 +204,7 @@ impl QueryPlanner for PinPlanner {
         session: &dyn Session,
     ) -> Result<Plan> {
         keep_listings_fresh(session.runtime_env());
+        let plan = &*super::Optimized::show(plan)?;
         if self.pins.is_empty() {
             return self.plan(plan, session).await;
         }

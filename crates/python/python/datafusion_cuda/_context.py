@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from . import _files, _gpu, _lake, _live, _native, _process, _start, context
+from . import _files, _gpu, _lake, _live, _native, _process, _reuse, _start, context
 from ._records import CachedColumn, Device, PinnedTable, Placement
 from .context import SessionContext as Stock
 from .dataframe import DataFrame
@@ -106,7 +106,7 @@ class SessionContext(Stock):
         _native.add_path_tables(enabled.ctx)
         return enabled
 
-    sql = _files.with_plainer_errors(Stock.sql)
+    sql = _reuse.reusing(_files.with_plainer_errors(Stock.sql))
     read_table = _lake.accepting(Stock.read_table)
     register_table = _lake.accepting(Stock.register_table)
     read_parquet = _start.declaring(Stock.read_parquet)
