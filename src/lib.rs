@@ -41,9 +41,12 @@ mod settings;
 mod source;
 
 pub use cache::{CachedColumn, PinProgress, PinnedTable};
+pub use column::Tensor;
 pub use device::{SetupCheck, add_nvrtc, exit_at_once, find_gpu};
 pub use planner::Placement;
-pub use session::{CudaDataFrameExt, CudaExt, CudaSessionExt};
+pub use session::{
+    ArrowDeviceArray, CudaDataFrameExt, CudaExt, CudaSessionExt, DeviceArray, DeviceTable,
+};
 #[doc(hidden)]
 pub use source::{CsvFiles, CsvLayout, Parser};
 

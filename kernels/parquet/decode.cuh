@@ -7,7 +7,8 @@
 #include "words.cuh"
 
 struct Page {
-  // The first are Parquet's own numbers. A constant page repeats its dictionary's one value.
+  // The first are Parquet's own numbers. A constant page repeats its dictionary's one value, and a
+  // counting one has the numbers from its `factor` on.
   enum : u32 {
     PLAIN = 0,
     RLE = 3,
@@ -17,6 +18,7 @@ struct Page {
     DICTIONARY = 8,
     SPLIT = 9,
     CONSTANT = 100,
+    COUNTING = 101,
   };
   enum : u32 { BOOLEAN, NUMBER, INT96, BIG_ENDIAN_DECIMAL, BINARY, UTF8 };
   enum : u32 { NO_LEVELS, LEVELS_IN_DATA, LEVELS_APART };
@@ -232,6 +234,11 @@ struct Decoder {
     switch (page.encoding) {
       case Page::CONSTANT:
         for (u32 at = threadIdx.x; at < count; at += PAGE_THREADS) store_entry(at, 0);
+        return true;
+      case Page::COUNTING:
+        for (u32 at = threadIdx.x; at < count; at += PAGE_THREADS) {
+          store(at, [&](u32) { return (u64)page.factor + at; });
+        }
         return true;
       case Page::DICTIONARY: {
         const u32 width = in.byte();

@@ -61,7 +61,7 @@ async fn bad_settings() -> Result {
 }
 
 async fn bad_arguments() -> Result {
-    let lists = "CREATE TABLE lists AS SELECT make_array(v) AS list FROM t";
+    let lists = "CREATE TABLE lists AS SELECT [arrow_cast(v, 'Float16')] AS list FROM t";
     let session = Session::with(&[SMALL, lists]).await?;
     for (call, cause) in [
         ("cuda_pin('nowhere')", "nowhere"),

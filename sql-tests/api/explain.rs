@@ -149,7 +149,7 @@ async fn a_reason_names_the_operator_in_the_way() -> Result {
     for (sql, operator, name) in [
         (merged, "join", "needs the order"),
         (
-            "SELECT sum(x) FROM (SELECT unnest([k, v]) AS x FROM t)",
+            "SELECT sum(x) FROM (SELECT unnest(unnest([[k, v]])) AS x FROM t)",
             "scan",
             "UnnestExec",
         ),

@@ -105,7 +105,7 @@ async fn stock_sees_each_value_once() -> Result {
     let run = session
         .same_by(
             Route::Pinned,
-            "SELECT to_char(day, '%Y-%m'), sum(id) FROM t GROUP BY 1",
+            "SELECT to_char(day, '%C-%m'), sum(id) FROM t GROUP BY 1",
         )
         .await?;
     assert_eq!(run.metric("host_values"), 400, "{run}");

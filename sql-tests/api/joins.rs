@@ -479,7 +479,7 @@ async fn a_dropped_join_frees_its_memory() -> Result {
 async fn explain_lists_scans_only_when_asked() -> Result {
     let session = tables(
         &rows_with("value", 5),
-        "SELECT value AS k, [value] AS list FROM range(5)",
+        "SELECT value AS k, [arrow_cast(value, 'Float16')] AS list FROM range(5)",
     )
     .await?;
     let sums = "SELECT sum(v) FROM l JOIN r USING (k)";

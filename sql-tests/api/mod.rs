@@ -13,6 +13,7 @@ mod explain;
 mod expressions;
 mod fallback;
 mod faults;
+mod handover;
 mod joins;
 mod memory;
 mod merge_joins;
@@ -41,6 +42,7 @@ mod spills;
 mod split_joins;
 mod stages;
 mod starting;
+mod steered;
 mod strategies;
 mod streams;
 mod supported;
@@ -102,6 +104,7 @@ pub fn trials() -> Vec<Trial> {
         reuse::trials,
         cost::trials,
         pins::trials,
+        handover::trials,
         joins::trials,
         band_joins::trials,
         merge_joins::trials,
@@ -115,6 +118,7 @@ pub fn trials() -> Vec<Trial> {
         nested::trials,
         page_index::trials,
         scans::trials,
+        steered::trials,
         cache::trials,
         csv::trials,
         text_files::trials,

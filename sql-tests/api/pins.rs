@@ -97,7 +97,7 @@ async fn a_pin_holds_the_columns_asked_for() -> Result {
 }
 
 async fn columns_of_other_types_are_left_out_and_named() -> Result {
-    let lists = "CREATE TABLE u AS SELECT make_array(v) AS list, k, v FROM t";
+    let lists = "CREATE TABLE u AS SELECT [arrow_cast(v, 'Float16')] AS list, k, v FROM t";
     let session = Session::with(&[SMALL, lists]).await?;
     let pin = session.ctx.cuda_pin("u", &[]).await?;
     assert_eq!(pin.columns, ["k", "v"]);

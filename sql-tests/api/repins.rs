@@ -198,7 +198,7 @@ async fn a_refused_pin_says_what_it_needs() -> Result {
 }
 
 async fn explain_says_what_keeps_a_query_from_its_pin() -> Result {
-    let wide = "CREATE TABLE w AS SELECT value % 7 AS k, value AS v, value AS other, [value] AS list FROM range(200000)";
+    let wide = "CREATE TABLE w AS SELECT value % 7 AS k, value AS v, value AS other, [arrow_cast(value, 'Float16')] AS list FROM range(200000)";
     let session =
         Session::with(&[SMALL, wide, "SELECT * FROM cuda_pin('w', 'k', 'v', 'list')"]).await?;
     assert_eq!(session.run(SUMS).await?.sorted_rows(), SMALL_SUMS);
@@ -214,8 +214,8 @@ async fn explain_says_what_keeps_a_query_from_its_pin() -> Result {
                 &["it reads the pin of \"w\""],
             ),
             (
-                "SELECT sum(v) FROM w WHERE random() < k",
-                &["is not read", "random"],
+                "SELECT sum(v) FROM w WHERE length(uuid()) < k",
+                &["is not read", "uuid"],
             ),
             (
                 "SELECT sum(other) FROM w",
@@ -226,7 +226,7 @@ async fn explain_says_what_keeps_a_query_from_its_pin() -> Result {
                 &["is not read", "column \"list\""],
             ),
             (
-                "SELECT sum(u) FROM (SELECT unnest([v]) AS u FROM w)",
+                "SELECT sum(u) FROM (SELECT unnest(unnest([[v]])) AS u FROM w)",
                 &["is not read", "Unnest"],
             ),
             (

@@ -193,12 +193,9 @@ async fn byte_ranges_and_access_plans() -> Result {
         .run_stock("SELECT id, k, v, s, count(*) FROM t GROUP BY id, k, v, s")
         .await?
         .plan;
-    for (file, is_decoded) in [
-        (
-            file.clone().with_range(size as i64 / 4, size as i64 / 2),
-            true,
-        ),
-        (file.with_extension(one_group), false),
+    for file in [
+        file.clone().with_range(size as i64 / 4, size as i64 / 2),
+        file.with_extension(one_group),
     ] {
         let config = FileScanConfigBuilder::new(
             ObjectStoreUrl::local_filesystem(),
@@ -230,10 +227,7 @@ async fn byte_ranges_and_access_plans() -> Result {
             counts.push((rows, metric(&plan, "row_groups_decoded") * 500));
         }
         assert!((500..2000).contains(&counts[0].0), "{counts:?}");
-        assert_eq!(
-            counts[1],
-            (counts[0].0, counts[0].0 * usize::from(is_decoded))
-        );
+        assert_eq!(counts[1], (counts[0].0, counts[0].0));
     }
     Ok(())
 }
@@ -300,7 +294,7 @@ async fn what_stays_with_stock_says_why() -> Result {
     let nested = folder.path().join("nested/n.parquet");
     session
         .write_parquet(
-            "SELECT value AS id, [value, 1] AS list FROM range(100)",
+            "SELECT value AS id, [arrow_cast(value, 'Float16')] AS list FROM range(100)",
             &nested,
             in_groups_of(50),
         )
@@ -312,7 +306,7 @@ async fn what_stays_with_stock_says_why() -> Result {
             "SELECT count(*), sum(1) FROM (SELECT v FROM t LIMIT 700)",
             "it has a LIMIT",
         ),
-        ("SELECT sum(v + floor(random())) FROM t", "CPU"),
+        ("SELECT sum(v + length(uuid())) FROM t", "CPU"),
         (
             "SELECT * FROM n ORDER BY id % 7, id LIMIT 3",
             "does not hold the column \"list\"",

@@ -23,7 +23,7 @@ trials![
     runs_spill_and_merge,
     auto_sorts_few_rows_on_the_host,
     limits_stay_on_the_device,
-    a_sort_of_lists_stays_on_the_cpu,
+    a_sort_by_lists_stays_on_the_cpu,
     a_sort_follows_the_join_that_it_was_pushed_through,
 ];
 
@@ -204,7 +204,7 @@ async fn limits_stay_on_the_device() -> Result {
     Ok(())
 }
 
-async fn a_sort_of_lists_stays_on_the_cpu() -> Result {
+async fn a_sort_by_lists_stays_on_the_cpu() -> Result {
     let session =
         Session::with(&["CREATE TABLE t AS SELECT value AS v, [value] AS l FROM range(10)"])
             .await?;
@@ -219,7 +219,7 @@ async fn a_sort_of_lists_stays_on_the_cpu() -> Result {
     );
     assert_eq!(
         operators,
-        [("sort", false), ("window", false), ("scan", false)]
+        [("sort", false), ("window", true), ("scan", false)]
     );
     Ok(())
 }

@@ -171,7 +171,12 @@ async fn a_lone_filter_takes_the_device_where_its_rows_may_move() -> Result {
         ),
         ("SELECT 1 FROM p WHERE v * v = 4", false, true),
         ("SELECT s FROM p WHERE v * v < 0", false, true),
-        ("SELECT s FROM p WHERE v > random() - 1000", false, false),
+        ("SELECT s FROM p WHERE v > random() - 1000", false, true),
+        (
+            "SELECT s FROM p WHERE v + 1000 > length(uuid())",
+            false,
+            false,
+        ),
         ("SELECT k FROM p WHERE k * k = 4 LIMIT 3", false, false),
     ] {
         let run = run(sql, keeps_partitions).await?;

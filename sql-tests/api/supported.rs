@@ -15,8 +15,9 @@ enum Claim {
     Cpu,
 }
 
-const SECTIONS: [(&str, Claim); 8] = [
+const SECTIONS: [(&str, Claim); 9] = [
     ("Types", Claim::Device),
+    ("Nested columns", Claim::Device),
     ("Aggregates", Claim::Device),
     ("Sorts and top-k", Claim::Device),
     ("Windows", Claim::Device),

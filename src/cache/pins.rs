@@ -56,6 +56,7 @@ pub(crate) struct Pins {
     pub budget: Arc<Budget>,
     pub watcher: Mutex<Option<Watcher>>,
     pub plans: Plans,
+    pub planned: Mutex<Vec<std::sync::Weak<dyn datafusion::physical_plan::ExecutionPlan>>>,
     pins: Mutex<Vec<Arc<Pin>>>,
     _cache: CacheUser,
 }

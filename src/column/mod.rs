@@ -19,6 +19,7 @@ mod order;
 mod pack;
 mod ranks;
 mod recode;
+mod tensors;
 mod text;
 mod upload;
 mod upload_text;
@@ -36,6 +37,8 @@ pub(crate) use host_rows::HostRows;
 pub(crate) use layout::{Dictionary, Encoding, Kind, Layout, Range};
 pub(crate) use order::KeyBits;
 pub(crate) use recode::Stretch;
+pub use tensors::Tensor;
+pub(crate) use tensors::{Exported, check_exported, export};
 pub(crate) use text::{lengths_before, relocate_text, view_of};
 pub(crate) use upload::{upload, upload_bytes};
 
@@ -47,6 +50,7 @@ pub(crate) fn fixed_sources() -> Vec<String> {
             recode::RECODE,
             entry_bits::ENTRY_BITS,
             nested::ASSEMBLE,
+            tensors::TENSORS,
         ]
         .map(String::from)
         .into(),

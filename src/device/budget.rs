@@ -393,6 +393,11 @@ impl Account {
         Err(self.refusal_of_pin())
     }
 
+    /// The same for `bytes` that it has kept, and that are not in the cache.
+    pub fn pin_kept(&self, bytes: usize) -> Pinned {
+        Pinned::new(Holder::Account(self.clone()), bytes)
+    }
+
     /// An error that says what was `needed`, and what there is.
     pub(super) fn refusal(&self, needed: impl fmt::Display) -> Error {
         let used = self.session.used();
@@ -482,6 +487,7 @@ pub(crate) struct Pinned(Holder, i64);
 enum Holder {
     Session(Arc<Budget>),
     Card(Device),
+    Account(Account),
 }
 
 impl Device {
@@ -502,6 +508,7 @@ impl Pinned {
         let (budget, held, cached) = match &self.0 {
             Holder::Session(session) => (&**session, bytes, 0),
             Holder::Card(device) => (&device.0.budget, 0, -bytes),
+            Holder::Account(account) => return account.change(|ledger| ledger.pinned += bytes),
         };
         let mut ledger = budget.ledger.lock();
         ledger.hold(held, cached);

@@ -100,6 +100,13 @@ impl Device {
         self.0.launches.load(Ordering::Relaxed)
     }
 
+    /// Waits for all the work that any library has queued on it.
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        let _current = self.bind()?;
+        // SAFETY: the context is current.
+        check(unsafe { call!(cuCtxSynchronize()) }, "finish its work")
+    }
+
     /// A new stream, whose allocations are limited only by the card. Its work waits for its kernels to be compiled.
     pub fn stream(&self) -> Result<Stream> {
         self.stream_with(BackEnd::Compiled)

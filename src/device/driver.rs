@@ -88,7 +88,7 @@ macro_rules! bindings {
         }
     )*};
 }
-bindings!((A) (A B) (A B C) (A B C D) (A B C D E F G H I J K));
+bindings!(() (A) (A B) (A B C) (A B C D) (A B C D E F G H I J K));
 
 /// Calls a function of [`sys`], and gives its [`Status`]. It is safe on the terms of NVIDIA's documentation.
 macro_rules! call {

@@ -130,23 +130,12 @@ impl Device {
         let mut state = self.0.spares.0.lock();
         if state.streamed.is_some() {
             state.most_pooled = Some(bytes);
-            let spare_bytes = state.bytes;
             drop(state);
-            static X: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
-                std::env::var("DFC_X").map_or(2, |x| x.parse().unwrap())
-            });
             bytes += (bytes / MARGIN_SHARE).max(LEAST_MARGIN);
-            let excess = self.pooled()?.saturating_sub(bytes);
-            if excess == 0 || *X == 0 {
+            if self.pooled()? <= bytes {
                 return Ok(());
             }
-            if *X >= 2 {
-                self.limit_spares(if *X == 3 {
-                    0
-                } else {
-                    spare_bytes.saturating_sub(excess)
-                })?;
-            }
+            self.limit_spares(0)?;
         } else {
             drop(state);
         }

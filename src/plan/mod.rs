@@ -48,6 +48,7 @@ pub(crate) use node::CudaExec;
 pub(crate) use position::{Position, Requirements, Scope};
 pub(crate) use read::{CudaReadExec, ScanPlan};
 pub(crate) use require_order::RequireOrderExec;
+pub(crate) use rerun::can_run_again;
 pub(crate) use scan::CudaScanExec;
 pub(crate) use start::{Cost, Stakes, fixed_sources, ready, start, start_for};
 pub(crate) use write::with_whole_write;
@@ -111,6 +112,15 @@ fn counted(mut opened: Opened, rows: Count) -> Opened {
         Rows::Streams(streams) => *streams = streams.drain(..).map(counted).collect(),
     }
     opened
+}
+
+/// The plain rows of `plan` on the device, if its top is an operator that only runs steps.
+pub(crate) fn kept_rows(
+    plan: &Plan,
+    context: &Arc<TaskContext>,
+) -> Option<BoxFuture<'static, Result<Opened>>> {
+    let node = device_node(plan).filter(|_| plan.name() == "CudaFilterExec")?;
+    Some(node.open(Arc::clone(context), Wanted::default()))
 }
 
 pub(crate) fn offers_device_rows(plan: &Plan) -> bool {

@@ -26,7 +26,7 @@ use crate::pipeline::Plan;
 use crate::source::{MemorySource, with_predicate};
 
 /// Whether every leaf of `plan` gives all its rows again.
-pub(super) fn can_run_again(plan: &Plan) -> bool {
+pub(crate) fn can_run_again(plan: &Plan) -> bool {
     let mut unvisited = vec![(plan, false)];
     while let Some((node, mut is_in_recursion)) = unvisited.pop() {
         let repeats = match node.downcast_ref().map(DataSourceExec::data_source) {

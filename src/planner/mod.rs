@@ -39,7 +39,7 @@ use self::emit::Emitter;
 use self::late_sorts::with_late_sorts;
 use self::needs::Needs;
 use self::place::{Placer, Verdict};
-use self::recognise::{Recogniser, Tree};
+use self::recognise::{Recogniser, Tree, with_top_step};
 use self::scans::{Refusal, ScanPlanner};
 use self::streaming::Reading;
 use crate::cache::{Cache, CacheUser};
@@ -78,6 +78,8 @@ pub(crate) struct CudaRule {
     runtime: Option<Arc<RuntimeEnv>>,
     /// Where `cuda_explain` has planning leave its decisions.
     report: Option<Arc<Report>>,
+    /// Whether the query's rows are to stay on the device.
+    keeps_rows: bool,
     /// A rule for stages has no session to keep the cache alive.
     _cache: Arc<CacheUser>,
 }
@@ -90,6 +92,7 @@ impl CudaRule {
             may_be_sorted: true,
             runtime: None,
             report: None,
+            keeps_rows: false,
             _cache: Arc::default(),
         }
     }
@@ -121,6 +124,21 @@ impl CudaRule {
         }
     }
 
+    pub fn keeping_rows(&self) -> Self {
+        Self {
+            keeps_rows: true,
+            ..self.clone()
+        }
+    }
+
+    /// Rows that must end on the device gain nothing from the CPU.
+    fn mode(&self, options: &CudaOptions) -> Mode {
+        match options.mode {
+            Mode::Auto if self.keeps_rows => Mode::Always,
+            mode => mode,
+        }
+    }
+
     /// The first two passes.
     fn decide(
         &self,
@@ -133,7 +151,8 @@ impl CudaRule {
         let recogniser = Recogniser {
             extent: self.extent,
             repeatable_sums: options.repeatable_sums,
-            is_auto: options.mode == Mode::Auto,
+            is_auto: self.mode(&options) == Mode::Auto,
+            keeps_rows: self.keeps_rows,
             may_be_sorted: self.may_be_sorted,
             trusts_readers,
         };
@@ -155,7 +174,7 @@ impl CudaRule {
         scan_planner.plan(&mut tree, Some(Refusal::Result), &[]);
         let placer = Placer {
             gpu,
-            mode: options.mode,
+            mode: self.mode(&options),
             is_stage: self.extent != Extent::Query,
             batch_rows: config.execution.batch_size.get(),
             machine: Machine::new(cores, gpu),
@@ -179,10 +198,17 @@ impl CudaRule {
 
 impl PhysicalOptimizerRule for CudaRule {
     fn optimize(&self, stock: Plan, config: &ConfigOptions) -> Result<Plan> {
-        let options = &CudaOptions::of(config);
+        let mut options = CudaOptions::of(config);
+        options.mode = self.mode(&options);
+        let options = &options;
         if options.mode == Mode::Off && self.report.is_none() {
             return Ok(stock);
         }
+        let stock = if self.keeps_rows {
+            with_top_step(stock)?
+        } else {
+            stock
+        };
         let gpu = &Gpu::apply(options, &self.budget);
         self.budget.choice.begin_query();
         let needs = match self.extent {

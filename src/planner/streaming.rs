@@ -43,7 +43,14 @@ fn is_sorted_by_constants(node: &Plan) -> bool {
 
 fn reads_all(node: &Plan) -> bool {
     if let Some(sort) = node.downcast_ref::<SortExec>() {
+        // A top-k stops early only if its input is sorted by its first key.
+        let input = sort.input().equivalence_properties();
+        let has_prefix = || {
+            let common = input.extract_common_sort_prefix(sort.expr().clone());
+            !common.is_ok_and(|(prefix, is_sorted)| prefix.is_empty() && !is_sorted)
+        };
         return sort.input().output_ordering().is_none()
+            || !has_prefix()
             || (sort.fetch().is_none() && !streams(node));
     }
     node.downcast_ref::<AggregateExec>()

@@ -8,9 +8,9 @@ use datafusion::logical_expr::{DdlStatement, LogicalPlan, WriteOp};
 use datafusion::prelude::SQLOptions;
 
 use super::pin::pins_of;
-use super::rebuild::{for_rule_lists, rebuilt};
+use super::rebuild::with_rule;
 use crate::plan::ready;
-use crate::planner::{CudaRule, Placement, Report};
+use crate::planner::{Placement, Report};
 use crate::settings::{CudaOptions, Mode};
 
 /// The placements of `sql`: of `all` its operators and scans, or of the major operators.
@@ -46,16 +46,7 @@ pub(super) async fn explain_plan(
         let _ = ready(&pins.gpu(state)).await;
     }
     let report = Arc::new(Report::default());
-    let state = rebuilt(state, |mut builder| {
-        for_rule_lists(&mut builder, |rules| {
-            for rule in rules {
-                if let Some(ours) = CudaRule::cast(rule) {
-                    *rule = Arc::new(ours.reporting_to(&report));
-                }
-            }
-        });
-        Ok(builder)
-    })?;
+    let state = with_rule(state, |rule| rule.reporting_to(&report))?;
     state.create_physical_plan(plan).await?;
     let mut placements = report.take_placements();
     placements.retain(|placement| all || placement.is_major());

@@ -4,21 +4,25 @@ mod cache;
 mod explain;
 mod frame;
 mod functions;
+mod handover;
 mod pin;
 mod rebuild;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use datafusion::common::{Result, plan_err};
 use datafusion::execution::SessionStateBuilder;
 use datafusion::logical_expr::LogicalPlan;
-use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
 
 pub use self::frame::CudaDataFrameExt;
+pub use self::handover::{ArrowDeviceArray, DeviceArray, DeviceTable};
 use self::pin::pins_of;
 use self::rebuild::{for_rule_lists, has_prepared_statements, rebuilt};
 use crate::cache::{CachedColumn, PinProgress, PinnedTable, Pins, Watcher, keep_listings_fresh};
+use crate::column::Tensor;
 use crate::plan;
 use crate::planner::{CudaRule, Extent, PinPlanner, Placement};
 use crate::primitives::Device;
@@ -126,8 +130,19 @@ pub trait CudaSessionExt: sealed::Sealed {
     /// Starts that GPU, and waits until it can run any query at once. On a new machine, that compiles its kernels.
     async fn cuda_ready(&self) -> Result<Device>;
 
+    /// A table of copies of `tensors`, each with the name of its column. A matrix becomes a column of lists. They
+    /// are copied on the card, after all the work that is queued there.
+    ///
+    /// # Safety
+    /// Each must describe memory of that card, which stays allocated until the future has ended. It must not be dropped before.
+    async unsafe fn cuda_from_device(&self, tensors: Vec<(String, Tensor)>) -> Result<DataFrame>;
+
     /// The bytes of device memory that the session's pins and running queries hold.
     fn cuda_memory_used(&self) -> Result<usize>;
+
+    /// The session's plans that may still be in use.
+    #[doc(hidden)]
+    fn cuda_plans(&self) -> Vec<Weak<dyn ExecutionPlan>>;
 
     /// Has the session's later pins report to `watcher`, in place of any earlier one. It is called
     /// from any thread, and must not block.
@@ -189,10 +204,20 @@ impl CudaSessionExt for SessionContext {
         plan::ready(&pins_of(&state)?.gpu(&state)).await
     }
 
+    async unsafe fn cuda_from_device(&self, tensors: Vec<(String, Tensor)>) -> Result<DataFrame> {
+        let state = self.state();
+        // SAFETY: the caller vouches for the tensors.
+        self.read_table(unsafe { handover::from_device(&state, tensors) }.await?)
+    }
+
     fn cuda_memory_used(&self) -> Result<usize> {
         let pins = pins_of(&self.state_ref().read())?;
         pins.forget_dropped();
         Ok(pins.budget.used())
+    }
+
+    fn cuda_plans(&self) -> Vec<Weak<dyn ExecutionPlan>> {
+        pins_of(&self.state_ref().read()).map_or(Vec::new(), |pins| pins.planned.lock().clone())
     }
 
     fn cuda_watch_pins(&self, watcher: impl Fn(PinProgress) + Send + Sync + 'static) -> Result<()> {

@@ -10,6 +10,8 @@ use datafusion::catalog::MemoryCatalogProviderList;
 use datafusion::common::Result;
 use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
 
+use crate::planner::CudaRule;
+
 use crate::planner::Rule;
 
 /// The builder's physical rules: those that it starts from, and those that it adds.
@@ -105,4 +107,21 @@ fn history<'a, F>(
         }
     }
     latest_first.into_iter().rev().collect()
+}
+
+/// `state`, with what `change` makes of the plugin's rule.
+pub(super) fn with_rule(
+    state: &SessionState,
+    change: impl Fn(&CudaRule) -> CudaRule,
+) -> Result<SessionState> {
+    rebuilt(state, |mut builder| {
+        for_rule_lists(&mut builder, |rules| {
+            for rule in rules {
+                if let Some(ours) = CudaRule::cast(rule) {
+                    *rule = Arc::new(change(ours));
+                }
+            }
+        });
+        Ok(builder)
+    })
 }

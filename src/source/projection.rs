@@ -91,9 +91,6 @@ impl Projection {
         output: SchemaRef,
     ) -> Lowered<(Self, Vec<Step>)> {
         let table = source.table_schema();
-        if !table.virtual_columns().is_empty() {
-            return Err(Unsupported("it reads the rows' numbers".into()));
-        }
         let Some(items) = source.projection() else {
             return Err(Unsupported("it does not say what it reads".into()));
         };

@@ -11,6 +11,8 @@ mod script;
 mod session;
 mod shell;
 
+pub use place::scanned_rows;
+
 use std::error::Error;
 use std::ffi::OsString;
 

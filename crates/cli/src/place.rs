@@ -58,23 +58,8 @@ impl Work {
         self.has_pinned.store(true, Relaxed);
     }
 
-    /// The rows that the statement's scans have given, and those that they should, if each knows.
     pub fn rows(&self) -> (usize, Option<usize>) {
-        let (mut given, mut expected) = (0, Some(0_usize));
-        let mut unvisited = self.plans.lock().clone();
-        while let Some(node) = unvisited.pop() {
-            if node.children().is_empty() {
-                given += node.metrics().and_then(|it| it.output_rows()).unwrap_or(0);
-                let statistics =
-                    StatisticsContext::new().compute(node.as_ref(), &StatisticsArgs::new());
-                let rows = statistics
-                    .ok()
-                    .and_then(|it| it.num_rows.get_value().copied());
-                expected = expected.zip(rows).map(|(a, b)| a.saturating_add(b));
-            }
-            unvisited.extend(node.children().into_iter().cloned());
-        }
-        (given, expected)
+        scanned_rows(self.plans.lock().clone())
     }
 
     /// Where the work since the last call ran. It lets go of the plans, which hold their pins.
@@ -101,4 +86,22 @@ impl Work {
             (false, _) => "the CPU",
         }
     }
+}
+
+/// The rows that the scans of some plans have given, and those that they should, if each knows.
+pub fn scanned_rows(mut unvisited: Vec<Arc<dyn ExecutionPlan>>) -> (usize, Option<usize>) {
+    let (mut given, mut expected) = (0, Some(0_usize));
+    while let Some(node) = unvisited.pop() {
+        if node.children().is_empty() {
+            given += node.metrics().and_then(|it| it.output_rows()).unwrap_or(0);
+            let statistics =
+                StatisticsContext::new().compute(node.as_ref(), &StatisticsArgs::new());
+            let rows = statistics
+                .ok()
+                .and_then(|it| it.num_rows.get_value().copied());
+            expected = expected.zip(rows).map(|(a, b)| a.saturating_add(b));
+        }
+        unvisited.extend(node.children().into_iter().cloned());
+    }
+    (given, expected)
 }

@@ -4,9 +4,12 @@ use std::cell::Cell;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use parking_lot::Mutex;
+
 use crate::memory::Heap;
 use crate::settings::SETTINGS;
 use crate::status::{Error, Result, refuse};
+use crate::stream::Stream;
 
 pub const MULTIPROCESSORS: usize = 3;
 /// The threads of one block, and also of one multiprocessor, as on Turing.
@@ -22,6 +25,7 @@ thread_local! {
 
 pub struct Card {
     pub heap: Heap,
+    pub streams: Mutex<Vec<&'static Stream>>,
     lost: AtomicBool,
 }
 
@@ -29,6 +33,7 @@ impl Card {
     pub fn start_all() -> Result {
         let card = |_| Self {
             heap: Heap::new(SETTINGS.memory),
+            streams: Mutex::default(),
             lost: AtomicBool::new(false),
         };
         match CARDS.get_or_init(|| (0..SETTINGS.devices).map(card).collect())[..] {

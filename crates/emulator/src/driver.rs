@@ -289,7 +289,14 @@ calls! {
 // Streams and events.
 calls! {
     fn cuStreamCreate(stream: *mut &Stream, _flags: u32) {
-        give(stream, handle(Stream::new(Card::bound()?)))
+        let new = handle(Stream::new(Card::bound()?));
+        new.card.streams.lock().push(new);
+        give(stream, new)
+    }
+
+    fn cuCtxSynchronize() {
+        let streams = Card::bound()?.streams.lock().clone();
+        streams.iter().try_for_each(|stream| stream.synchronize())
     }
 
     fn cuStreamSynchronize(stream: *const Stream) {

@@ -1,5 +1,7 @@
 //! The plugin's calls on a Python `SessionContext`. Records reach Python as tuples.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::SessionStateBuilder;
 use datafusion_cuda::{CudaExt, CudaSessionExt, PinnedTable};
@@ -9,6 +11,8 @@ use datafusion_python::sql::logical::PyLogicalPlan;
 use datafusion_python_util::wait_for_future;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
+
+use crate::exit::HAS_STARTED_CARD;
 
 pub fn exception(error: DataFusionError) -> PyErr {
     use DataFusionError::*;
@@ -49,6 +53,7 @@ pub fn is_off(session: &PySessionContext) -> bool {
 
 #[pyfunction]
 pub fn start(py: Python, session: &PySessionContext) -> PyResult<()> {
+    HAS_STARTED_CARD.fetch_or(!is_off(session), SeqCst);
     py.detach(|| session.ctx.start_cuda()).map_err(exception)
 }
 

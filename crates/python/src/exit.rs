@@ -2,8 +2,9 @@
 //! interpreter's teardown would crash the process.
 
 use std::any::Any;
+use std::fs::{self, DirEntry};
 use std::future::poll_fn;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::task::Poll;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -21,6 +22,7 @@ const TO_PAUSE: Duration = Duration::from_secs(10);
 /// A task runs only in the epoch of its start, so that later exit handlers can still run queries.
 static EPOCH: AtomicUsize = AtomicUsize::new(0);
 static RUNNING: AtomicUsize = AtomicUsize::new(0);
+pub static HAS_STARTED_CARD: AtomicBool = AtomicBool::new(false);
 
 type Output = Box<dyn Any + Send>;
 type Job = Box<dyn FnOnce() -> Output + Send>;
@@ -66,6 +68,16 @@ impl JoinSetTracer for Gate {
 pub fn watch_tasks() {
     // It fails only if the module is initialised again, and then the gate is there.
     let _ = set_join_set_tracer(&Gate);
+}
+
+/// Whether a query or the card has started, whose threads a fork would lose. DataFusion's runtime does not say that.
+#[pyfunction]
+pub fn has_threads() -> bool {
+    let is_runtimes = |thread: DirEntry| {
+        fs::read(thread.path().join("comm")).is_ok_and(|name| name.starts_with(b"tokio"))
+    };
+    HAS_STARTED_CARD.load(SeqCst)
+        || fs::read_dir("/proc/self/task").map_or(true, |all| all.flatten().any(is_runtimes))
 }
 
 fn wait_until(longest: Duration, holds: impl Fn() -> bool) {

@@ -4,9 +4,12 @@
 //! `_internal`, which the `datafusion-python` crate exports.
 
 mod context;
+mod dlpack;
 mod exit;
 mod files;
+mod handover;
 mod lake;
+mod progress;
 mod reuse;
 mod snapshot;
 mod stream;
@@ -24,13 +27,17 @@ mod _native {
         tables, unpin,
     };
     #[pymodule_export]
-    use super::exit::halt_tasks;
+    use super::exit::{halt_tasks, has_threads};
     #[pymodule_export]
     use super::files::{
         add_path_tables, raise_plainer_error, read_inferred, register_inferred, serializable,
     };
     #[pymodule_export]
+    use super::handover::{Array, Table, from_device};
+    #[pymodule_export]
     use super::lake::lake_table;
+    #[pymodule_export]
+    use super::progress::Progress;
     #[pymodule_export]
     use super::reuse::Query;
     #[pymodule_export]

@@ -100,3 +100,11 @@ def test_a_pin_that_cannot_notice_a_change_warns(ctx, trips):
     ctx.register_dataset("t", pyarrow.dataset.dataset(trips))
     with pytest.warns(UserWarning, match="will not notice a change"):
         assert not ctx.cuda_pin("t").notices_changes
+
+
+def test_a_query_that_comes_again_reuses_its_plan(ctx, trips, on_device):
+    ctx.from_arrow(trips, "t")
+    frames = [ctx.sql("SELECT count(DISTINCT zone) AS n FROM t") for _ in range(2)]
+    assert [on_device(frame).to_pydict() for frame in frames] == [{"n": [50]}] * 2
+    assert ["reused=true" in str(frame._ran.logical_plan()) for frame in frames] == [False, True]
+    assert "Aggregate" in frames[1].optimized_logical_plan().display_indent()

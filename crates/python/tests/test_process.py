@@ -151,3 +151,39 @@ def test_exit_with_a_stream_open(python, stream, function):
 def test_a_later_exit_handler_runs_a_query(python):
     before = "import atexit\natexit.register(lambda: print(sums(ctx)))\n"
     assert python("ctx = context()", before=before) == [SUMS]
+
+
+def test_a_child_runs_queries_if_its_parent_only_made_a_context(python):
+    assert python("""
+        import os, sys, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        ctx = context("off")
+        if (child := os.fork()) == 0:
+            print(sums(ctx), sums(context("auto")))
+            sys.exit(3)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """) == [f"{SUMS} {SUMS}", "3"]
+
+
+def test_a_notebook_shows_the_progress_of_a_long_query(python):
+    before = """
+        import sys, time, types
+        shown = []
+        line = types.SimpleNamespace(update=shown.append)
+        sys.modules["IPython.display"] = types.SimpleNamespace(HTML=str, display=lambda *_, **__: line)
+        sys.modules["ipykernel"] = sys.modules["IPython"] = types.ModuleType("notebook")
+    """
+    program = """
+        import pyarrow as pa
+        from datafusion_cuda import udf
+        def slow(values):
+            while not any("rows read" in text for text in shown):
+                time.sleep(0.01)
+            return values
+        ctx = context("off")
+        ctx.register_udf(udf(slow, [pa.int64()], pa.int64(), "volatile", "slow"))
+        print(sums(ctx), shown)
+        ctx.sql("SELECT slow(value) FROM range(1234)").filter("true").collect()
+        print("<progress" in shown[0], "1,234 rows read" in shown[0], repr(shown[-1]))
+    """
+    assert python(program, before=before) == [f"{SUMS} []", "True True ''"]

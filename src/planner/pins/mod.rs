@@ -88,14 +88,18 @@ impl PinPlanner {
             session.fence_offsets();
         }
         let session = &session;
-        match &self.inner {
-            Some(inner) => inner.create_physical_plan(plan, session).await,
+        let plan = match &self.inner {
+            Some(inner) => inner.create_physical_plan(plan, session).await?,
             None => {
                 DefaultPhysicalPlanner::default()
                     .create_physical_plan(plan, session)
-                    .await
+                    .await?
             }
-        }
+        };
+        let mut planned = self.pins.planned.lock();
+        planned.retain(|plan| plan.strong_count() > 0);
+        planned.push(Arc::downgrade(&plan));
+        Ok(plan)
     }
 
     /// The pins of the tables that `plan` scans. Those of the tables that it writes are dropped.

@@ -4,6 +4,7 @@ mod aggregate;
 mod filter;
 mod fuse;
 mod join;
+mod kept;
 mod left_over;
 mod ranks;
 mod sort;
@@ -36,6 +37,7 @@ use crate::plan::{ScanPlan, Scope, chain};
 use crate::source::guessed_rows;
 
 pub(super) use fuse::{fuse, only_passes_rows, projection_of};
+pub(super) use kept::with_top_step;
 pub(super) use union::is_union;
 
 /// A stock plan, and what is known of each of its nodes.
@@ -255,6 +257,8 @@ pub(super) struct Recogniser {
     pub extent: Extent,
     pub repeatable_sums: bool,
     pub is_auto: bool,
+    /// Whether the next node is the top one, of a query whose rows are to stay on the device.
+    pub keeps_rows: bool,
     /// False for a query with no `ORDER BY`, in whose plan no order stands in for a sort.
     pub may_be_sorted: bool,
     /// Whether a candidate that takes its input whole is counted on to run, so that the rows below it may
@@ -289,6 +293,7 @@ impl Recogniser {
             reader.filter(|(reader, feed)| !Arc::ptr_eq(&reader.feeds[*feed].source, node));
         let found = match reader {
             Some(_) => None,
+            None if self.keeps_rows => self.kept(node),
             None => self.find(node, reading, is_read_on_device, bound)?,
         };
         let mut candidate = found.map(Candidate::new).transpose()?;
@@ -320,7 +325,11 @@ impl Recogniser {
             .enumerate();
         let children = children.map(|(index, (child, reading))| {
             let own = candidate.as_ref().map(|candidate| (candidate, index));
-            self.visit(child, (reading, asker), reader.or(own), bound)
+            Self {
+                keeps_rows: false,
+                ..self
+            }
+            .visit(child, (reading, asker), reader.or(own), bound)
         });
         Ok(Tree {
             stock: Arc::clone(node),

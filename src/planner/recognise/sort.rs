@@ -22,6 +22,14 @@ use crate::planner::needs::whole_properties;
 use crate::planner::streaming::streams;
 
 impl Recogniser {
+    /// It keeps that of its own sorts. Rows that come in order from elsewhere may be read in any.
+    pub(super) fn device_keeps_order_of(self, plan: &Plan) -> bool {
+        let source = below_steps(plan);
+        (plan.output_ordering().is_none() && !self.may_be_in_order(plan))
+            || source.is::<SortExec>()
+            || source.is::<SortPreservingMergeExec>()
+    }
+
     pub(super) fn sort(self, node: &Plan) -> Result<Option<Found>> {
         let merged = match node.downcast_ref() {
             _ if node.fetch().is_some() => None,
@@ -72,11 +80,7 @@ impl Recogniser {
         {
             input = input.children()[0];
         }
-        // The device keeps the order of its own sorts. Rows that come in order from elsewhere may be read in any.
-        let source = below_steps(input);
-        if (input.output_ordering().is_some() || self.may_be_in_order(input))
-            && !(source.is::<SortExec>() || source.is::<SortPreservingMergeExec>())
-        {
+        if !self.device_keeps_order_of(input) {
             return None;
         }
         let limited = chain(input).find(|node| !node.is::<ProjectionExec>());

@@ -24,6 +24,7 @@ const FAILED: u32 = 1;
 const HAS_NULLS: u32 = 2;
 const HAS_LONG_TEXT: u32 = 4;
 const CONSTANT: u32 = 100;
+const COUNTING: u32 = 101;
 const LEVELS_IN_DATA: u32 = 1;
 const LEVELS_APART: u32 = 2;
 /// A block writes so many rows of a constant.
@@ -35,13 +36,15 @@ const MOST_HEAP_BYTES: u64 = 1 << 31;
 pub(super) enum Chunk {
     Pages(Format, Pages),
     Constant(ScalarValue, usize),
+    /// So many numbers, from the first on.
+    Counting(i64, usize),
 }
 
 impl Chunk {
     pub fn pages(&mut self) -> Option<&mut Pages> {
         match self {
             Self::Pages(_, pages) => Some(pages),
-            Self::Constant(..) => None,
+            Self::Constant(..) | Self::Counting(..) => None,
         }
     }
 }
@@ -94,7 +97,7 @@ struct Launches {
 fn pages_of(chunks: &[Chunk]) -> impl Iterator<Item = (&Format, &Page)> + Clone {
     let stored = chunks.iter().filter_map(|chunk| match chunk {
         Chunk::Pages(format, pages) => Some(pages.list.iter().map(move |page| (format, page))),
-        Chunk::Constant(..) => None,
+        Chunk::Constant(..) | Chunk::Counting(..) => None,
     });
     stored.flatten()
 }
@@ -110,7 +113,7 @@ fn decoded_rows(chunks: &[Chunk]) -> (usize, Vec<Range<usize>>) {
                 }
                 pages.rows()
             }
-            Chunk::Constant(_, rows) => {
+            Chunk::Constant(_, rows) | Chunk::Counting(_, rows) => {
                 append(&mut kept, first..first + rows);
                 *rows
             }
@@ -248,6 +251,17 @@ impl Launches {
         {
             let (format, pages) = match chunk {
                 Chunk::Pages(format, pages) => (format, pages),
+                Chunk::Counting(number, rows) => {
+                    for first in (0..*rows).step_by(CONSTANT_PAGE_ROWS) {
+                        self.pages.push(DevicePage {
+                            encoding: COUNTING,
+                            factor: number.wrapping_add(first as i64),
+                            nulls: 0,
+                            ..next_rows(CONSTANT_PAGE_ROWS.min(rows - first))
+                        });
+                    }
+                    continue;
+                }
                 Chunk::Constant(value, rows) => {
                     for first in (0..*rows).step_by(CONSTANT_PAGE_ROWS) {
                         let page = next_rows(CONSTANT_PAGE_ROWS.min(rows - first));
@@ -402,7 +416,7 @@ fn constants(stream: &Stream, field: &FieldRef, chunks: &[Chunk]) -> Result<Devi
                 .to_array()
                 .and_then(|array| Ok(RecordBatch::try_new(Arc::clone(&schema), vec![array])?)),
         ),
-        Chunk::Pages(..) => None,
+        Chunk::Pages(..) | Chunk::Counting(..) => None,
     });
     match &batches.collect::<Result<Vec<_>>>()?[..] {
         [] => Ok(DeviceBatch::default()),
@@ -429,6 +443,7 @@ pub(super) fn decode(
         let may_have_nulls = chunks.iter().any(|chunk| match chunk {
             Chunk::Pages(format, _) => format.has_levels(),
             Chunk::Constant(value, _) => value.is_null(),
+            Chunk::Counting(..) => false,
         });
         let column = DeviceColumn::allocate(
             stream,

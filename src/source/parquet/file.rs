@@ -15,16 +15,13 @@ use datafusion::datasource::physical_plan::parquet::{
 use datafusion::datasource::physical_plan::{FileSource, ParquetFileMetrics};
 use datafusion::parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use datafusion::parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
-use datafusion::physical_expr::simplifier::PhysicalExprSimplifier;
-use datafusion::physical_expr_adapter::{
-    DefaultPhysicalExprAdapterFactory, PhysicalExprAdapterFactory, replace_columns_with_literals,
-};
 use datafusion::physical_expr_common::physical_expr::snapshot_generation;
 use parking_lot::Mutex;
 
 use super::format::Format;
 use super::index::{Excerpt, Selection};
 use super::nested::{Leaf, Node};
+use super::steering::{Adapter, Origin, access};
 use super::{Files, Place};
 use crate::cache::{FileVersion, SegmentId, Variant};
 use crate::codegen::Expr;
@@ -42,6 +39,8 @@ pub(super) enum Reading {
     /// It decodes these leaves, and puts them together.
     Nested(Arc<Node>, Vec<Leaf>),
     Constant(ScalarValue),
+    /// The place of each row in the file.
+    RowNumbers,
     /// DataFusion's reader has to convert it.
     Stock,
 }
@@ -158,8 +157,6 @@ impl File {
         footer: Arc<ParquetMetaData>,
         version: Option<Arc<FileVersion>>,
     ) -> Result<Self> {
-        let mut groups =
-            RowGroupAccessPlanFilter::new(ParquetAccessPlan::new_all(footer.num_row_groups()));
         if footer
             .row_groups()
             .iter()
@@ -167,6 +164,8 @@ impl File {
         {
             return Err(exec_datafusion_err!("a row group is damaged"));
         }
+        let (plan, selections) = access(table.listed(place), &footer)?;
+        let mut groups = RowGroupAccessPlanFilter::new(plan);
         if let Some(range) = &place.range {
             groups.prune_by_range(footer.row_groups(), range);
         }
@@ -176,49 +175,61 @@ impl File {
             groups: groups
                 .row_group_indexes()
                 .filter(|group| footer.row_group(*group).num_rows() > 0)
+                .filter(|group| selections.get(group).is_none_or(|own| !own.rows.is_empty()))
                 .collect(),
             footer,
             columns: Vec::new(),
             cached_as: None,
-            selections: HashMap::new(),
+            selections,
             constants: constants(table, table.listed(place)),
             left: Mutex::default(),
         };
         if let Some(predicate) = &table.predicate {
             file.groups = file.groups_for(table, predicate)?;
         }
-        let (Projection { leaves, schema }, whole) = (
-            &table.projection,
-            table.parts().1.table_schema().table_schema(),
-        );
-        let columns = leaves
-            .iter()
-            .zip(schema.fields())
-            .map(|(leaf, field)| (whole.field(leaf.root).name(), &leaf.keys, field));
+        let (Projection { leaves, schema }, origins) = (&table.projection, file.origins(table)?);
+        let columns = leaves.iter().zip(schema.fields()).zip(&origins);
         file.columns = columns
             .clone()
-            .map(|(root, keys, field)| {
-                let constant = keys.is_empty().then(|| file.constant(field)).flatten();
-                let reading = match constant {
-                    Some(value) => (value.data_type() == *field.data_type()
+            .map(|((leaf, field), origin)| {
+                let reading = match origin {
+                    None => Some(Reading::RowNumbers),
+                    Some(Origin::Column(root)) => file.reading(root, &leaf.keys, field),
+                    Some(Origin::Constant(value)) => (leaf.keys.is_empty()
+                        && value.data_type() == *field.data_type()
                         && (field.is_nullable() || !value.is_null()))
-                    .then_some(Reading::Constant(value)),
-                    None => file.reading(root, keys, field),
+                    .then(|| Reading::Constant(value.clone())),
+                    Some(Origin::Computed) => None,
                 };
                 reading
                     .filter(|_| !field.data_type().is_null())
                     .unwrap_or(Reading::Stock)
             })
             .collect();
-        let settings = &table.parts().1.table_parquet_options().global;
-        file.cached_as = version.map(|version| {
-            let numbers = columns.map(|(root, keys, field)| {
+        let (settings, whole) = (
+            &table.parts().1.table_parquet_options().global,
+            table.parts().1.table_schema().table_schema(),
+        );
+        let is_whole = file.selections.is_empty()
+            && !origins
+                .iter()
+                .any(|it| matches!(it, Some(Origin::Computed)));
+        file.cached_as = version.filter(|_| is_whole).map(|version| {
+            let numbers = columns.map(|((leaf, field), origin)| {
+                let (name, constant) = match origin {
+                    Some(Origin::Column(name)) => (name, None),
+                    Some(Origin::Constant(value)) => {
+                        (whole.field(leaf.root).name(), Some(value.clone()))
+                    }
+                    // No constant of their type is that.
+                    _ => (field.name(), Some("row numbers".into())),
+                };
                 version.number(Variant {
-                    name: root.clone(),
-                    keys: keys.clone(),
+                    name: name.clone(),
+                    keys: leaf.keys.clone(),
                     data_type: field.data_type().clone(),
                     is_nullable: field.is_nullable(),
-                    constant: file.constants.get(root).cloned(),
+                    constant,
                     int96: [
                         settings.coerce_int96.clone(),
                         settings.coerce_int96_tz.clone(),
@@ -229,6 +240,35 @@ impl File {
             (version, numbers)
         });
         Ok(file)
+    }
+
+    /// That of the root of each of the scan's columns. The rows' numbers have none.
+    fn origins(&self, table: &Files) -> Result<Vec<Option<Origin>>> {
+        let (config, schema) = (table.parts().0, table.parts().1.table_schema());
+        // DataFusion asks no adapter if there is no predicate, and the file has the table's columns.
+        let is_asked = table.parts().1.filter().is_some() || *config.file_schema() != self.schema;
+        let adapter = config
+            .expr_adapter_factory
+            .as_ref()
+            .filter(|_| is_asked)
+            .map(|_| Adapter::new(table, &self.schema, &self.constants));
+        let adapter = adapter.transpose()?;
+        let origins = table.projection.leaves.iter().map(|leaf| {
+            let Some(root) = schema
+                .schema_without_virtual_columns()
+                .fields()
+                .get(leaf.root)
+            else {
+                return Ok(None);
+            };
+            Ok(Some(match &adapter {
+                Some(adapter) => adapter.origin(root.name(), leaf.root)?,
+                None => self
+                    .constant(root)
+                    .map_or_else(|| Origin::Column(root.name().clone()), Origin::Constant),
+            }))
+        });
+        origins.collect()
     }
 
     /// The one value of the column `field`, if the file lacks it or has only that.
@@ -250,7 +290,7 @@ impl File {
             own = fields.find(key.try_as_str()??)?.1;
             path.push(own.name());
         }
-        if own.data_type() != field.data_type() || self.constants.contains_key(root) {
+        if own.data_type() != field.data_type() {
             return None;
         }
         let stored = self
@@ -306,12 +346,7 @@ impl File {
 
     /// A `predicate` on the table, in the terms of the file's own schema.
     pub fn adapted(&self, table: &Files, predicate: &Expr) -> Result<Expr> {
-        let predicate = replace_columns_with_literals(Arc::clone(predicate), &self.constants)?;
-        let adapter = DefaultPhysicalExprAdapterFactory.create(
-            Arc::clone(table.parts().0.file_schema()),
-            Arc::clone(&self.schema),
-        )?;
-        PhysicalExprSimplifier::new(&self.schema).simplify(adapter.rewrite(predicate)?)
+        Adapter::new(table, &self.schema, &self.constants)?.adapted(predicate)
     }
 
     /// Those of its groups whose statistics leave it open that a row passes `predicate`.
@@ -404,7 +439,7 @@ impl File {
         let (flat, leaves) = match &self.columns[column] {
             Reading::Pages(leaf, _) => (Some(*leaf), &[][..]),
             Reading::Nested(_, leaves) => (None, &leaves[..]),
-            Reading::Constant(_) | Reading::Stock => (None, &[][..]),
+            Reading::Constant(_) | Reading::RowNumbers | Reading::Stock => (None, &[][..]),
         };
         let numbers = flat
             .into_iter()
@@ -429,9 +464,20 @@ impl File {
         group: usize,
         columns: &[usize],
     ) -> Option<Vec<Range<u64>>> {
-        let stored = columns
-            .iter()
-            .filter(|column| !matches!(self.columns[**column], Reading::Constant(_)));
+        let stored = columns.iter().filter(|column| {
+            !matches!(
+                self.columns[**column],
+                Reading::Constant(_) | Reading::RowNumbers
+            )
+        });
+        // A provider's selection has no excerpts.
+        if self
+            .selections
+            .get(&group)
+            .is_some_and(|own| own.excerpts.is_empty())
+        {
+            return None;
+        }
         let (mut ranges, mut rows) = (Vec::new(), self.rows(group));
         for column in stored {
             match self.excerpt(group, *column) {

@@ -181,11 +181,12 @@ pub(super) async fn selections(
     mut reader: Box<dyn AsyncFileReader>,
 ) -> Result<HashMap<usize, Selection>> {
     let (mut selections, groups) = (HashMap::new(), &file.groups);
-    // Only whole chunks of a nested column are decoded.
-    if file
-        .columns
-        .iter()
-        .any(|reading| matches!(reading, Reading::Nested(..)))
+    // Only whole chunks of those columns are decoded.
+    if !file.selections.is_empty()
+        || file
+            .columns
+            .iter()
+            .any(|reading| matches!(reading, Reading::Nested(..) | Reading::RowNumbers))
     {
         return Ok(selections);
     }

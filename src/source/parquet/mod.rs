@@ -13,21 +13,22 @@ mod open;
 mod pages;
 mod read;
 mod statistics;
+mod steering;
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::datatypes::{FieldRef, SchemaRef};
 use datafusion::common::config::ParquetEncryptionOptions;
 use datafusion::common::pruning::PrunableStatistics;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{Result, Statistics};
 use datafusion::datasource::listing::{FileRange, PartitionedFile};
-use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, ParquetRowSelection};
 use datafusion::datasource::physical_plan::{
     FileGroup, FileScanConfig, FileScanConfigBuilder, FileSource, ParquetSource,
 };
 use datafusion::datasource::source::{DataSource, DataSourceExec};
-use datafusion::physical_expr::expressions::DynamicFilterPhysicalExpr;
+use datafusion::parquet::arrow::RowNumber;
+use datafusion::physical_expr::expressions::{Column, DynamicFilterPhysicalExpr, lit};
 use datafusion::physical_expr::{conjunction_opt, split_conjunction};
 use datafusion::physical_optimizer::pruning::{PruningPredicate, PruningPredicateBuilder};
 use futures::FutureExt;
@@ -82,27 +83,39 @@ pub(super) fn with_predicate(files: &FileScanConfig, predicate: Expr) -> Option<
 
 /// Why the device cannot do exactly what a scan does, if its settings show that.
 fn obstacle(config: &FileScanConfig, source: &ParquetSource) -> Option<&'static str> {
-    let is_steered = |file: &PartitionedFile| {
-        file.extensions.contains::<ParquetAccessPlan>()
-            || file.extensions.contains::<ParquetRowSelection>()
-            || file.arrow_schema.is_some()
-    };
+    let has_schema = |file: &PartitionedFile| file.arrow_schema.is_some();
+    let is_row_number = |field: &FieldRef| field.try_extension_type::<RowNumber>().is_ok();
+    let mut items = source
+        .projection()
+        .into_iter()
+        .flat_map(|items| items.iter());
+    let filters =
+        source.table_parquet_options().global.pushdown_filters && source.filter().is_some();
     let obstacles = [
+        (
+            config.expr_adapter_factory.is_some()
+                && (filters || items.any(|item| !item.expr.is::<Column>())),
+            "its expression adapter may rewrite more than columns",
+        ),
         (
             source.table_parquet_options().crypto != ParquetEncryptionOptions::default(),
             "its files are encrypted",
         ),
         (
-            config.expr_adapter_factory.is_some(),
-            "it has an expression adapter of its own",
+            !source
+                .table_schema()
+                .virtual_columns()
+                .iter()
+                .all(is_row_number),
+            "it has a virtual column other than the rows' numbers",
         ),
         (
             config
                 .file_groups
                 .iter()
                 .flat_map(FileGroup::iter)
-                .any(is_steered),
-            "a file has an access plan or a schema of its own",
+                .any(has_schema),
+            "a file has a schema of its own",
         ),
     ];
     obstacles
@@ -244,7 +257,13 @@ impl Files {
         if let Some(factory) = factory {
             source = source.with_parquet_file_reader_factory(Arc::clone(factory));
         }
-        if let Some(predicate) = predicate {
+        // With no predicate, an adapter might not be asked.
+        let always = config
+            .expr_adapter_factory
+            .as_ref()
+            .and(old.filter())
+            .map(|_| lit(true));
+        if let Some(predicate) = predicate.or(always) {
             source = source.with_predicate(predicate);
         }
         let source = self
@@ -253,6 +272,7 @@ impl Files {
         let builder = FileScanConfigBuilder::new(config.object_store_url.clone(), source);
         let builder = builder
             .with_file_groups(files)
+            .with_expr_adapter(config.expr_adapter_factory.clone())
             .with_preserve_order(config.preserve_order)
             .with_batch_size(config.batch_size);
         Ok(DataSourceExec::from_data_source(builder.build()))

@@ -7,9 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
 use datafusion::datasource::physical_plan::FileGroup;
-use datafusion::datasource::physical_plan::parquet::ParquetAccessPlan;
 use datafusion::execution::memory_pool::MemoryConsumer;
-use datafusion::parquet::arrow::arrow_reader::RowSelection;
 use datafusion::parquet::basic::Compression;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
@@ -20,6 +18,7 @@ use super::decode::Chunk;
 use super::file::{File, Reading};
 use super::open::Factory;
 use super::pages::{excerpt_pages, is_inflated_on_host, pages, share_with_host};
+use super::steering::with_one_group;
 use crate::cache::{Owner, SegmentId};
 use crate::column::{Kind, StoredColumn};
 use crate::device::Stream;
@@ -159,6 +158,13 @@ impl Groups {
                 let formats = match &file.columns[*column] {
                     Reading::Constant(value) => {
                         leaves[0].1.push(Chunk::Constant(value.clone(), rows));
+                        continue;
+                    }
+                    Reading::RowNumbers => {
+                        let earlier = file.footer.row_groups()[..group].iter();
+                        let first =
+                            earlier.fold(0_i64, |sum, group| sum.wrapping_add(group.num_rows()));
+                        leaves[0].1.push(Chunk::Counting(first, rows));
                         continue;
                     }
                     Reading::Pages(_, format) => vec![*format],
@@ -382,15 +388,12 @@ impl Share {
     /// The rows of one segment, or its error, from DataFusion's reader.
     fn by_stock(&self, segment: usize) -> Result<Read> {
         let ((file, group), table) = (self.groups.segment(segment), &self.groups.table);
-        let mut only = ParquetAccessPlan::new_none(file.footer.num_row_groups());
-        only.scan(group);
-        if let Some(selection) = file.selections.get(&group) {
-            let rows = file.footer.row_group(group).num_rows() as usize;
-            let ranges = selection.rows.iter().cloned();
-            only.scan_selection(group, RowSelection::from_consecutive_ranges(ranges, rows));
-        }
-        let mut listed = table.listed(&file.place).clone().with_extension(only);
-        listed.range = None;
+        let listed = with_one_group(
+            table.listed(&file.place),
+            &file.footer,
+            group,
+            file.selections.get(&group),
+        );
         // A stream need not have the rows that the footer counts, so it skips the pages that stock's scan would.
         let predicate = table.predicate().filter(|_| self.request.is_dynamic);
         let factory = &self.groups.factories[self.groups.segments[segment].0];

@@ -12,10 +12,15 @@ from . import _official
 
 _official.install()
 
+# These extend DataFusion's classes.
+from . import _process, _progress  # noqa: F401
+
 # These replace classes of DataFusion's modules, so they come before all that import those.
 from ._context import SessionConfig as SessionConfig
 from ._context import SessionContext as SessionContext
 from ._gpu import NoGpuWarning as NoGpuWarning
+from ._handover import DeviceArray as DeviceArray
+from ._handover import DeviceTable as DeviceTable
 from ._records import CachedColumn as CachedColumn
 from ._records import Device as Device
 from ._records import PinnedTable as PinnedTable
@@ -29,4 +34,5 @@ if TYPE_CHECKING:
     from ._context import SessionContext as SessionContext
 else:
     _official.define_names(globals())
-    __all__ += ["CachedColumn", "Device", "NoGpuWarning", "PinnedTable", "Placement"]
+    __all__ += ["CachedColumn", "Device", "DeviceArray", "DeviceTable"]
+    __all__ += ["NoGpuWarning", "PinnedTable", "Placement"]

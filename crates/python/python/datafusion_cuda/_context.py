@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import importlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from . import _files, _gpu, _lake, _live, _native, _process, _reuse, _start, context
+from . import _files, _gpu, _handover, _lake, _live, _native, _reuse, _start, context
 from ._records import CachedColumn, Device, PinnedTable, Placement
 from .context import SessionContext as Stock
 from .dataframe import DataFrame
@@ -54,7 +54,6 @@ class SessionContext(Stock):
 
     @ctx.setter
     def ctx(self, native: Any) -> None:
-        _process.note_start()
         _native.add_plugin(native)
         self._ctx = native
 
@@ -149,6 +148,13 @@ class SessionContext(Stock):
     def from_pydict(self, data: dict[str, list[Any]], name: str | None = None) -> DataFrame:
         return self.from_arrow(pa.Table.from_pydict(data), name)
 
+    def from_device(self, tensors: Mapping[str, Any], name: str | None = None) -> DataFrame:
+        """A table of copies of `tensors`, which are on the GPU. A matrix is a column of lists."""
+        frame = _handover.from_device(self.ctx, tensors)
+        if name is not None:
+            self.register_view(name, frame)
+        return frame
+
     def _copy(self, partitions: list[list[pa.RecordBatch]]) -> list[list[pa.RecordBatch]]:
         self.ctx  # noqa: B018  It raises in a forked child, where the copy would hang.
         sizes = (batch.get_total_buffer_size() for batches in partitions for batch in batches)
@@ -157,6 +163,7 @@ class SessionContext(Stock):
         return [_native.snapshot(batches) for batches in partitions]
 
 
+_handover.pass_on_session(SessionContext, lambda session: session.ctx)
 vars(context).update(SessionConfig=SessionConfig, SessionContext=SessionContext)
 
 # Imported only now, so that it takes our context.

@@ -4,25 +4,27 @@ import atexit
 import os
 from typing import NoReturn
 
-from . import _live, _native, context, dataframe, record_batch
+from . import _handover, _live, _native, context, dataframe, record_batch
 
 FORKED = (
-    "datafusion_cuda cannot run in a process that was forked after a SessionContext was made, as "
-    'a fork loses its threads and the GPU. Use multiprocessing.get_context("spawn")'
+    "datafusion_cuda cannot run in a process that was forked after a query or the GPU had started, "
+    'as a fork loses their threads. Use multiprocessing.get_context("spawn")'
 )
-# Each class that can run a query, with the attribute that holds its native object.
+# Each class that can run a query or hold GPU memory, with the attribute that holds its native object.
 HOLDERS = {
     context.SessionContext: "ctx",
     dataframe.DataFrame: "df",
     record_batch.RecordBatchStream: "rbs",
+    _handover.DeviceTable: "_held",
+    _handover.DeviceArray: "_held",
 }
 
 has_started = False
 
 
-def note_start() -> None:
+def before_fork() -> None:
     global has_started
-    has_started = True
+    has_started = has_started or _native.has_threads()
 
 
 def refuse(*_: object) -> NoReturn:
@@ -44,7 +46,7 @@ def after_fork() -> None:
 
 
 def stop_queries() -> None:
-    if has_started:
+    if _native.has_threads():
         _live.close_streams()
         _native.halt_tasks()
 
@@ -54,5 +56,5 @@ def export_stream(self: dataframe.DataFrame, requested_schema: object | None = N
 
 
 dataframe.DataFrame.__arrow_c_stream__ = export_stream  # type: ignore[method-assign]
-os.register_at_fork(after_in_child=after_fork)
+os.register_at_fork(before=before_fork, after_in_child=after_fork)
 atexit.register(stop_queries)
