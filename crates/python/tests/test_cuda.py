@@ -10,7 +10,9 @@ from datafusion_cuda import functions as f
 
 
 def test_pins(ctx, trips):
-    ctx.from_arrow(trips.append_column("stops", pa.array([[1]] * len(trips))), "t")
+    ctx.from_arrow(
+        trips.append_column("stops", pa.array([pa.MonthDayNano([1, 2, 3])] * len(trips))), "t"
+    )
     pin = ctx.cuda_pin("t")
     assert pin == PinnedTable("t", len(trips), pin.bytes, ["zone", "fare", "driver"], ["stops"])
     assert ctx.cuda_memory_used() == ctx.cuda_device().used_bytes >= pin.bytes > 0
@@ -106,5 +108,8 @@ def test_a_query_that_comes_again_reuses_its_plan(ctx, trips, on_device):
     ctx.from_arrow(trips, "t")
     frames = [ctx.sql("SELECT count(DISTINCT zone) AS n FROM t") for _ in range(2)]
     assert [on_device(frame).to_pydict() for frame in frames] == [{"n": [50]}] * 2
-    assert ["reused=true" in str(frame._ran.logical_plan()) for frame in frames] == [False, True]
+    assert ["reused=true" in frame._ran.logical_plan().display() for frame in frames] == [
+        False,
+        True,
+    ]
     assert "Aggregate" in frames[1].optimized_logical_plan().display_indent()
