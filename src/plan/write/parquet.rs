@@ -37,13 +37,10 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::column::{Kind, upload_bytes};
-use crate::pipeline::blocking;
 
 /// The rows that wait to be encoded take so much for each core at most. One column often has most of the work, so
 /// each core needs most of a row group.
 const WAITING_KIB: usize = 96 << 10;
-
-const BATCHES_AT_ONCE: usize = 32;
 
 /// Some rows of a column, and their batch's share of the memory.
 type Values = (ArrayRef, Arc<OwnedSemaphorePermit>);
@@ -178,39 +175,16 @@ async fn encode(
     mut writers: Vec<ArrowColumnWriter>,
     mut values: mpsc::UnboundedReceiver<Values>,
 ) -> Result<Vec<ArrowColumnChunk>> {
-    let mut waiting = Vec::new();
-    static X: std::sync::LazyLock<bool> =
-        std::sync::LazyLock::new(|| std::env::var("DFC_X").is_ok());
-    // On the runtime's own threads, the tasks that bring the rows would queue behind these.
-    while values
-        .recv_many(&mut waiting, if *X { 1 } else { BATCHES_AT_ONCE })
-        .await
-        > 0
-    {
-        let (field, all) = (Arc::clone(&field), std::mem::take(&mut waiting));
-        let write = move || {
-            for (array, _memory) in all {
-                for (leaf, writer) in compute_leaves(&field, &array)?.iter().zip(&mut writers) {
-                    writer.write(leaf)?;
-                }
-            }
-            Ok(writers)
-        };
-        writers = if *X {
-            let w = write();
-            tokio::task::yield_now().await;
-            w?
-        } else {
-            blocking(write).await?
-        };
+    while let Some((array, _memory)) = values.recv().await {
+        for (leaf, writer) in compute_leaves(&field, &array)?.iter().zip(&mut writers) {
+            writer.write(leaf)?;
+        }
+        tokio::task::yield_now().await;
     }
-    blocking(|| {
-        writers
-            .into_iter()
-            .map(|writer| Ok(writer.close()?))
-            .collect()
-    })
-    .await
+    writers
+        .into_iter()
+        .map(|writer| Ok(writer.close()?))
+        .collect()
 }
 
 impl Groups {
