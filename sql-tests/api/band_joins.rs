@@ -3,6 +3,7 @@
 use crate::harness::{Result, Route, Run, Session, trials};
 
 trials![
+    auto_counts_the_pairs,
     every_type_of_join,
     every_kind_of_value,
     empty_sides,
@@ -136,4 +137,25 @@ async fn pairs_outlast_a_turn() -> Result {
     let sql = "SELECT p.id, count(b.id), sum(b.id) FROM p LEFT JOIN b ON x > lo AND (p.id + b.id) % 5 > 0 GROUP BY 1";
     ensure_banded(&session.same_by(Route::Streamed, sql).await?)?;
     session.ensure_memory_returns().await
+}
+
+async fn auto_counts_the_pairs() -> Result {
+    let session = Session::with(&["CREATE TABLE a AS SELECT * FROM range(200000)"]).await?;
+    session.set("cuda.mode", "auto")?;
+    session.set_partitions(16)?;
+    for (bands, is_on_device) in [
+        ("(VALUES (1), (2)) b (value)", false),
+        ("range(1000) b", true),
+    ] {
+        let sql = format!(
+            "SELECT b.value, count(*) FROM a JOIN {bands} \
+             ON a.value >= b.value * 200 AND a.value < b.value * 200 + 200 GROUP BY 1"
+        );
+        let placements = datafusion_cuda::CudaSessionExt::cuda_explain(&session.ctx, &sql).await?;
+        assert!(
+            placements.iter().all(|it| it.on_device == is_on_device),
+            "{placements:?}"
+        );
+    }
+    Ok(())
 }

@@ -71,7 +71,9 @@ async fn compare(path: &Path) -> Result<Option<&'static str>> {
         [nested, flat].map(|fields| Vec::from_iter(fields.into_iter().map(quoted)));
     let columns = [&flat[..], &nested].concat().join(", ");
     let sql = match nested.first() {
-        Some(_) => format!("SELECT {columns} FROM t CROSS JOIN range(2)"),
+        Some(first) => {
+            format!("SELECT {columns}, rank() OVER (ORDER BY {first} IS NULL) AS n FROM t")
+        }
         None if flat.is_empty() => "SELECT * FROM t ORDER BY 1 IS NULL LIMIT 1000000".to_owned(),
         None => format!("SELECT {columns}, count(*) FROM t GROUP BY {columns}"),
     };

@@ -34,38 +34,49 @@ fn padded(bytes: usize) -> usize {
 impl Stream {
     /// Allocates `bytes` of uninitialised memory.
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        let (context, size) = (self.device().0, padded(bytes));
-        if size > context.memory_bytes {
+        let (device, size) = (self.device(), padded(bytes));
+        if size > device.0.memory_bytes {
             let needed = format_args!("{size} more bytes are needed");
             return Err(self.account().refusal(needed));
         }
+        // The driver refuses if another program has taken memory since it was last measured, or the pool has gaps.
+        // A refusal can itself leave the pool larger, so only an eviction earns a third try.
+        for tries in 1.. {
+            if let Some(buffer) = self.try_allocate(bytes)? {
+                return Ok(buffer);
+            }
+            device.measure_memory()?;
+            let may_succeed = tries == 1 || device.evict(None);
+            device.release(0)?;
+            if !may_succeed {
+                break;
+            }
+        }
+        let needed = format_args!("the driver refused {size} more bytes");
+        Err(self.account().refusal(needed))
+    }
+
+    /// There is none if the budget has room, and the driver has not.
+    fn try_allocate(&self, bytes: usize) -> Result<Option<Buffer>> {
+        let size = padded(bytes);
         self.account().take(size)?;
         self.note_allocation();
-        let (capacity, spare) = context.spares.take(size, self.queue());
+        let (capacity, spare) = self.device().0.spares.take(size, self.queue());
         match spare.map_or_else(|| self.allocate_from_pool(capacity), Ok) {
-            Ok(address) => Ok(Buffer {
+            Ok(address) => Ok(Some(Buffer {
                 address,
                 bytes,
                 capacity,
                 home: Arc::clone(self.home()),
                 readers: Mutex::default(),
                 payer: Mutex::default(),
-            }),
+            })),
             Err(error) => {
                 self.account().give_back(size);
-                let Error::OutOfMemory(_) = error else {
-                    return Err(error);
-                };
-                // Another program has taken memory since it was last measured, or the pool has gaps.
-                let device = self.device();
-                let (_, pooled) = device.free_and_pooled()?;
-                let had_spares = device.limit_spares(0)?;
-                device.release(0)?;
-                if had_spares || device.pooled()? < pooled || device.evict(None) {
-                    return self.allocate(bytes);
+                match error {
+                    Error::OutOfMemory(_) => Ok(None),
+                    error => Err(error),
                 }
-                let needed = format_args!("the driver refused {size} more bytes");
-                Err(self.account().refusal(needed))
             }
         }
     }

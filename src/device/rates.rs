@@ -24,6 +24,8 @@ const REACHED_SHARE: f64 = 0.9;
 /// Each measurement is the best of so many, as the machine may be busy.
 const TRIES: usize = 12;
 const COPY_BYTES: usize = 2 << 20;
+/// A slower launch has waited for another program's turn on the card, and says nothing of later ones.
+const SLOWEST_LAUNCH_SECONDS: f64 = 100e-6;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Rates {
@@ -56,6 +58,10 @@ impl Rates {
         })
     }
 
+    fn is_of_idle_card(&self) -> bool {
+        self.launch_seconds <= SLOWEST_LAUNCH_SECONDS
+    }
+
     fn given() -> Option<Self> {
         let text = env::var(RATES_VARIABLE).ok()?;
         let rates = Self::parse(&text);
@@ -85,15 +91,19 @@ impl Device {
 
     fn kept_rates(&self) -> Result<Rates> {
         let card = format!("rates {} {}", self.0.ordinal, self.name());
-        let name = cache::name_of(Sha256::new_with_prefix(card));
-        let kept = cache::get().and_then(|cache| cache.read(&name, Kind::Fixed));
-        if let Some(rates) = kept.and_then(|text| Rates::parse(str::from_utf8(&text).ok()?)) {
+        self.rates_kept_as(&cache::name_of(Sha256::new_with_prefix(card)))
+    }
+
+    fn rates_kept_as(&self, name: &str) -> Result<Rates> {
+        let kept = cache::get().and_then(|cache| cache.read(name, Kind::Fixed));
+        let kept = kept.and_then(|text| Rates::parse(str::from_utf8(&text).ok()?));
+        if let Some(rates) = kept.filter(Rates::is_of_idle_card) {
             return Ok(rates);
         }
         let rates = self.measure()?;
         if let Some(cache) = cache::get() {
             let text = format!("{},{},{}", rates.memory, rates.link, rates.launch_seconds);
-            cache.write(&name, Kind::Fixed, text.as_bytes());
+            cache.write(name, Kind::Fixed, text.as_bytes());
         }
         Ok(rates)
     }
@@ -146,11 +156,17 @@ mod tests {
     }
 
     #[test]
-    fn a_card_is_measured_once() {
-        let device = Device::open(0).unwrap();
-        let rates = device.kept_rates().unwrap();
+    fn only_an_idle_cards_measurement_is_used_again() {
+        let (device, cache) = (Device::open(0).unwrap(), cache::get().unwrap());
+        let after = |text: &str| {
+            cache.write("rates-of-a-test", Kind::Fixed, text.as_bytes());
+            device.rates_kept_as("rates-of-a-test").unwrap()
+        };
+        assert_eq!(after("900e9,25e9,8e-6"), Rates::ASSUMED);
+        let rates = after("1,1,350e-6");
         assert!(rates.memory > 1e10 && rates.link > 1e6, "{rates:?}");
         assert!(rates.launch_seconds < 0.1, "{rates:?}");
-        assert_eq!(device.kept_rates().unwrap(), rates);
+        let kept = cache.read("rates-of-a-test", Kind::Fixed).unwrap();
+        assert_eq!(Rates::parse(str::from_utf8(&kept).unwrap()), Some(rates));
     }
 }

@@ -121,7 +121,7 @@ impl Device {
         };
         let _ = delaying(|| match most_pooled {
             Some(bytes) => self.release(bytes),
-            None => self.limit_spares(0).map(drop),
+            None => self.limit_spares(0),
         });
     }
 
@@ -173,13 +173,12 @@ impl Device {
             .try_for_each(|spare| self.return_to_pool(spare))
     }
 
-    /// Gives spare blocks to the driver's pool until they take at most `bytes`. It says whether it gave any.
-    pub(super) fn limit_spares(&self, bytes: usize) -> Result<bool> {
+    /// Gives spare blocks to the driver's pool until they take at most `bytes`.
+    pub(super) fn limit_spares(&self, bytes: usize) -> Result<()> {
         let surplus = self.0.spares.0.lock().surplus(bytes);
         surplus
             .iter()
-            .try_for_each(|spare| self.return_to_pool(spare))?;
-        Ok(!surplus.is_empty())
+            .try_for_each(|spare| self.return_to_pool(spare))
     }
 
     fn return_to_pool(&self, spare: &Spare) -> Result<()> {

@@ -29,6 +29,8 @@ const LIGHT_BYTE: f64 = 0.15;
 const BYTE: f64 = 0.3;
 const ROW: f64 = 12.;
 const EXPRESSION: f64 = 4.;
+/// To try a pair of rows in a nested loop.
+const PAIR: f64 = 10.;
 /// A nested value is taken for so many bytes.
 const NESTED_BYTES: usize = 128;
 /// An interpreted row takes the device as long as reading so many bytes of its memory, and a decoded byte as so many.
@@ -160,6 +162,19 @@ impl Machine {
         let bytes = InputCost::of(rows, schema, 0., Default::default()).bytes;
         let work = self.transfer(Work::of_upload(bytes), usize::MAX);
         InputCost::of(rows, schema, 0., self.time(UPLOAD_SECONDS, work))
+    }
+
+    /// What a join with no key adds, as stock tries each pair of rows. The device is taken to try them too, though it searches a band.
+    pub fn pairs(self, left: usize, right: usize) -> InputCost {
+        let pairs = left as f64 * right as f64;
+        InputCost {
+            on_cpu: self.seconds(PAIR * pairs, usize::MAX),
+            on_device: Time {
+                latency: 0.,
+                work: ROW_READS * pairs / self.rates.memory,
+            },
+            ..InputCost::default()
+        }
     }
 
     pub fn scan(

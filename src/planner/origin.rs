@@ -1,8 +1,13 @@
 //! The rows at the bottom of a chain of nodes that hand over on the device.
 
+use datafusion::physical_plan::joins::NestedLoopJoinExec;
+
 use super::cost::{InputCost, Machine};
 use super::recognise::Tree;
 use crate::plan::CudaScanExec;
+
+/// What a side of a nested loop is taken for, if its size is not known.
+const UNKNOWN_SIDE_ROWS: usize = 100;
 
 /// So many rows are never a small input.
 const LARGE_ROWS: usize = 1 << 20;
@@ -32,6 +37,7 @@ impl Origin {
 
     #[recursive::recursive]
     fn add(&mut self, tree: &Tree, machine: Machine, is_placed: fn(&Tree) -> bool) {
+        let mut sizes = Vec::new();
         for (feed, source) in tree.feeds() {
             let takes = tree
                 .candidate
@@ -60,7 +66,21 @@ impl Origin {
                 }
                 machine.on_host(rows.unwrap_or(0), &feed.plan.schema())
             };
+            sizes.push(if cost.rows == 0 {
+                UNKNOWN_SIDE_ROWS
+            } else {
+                cost.rows
+            });
             self.cost = self.cost.plus(cost);
+        }
+        let node = tree
+            .candidate
+            .as_ref()
+            .map(|candidate| &candidate.found.node);
+        if let (Some(node), [left, right]) = (node, &sizes[..])
+            && node.is::<NestedLoopJoinExec>()
+        {
+            self.cost = self.cost.plus(machine.pairs(*left, *right));
         }
     }
 

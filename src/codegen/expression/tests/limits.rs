@@ -61,8 +61,8 @@ fn refusals_name_what_is_missing() {
         (nested, "expressions nested over 100 deep"),
         (table.plan("uuid()").unwrap(), "the function uuid"),
         (
-            table.plan("f64::varchar::boolean").unwrap(),
-            "casts from Utf8View to Boolean",
+            table.plan("(f64 > 0)::varchar").unwrap(),
+            "casts from Boolean to Utf8View",
         ),
     ];
     for (expr, what) in cases {
