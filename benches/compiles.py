@@ -27,7 +27,9 @@ def main(folder: Path) -> None:
 
     def timed(way: str) -> None:
         for limit in ("50%", "0"):
-            prompt.set_up(["SET cuda.back_end = 'interpreted'", f"SET cuda.cache_limit = '{limit}'"])
+            prompt.set_up(
+                ["SET cuda.back_end = 'interpreted'", f"SET cuda.cache_limit = '{limit}'"]
+            )
             before, answers = kernels(), [prompt.ask(queries["q9"]) for _ in range(RUNS)]
             ms = median(answer.ms for answer in answers if isinstance(answer, Timing))
             print(f"q9_{'uncached' if limit == '0' else 'cached'},{way},{ms},{kernels() - before}")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from statistics import median
 
 import torch
-from datafusion_cuda import SessionContext
+from datafusion_cuda import SessionContext, to_device
 
 NAMES = ("a", "b", "c", "d")
 
@@ -27,7 +27,7 @@ greatest = ctx.sql("SELECT max(a + 1), max(b * 2), max(c - a), max(d * d) FROM t
 
 
 def tensors() -> list[torch.Tensor]:
-    table = rows.to_device()
+    table = to_device(rows)
     return [torch.from_dlpack(table[name]) for name in NAMES]
 
 

@@ -6,17 +6,18 @@ tpcgen-cli tpch parquet -s 1 -o tables && python scores.py tables
 import sys
 
 import torch
-from datafusion_cuda import SessionContext
+from datafusion_cuda import SessionContext, to_device
 
 ctx = SessionContext()
 for table in ("customer", "orders"):
     ctx.register_parquet(table, f"{sys.argv[1]}/{table}.parquet")
 
-features = ctx.sql("""
+totals = ctx.sql("""
     SELECT o_custkey AS id, CAST(ln(count(*)) AS REAL) AS orders,
            CAST(ln(sum(CAST(o_totalprice AS DOUBLE))) AS REAL) AS spent
     FROM orders GROUP BY o_custkey
-""").to_device()
+""")
+features = to_device(totals)
 
 model = torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.Sigmoid()).cuda()
 with torch.no_grad():

@@ -21,6 +21,7 @@ from ._context import SessionContext as SessionContext
 from ._gpu import NoGpuWarning as NoGpuWarning
 from ._handover import DeviceArray as DeviceArray
 from ._handover import DeviceTable as DeviceTable
+from ._handover import to_device as to_device
 from ._records import CachedColumn as CachedColumn
 from ._records import Device as Device
 from ._records import PinnedTable as PinnedTable
@@ -35,4 +36,4 @@ if TYPE_CHECKING:
 else:
     _official.define_names(globals())
     __all__ += ["CachedColumn", "Device", "DeviceArray", "DeviceTable"]
-    __all__ += ["NoGpuWarning", "PinnedTable", "Placement"]
+    __all__ += ["NoGpuWarning", "PinnedTable", "Placement", "to_device"]
