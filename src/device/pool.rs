@@ -59,7 +59,7 @@ impl Device {
     }
 
     /// The card's free bytes, and the pool's. The card's budget is limited to their sum.
-    pub(super) fn free_and_pooled(&self) -> Result<(usize, usize)> {
+    fn free_and_pooled(&self) -> Result<(usize, usize)> {
         let (_current, mut free, mut total) = (self.bind()?, 0, 0);
         // SAFETY: the call writes only the values passed to it.
         let status = unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) };

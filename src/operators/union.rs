@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
+use futures::FutureExt;
 use futures::future::{self, BoxFuture};
-use futures::{FutureExt, StreamExt, TryFutureExt};
 
 use crate::codegen::{Bindings, Expr, Input, InputLayout, Lowered, Materialize};
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{
-    Batch, BatchStream, BoundOperator, Demand, DeviceOperator, Driver, Morsel, Query, Rows, Sink,
+    Batch, BatchStream, BoundOperator, Demand, DeviceOperator, Morsel, Query, Rows, Sink, output_of,
 };
 use crate::source::{run_steps, with_schema};
 
@@ -104,11 +104,7 @@ impl BoundOperator for BoundUnion {
                 query: query.clone(),
                 ready: Vec::new(),
             };
-            let driver = async move { Driver::new(&sink.query.clone(), index, input, sink).await };
-            driver
-                .map_ok(Driver::into_output)
-                .try_flatten_stream()
-                .boxed()
+            output_of(query.clone(), index, input, sink)
         });
         future::ok(Rows::Streams(streams.collect())).boxed()
     }

@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use datafusion::common::{Result, resources_err};
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
+use futures::FutureExt;
 use futures::future::{self, BoxFuture};
-use futures::{FutureExt, StreamExt, TryFutureExt};
 
 use crate::codegen::{Expr, Input, InputLayout, Lowered, UnnestSpec, Unnesting};
 use crate::column::DeviceBatch;
 use crate::column::nested::number_elements;
 use crate::device::Stream;
 use crate::pipeline::{
-    Batch, BatchStream, BoundOperator, Demand, DeviceOperator, Driver, Morsel, Plan, Query, Rows,
-    Sink, list,
+    Batch, BatchStream, BoundOperator, Demand, DeviceOperator, Morsel, Plan, Query, Rows, Sink,
+    list, output_of,
 };
 use crate::source::{execute, plan_of_streams, run_steps, with_schema};
 
@@ -100,11 +100,7 @@ impl BoundOperator for BoundUnnest {
                 query: query.clone(),
                 ready: Vec::new(),
             };
-            let driver = async move { Driver::new(&sink.query.clone(), index, input, sink).await };
-            driver
-                .map_ok(Driver::into_output)
-                .try_flatten_stream()
-                .boxed()
+            output_of(query.clone(), index, input, sink)
         });
         future::ok(Rows::Streams(streams.collect())).boxed()
     }

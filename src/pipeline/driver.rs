@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::common::{DataFusionError, Result};
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryFutureExt, stream};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::morsels::{Gathered, Morsel, Morsels};
@@ -130,6 +130,20 @@ pub(crate) async fn drain_all<S: Sink>(
         async move { Driver::new(&query, index, input, sink).await?.drain().await }
     };
     in_parallel(Vec::from_iter(streams.into_iter().enumerate().map(drain))).await
+}
+
+/// What `sink` makes of `input`, as the query's stream number `index`. Nothing starts until that is polled.
+pub(crate) fn output_of(
+    query: Query,
+    index: usize,
+    input: BatchStream,
+    sink: impl Sink,
+) -> BatchStream {
+    let driver = async move { Driver::new(&query, index, input, sink).await };
+    driver
+        .map_ok(Driver::into_output)
+        .try_flatten_stream()
+        .boxed()
 }
 
 pub(crate) struct Driver<S> {

@@ -36,13 +36,13 @@ use crate::device::{Error, Stream};
 pub(crate) use bind::{BoundOperator, DeviceOperator, Pipeline, list};
 pub(crate) use collect::{Kept, collect};
 pub(crate) use download::DOWNLOAD_ROWS;
-pub(crate) use driver::{Demand, Driver, Sink, drain_all};
+pub(crate) use driver::{Demand, Driver, Sink, drain_all, output_of};
 pub(crate) use gpu::Gpu;
 pub(crate) use host_memory::optional_bytes;
 pub(crate) use morsels::{LARGE_SHARE, Morsel};
 pub(crate) use wanted::{Wanted, WantedKeys};
 pub(crate) use worker::{
-    ALONE, Attempt, SLACK, Worker, attempt, blocking, if_room, in_parallel, pause,
+    ALONE, Attempt, SLACK, Worker, attempt, blocking, if_room, in_parallel, joined, pause,
 };
 
 pub(crate) type Plan = Arc<dyn ExecutionPlan>;

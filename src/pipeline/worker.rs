@@ -224,7 +224,7 @@ pub(crate) async fn pause(time: Duration) -> Result<()> {
     .await
 }
 
-async fn joined<T: 'static>(task: SpawnedTask<Result<T>>) -> Result<T> {
+pub(crate) async fn joined<T: 'static>(task: SpawnedTask<Result<T>>) -> Result<T> {
     task.join_unwind()
         .await
         .map_err(|error| exec_datafusion_err!("GPU work was cancelled: {error}"))?

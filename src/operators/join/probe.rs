@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use datafusion::common::{DataFusionError, Result};
-use futures::{StreamExt, TryFutureExt, stream};
+use futures::{StreamExt, stream};
 
 use super::BoundJoin;
 use super::build::{Built, ROOM_SHARE};
@@ -12,7 +12,7 @@ use super::pairs::Cursor;
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{
-    Batch, BatchStream, Demand, Driver, Morsel, Query, Rows, SLACK, Sink, if_room,
+    Batch, BatchStream, Demand, Morsel, Query, Rows, SLACK, Sink, if_room, output_of,
 };
 use crate::source::Prefilter;
 
@@ -125,11 +125,7 @@ impl Built {
         is_tail: bool,
     ) -> BatchStream {
         let sink = Probe::new(self, &query, is_tail);
-        let driver = async move { Driver::new(&query, index, input, sink).await };
-        driver
-            .map_ok(Driver::into_output)
-            .try_flatten_stream()
-            .boxed()
+        output_of(query, index, input, sink)
     }
 
     /// The join's rows in one turn and one batch, unless they are too many.

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use datafusion::common::Result;
+use futures::FutureExt;
 use futures::channel::oneshot::{self, Sender};
-use futures::{FutureExt, StreamExt, TryFutureExt};
 
 use super::build::{ROOM_SHARE, without_word};
 use super::{BoundJoin, LEFT, RIGHT};
@@ -13,8 +13,8 @@ use crate::codegen::{Bindings, Input, InputLayout, JoinKeys, Keep, Materialize, 
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{
-    Batch, BatchStream, Demand, Driver, Morsel, Opened, Query, Rows, SLACK, Sink, WantedKeys,
-    if_room,
+    Batch, BatchStream, Demand, Morsel, Opened, Query, Rows, SLACK, Sink, WantedKeys, if_room,
+    output_of,
 };
 use crate::primitives::JoinIndex;
 
@@ -198,11 +198,7 @@ impl Sieve {
             sieve: Some(self),
             ready: Vec::new(),
         };
-        let driver = async move { Driver::new(&query, index, input, sink).await };
-        driver
-            .map_ok(Driver::into_output)
-            .try_flatten_stream()
-            .boxed()
+        output_of(query, index, input, sink)
     }
 }
 

@@ -37,6 +37,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::column::{Kind, upload_bytes};
+use crate::pipeline::joined;
 
 /// The rows that wait to be encoded take so much for each core at most. One column often has most of the work, so
 /// each core needs most of a row group.
@@ -64,11 +65,6 @@ struct Groups {
     most_rows: usize,
     /// What all the files of a write share, and its size.
     memory: (Arc<Semaphore>, usize),
-}
-
-async fn joined<T: Send + 'static>(task: SpawnedTask<Result<T>>) -> Result<T> {
-    let outcome = task.join_unwind().await;
-    outcome.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))?
 }
 
 /// About what its own rows take, as it may be a slice.
