@@ -156,6 +156,12 @@ struct Table : Memory {
   // Finds or inserts the key of each lane that is `wanted`. The whole warp calls it, and all of it
   // gets false if the table is full. A new entry's value is zero.
   INLINE bool claim(bool wanted, Key key, Word& id) const {
+    if constexpr (Memory::MAY_BE_ARRAY) {
+      if (!this->index) {
+        id = wanted ? this->take_place(key[0]) : 0;
+        return true;
+      }
+    }
     Search at = {0, 0, 0, FIRST_ID};
     if (wanted) at = search(key);
     if constexpr (BUCKET > 1) {
@@ -217,11 +223,14 @@ struct Table : Memory {
 };
 
 // A table in device memory, as the host passes it. Only the index is cleared in advance.
+//
+// With no index it is an array, all clear, with a place for each value of a one-word key. The key's
+// word then only says whether the place is taken.
 template <class Group>
 struct GlobalMemory {
   typedef u64 Word;
   static constexpr int ID_BITS = 40, BUCKET = 1;
-  static constexpr bool TAG_IS_KEY = false;
+  static constexpr bool TAG_IS_KEY = false, MAY_BE_ARRAY = true;
 
   u64* index;
   u64 last_slot;
@@ -247,6 +256,12 @@ struct GlobalMemory {
 
   INLINE GlobalCell key(u64 id) const {
     return {entries + id * (Form<Group>::key_words() + Form<Group>::value_words())};
+  }
+
+  INLINE u64 take_place(u64 small_key) const {
+    const u64 id = small_key & (capacity - 1);
+    key(id).store(1);
+    return id;
   }
 
   INLINE void clear_value(u64 id) const {

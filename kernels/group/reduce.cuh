@@ -2,17 +2,8 @@
 // The program defines Group, Rows, THREADS and ITEMS.
 #pragma once
 #include "cell.cuh"
-#include "entry.cuh"
+#include "reduce_lanes.cuh"
 #include "row_batch.cuh"
-
-// The reduction tree: combines the entries of the first LANES lanes into lane 0's.
-template <int LANES, class Group>
-INLINE void reduce_lanes(Entry<Group>& entry) {
-#pragma unroll 1
-  for (int distance = LANES / 2; distance > 0; distance /= 2) {
-    Group::combine(entry.value(), shuffle_down(entry, distance).value());
-  }
-}
 
 // Applies every thread's entry to `result`.
 template <int WARPS, class Group>

@@ -16,7 +16,7 @@ template <class Group>
 struct SharedMemory {
   typedef u32 Word;
   static constexpr int ID_BITS = 16;
-  static constexpr bool TAG_IS_KEY = KEYS_FIT_IN_TAGS;
+  static constexpr bool TAG_IS_KEY = KEYS_FIT_IN_TAGS, MAY_BE_ARRAY = false;
   static constexpr int BUCKET = SEARCHES_BUCKETS && !TAG_IS_KEY ? 4 : 1;
 
   u32* index;

@@ -21,7 +21,7 @@ const KINDS: [&str; 5] = ["alloc", "copy", "launch", "compile", "hostalloc"];
 const SPILLING: &str = "500K";
 
 /// Each query, its table's rows, and its room on the device.
-const QUERIES: [(&str, usize, &str); 16] = [
+const QUERIES: [(&str, usize, &str); 17] = [
     (
         "SELECT k, sum(v) AS s FROM t GROUP BY k HAVING s > 0 ORDER BY s, k LIMIT 3",
         300,
@@ -81,6 +81,12 @@ const QUERIES: [(&str, usize, &str); 16] = [
         "SELECT e, string_agg(name, ',' ORDER BY name) FROM (SELECT name, unnest(l) AS e FROM \
          (SELECT name, array_agg(k) AS l FROM t WHERE random() < 2 GROUP BY name)) GROUP BY e",
         100,
+        "none",
+    ),
+    (
+        "WITH w AS (SELECT a.v, b.name, b.k, count(*) AS n FROM t a JOIN t b USING (v) JOIN t c USING (v) GROUP BY ALL) \
+         SELECT * FROM w x JOIN w y USING (v)",
+        40,
         "none",
     ),
     ("SELECT rows FROM cuda_pin('t')", 300, "none"),

@@ -13,8 +13,10 @@ mod explain;
 mod expressions;
 mod fallback;
 mod faults;
+mod fused;
 mod handover;
 mod joins;
+mod kept;
 mod memory;
 mod merge_joins;
 mod modes;
@@ -78,6 +80,7 @@ pub async fn in_child(module: &str, test: &str) -> crate::harness::Result {
         "back_ends" => back_ends::in_child(test).await,
         "cache" => cache::in_child(test).await,
         "text_files" => text_files::in_child(test).await,
+        "kept" => kept::in_child(test).await,
         "sieves" => sieves::in_child(test).await,
         "tiers" => tiers::in_child(test).await,
         "starting" => starting::in_child(test).await,
@@ -107,6 +110,8 @@ pub fn trials() -> Vec<Trial> {
         handover::trials,
         joins::trials,
         band_joins::trials,
+        fused::trials,
+        kept::trials,
         merge_joins::trials,
         split_joins::trials,
         sorts::trials,

@@ -11,6 +11,9 @@ trials![
     many_keys_grow_the_table_or_partition,
     millions_of_keys_are_partitioned,
     keys_that_turn_from_few_to_many,
+    four_keys_lie_in_registers,
+    clustered_keys_need_no_table,
+    keys_of_a_small_range_index_an_array,
     many_groups_of_text_and_of_costly_aggregates,
     sorted_input_is_reduced_by_key_and_keeps_its_order,
     a_small_k_uses_the_queue,
@@ -65,6 +68,84 @@ async fn millions_of_keys_are_partitioned() -> Result {
     let sql = format!("{SUMS} HAVING sum(v) % 100 = 0");
     let run = session.same_by(Route::Pinned, &sql).await?;
     run.ensure_counted(&["strategy_partitioned"])
+}
+
+/// A session in which `t` is pinned, with enough rows for a sample of its keys.
+async fn sampled(key: &str) -> Result<Session> {
+    let session = Session::new("strict")?;
+    session.set_partitions(1)?;
+    session
+        .run(&format!(
+            "CREATE TABLE t AS SELECT {key} AS k, value * 48271 % 1009 AS v FROM range(1100000)"
+        ))
+        .await?;
+    session.take(Route::Pinned).await?;
+    Ok(session)
+}
+
+async fn four_keys_lie_in_registers() -> Result {
+    for (key, in_registers) in [
+        ("nullif(value % 4, 2)", 1),
+        (
+            "CASE WHEN value % 100000 = 7 THEN 5 + value % 3 ELSE value % 3 END",
+            1,
+        ),
+        ("value % 5", 0),
+        ("value / 100000", 0),
+    ] {
+        let session = sampled(key).await?;
+        session.set("cuda.back_end", "compiled")?;
+        let run = session
+            .same("SELECT k, count(*), sum(v), max(v), sum(v * v) FROM t WHERE v > 3 GROUP BY k")
+            .await?;
+        // A card has so many threads that each meets few rows of so small a table.
+        if key != "value / 100000" || session.is_emulated().await? {
+            assert_eq!(run.metric("strategy_registers"), in_registers, "{run}");
+        }
+    }
+    Ok(())
+}
+
+async fn clustered_keys_need_no_table() -> Result {
+    for (key, by_runs, by_table) in [
+        ("value / 3 * 1000", true, false),
+        ("(value / 4 + 100000) % 275000 * 1000", true, false),
+        ("value / 4 % 200000 * 1000", true, true),
+        ("value / 8 * 7919 % 100003 * 1000", true, true),
+        ("value * 7919 % 100003 * 1000", false, true),
+    ] {
+        let run = sampled(key)
+            .await?
+            .same("SELECT k, sum(v) AS s FROM t WHERE v > 3 GROUP BY k HAVING s % 50 = 0")
+            .await?;
+        let tables = run.ensure_counted(&["strategy_global_table", "strategy_partitioned"]);
+        assert_eq!(
+            (run.metric("strategy_reduce_by_key") > 0, tables.is_ok()),
+            (by_runs, by_table),
+            "{run}"
+        );
+    }
+    Ok(())
+}
+
+async fn keys_of_a_small_range_index_an_array() -> Result {
+    let session = session("CREATE TABLE t AS SELECT nullif(value * 7919 % 15000 - 9, 0) AS k, value AS v FROM range(30000)").await?;
+    for sql in [
+        AGGREGATES,
+        "SELECT DISTINCT k FROM t",
+        "SELECT count(DISTINCT k), sum(v) FROM t",
+    ] {
+        let run = session.same_by(Route::Pinned, sql).await?;
+        assert_eq!(
+            (
+                run.metric("strategy_array"),
+                run.metric("strategy_global_table")
+            ),
+            (1, 0),
+            "{run}"
+        );
+    }
+    Ok(())
 }
 
 async fn keys_that_turn_from_few_to_many() -> Result {

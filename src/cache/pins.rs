@@ -11,7 +11,7 @@ use datafusion::execution::SessionState;
 use parking_lot::Mutex;
 
 use super::plans::Plans;
-use super::{CacheUser, PinnedColumn, Version, Watcher};
+use super::{CacheUser, PinnedColumn, Planned, Version, Watcher};
 use crate::device::{Budget, LEAST_ROOM, Pinned, lost};
 use crate::pipeline::Gpu;
 use crate::settings::CudaOptions;
@@ -56,7 +56,7 @@ pub(crate) struct Pins {
     pub budget: Arc<Budget>,
     pub watcher: Mutex<Option<Watcher>>,
     pub plans: Plans,
-    pub planned: Mutex<Vec<std::sync::Weak<dyn datafusion::physical_plan::ExecutionPlan>>>,
+    pub planned: Planned,
     pins: Mutex<Vec<Arc<Pin>>>,
     _cache: CacheUser,
 }

@@ -1,7 +1,7 @@
 //! The optimized logical plans of a session's last queries.
 //!
-//! A query is still parsed, so that its plan shows each table, view and function as it is now. Its physical plan is
-//! still made anew, from the files and rows that are there. Only the steps between the two are spared.
+//! A query is still parsed, so that its plan shows each table, view and function as it is now. Each has a place for
+//! its [physical plan](super::kept) too.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
@@ -16,6 +16,8 @@ use datafusion::datasource::source_as_provider;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableScan, TableSource, Volatility};
 use parking_lot::Mutex;
+
+use super::KeptPlan;
 
 const MOST_PLANS: usize = 256;
 /// About what one of them may take.
@@ -37,7 +39,11 @@ struct Entry {
     /// They are copied when they are set, as this shares them.
     options: Arc<ConfigOptions>,
     optimized: LogicalPlan,
+    physical: Arc<KeptPlan>,
 }
+
+/// An optimized plan, whether it was known, and the place of its physical plan if it has one.
+pub(crate) type Known = (LogicalPlan, bool, Option<Arc<KeptPlan>>);
 
 /// Stands for one of a query's tables.
 struct Slot(usize, SchemaRef);
@@ -134,12 +140,8 @@ fn rules_of(state: &SessionState) -> (Vec<usize>, usize) {
 }
 
 impl Plans {
-    /// What `state` optimizes `query` to, and whether that was known, unless it is not of the kind that is kept.
-    pub fn optimized(
-        &self,
-        state: &SessionState,
-        query: &LogicalPlan,
-    ) -> Result<Option<(LogicalPlan, bool)>> {
+    /// What `state` optimizes `query` to, unless it is not of the kind that is kept.
+    pub fn optimized(&self, state: &SessionState, query: &LogicalPlan) -> Result<Option<Known>> {
         let Some(Unseen { tables, types }) = unseen(query)? else {
             return Ok(None);
         };
@@ -164,7 +166,7 @@ impl Plans {
                 Some(Arc::clone(&tables[*index].0))
             };
             let optimized = with_sources(&entry.optimized, table)?;
-            return Ok(optimized.map(|plan| (plan, true)));
+            return Ok(optimized.map(|plan| (plan, true, Some(Arc::clone(&entry.physical)))));
         }
         let optimized = state.optimize(query)?;
         let slot = |scan: &TableScan| {
@@ -173,6 +175,7 @@ impl Plans {
                 .position(|table| Arc::ptr_eq(&table.0, &scan.source))?;
             Some(Arc::new(Slot(index, scan.source.schema())) as _)
         };
+        let mut physical = None;
         if unseen(&optimized)?.is_some()
             && let (Some(query), Some(optimized)) =
                 (with_sources(query, slot)?, with_sources(&optimized, slot)?)
@@ -186,9 +189,10 @@ impl Plans {
                 tables: providers,
                 options: Arc::clone(options),
                 optimized,
+                physical: Arc::clone(physical.insert(Arc::default())),
             }));
         }
-        Ok(Some((optimized, false)))
+        Ok(Some((optimized, false, physical)))
     }
 
     fn take(&self, is_wanted: impl Fn(&Entry) -> bool) -> Option<Arc<Entry>> {

@@ -1,9 +1,12 @@
-//! Tells a session's watcher how far its pins have come.
+//! Tells a session's watchers how far its pins and its queries have come.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
+use datafusion::physical_plan::ExecutionPlan;
 use parking_lot::Mutex;
+
+use crate::pipeline::Plan;
 
 /// How far the copy of a table to the device has come.
 #[derive(Clone, Copy, Debug)]
@@ -75,5 +78,29 @@ impl Reporter {
 impl Drop for Reporter {
     fn drop(&mut self) {
         self.report(0, true);
+    }
+}
+
+/// The physical plans that a session has made, from whose metrics others tell how far its queries are.
+#[derive(Default)]
+pub(crate) struct Planned {
+    pub plans: Mutex<Vec<Weak<dyn ExecutionPlan>>>,
+    pub watcher: OnceLock<PlanWatcher>,
+}
+
+type PlanWatcher = Box<dyn Fn(&Plan) + Send + Sync>;
+
+impl Planned {
+    pub fn note(&self, plan: &Plan) {
+        self.watcher.get().inspect(|watcher| watcher(plan));
+        let mut plans = self.plans.lock();
+        plans.retain(|plan| plan.strong_count() > 0);
+        plans.push(Arc::downgrade(plan));
+    }
+}
+
+impl fmt::Debug for Planned {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Planned")
     }
 }

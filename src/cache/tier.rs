@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use datafusion::arrow::datatypes::Field;
 
+use super::kept::DropsPlans;
 use super::{Owner, PinnedColumn, SegmentId, Segments};
 use crate::column::Layout;
 use crate::device::{Account, Budget, Device};
@@ -50,6 +51,7 @@ pub(super) struct Entry<T> {
     used: Instant,
     /// The flag of a pinned entry. That counts against no limit of the cache, and goes only with its pins.
     pub pin: Option<Weak<PinnedColumn>>,
+    _plans: DropsPlans,
 }
 
 /// What a tier has of some segments.
@@ -95,6 +97,7 @@ impl<T: Held> Entry<T> {
             readers: vec![(Arc::downgrade(&account.session), all)],
             used: Instant::now(),
             pin: None,
+            _plans: DropsPlans,
         })
     }
 

@@ -17,6 +17,9 @@ use crate::ir::{Op, Term, call};
 /// The first words of a table's view, which are all that a search needs.
 const PROBED_VIEW_WORDS: usize = 5;
 
+/// What stands for a null in a hashed key. Few values have it, so that it seldom makes a key repeat.
+const NULL_WORD: u64 = 0x9e37_79b9_7f4a_7c15;
+
 /// Which rows the program keeps. Its bits are for those with no key, those with a key whose word is 0, and the others.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Keep {
@@ -59,30 +62,39 @@ fn key_word(keys: &[Value], nulls_are_equal: bool) -> Term {
             key = match is_exact {
                 true if index == 0 => word,
                 true => (key << 32) | word.to(Kind::U32),
-                false => call!(Mix, key) + value.is_valid().choose(word, 1),
+                false => call!(Mix, key) + value.is_valid().choose(word, NULL_WORD),
             };
         }
     }
     key
 }
 
-/// A row that the table drops raises no error in the steps, as stock's dynamic filter may prune it.
-pub(crate) fn join_input(input: &Input, keys: &JoinKeys) -> Lowered<Materialize> {
-    let (mut builder, fails) = Builder::before_failing(input)?;
-    let (values, key_fails) = builder.deferring_faults(|builder| {
+/// The word that a table has for the row's key, whether there is a key, and whether computing that fails. `view`
+/// gives each word of the table's view.
+pub(super) fn look_up(
+    builder: &mut Builder,
+    keys: &JoinKeys,
+    view: impl Fn(&mut Builder, usize) -> Term,
+) -> Lowered<(Term, Option<Term>, Option<Term>)> {
+    let (values, fails) = builder.deferring_faults(|builder| {
         keys.columns
             .iter()
             .map(|index| builder.column(*index)?.flat())
             .collect::<Lowered<Vec<_>>>()
     });
     let values = values?;
-    let key = key_word(&values, keys.nulls_are_equal);
     let has_key = Value::all_valid(values.iter().filter(|_| !keys.nulls_are_equal));
-    let valid = or_true(&has_key);
+    let mut operands = vec![or_true(&has_key), key_word(&values, keys.nulls_are_equal)];
+    operands.extend((0..PROBED_VIEW_WORDS).map(|word| view(builder, word)));
+    Ok((Term::apply(Op::Probe, operands), has_key, fails))
+}
 
-    let mut operands = vec![valid.clone(), key];
-    operands.extend((0..PROBED_VIEW_WORDS).map(|word| builder.binding(Binding::JoinView(word))));
-    let word = Term::apply(Op::Probe, operands);
+/// A row that the table drops raises no error in the steps, as stock's dynamic filter may prune it.
+pub(crate) fn join_input(input: &Input, keys: &JoinKeys) -> Lowered<Materialize> {
+    let (mut builder, fails) = Builder::before_failing(input)?;
+    let view = |builder: &mut Builder, word| builder.binding(Binding::JoinView(word));
+    let (word, has_key, key_fails) = look_up(&mut builder, keys, view)?;
+    let valid = or_true(&has_key);
     let keep = builder.binding(Binding::Keep) >> (valid + word.is_not(0));
     builder.keep_if(
         &key_fails

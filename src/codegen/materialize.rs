@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::common::Result;
 
 use super::builder::Builder;
-use super::program::{Binding, Bindings, Entries, Program};
+use super::program::{Argument, Binding, Bindings, Entries, Program};
 use super::value::{self, Codes, Value, or_true};
 use super::{Input, Lowered};
 use crate::column::{DeviceBatch, DeviceColumn, Encoding, Kind, Layout, Range};
@@ -79,6 +79,11 @@ impl Materialize {
 
     pub fn columns_read(&self) -> impl Iterator<Item = usize> {
         self.program.columns()
+    }
+
+    /// Whether some of its values are made in a pass over the rows before it.
+    pub fn has_row_passes(&self) -> bool {
+        self.program.arguments.iter().any(Argument::is_row_pass)
     }
 
     /// See [`Program::passes`].

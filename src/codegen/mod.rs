@@ -8,6 +8,7 @@ mod band;
 mod builder;
 mod derived;
 mod expression;
+mod fused;
 mod join;
 mod materialize;
 mod packing;
@@ -36,6 +37,7 @@ pub(crate) use aggregate::{Aggregation, AggregationSpec, Collector, TableCode, s
 pub(crate) use band::{Band, Compared};
 pub(crate) use derived::fixed_sources;
 pub(crate) use expression::type_name_of;
+pub(crate) use fused::{FusedProbe, Sample};
 pub(crate) use join::{JoinKeys, Keep, fit_in_a_word, join_input};
 pub(crate) use materialize::{Decode, Materialize};
 pub(crate) use program::{Bindings, Entries, Program};
@@ -101,9 +103,28 @@ pub(crate) struct InputLayout {
     pub most_rows: Option<usize>,
     /// Whether they are all there at once.
     pub is_resident: bool,
+    /// The join that gives them, if a row program is to make its probes. The layouts are those that it would write.
+    pub fused: Option<Arc<FusedProbe>>,
 }
 
 impl InputLayout {
+    pub fn resident(layouts: Vec<Option<Layout>>, most_rows: Option<usize>) -> Self {
+        Self {
+            layouts,
+            most_rows,
+            is_resident: true,
+            fused: None,
+        }
+    }
+
+    /// That of the same rows, once any fused join has written them.
+    pub fn unfused(&self) -> Self {
+        match self.fused {
+            Some(_) => Self::resident(self.layouts.clone(), None),
+            None => self.clone(),
+        }
+    }
+
     /// The same rows in streams, where every column is plain.
     pub fn streamed(mut self) -> Self {
         for layout in self.layouts.iter_mut().flatten() {
@@ -116,16 +137,12 @@ impl InputLayout {
     }
     /// Batches of `schema` that are uploaded as they come.
     pub fn on_host(schema: &Schema) -> Self {
-        Self {
-            layouts: Layout::of_schema(schema),
-            most_rows: None,
-            is_resident: false,
-        }
+        Self::resident(Layout::of_schema(schema), None).streamed()
     }
 }
 
 /// The rows that an operator sees: columns on the device, then filters and projections.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Input {
     pub schema: SchemaRef,
     pub layout: InputLayout,
@@ -141,6 +158,12 @@ pub(crate) struct Hoisted {
     pub column: Expr,
 }
 
+impl PartialEq for Hoisted {
+    fn eq(&self, other: &Self) -> bool {
+        self.holds(&other.expr, other.filter.as_ref()) && self.column.eq(&other.column)
+    }
+}
+
 impl Input {
     pub fn on_host(schema: SchemaRef, steps: Vec<Step>) -> Self {
         Self {
@@ -153,11 +176,10 @@ impl Input {
 
     /// Resident columns, with no steps.
     pub fn of_layouts(schema: SchemaRef, layouts: Vec<Option<Layout>>) -> Self {
-        let layout = InputLayout {
-            layouts,
-            most_rows: None,
-            is_resident: true,
-        };
+        Self::of_layout(schema, InputLayout::resident(layouts, None))
+    }
+
+    pub fn of_layout(schema: SchemaRef, layout: InputLayout) -> Self {
         Self {
             schema,
             layout,

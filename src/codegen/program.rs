@@ -46,6 +46,8 @@ pub(super) enum Argument {
     /// The scalar that an expression gives, then a word that says whether it is valid.
     Evaluated(Kind, Expr),
     Bound(Binding),
+    /// A part of the batch's table of this number.
+    Table(usize, TablePart),
     /// The address of a derived column's values, or of its validity or 0.
     Derived {
         derived: Arc<Derived>,
@@ -54,7 +56,20 @@ pub(super) enum Argument {
     },
 }
 
+/// A word of a join table's view, or the address of one of its columns.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum TablePart {
+    View(usize),
+    Values(usize, Kind),
+    Validity(usize),
+}
+
 impl Argument {
+    /// Whether it takes a pass over the program's rows.
+    pub fn is_row_pass(&self) -> bool {
+        matches!(self, Self::Derived { derived, .. } if derived.is_by_row())
+    }
+
     pub fn words(&self) -> usize {
         match self {
             Self::Scalar(kind, _) => kind.bytes().div_ceil(8),
@@ -250,15 +265,9 @@ impl Binder<'_> {
         let word = match argument {
             Argument::Word(word) => *word,
             Argument::Values(column, stored) => {
-                match self.source.batch.column(*column)?.layout.stored() {
-                    kind if kind == *stored => self.source.batch.values(self.stream, *column)?,
-                    kind => {
-                        return internal_err!(
-                            "a program for {stored:?} was given a column of {kind:?}"
-                        );
-                    }
-                }
+                self.values(&self.source.batch, *column, *stored)?
             }
+            Argument::Table(table, part) => self.table(*table, *part)?,
             Argument::Validity(column) => self.source.batch.validity(self.stream, *column)?,
             Argument::FirstBit(column, is_validity) => {
                 self.source
@@ -293,6 +302,24 @@ impl Binder<'_> {
         };
         self.words.push(word);
         Ok(())
+    }
+
+    fn values(&self, batch: &DeviceBatch, column: usize, stored: Kind) -> Result<u64> {
+        match batch.column(column)?.layout.stored() {
+            kind if kind == stored => Ok(batch.values(self.stream, column)?),
+            kind => internal_err!("a program for {stored:?} was given a column of {kind:?}"),
+        }
+    }
+
+    fn table(&self, table: usize, part: TablePart) -> Result<u64> {
+        let Some(table) = self.source.batch.tables.get(table) else {
+            return internal_err!("a row program was not given its join's table");
+        };
+        match part {
+            TablePart::View(word) => Ok(table.index.view(self.stream)?[word]),
+            TablePart::Values(column, stored) => self.values(&table.rows, column, stored),
+            TablePart::Validity(column) => Ok(table.rows.validity(self.stream, column)?),
+        }
     }
 
     fn slot(&mut self, slot: Binding) -> Result<u64> {

@@ -111,11 +111,7 @@ impl Sorting {
             };
         let rows = Input {
             schema: Arc::new(Schema::new(fields)),
-            layout: InputLayout {
-                layouts,
-                most_rows: input.layout.most_rows,
-                is_resident: true,
-            },
+            layout: InputLayout::resident(layouts, input.layout.most_rows),
             steps: Vec::new(),
             hoisted: input.hoisted.clone(),
         };

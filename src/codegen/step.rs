@@ -21,6 +21,16 @@ pub(crate) enum Step {
     Project(Vec<Expr>, SchemaRef),
 }
 
+impl PartialEq for Step {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Filter(a), Self::Filter(b)) => a == b,
+            (Self::Project(a, own), Self::Project(b, other)) => a == b && own == other,
+            _ => false,
+        }
+    }
+}
+
 impl Step {
     /// The schema after `steps`, given the one before them.
     pub fn schema_after(steps: &[Self], before: &SchemaRef) -> SchemaRef {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use super::bits::Field;
 use super::layout::{Encoding, Layout};
 use crate::device::{Buffer, Error, Result, Stream};
+use crate::primitives::JoinIndex;
 
 /// An array in device memory. A null's value is a harmless one: empty text, or code 0.
 #[derive(Debug)]
@@ -71,6 +72,15 @@ pub(crate) struct DeviceBatch {
     pub heaps: Vec<Arc<Buffer>>,
     /// What row programs would otherwise derive from these rows each time that they run.
     pub derived: Vec<DerivedColumns>,
+    /// Those of the fused joins that its rows are yet to probe. Their heaps are among its own.
+    pub tables: Vec<Arc<ProbedTable>>,
+}
+
+/// A join's table. If no key repeats, a key's word is one more than the number of its row.
+#[derive(Debug)]
+pub(crate) struct ProbedTable {
+    pub index: Arc<JoinIndex>,
+    pub rows: DeviceBatch,
 }
 
 /// Columns that a row program reads beside its input.
@@ -127,6 +137,21 @@ impl DeviceBatch {
 
     pub fn rows(&self) -> usize {
         self.range.len()
+    }
+
+    /// Whether `other` is these very rows, of the same columns.
+    pub fn is(&self, other: &Self) -> bool {
+        let addresses = |batch: &Self| {
+            let columns = batch
+                .columns
+                .iter()
+                .map(|column| column.as_ref().map(Arc::as_ptr));
+            (
+                Vec::from_iter(columns),
+                Vec::from_iter(batch.tables.iter().map(Arc::as_ptr)),
+            )
+        };
+        self.range == other.range && addresses(self) == addresses(other)
     }
 
     pub fn layouts(&self) -> Vec<Option<Layout>> {

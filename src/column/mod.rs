@@ -24,7 +24,7 @@ mod text;
 mod upload;
 mod upload_text;
 
-pub(crate) use batch::{DerivedColumns, DeviceBatch, DeviceColumn, StoredColumn};
+pub(crate) use batch::{DerivedColumns, DeviceBatch, DeviceColumn, ProbedTable, StoredColumn};
 pub(crate) use bits::ALIGNED_ROWS;
 pub(crate) use dictionaries::Dictionaries;
 pub(crate) use download::{download, download_with};

@@ -54,6 +54,10 @@ pub enum Counter {
     Specialised,
     /// The most bytes that its session held, beside the cache, after one of its allocations.
     PeakBytes,
+    /// Inputs aggregated in an array with a place for each key, in whole or in part.
+    Array,
+    /// Inputs of a few keys that were aggregated in registers.
+    Registers,
     /// Inputs that were spilled as they came, since their keys hardly repeated.
     Ungrouped,
 }

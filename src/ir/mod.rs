@@ -63,6 +63,21 @@ impl Program {
     }
 }
 
+impl Term {
+    /// The terms of `op` that it needs.
+    pub fn parts_that_are(&self, op: Op) -> Vec<Term> {
+        let parts = schedule([self], |_| true).into_iter();
+        let parts = parts.filter(|part| part.operation().is_some_and(|of| of.op == op));
+        parts.cloned().collect()
+    }
+
+    /// What a row must pass, if this statement drops the others.
+    pub fn into_test(self) -> Option<Term> {
+        let is_test = self.operation()?.op == Op::Keep;
+        is_test.then(|| self.operands()[0].clone())
+    }
+}
+
 /// `roots` in their order, each after the terms that it needs and that no earlier one did. The operands of a term are
 /// left out unless it `is_opened`. The deepest comes first, so that few values are held at once.
 fn schedule<'a>(

@@ -8,8 +8,8 @@ use datafusion::common::Result;
 use futures::FutureExt;
 use futures::future::{BoxFuture, try_join_all};
 
-use super::{Opened, Opening, Query, Rows};
-use crate::codegen::{Expr, Input, InputLayout, Lowered};
+use super::{Opened, Opening, Query, Rows, Twins};
+use crate::codegen::{Expr, Input, InputLayout, Lowered, Step};
 
 /// What a node computes, whatever its input's layouts.
 pub(crate) trait DeviceOperator: Any + Debug + Send + Sync {
@@ -58,11 +58,31 @@ pub(crate) trait DeviceOperator: Any + Debug + Send + Sync {
         None
     }
 
+    /// Whether it is sure to make of any rows what `other` does.
+    fn is_same(&self, _other: &dyn DeviceOperator) -> bool {
+        false
+    }
+
+    /// Whether its [run](Self::run) has a use for inputs that are fused.
+    fn fuses(&self) -> bool {
+        false
+    }
+
+    /// Its rows, as the operator of `pipeline`.
+    fn run(
+        &self,
+        pipeline: Pipeline,
+        query: Query,
+        inputs: Vec<Opened>,
+    ) -> BoxFuture<'static, Result<Opened>> {
+        pipeline.run_written(query, inputs).boxed()
+    }
+
     fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>>;
 }
 
 /// An operator with its row programs.
-pub(crate) trait BoundOperator: Debug + Send + Sync {
+pub(crate) trait BoundOperator: Any + Debug + Send + Sync {
     /// The columns that its kernels read of one input.
     fn columns(&self, input: usize) -> &[usize];
 
@@ -124,16 +144,54 @@ impl Pipeline {
         Self::bind(Arc::clone(&self.operator), inputs.collect())
     }
 
-    pub async fn run(self, query: Query, inputs: Vec<Opening>) -> Result<Opened> {
+    /// The expressions that it evaluates, those of its steps among them.
+    pub fn expressions(&self) -> Vec<Expr> {
+        let steps = self.inputs.iter().flat_map(|input| &input.steps);
+        let own = self.operator.expressions().into_iter().map(|own| own.0);
+        steps
+            .flat_map(Step::computations)
+            .cloned()
+            .chain(own)
+            .collect()
+    }
+
+    pub async fn run(
+        self,
+        query: Query,
+        inputs: Vec<Opening>,
+        twins: Option<Arc<Twins>>,
+    ) -> Result<Opened> {
         let inputs = Arc::clone(&self.bound).open(query.clone(), inputs).await?;
+        match twins {
+            Some(twins) => twins.run(self, query, inputs).await,
+            None => self.run_on(query, inputs).await,
+        }
+    }
+
+    pub(super) fn run_on(
+        self,
+        query: Query,
+        inputs: Vec<Opened>,
+    ) -> BoxFuture<'static, Result<Opened>> {
+        Arc::clone(&self.operator).run(self, query, inputs)
+    }
+
+    /// Runs the bound operator, once any fused inputs are written.
+    pub async fn run_written(self, query: Query, inputs: Vec<Opened>) -> Result<Opened> {
+        let inputs = try_join_all(inputs.into_iter().map(Opened::written)).await?;
         let (input_layouts, inputs) = inputs
             .into_iter()
             .map(|input| (input.layout, input.rows))
             .unzip();
-        let (bound, schema) = (self.over(input_layouts)?.bound, Arc::clone(&query.schema));
-        let rows = Arc::clone(&bound).run(query, inputs).await?;
+        let bound = self.over(input_layouts)?.bound;
+        let rows = Arc::clone(&bound).run(query.clone(), inputs).await?;
+        Ok(Self::opened(&*bound, &query, rows))
+    }
+
+    /// The `rows` that `bound` has made in `query`.
+    pub fn opened(bound: &dyn BoundOperator, query: &Query, rows: Rows) -> Opened {
         let layout = match (&rows, bound.output_layout()) {
-            (_, None) => InputLayout::on_host(&schema),
+            (_, None) => InputLayout::on_host(&query.schema),
             (Rows::Streams(_), Some(layout)) => layout.streamed(),
             (Rows::Resident(all), Some(mut layout)) => {
                 // Rows that were expected to stream were expected to be plain.
@@ -151,7 +209,7 @@ impl Pipeline {
                 }
             }
         };
-        Ok(Opened { layout, rows })
+        Opened::new(layout, rows)
     }
 }
 

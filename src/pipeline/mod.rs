@@ -6,12 +6,15 @@
 
 mod bind;
 mod collect;
+mod dependencies;
 mod download;
 mod driver;
 mod gpu;
 mod host_memory;
 mod morsels;
+mod opened;
 mod peek;
+mod twins;
 mod wanted;
 mod worker;
 
@@ -29,17 +32,20 @@ use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
-use crate::codegen::{InputLayout, Step};
+use crate::codegen::Step;
 use crate::column::{DeviceBatch, Dictionaries};
 use crate::device::{Error, Stream};
 
 pub(crate) use bind::{BoundOperator, DeviceOperator, Pipeline, list};
 pub(crate) use collect::{Kept, collect};
+pub(crate) use dependencies::Dependencies;
 pub(crate) use download::DOWNLOAD_ROWS;
 pub(crate) use driver::{Demand, Driver, Sink, drain_all, output_of};
 pub(crate) use gpu::Gpu;
 pub(crate) use host_memory::optional_bytes;
 pub(crate) use morsels::{LARGE_SHARE, Morsel};
+pub(crate) use opened::{Fusion, Opened, Resident};
+pub(crate) use twins::Twins;
 pub(crate) use wanted::{Wanted, WantedKeys};
 pub(crate) use worker::{
     ALONE, Attempt, SLACK, Worker, attempt, blocking, if_room, in_parallel, joined, pause,
@@ -63,12 +69,6 @@ pub(crate) enum Rows {
     Streams(Vec<BatchStream>),
 }
 
-/// Rows, and how they lie once they are on the device.
-pub(crate) struct Opened {
-    pub layout: InputLayout,
-    pub rows: Rows,
-}
-
 /// An input that is yet to be opened.
 pub(crate) struct Opening {
     /// It takes the keys that the operator wants, among the columns after the input's steps.
@@ -83,6 +83,8 @@ pub(crate) struct Opening {
 pub(crate) enum Effect {
     /// Next to nothing: its rows are on the device, or are read only when they are polled.
     None,
+    /// It works on cached columns alone, and so soon ends.
+    Brief,
     /// It works on scans that the plugin reads itself. That can be dropped, and nothing else sees it.
     Work,
     /// It polls stock nodes, which may never end, or call the user's code.
@@ -105,6 +107,8 @@ pub(crate) struct Query {
     pub is_eager: bool,
     /// Whether the parent takes the rows on the device.
     pub feeds_device: bool,
+    /// Whether the parent takes them as those of fused joins too.
+    pub may_fuse: bool,
     /// Whether it loads a pin, and so may keep nearly all the memory.
     pub is_pin: bool,
     /// What its parent does first with its rows.
@@ -189,6 +193,7 @@ impl Query {
             input_partitions: 1,
             is_eager: false,
             feeds_device: false,
+            may_fuse: false,
             is_pin: false,
             next_step: None,
             dictionaries: Arc::default(),
@@ -248,6 +253,17 @@ impl From<Error> for DataFusionError {
 /// Whether the card, the driver or the compiler has failed, and not a row or an allocation.
 pub(crate) fn is_device_fault(error: &DataFusionError) -> bool {
     matches!(error.find_root(), DataFusionError::External(cause) if cause.is::<Error>())
+}
+
+/// What some work made that another way can do too, unless it failed. A fault of the device would fail that as well.
+pub(crate) fn unless_failed<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if !is_device_fault(&error) => {
+            log::debug!("an operator takes its plain way: {error}");
+            Ok(None)
+        }
+        result => result.map(Some),
+    }
 }
 
 /// Input that DataFusion's own reader must not be given, as it would do harm. The error is the last word.

@@ -12,6 +12,8 @@ pub(crate) struct Wanted {
     /// What the next node does first.
     pub steps: Vec<Step>,
     pub keys: Vec<WantedKeys>,
+    /// Whether the next node can make the probes of joins itself.
+    pub may_fuse: bool,
 }
 
 /// The keys of a join's table. A row of its other side counts only if these `columns` are one of them.

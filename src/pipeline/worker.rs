@@ -17,7 +17,7 @@ use super::host_memory::StagingShare;
 use crate::cancel::Waiter;
 use crate::device::{Account, Counter, Stream};
 
-const COUNTS: [(Counter, &str); 22] = [
+const COUNTS: [(Counter, &str); 24] = [
     (Counter::KernelLaunches, "kernel_launches"),
     (Counter::BytesToDevice, "bytes_to_device"),
     (Counter::BytesUnstaged, "bytes_from_locked_memory"),
@@ -26,6 +26,8 @@ const COUNTS: [(Counter, &str); 22] = [
     (Counter::ReduceByKey, "strategy_reduce_by_key"),
     (Counter::SharedTable, "strategy_shared_table"),
     (Counter::GlobalTable, "strategy_global_table"),
+    (Counter::Array, "strategy_array"),
+    (Counter::Registers, "strategy_registers"),
     (Counter::Partitioned, "strategy_partitioned"),
     (Counter::Ungrouped, "strategy_ungrouped"),
     (Counter::PriorityQueue, "strategy_priority_queue"),

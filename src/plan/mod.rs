@@ -18,6 +18,7 @@ mod fallback;
 mod node;
 mod position;
 mod read;
+mod renew;
 mod require_order;
 mod rerun;
 mod run;
@@ -32,9 +33,9 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::DisplayFormatType;
-use datafusion::physical_plan::metrics::Count;
+use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet};
 use futures::future::BoxFuture;
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 
 use crate::codegen::InputLayout;
 use crate::operators::sieved;
@@ -47,6 +48,7 @@ pub(crate) use fallback::Fallback;
 pub(crate) use node::CudaExec;
 pub(crate) use position::{Position, Requirements, Scope};
 pub(crate) use read::{CudaReadExec, ScanPlan};
+pub(crate) use renew::{Renewal, renewal, renewed};
 pub(crate) use require_order::RequireOrderExec;
 pub(crate) use rerun::can_run_again;
 pub(crate) use scan::CudaScanExec;
@@ -99,8 +101,17 @@ async fn without_unwanted(mut opened: Opened, wanted: &Wanted, query: &Query) ->
     Ok(opened)
 }
 
-/// `opened`, whose rows are added to `rows` as they come.
-fn counted(mut opened: Opened, rows: Count) -> Opened {
+/// `opened`, whose rows are added to `metrics` as they come. Those of a fused join count only if they are written.
+fn counted(mut opened: Opened, metrics: ExecutionPlanMetricsSet) -> Opened {
+    if let Some(fusion) = &mut opened.fusion {
+        let write = Arc::clone(&fusion.write);
+        fusion.write = Arc::new(move || {
+            let metrics = metrics.clone();
+            write().map_ok(|opened| counted(opened, metrics)).boxed()
+        });
+        return opened;
+    }
+    let rows = BaselineMetrics::new(&metrics, 0).output_rows().clone();
     let counted = |batches: BatchStream| {
         let rows = rows.clone();
         batches

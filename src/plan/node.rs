@@ -23,7 +23,9 @@ use super::run::{Claims, Guard, Inputs, SharedRows};
 use super::{DeviceNode, Position, Scope, counted, device_input, write_parts};
 use crate::codegen::{Expr, Input, InputLayout, Step};
 use crate::column::Dictionaries;
-use crate::pipeline::{Effect, Opened, Opening, Pipeline, Plan, Query, Wanted, WantedKeys, list};
+use crate::pipeline::{
+    Effect, Opened, Opening, Pipeline, Plan, Query, Twins, Wanted, WantedKeys, list,
+};
 use crate::source::{Prefilter, open_on_host};
 
 pub(crate) struct CudaExec {
@@ -52,6 +54,18 @@ impl CudaExec {
 
     pub fn is_whole(&self) -> bool {
         self.position.scope == Scope::Whole
+    }
+
+    /// A node for another run, over new `inputs` that lie as its own do. `renew` replaces what it shares with other nodes.
+    pub(super) fn renewed(&self, inputs: Vec<Plan>, renew: impl FnOnce(&mut Position)) -> Self {
+        let mut position = self.position.clone();
+        (position.inputs, position.fallback) = (inputs, position.fallback.outdated());
+        renew(&mut position);
+        Self::new(self.pipeline.clone(), position)
+    }
+
+    pub fn twins(&self) -> Option<&Arc<Twins>> {
+        self.position.twins.as_ref()
     }
 
     /// See [`crate::pipeline::DeviceOperator::fetch`].
@@ -86,6 +100,10 @@ impl CudaExec {
     fn start(&self, query: Query, wanted: Vec<WantedKeys>) -> BoxFuture<'static, Result<Opened>> {
         let Position { inputs, scope, .. } = &self.position;
         let (pipeline, inputs, scope) = (self.pipeline.clone(), inputs.clone(), *scope);
+        let (twins, may_fuse) = (
+            self.position.twins.clone(),
+            pipeline.operator.fuses() && !query.is_eager && std::env::var_os("X_APART").is_none(),
+        );
         async move {
             let open = |(index, input)| {
                 let Some(node) = device_input(input, scope) else {
@@ -117,7 +135,16 @@ impl CudaExec {
                         });
                         let node = device_input(&input, scope).expect("it is a device node");
                         let keys = keys.collect();
-                        let mut opened = node.open(context, Wanted { steps, keys }).await?;
+                        let mut opened = node
+                            .open(
+                                context,
+                                Wanted {
+                                    steps,
+                                    keys,
+                                    may_fuse,
+                                },
+                            )
+                            .await?;
                         if let Some(mut prefilter) = prefilter {
                             opened.rows = opened
                                 .rows
@@ -135,7 +162,7 @@ impl CudaExec {
             };
             let openings = Vec::from_iter(inputs.iter().enumerate().map(open));
             drop(wanted);
-            pipeline.run(query, openings).await
+            pipeline.run(query, openings, twins).await
         }
         .boxed()
     }
@@ -171,7 +198,7 @@ impl DeviceNode for CudaExec {
         let effects = inputs.map(|input| {
             device_input(input, self.position.scope).map_or(Effect::Reads, DeviceNode::effect)
         });
-        effects.fold(Effect::Work, Effect::max)
+        effects.fold(Effect::Brief, Effect::max)
     }
 
     fn is_large(&self) -> bool {
@@ -185,16 +212,17 @@ impl DeviceNode for CudaExec {
         context: Arc<TaskContext>,
         wanted: Wanted,
     ) -> BoxFuture<'static, Result<Opened>> {
-        let rows = BaselineMetrics::new(&self.metrics, 0).output_rows().clone();
+        let metrics = self.metrics.clone();
         self.start(
             Query {
                 feeds_device: true,
+                may_fuse: wanted.may_fuse,
                 next_step: wanted.steps.into_iter().next(),
                 ..self.query(0, context)
             },
             wanted.keys,
         )
-        .map_ok(move |opened| counted(opened, rows))
+        .map_ok(move |opened| counted(opened, metrics))
         .boxed()
     }
 }
@@ -255,14 +283,7 @@ impl ExecutionPlan for CudaExec {
         &self,
         f: &mut dyn FnMut(&Expr) -> Result<TreeNodeRecursion>,
     ) -> Result<TreeNodeRecursion> {
-        let own = self.pipeline.operator.expressions();
-        let fused = self
-            .pipeline
-            .inputs
-            .iter()
-            .flat_map(|input| &input.steps)
-            .flat_map(Step::computations);
-        apply_expression_roots(fused.chain(own.iter().map(|own| &own.0)), f)
+        apply_expression_roots(&self.pipeline.expressions(), f)
     }
 
     fn with_new_children(self: Arc<Self>, children: Vec<Plan>) -> Result<Plan> {

@@ -7,7 +7,7 @@ use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
 use super::Fallback;
 use super::arrange::serves;
-use crate::pipeline::{Gpu, Plan};
+use crate::pipeline::{Gpu, Plan, Twins};
 
 /// Which input rows make up one result.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,6 +30,7 @@ pub(crate) struct Position {
     /// Those that it has while its input meets the `requirements`.
     pub properties: Arc<PlanProperties>,
     pub fallback: Fallback,
+    pub twins: Option<Arc<Twins>>,
 }
 
 /// What a node that works partition by partition relies on.

@@ -8,7 +8,7 @@ use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{EquivalenceProperties, Partitioning};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
-use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet};
+use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricsSet};
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
@@ -37,7 +37,7 @@ pub(crate) struct ScanPlan {
 
 #[derive(Debug)]
 pub(crate) struct CudaReadExec {
-    reading: ScanPlan,
+    pub(super) reading: ScanPlan,
     gpu: Gpu,
     name: &'static str,
     properties: Arc<PlanProperties>,
@@ -63,12 +63,7 @@ impl ScanPlan {
 
     async fn open(self, query: Query, wanted: &Wanted) -> Result<Opened> {
         let Scan { table, schema, .. } = &*self.scan;
-        let streamed = |rows| {
-            Ok(Opened {
-                layout: InputLayout::on_host(schema),
-                rows,
-            })
-        };
+        let streamed = |rows| Ok(Opened::new(InputLayout::on_host(schema), rows));
         let reader = match Arc::clone(table).open(query.clone()).await {
             Ok(reader) => reader,
             Err(error) if is_store_error(&error) => return Err(error),
@@ -85,15 +80,8 @@ impl ScanPlan {
         if self.is_resident
             && let Some(all) = load_scan(&query, &self.scan, &reader, Purpose::Whole).await?
         {
-            let layout = InputLayout {
-                layouts: all.layouts(),
-                most_rows: Some(all.rows()),
-                is_resident: true,
-            };
-            return Ok(Opened {
-                layout,
-                rows: Rows::Resident(all),
-            });
+            let layout = InputLayout::resident(all.layouts(), Some(all.rows()));
+            return Ok(Opened::new(layout, Rows::Resident(all)));
         }
         if self.is_resident || !self.may_be_cached {
             return streamed(in_parts(&self.scan, reader, query, wanted).await?);
@@ -161,14 +149,13 @@ impl DeviceNode for CudaReadExec {
             self.schema(),
         );
         query.input_partitions = query.parallelism();
-        let rows = BaselineMetrics::new(&self.metrics, 0).output_rows().clone();
-        let reading = self.reading.clone();
+        let (reading, metrics) = (self.reading.clone(), self.metrics.clone());
         let open = async move {
             without_unwanted(reading.open(query.clone(), &wanted).await?, &wanted, &query).await
         };
         // It runs as a task, since other queries may wait for what it loads.
         in_parallel([open])
-            .map_ok(move |mut opened| counted(opened.remove(0), rows))
+            .map_ok(move |mut opened| counted(opened.remove(0), metrics))
             .boxed()
     }
 }

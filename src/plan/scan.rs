@@ -70,11 +70,7 @@ impl CudaScanExec {
     }
 
     pub fn resident(&self) -> InputLayout {
-        InputLayout {
-            layouts: self.batch.layouts(),
-            most_rows: Some(self.batch.rows()),
-            is_resident: true,
-        }
+        InputLayout::resident(self.batch.layouts(), Some(self.batch.rows()))
     }
 
     fn part(&self, partition: usize) -> DeviceBatch {
@@ -101,10 +97,7 @@ impl DeviceNode for CudaScanExec {
         wanted: Wanted,
     ) -> BoxFuture<'static, Result<Opened>> {
         BaselineMetrics::new(&self.metrics, 0).record_output(self.batch.rows());
-        let opened = Opened {
-            layout: self.resident(),
-            rows: Rows::Resident(self.batch.clone()),
-        };
+        let opened = Opened::new(self.resident(), Rows::Resident(self.batch.clone()));
         let query = Query::new(
             self.gpu.clone(),
             context,

@@ -1,6 +1,7 @@
 //! The last pass: builds the plan that runs, with what each parent needs of the nodes that changed.
 
 use std::any::Any;
+use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
 
 use datafusion::common::Result;
@@ -17,6 +18,7 @@ use super::needs::{Needs, restore, whole_properties};
 use super::place::Placed;
 use super::recognise::{Candidate, Tree, fuse, projection_of};
 use super::seam::{can_restore_partitioning, check};
+use super::twins::TwinFinder;
 use crate::codegen::sums_floats;
 use crate::operators::{Aggregate, TopK};
 use crate::pipeline::{Gpu, Pipeline, Plan};
@@ -32,6 +34,7 @@ pub(super) struct Emitter<'a> {
     pub options: &'a CudaOptions,
     /// Whether the query's float sums run on the CPU. All must agree, or equal sums would differ.
     pub float_sums_are_stock: Arc<OnceLock<bool>>,
+    pub twins: RefCell<TwinFinder>,
 }
 
 /// A device node's work, and the stock plan and properties that go with it.
@@ -169,6 +172,9 @@ impl Emitter<'_> {
             },
             properties: work.properties,
             fallback: self.fallback(work.stock, sources.collect(), placed)?,
+            twins: (found.scope == Scope::Whole)
+                .then(|| self.twins.borrow_mut().join(&work.pipeline, &inputs))
+                .flatten(),
             inputs,
         };
         Ok(Arc::new(CudaExec::new(work.pipeline, position)))

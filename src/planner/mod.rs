@@ -22,6 +22,7 @@ mod scans;
 mod seam;
 mod sorted_files;
 mod streaming;
+mod twins;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -139,6 +140,12 @@ impl CudaRule {
         }
     }
 
+    /// Applies the settings of a query that is about to run, and gives its card.
+    fn begin_query(&self, config: &ConfigOptions) -> Gpu {
+        self.budget.choice.begin_query();
+        Gpu::apply(&CudaOptions::of(config), &self.budget)
+    }
+
     /// The first two passes.
     fn decide(
         &self,
@@ -209,8 +216,7 @@ impl PhysicalOptimizerRule for CudaRule {
         } else {
             stock
         };
-        let gpu = &Gpu::apply(options, &self.budget);
-        self.budget.choice.begin_query();
+        let gpu = &self.begin_query(config);
         let needs = match self.extent {
             Extent::Query => Needs::of_root(&stock, self.may_be_sorted),
             Extent::Stage { keeps_partitions } => Needs {
@@ -236,6 +242,7 @@ impl PhysicalOptimizerRule for CudaRule {
             gpu,
             options,
             float_sums_are_stock: Arc::default(),
+            twins: Default::default(),
         };
         let uses_device = placements.iter().any(|verdict| verdict.placement.on_device);
         let emitted = emitter.emit(&tree, needs, false).and_then(|plan| {

@@ -10,26 +10,43 @@ use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
 use datafusion::common::{DFSchemaRef, Result};
 use datafusion::logical_expr::{Expr, Extension, LogicalPlan, UserDefinedLogicalNodeCore};
 
+use crate::cache::KeptPlan;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Optimized {
     plan: Arc<LogicalPlan>,
     is_reused: bool,
+    physical: Option<Arc<KeptPlan>>,
 }
 
 impl Optimized {
-    pub fn hide(plan: LogicalPlan, is_reused: bool) -> LogicalPlan {
+    pub fn hide(
+        plan: LogicalPlan,
+        is_reused: bool,
+        physical: Option<Arc<KeptPlan>>,
+    ) -> LogicalPlan {
         let node = Arc::new(Self {
             plan: Arc::new(plan),
             is_reused,
+            physical,
         });
         LogicalPlan::Extension(Extension { node })
     }
 
-    fn inside(plan: &LogicalPlan) -> Option<&LogicalPlan> {
+    fn of(plan: &LogicalPlan) -> Option<&Self> {
         let LogicalPlan::Extension(extension) = plan else {
             return None;
         };
-        Some(&extension.node.as_any().downcast_ref::<Self>()?.plan)
+        extension.node.as_any().downcast_ref()
+    }
+
+    fn inside(plan: &LogicalPlan) -> Option<&LogicalPlan> {
+        Some(&Self::of(plan)?.plan)
+    }
+
+    /// The place of the physical plan of `plan`, if it is all hidden.
+    pub fn physical(plan: &LogicalPlan) -> Option<&Arc<KeptPlan>> {
+        Self::of(plan)?.physical.as_ref()
     }
 
     /// `plan`, with all that is hidden in it.

@@ -17,7 +17,9 @@ use datafusion::logical_expr::{
     AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, ScalarUDF, WindowUDF,
 };
 use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::ensure_requirements::EnsureRequirements;
+use datafusion::physical_optimizer::filter_pushdown::FilterPushdown;
 use datafusion::physical_optimizer::pushdown_sort::PushdownSort;
 use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
 use datafusion::physical_plan::operator_statistics::StatisticsRegistry;
@@ -72,6 +74,12 @@ impl<'a> QuerySession<'a> {
             self.rules.insert(last, Arc::new(OffsetFences::Remove));
             self.rules.insert(first, Arc::new(SortedFiles));
         }
+    }
+
+    /// Leaves out the rule that gives scans the dynamic filters of the nodes above.
+    pub fn skip_dynamic_filters(&mut self) {
+        let rule = FilterPushdown::new_post_optimization();
+        self.rules.retain(|own| own.name() != rule.name());
     }
 
     pub fn hide_constants(&mut self) {

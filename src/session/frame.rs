@@ -38,7 +38,9 @@ impl CudaDataFrameExt for DataFrame {
             _ if !planner.is::<PinPlanner>() => None,
             _ => pins_of(&state)?.plans.optimized(&state, &query)?,
         };
-        let plan = optimized.map_or(query, |(plan, is_reused)| Optimized::hide(plan, is_reused));
+        let plan = optimized.map_or(query, |(plan, is_reused, kept)| {
+            Optimized::hide(plan, is_reused, kept)
+        });
         Ok(Self::new(state, plan))
     }
 }

@@ -144,6 +144,13 @@ pub trait CudaSessionExt: sealed::Sealed {
     #[doc(hidden)]
     fn cuda_plans(&self) -> Vec<Weak<dyn ExecutionPlan>>;
 
+    /// Shows each of the session's later plans to `watcher`, unless it has one already.
+    #[doc(hidden)]
+    fn cuda_watch_plans(
+        &self,
+        watcher: impl Fn(&Arc<dyn ExecutionPlan>) + Send + Sync + 'static,
+    ) -> Result<()>;
+
     /// Has the session's later pins report to `watcher`, in place of any earlier one. It is called
     /// from any thread, and must not block.
     fn cuda_watch_pins(&self, watcher: impl Fn(PinProgress) + Send + Sync + 'static) -> Result<()>;
@@ -217,7 +224,19 @@ impl CudaSessionExt for SessionContext {
     }
 
     fn cuda_plans(&self) -> Vec<Weak<dyn ExecutionPlan>> {
-        pins_of(&self.state_ref().read()).map_or(Vec::new(), |pins| pins.planned.lock().clone())
+        pins_of(&self.state_ref().read())
+            .map_or(Vec::new(), |pins| pins.planned.plans.lock().clone())
+    }
+
+    fn cuda_watch_plans(
+        &self,
+        watcher: impl Fn(&Arc<dyn ExecutionPlan>) + Send + Sync + 'static,
+    ) -> Result<()> {
+        pins_of(&self.state_ref().read())?
+            .planned
+            .watcher
+            .get_or_init(|| Box::new(watcher));
+        Ok(())
     }
 
     fn cuda_watch_pins(&self, watcher: impl Fn(PinProgress) + Send + Sync + 'static) -> Result<()> {

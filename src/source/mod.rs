@@ -78,10 +78,7 @@ pub(crate) fn open_on_host(
         };
         execute(plan, partition, &query.context).map(trim).boxed()
     });
-    Opened {
-        layout: InputLayout::on_host(&schema),
-        rows: Rows::on_host(streams),
-    }
+    Opened::new(InputLayout::on_host(&schema), Rows::on_host(streams))
 }
 
 /// `schema`, with the type Null for all but `columns`.

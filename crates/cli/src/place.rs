@@ -3,14 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use async_trait::async_trait;
-use datafusion::catalog::Session;
-use datafusion::common::Result;
-use datafusion::execution::context::QueryPlanner;
-use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
-use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::SessionContext;
 use parking_lot::Mutex;
 
@@ -25,7 +19,7 @@ const HANDOVERS: [&str; 5] = [
     "strategy_host_window",
 ];
 
-/// The session's planner. It keeps the plans of the running statement, which DataFusion may execute out of our sight, as
+/// Keeps the plans of the running statement, which DataFusion may execute out of our sight, as
 /// for `CREATE TABLE AS`.
 #[derive(Debug, Default)]
 pub struct Work {
@@ -33,25 +27,14 @@ pub struct Work {
     has_pinned: AtomicBool,
 }
 
-#[async_trait]
-impl QueryPlanner for Work {
-    async fn create_physical_plan(
-        &self,
-        plan: &LogicalPlan,
-        session: &dyn Session,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
-        let plan = DefaultPhysicalPlanner::default()
-            .create_physical_plan(plan, session)
-            .await?;
-        self.plans.lock().push(Arc::clone(&plan));
-        Ok(plan)
-    }
-}
-
 impl Work {
     /// That of a session of the shell.
     pub fn of(ctx: &SessionContext) -> Arc<Self> {
         ctx.copied_config().get_extension().unwrap_or_default()
+    }
+
+    pub fn note_plan(&self, plan: &Arc<dyn ExecutionPlan>) {
+        self.plans.lock().push(Arc::clone(plan));
     }
 
     pub fn note_pin(&self) {

@@ -18,7 +18,7 @@ use datafusion_cli::object_storage::StdinCarriesCommands;
 use datafusion_cli::object_storage::instrumented::InstrumentedObjectStoreRegistry;
 use datafusion_cli::pool_type::PoolType;
 use datafusion_cli::print_options::PrintOptions;
-use datafusion_cuda::CudaExt;
+use datafusion_cuda::{CudaExt, CudaSessionExt};
 
 use crate::card::AwaitsTable;
 use crate::place::Work;
@@ -50,9 +50,9 @@ pub async fn start(
         .with_extension(Arc::new(AwaitsTable(awaits_table.into())));
     let state = SessionStateBuilder::new_with_default_features()
         .with_config(config)
-        .with_runtime_env(runtime.build_arc()?)
-        .with_query_planner(work);
+        .with_runtime_env(runtime.build_arc()?);
     let ctx = SessionContext::from(state.with_cuda()?.build());
+    ctx.cuda_watch_plans(move |plan| work.note_plan(plan))?;
     files::add_formats(&ctx)?;
     files::add_path_tables(&ctx);
     if let Some(mode) = &options.cuda_mode {

@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Schema, SchemaRef};
 use datafusion::common::Result;
+use datafusion::logical_expr::Volatility;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_expr::expressions::CastExpr;
 use datafusion::physical_plan::aggregates::PhysicalGroupBy;
@@ -31,6 +32,8 @@ use super::value::Value;
 use super::{Expr, Input, Lowered, Materialize, Program, Unsupported, refuse, resolve};
 use crate::column::{DeviceBatch, Kind, Range};
 use crate::device::Stream;
+use crate::ir::Term;
+use crate::primitives::Accumulator;
 
 pub(crate) use cells::TableCode;
 pub(crate) use collector::Collector;
@@ -71,6 +74,33 @@ fn flat_arguments(call: &AggregateFunctionExpr) -> Vec<Expr> {
 }
 
 impl AggregationSpec {
+    /// Whether it is sure to make of any rows what `other` does. DataFusion compares calls by little more than their names.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let is_same = |(a, b): (&Arc<AggregateFunctionExpr>, &Arc<AggregateFunctionExpr>)| {
+            let rest = |call: &AggregateFunctionExpr| {
+                (
+                    call.is_distinct(),
+                    call.ignore_nulls(),
+                    call.is_reversed(),
+                    call.order_bys().to_vec(),
+                )
+            };
+            a == b && rest(a) == rest(b) && a.fun().signature().volatility != Volatility::Volatile
+        };
+        let modes = |spec: &Self| {
+            (
+                spec.reads_state,
+                spec.writes_state,
+                spec.repeatable_sums,
+                spec.calls.len(),
+            )
+        };
+        modes(self) == modes(other)
+            && (&self.group_by, &self.filters, &self.schema)
+                == (&other.group_by, &other.filters, &other.schema)
+            && self.calls.iter().zip(&other.calls).all(is_same)
+    }
+
     /// Whether each group is whole when its rows end, also if stages exchange states `in_stages`.
     pub fn can_stream(&self, in_stages: bool) -> bool {
         self.calls.iter().all(|call| {
@@ -123,7 +153,20 @@ pub(crate) struct Aggregation {
 
 impl Aggregation {
     pub fn new(spec: &AggregationSpec, input: &Input) -> Lowered<Self> {
-        let sets = GroupingSets::new(spec)?;
+        Self::without_keys(spec, input, &[])
+    }
+
+    /// It does not group by a key that is `determined` to be a column of the input, but reads that from one of the
+    /// group's rows. So it takes one batch, and its `finish` reads that too.
+    pub fn without_keys(
+        spec: &AggregationSpec,
+        input: &Input,
+        determined: &[Option<usize>],
+    ) -> Lowered<Self> {
+        let sets = GroupingSets {
+            determined: determined.to_vec(),
+            ..GroupingSets::new(spec)?
+        };
         let (mut rows, keys) = sets.keyed_rows(spec, input)?;
         let packing = Packing::of_keys(&keys);
         let key_words = packing.pack(&mut rows, keys.iter().map(Some));
@@ -145,9 +188,11 @@ impl Aggregation {
         let Stages {
             rows,
             collectors,
-            cells,
+            mut cells,
             ..
         } = stages;
+        let row =
+            (!determined.is_empty()).then(|| cells.add(0, Accumulator::MaxWord, vec![Term::row()]));
 
         let table = cells.table(&packing);
         let entry_words = table.entry_words();
@@ -157,11 +202,21 @@ impl Aggregation {
                 "its keys and accumulators take {counted_words} words, and the device takes 1 to {MAX_ENTRY_WORDS}"
             )));
         }
-        let mut builder = Builder::over_entries();
         let word = |builder: &mut Builder, index| builder.entry_word(entry_words, index);
+        let mut builder = match row {
+            Some(row) => {
+                Builder::over_known_rows(input, &|builder| word(builder, packing.words() + row))?
+            }
+            None => Builder::over_entries(),
+        };
         let mut columns = (0..keys.len())
             .map(|key| packing.unpack(&mut builder, key, None, word))
             .collect::<Lowered<Vec<_>>>()?;
+        for (key, source) in determined.iter().enumerate() {
+            if let Some(source) = source {
+                columns.insert(key, as_key(builder.column(*source)?));
+            }
+        }
         for finish in &finishes {
             columns.extend(finish(&mut Group {
                 builder: &mut builder,
@@ -204,6 +259,14 @@ impl Aggregation {
                 .flat_map(|collector| collector.collect.columns()),
         )
     }
+}
+
+/// `value`, as the key of its group: -0.0 is in that of 0.0.
+fn as_key(mut value: Value) -> Value {
+    if value.kind.is_float() {
+        value.term = value.term.is_not(0).or_zero(&value.term);
+    }
+    value
 }
 
 /// Gives `columns` their `types`, which may differ only in how the host stores them.
@@ -373,6 +436,8 @@ struct GroupingSets {
     totals: Vec<u64>,
     /// The type of the key that holds the id, unless this is a plain `GROUP BY`.
     id_type: Option<DataType>,
+    /// See [`Aggregation::without_keys`].
+    determined: Vec<Option<usize>>,
 }
 
 impl GroupingSets {
@@ -384,6 +449,7 @@ impl GroupingSets {
                 ids: vec![0],
                 totals: Vec::new(),
                 id_type: None,
+                determined: Vec::new(),
             });
         }
         if sets.len() > MAX_GROUPING_SETS || keys > 51 {
@@ -409,6 +475,7 @@ impl GroupingSets {
             ids,
             totals,
             id_type: Some(spec.schema.field(keys).data_type().clone()),
+            determined: Vec::new(),
         })
     }
 
@@ -429,11 +496,10 @@ impl GroupingSets {
         let mut builder = Builder::new(input)?;
         let mut keys = Vec::new();
         for (index, (expr, _)) in spec.group_by.expr().iter().enumerate() {
-            let mut key = builder.evaluate(expr, None)?;
-            if key.kind.is_float() {
-                // -0.0 is in the group of 0.0.
-                key.term = key.term.is_not(0).or_zero(&key.term);
+            if let Some(Some(_)) = self.determined.get(index) {
+                continue;
             }
+            let mut key = as_key(builder.evaluate(expr, None)?);
             let bit = self.keys - 1 - index;
             if self.id_type.is_some() && self.ids.iter().any(|id| id >> bit & 1 == 1) {
                 let id = builder.binding(Binding::GroupingId);

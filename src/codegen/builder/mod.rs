@@ -5,6 +5,7 @@
 mod arguments;
 mod derive;
 mod finish;
+mod probes;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -60,21 +61,21 @@ pub(super) struct Builder {
 impl Builder {
     /// A program whose rows are those of `input` that pass its steps.
     pub fn new(input: &Input) -> Lowered<Self> {
-        Self::over_columns(input).after_steps(input)
+        Self::over_rows(input)?.after_steps(input)
     }
 
     /// The same, for one that may [draw](Self::draw).
     pub fn drawing(input: &Input) -> Lowered<Self> {
         let builder = Self {
             may_draw: true,
-            ..Self::over_columns(input)
+            ..Self::over_rows(input)?
         };
         builder.after_steps(input)
     }
 
     /// As [`Self::new`], with which rows are yet to fail in those steps. Only a row that passes all the filters can.
     pub fn before_failing(input: &Input) -> Lowered<(Self, Option<Term>)> {
-        let mut builder = Self::over_columns(input);
+        let mut builder = Self::over_rows(input)?;
         let fails = builder.steps(input)?;
         Ok((builder, fails))
     }
@@ -98,8 +99,8 @@ impl Builder {
     /// A program with a row for each of its entries, of `words` words. The last word of an entry
     /// is the number of a row of `input` that has passed the filters.
     pub fn gathering(input: &Input, words: usize) -> Lowered<Self> {
-        let mut builder = Self::over_columns(input);
-        builder.input_row = builder.entry_word(words, words - 1);
+        let row = |builder: &mut Self| builder.entry_word(words, words - 1);
+        let mut builder = Self::over_known_rows(input, &row)?;
         let mut projections = input
             .steps
             .iter()
@@ -267,15 +268,22 @@ impl Builder {
             Some(_) => term,
         };
         let (stored, valid) = (load(stored), valid.map(load));
-        let value = match &layout.encoding {
-            Encoding::Plain => Value::new(&layout.data_type, stored, None)?,
-            Encoding::Narrow(range) => self.widen(&layout.data_type, *range, &stored)?,
+        Ok(Value {
+            valid,
+            ..self.decoded(&layout, &stored)?
+        })
+    }
+
+    /// The value that a column of `layout` has `stored`.
+    fn decoded(&mut self, layout: &Layout, stored: &Term) -> Lowered<Value> {
+        match &layout.encoding {
+            Encoding::Plain => Value::new(&layout.data_type, stored, None),
+            Encoding::Narrow(range) => self.widen(&layout.data_type, *range, stored),
             Encoding::Dictionary(dictionary) => {
                 let codes = Codes::Stored(Arc::clone(dictionary));
-                self.look_up(&layout.data_type, &codes, &stored)?
+                self.look_up(&layout.data_type, &codes, stored)
             }
-        };
-        Ok(Value { valid, ..value })
+        }
     }
 
     /// The addresses of the input's column at `input`: of its values and, if it is nullable, of its validity or 0.

@@ -93,6 +93,10 @@ impl Source<'_> {
 }
 
 impl Derived {
+    pub(super) fn is_by_row(&self) -> bool {
+        self.recipe.is_by_row()
+    }
+
     pub(super) fn new(recipe: impl Recipe + 'static) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Arc::new(Self {

@@ -40,6 +40,18 @@ impl Accumulation {
         }
     }
 
+    /// One that takes all its rows in one batch.
+    pub(super) fn of_one_batch(code: &Arc<Aggregation>) -> Self {
+        let (mut all, has_one_pass) = (Self::new(code), code.grouping_ids.len() == 1);
+        all.table.takes_whole = has_one_pass;
+        for pairs in &mut all.collectors {
+            if let Pairs::Distinct(table) = pairs {
+                table.takes_whole = has_one_pass;
+            }
+        }
+        all
+    }
+
     /// Adds a batch whose first row has the number `first_row`.
     pub fn add(&mut self, stream: &Stream, batch: &DeviceBatch, first_row: u64) -> Result<()> {
         for &grouping_id in &self.code.grouping_ids {

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::BoundAggregate;
 use super::accumulation::Accumulation;
 use super::overflow::Overflow;
+use super::table::Heaps;
 use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{Demand, Morsel, Query, Rows, SLACK, Sink, Worker, drain_all, if_room};
@@ -81,7 +82,7 @@ pub(super) async fn aggregate(
 }
 
 /// The groups of all the input in one turn, unless they do not fit.
-async fn at_once(
+pub(super) async fn at_once(
     operator: &Arc<BoundAggregate>,
     query: &Query,
     all: DeviceBatch,
@@ -89,11 +90,15 @@ async fn at_once(
     let (worker, bytes) = (query.worker(0).await?, operator.reservation(all.rows()));
     let (operator, query) = (Arc::clone(operator), query.clone());
     let work = move |stream: &Stream| {
-        let mut accumulation = Accumulation::new(&operator.code);
+        let mut accumulation = Accumulation::of_one_batch(&operator.code);
+        let late = Some(&all)
+            .filter(|_| operator.reads_keys_late)
+            .cloned()
+            .unwrap_or_default();
         accumulation.add(stream, &operator.code.derive(stream, all)?, 0)?;
-        let batch = accumulation
-            .fold(stream)
-            .and_then(|(groups, heaps)| operator.columns_of(stream, &groups, &heaps))?;
+        let (groups, Heaps(heaps)) = accumulation.fold(stream)?;
+        let batch = operator.finish(stream, &groups, &DeviceBatch { heaps, ..late })?;
+        drop(groups);
         stream
             .account()
             .try_keep()

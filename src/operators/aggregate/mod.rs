@@ -3,9 +3,11 @@
 mod accumulation;
 mod hashed;
 mod overflow;
+mod resident;
 mod sorted;
 mod table;
 
+use std::any::Any;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -21,7 +23,9 @@ use crate::codegen::{
 };
 use crate::column::DeviceBatch;
 use crate::device::Stream;
-use crate::pipeline::{BoundOperator, DeviceOperator, Morsel, Query, Rows, SLACK, list};
+use crate::pipeline::{
+    BoundOperator, DeviceOperator, Morsel, Opened, Pipeline, Query, Rows, SLACK, list,
+};
 
 pub(super) use accumulation::Accumulation;
 
@@ -48,6 +52,8 @@ struct BoundAggregate {
     input: Input,
     columns: Arc<[usize]>,
     most_rows: Option<usize>,
+    /// Whether some keys are read from the input once the groups are known.
+    reads_keys_late: bool,
 }
 
 impl DeviceOperator for Aggregate {
@@ -113,9 +119,41 @@ impl DeviceOperator for Aggregate {
             .then_some("it has no keys")
     }
 
+    fn is_same(&self, other: &dyn DeviceOperator) -> bool {
+        (other as &dyn Any)
+            .downcast_ref::<Self>()
+            .is_some_and(|other| {
+                self.aggregation.is_same(&other.aggregation)
+                    && (self.is_sorted, &self.having) == (other.is_sorted, &other.having)
+            })
+    }
+
+    fn fuses(&self) -> bool {
+        true
+    }
+
+    fn run(
+        &self,
+        pipeline: Pipeline,
+        query: Query,
+        mut inputs: Vec<Opened>,
+    ) -> BoxFuture<'static, Result<Opened>> {
+        resident::aggregate(self.clone(), pipeline, query, inputs.remove(0)).boxed()
+    }
+
     fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
-        let input = &inputs[0];
-        let code = Arc::new(Aggregation::new(&self.aggregation, input)?);
+        Ok(Arc::new(self.bound(&inputs[0], &[])?))
+    }
+}
+
+impl Aggregate {
+    /// See [`Aggregation::without_keys`].
+    fn bound(&self, input: &Input, determined: &[Option<usize>]) -> Lowered<BoundAggregate> {
+        let code = Arc::new(Aggregation::without_keys(
+            &self.aggregation,
+            input,
+            determined,
+        )?);
         if self.is_sorted && (!code.collectors.is_empty() || code.grouping_ids.len() > 1) {
             return Err(Unsupported(
                 "DISTINCT, percentiles, lists and grouping sets do not stream on the device".into(),
@@ -131,7 +169,7 @@ impl DeviceOperator for Aggregate {
             Materialize::columns(&groups, 0..groups.output_schema().fields().len())
         });
         let sets = code.grouping_ids.len();
-        Ok(Arc::new(BoundAggregate {
+        Ok(BoundAggregate {
             having: having.transpose()?,
             is_sorted: self.is_sorted,
             columns: BTreeSet::from_iter(code.columns()).into_iter().collect(),
@@ -141,8 +179,9 @@ impl DeviceOperator for Aggregate {
                 .map(|rows| rows.max(1).saturating_mul(sets)),
             spec: self.aggregation.clone(),
             input: input.clone(),
+            reads_keys_late: !determined.is_empty(),
             code,
-        }))
+        })
     }
 }
 
@@ -153,11 +192,7 @@ impl BoundOperator for BoundAggregate {
 
     fn output_layout(&self) -> Option<InputLayout> {
         let layouts = self.having.as_ref().unwrap_or(&self.code.finish).layouts();
-        Some(InputLayout {
-            layouts,
-            most_rows: self.most_rows,
-            is_resident: true,
-        })
+        Some(InputLayout::resident(layouts, self.most_rows))
     }
 
     fn run(
@@ -195,8 +230,17 @@ impl BoundAggregate {
 
     /// The node's rows, for some of its groups.
     fn columns_of(&self, stream: &Stream, groups: &Entries, heaps: &Heaps) -> Result<DeviceBatch> {
-        let heaps = DeviceBatch::of_heaps(heaps.0.clone());
-        let groups = self.code.finish.run(stream, &heaps, Some(groups))?;
+        self.finish(stream, groups, &DeviceBatch::of_heaps(heaps.0.clone()))
+    }
+
+    /// The same, where `batch` has their heaps, and the input's columns if those are read again.
+    fn finish(
+        &self,
+        stream: &Stream,
+        groups: &Entries,
+        batch: &DeviceBatch,
+    ) -> Result<DeviceBatch> {
+        let groups = self.code.finish.run(stream, batch, Some(groups))?;
         match &self.having {
             Some(having) => having.run(stream, &groups, None),
             None => Ok(groups),

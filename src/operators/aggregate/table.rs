@@ -58,6 +58,8 @@ pub(super) struct GroupTable {
     heaps: Heaps,
     /// The bytes of the heaps when they last held nothing spare.
     live_bytes: usize,
+    /// See [`Aggregator::add_whole`].
+    pub takes_whole: bool,
 }
 
 impl GroupTable {
@@ -67,6 +69,7 @@ impl GroupTable {
             aggregator: Aggregator::new(&code.group),
             heaps: Heaps::default(),
             live_bytes: 0,
+            takes_whole: false,
         }
     }
 
@@ -77,10 +80,15 @@ impl GroupTable {
         batch: &DeviceBatch,
         bindings: Bindings,
     ) -> Result<()> {
-        let ((), heaps) = program.run(stream, batch, bindings, |code, rows| {
-            self.aggregator.add(stream, code, rows)
+        let is_whole = std::mem::take(&mut self.takes_whole);
+        let (left, heaps) = program.run(stream, batch, bindings, |code, rows| match is_whole {
+            true => self.aggregator.add_whole(stream, code, rows),
+            false => self.aggregator.add(stream, code, rows).map(|()| None),
         })?;
-        self.heaps.extend(heaps);
+        match left {
+            Some(left) => return self.merge(stream, &left.into(), heaps),
+            None => self.heaps.extend(heaps),
+        }
         Ok(())
     }
 

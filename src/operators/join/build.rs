@@ -31,7 +31,7 @@ pub(super) struct Built {
     pub join: Arc<BoundJoin>,
     pub side: usize,
     pub rows: DeviceBatch,
-    pub index: JoinIndex,
+    pub index: Arc<JoinIndex>,
     pub sorted: Option<SortedTable>,
     /// Whether each row has matched, if the join asks.
     pub flags: Option<Arc<DeviceColumn>>,
@@ -120,7 +120,7 @@ impl BoundJoin {
         Ok(if swaps { RIGHT } else { LEFT })
     }
 
-    fn complete_key_filter(&self) {
+    pub(super) fn complete_key_filter(&self) {
         if let Some(keys) = &self.spec.key_filter {
             keys.filter.mark_complete();
         }
@@ -182,6 +182,16 @@ pub(super) async fn join(join: Arc<BoundJoin>, query: Query, inputs: Vec<Rows>) 
         return internal_err!("a join takes two inputs");
     };
     let side = join.side_that_builds(&query, &mut inputs).await?;
+    join_with(join, query, side, inputs).await
+}
+
+/// The join's rows, where `side` builds.
+pub(super) async fn join_with(
+    join: Arc<BoundJoin>,
+    query: Query,
+    side: usize,
+    mut inputs: [Rows; 2],
+) -> Result<Rows> {
     inputs.rotate_left(side);
     let [build, probe] = inputs;
     if let (Rows::Resident(own), Rows::Resident(other)) = (&build, &probe)
@@ -261,8 +271,22 @@ impl Built {
             join,
             side,
             rows,
-            index,
+            index: Arc::new(index),
             sorted,
         })
+    }
+
+    /// The same table, which has no flags and no band, for a `join` whose other side may lie differently.
+    pub(super) fn for_join(&self, join: Arc<BoundJoin>) -> Self {
+        Self {
+            join,
+            side: self.side,
+            rows: self.rows.clone(),
+            index: Arc::clone(&self.index),
+            sorted: None,
+            flags: None,
+            has_probe_row: false.into(),
+            has_probe_null: false.into(),
+        }
     }
 }

@@ -4,6 +4,7 @@ mod band;
 mod bitmap;
 mod bounds;
 mod build;
+mod fuse;
 mod host_join;
 mod open;
 mod pairs;
@@ -11,6 +12,7 @@ mod probe;
 mod sieve;
 mod split;
 
+use std::any::Any;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -29,7 +31,7 @@ use crate::codegen::{
     fit_in_a_word, join_input,
 };
 use crate::column::{Kind, Layout};
-use crate::pipeline::{BoundOperator, DeviceOperator, Opened, Opening, Query, Rows};
+use crate::pipeline::{BoundOperator, DeviceOperator, Opened, Opening, Pipeline, Query, Rows};
 
 pub(crate) use bounds::KeyFilter;
 pub(crate) use sieve::sieved;
@@ -100,6 +102,8 @@ impl Join {
 struct BoundJoin {
     spec: Join,
     sides: [BoundSide; 2],
+    /// What pairs must pass beside having the same word.
+    test: Option<Expr>,
     /// Reads the columns of pairs, then their two rows' numbers, and keeps those numbers where the pair matches.
     condition: Option<Materialize>,
     /// What narrows its pairs, for each side that may build.
@@ -155,7 +159,7 @@ impl BoundSide {
 }
 
 /// The test that pairs must pass beside having the same word, if there is any.
-fn condition(join: &Join, sides: &[BoundSide; 2]) -> Lowered<Option<Materialize>> {
+fn test(join: &Join, sides: &[BoundSide; 2]) -> Lowered<Option<Expr>> {
     let kinds = |side: usize| {
         Vec::from_iter(
             join.keys[side]
@@ -188,9 +192,10 @@ fn condition(join: &Join, sides: &[BoundSide; 2]) -> Lowered<Option<Materialize>
                 .map(|index| Arc::new(Column::new("key", index)));
             Arc::new(BinaryExpr::new(left, equals, right)) as Expr
         });
-    let Some(test) = conjunction_opt(keys.chain(join.filter.clone())) else {
-        return Ok(None);
-    };
+    Ok(conjunction_opt(keys.chain(join.filter.clone())))
+}
+
+fn condition(test: Expr, sides: &[BoundSide; 2]) -> Lowered<Materialize> {
     let number = Field::new("row", DataType::UInt64, false);
     let (mut fields, mut layouts) = (Vec::new(), Vec::new());
     for side in sides {
@@ -210,7 +215,7 @@ fn condition(join: &Join, sides: &[BoundSide; 2]) -> Lowered<Option<Materialize>
         steps: vec![Step::Filter(test)],
         ..Input::of_layouts(Arc::new(Schema::new(fields)), layouts)
     };
-    Materialize::columns(&pairs, numbers).map(Some)
+    Materialize::columns(&pairs, numbers)
 }
 
 impl DeviceOperator for Join {
@@ -253,6 +258,31 @@ impl DeviceOperator for Join {
         })
     }
 
+    fn is_same(&self, other: &dyn DeviceOperator) -> bool {
+        let kind = |join: &Self| (join.join_type, join.nulls_are_equal, join.is_null_aware);
+        (other as &dyn Any)
+            .downcast_ref::<Self>()
+            .is_some_and(|other| {
+                kind(self) == kind(other)
+                    && (&self.projections, &self.keys, &self.filter)
+                        == (&other.projections, &other.keys, &other.filter)
+                    && (&self.output, &self.schema) == (&other.output, &other.schema)
+            })
+    }
+
+    fn fuses(&self) -> bool {
+        true
+    }
+
+    fn run(
+        &self,
+        pipeline: Pipeline,
+        query: Query,
+        inputs: Vec<Opened>,
+    ) -> BoxFuture<'static, Result<Opened>> {
+        fuse::join(pipeline, query, inputs).boxed()
+    }
+
     fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {
         Ok(Arc::new(BoundJoin::new(self, inputs)?))
     }
@@ -281,9 +311,14 @@ impl BoundJoin {
         );
         let scans_on_host = !inputs[RIGHT].layout.is_resident;
         let key_filter = spec.key_filter.as_ref().filter(|_| scans_on_host);
+        let test = test(spec, &sides)?;
         Ok(Self {
             whole: None,
-            condition: condition(spec, &sides)?,
+            condition: test
+                .clone()
+                .map(|test| condition(test, &sides))
+                .transpose()?,
+            test,
             bands: band::bands(spec, &sides)?,
             decode: Decode::if_needed(&output)?,
             bounds: key_filter.and_then(|filter| Bounds::new(spec, filter, &sides[LEFT])),
@@ -318,11 +353,7 @@ impl BoundOperator for BoundJoin {
 
     fn output_layout(&self) -> Option<InputLayout> {
         let layouts = self.layouts.iter().cloned().map(Some).collect();
-        let layout = InputLayout {
-            layouts,
-            most_rows: None,
-            is_resident: true,
-        };
+        let layout = InputLayout::resident(layouts, None);
         Some(if self.may_be_resident() {
             layout
         } else {

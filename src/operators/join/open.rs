@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use datafusion::common::{Result, internal_err};
-use futures::StreamExt;
 use futures::channel::oneshot::Sender;
 use futures::future::{self, Either, try_join};
+use futures::{FutureExt, StreamExt};
 
 use super::build::{ROOM_SHARE, peeked_bytes};
 use super::sieve::Left;
@@ -79,7 +79,18 @@ impl BoundJoin {
             .flatten()
             .unzip();
         let (effect, left, right) = (right.effect, (left.open)(None), (right.open)(keys));
-        let searched = pin!(async { self.search(&query, left.await?, sender).await });
+        let (left, right) = match effect <= Effect::Brief && sender.is_none() {
+            // Only its error makes it matter whether the right input is needed.
+            true => match try_join(left, right.map(Ok)).await? {
+                (left, Ok(right)) => return Ok(vec![left, right]),
+                (left, failed) => (future::ok(left).boxed(), future::ready(failed).boxed()),
+            },
+            false => (left, right),
+        };
+        let searched = pin!(async {
+            self.search(&query, left.await?.written().await?, sender)
+                .await
+        });
         // Work that nothing else sees may start meanwhile. Its error counts only if its rows are needed.
         let ((left, has_row), right) = match effect {
             Effect::Reads => (searched.await?, right),
@@ -90,10 +101,10 @@ impl BoundJoin {
         };
         let right = match has_row {
             true => right.await?,
-            false => Opened {
-                layout: self.sides[RIGHT].input.layout.clone().streamed(),
-                rows: Rows::Streams(Vec::new()),
-            },
+            false => Opened::new(
+                self.sides[RIGHT].input.layout.clone().streamed(),
+                Rows::Streams(Vec::new()),
+            ),
         };
         Ok(vec![left, right])
     }

@@ -155,11 +155,9 @@ impl BoundOperator for BoundTopK {
     fn output_layout(&self) -> Option<InputLayout> {
         let RankingSpec { k, window, .. } = self.spec.ranking;
         let all = self.input.layout.most_rows;
-        self.input.layout.is_resident.then(|| InputLayout {
-            layouts: self.code.gather.layouts(),
-            most_rows: window.map_or(Some(k.min(all.unwrap_or(k))), |_| all),
-            is_resident: true,
-        })
+        let most_rows = window.map_or(Some(k.min(all.unwrap_or(k))), |_| all);
+        let layout = || InputLayout::resident(self.code.gather.layouts(), most_rows);
+        self.input.layout.is_resident.then(layout)
     }
 
     fn run(

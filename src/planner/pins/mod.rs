@@ -31,10 +31,11 @@ use super::cost::never_pays;
 use super::query_session::QuerySession;
 use super::recognise::only_passes_rows;
 use super::rewrites::rewritten;
-use super::{CudaRule, Report};
-use crate::cache::{Pin, Pins, keep_listings_fresh};
+use super::{CudaRule, Optimized, Report};
+use crate::cache::{Basis, Cache, KeptPlan, Pin, Pins, keep_listings_fresh};
+use crate::codegen::type_name_of;
 use crate::pipeline::Plan;
-use crate::plan::{CudaScanExec, takes_device_input};
+use crate::plan::{CudaScanExec, Renewal, renewal, renewed, takes_device_input};
 use crate::settings::{CudaOptions, Mode};
 
 /// For the source of each scan that has a pin: the pin, and the table.
@@ -49,6 +50,8 @@ pub(crate) struct PinPlanner {
 
 impl PinPlanner {
     pub fn new(inner: Option<Arc<dyn QueryPlanner + Send + Sync>>, pins: Arc<Pins>) -> Self {
+        // DataFusion does not export the type of its own.
+        let inner = inner.filter(|inner| type_name_of(inner) != "DefaultQueryPlanner");
         Self { inner, pins }
     }
 
@@ -88,17 +91,43 @@ impl PinPlanner {
             session.fence_offsets();
         }
         let session = &session;
-        let plan = match &self.inner {
-            Some(inner) => inner.create_physical_plan(plan, session).await?,
+        match &self.inner {
+            Some(inner) => inner.create_physical_plan(plan, session).await,
             None => {
                 DefaultPhysicalPlanner::default()
                     .create_physical_plan(plan, session)
-                    .await?
+                    .await
             }
-        };
-        let mut planned = self.pins.planned.lock();
-        planned.retain(|plan| plan.strong_count() > 0);
-        planned.push(Arc::downgrade(&plan));
+        }
+    }
+
+    /// As [`Self::plan`], from the plan that is `kept` if that is current, or from one that is kept now.
+    async fn plan_or_renew(
+        &self,
+        kept: &Arc<KeptPlan>,
+        plan: &LogicalPlan,
+        session: &dyn Session,
+    ) -> Result<Plan> {
+        if kept.is_worth_trying()
+            && let Some(rule) = CudaRule::of(session)
+            && let Some(basis) = Basis::of(plan, session).await
+        {
+            let gpu = rule.begin_query(session.config_options());
+            gpu.device()
+                .inspect(|device| Cache::new(&gpu, *device).tidy());
+            if let Some(template) = kept.get(&basis) {
+                return renewed(&template);
+            }
+            let mut session = QuerySession::new(session, CudaRule::clone);
+            session.skip_dynamic_filters();
+            let template = self.plan(plan, &session).await?;
+            if renewal(&template) == Renewal::Now {
+                kept.keep(basis, &template);
+                return renewed(&template);
+            }
+        }
+        let plan = self.plan(plan, session).await?;
+        kept.note(renewal(&plan) != Renewal::Never);
         Ok(plan)
     }
 
@@ -208,10 +237,21 @@ impl QueryPlanner for PinPlanner {
         session: &dyn Session,
     ) -> Result<Plan> {
         keep_listings_fresh(session.runtime_env());
-        let plan = &*super::Optimized::show(plan)?;
-        if self.pins.is_empty() {
-            return self.plan(plan, session).await;
-        }
+        // A planner of the user's must see each query.
+        let kept = Optimized::physical(plan).filter(|_| self.inner.is_none());
+        let plan = &*Optimized::show(plan)?;
+        let plan = match (self.pins.is_empty(), kept) {
+            (true, Some(kept)) => self.plan_or_renew(kept, plan, session).await?,
+            (true, None) => self.plan(plan, session).await?,
+            (false, _) => self.plan_with_pins(plan, session).await?,
+        };
+        self.pins.planned.note(&plan);
+        Ok(plan)
+    }
+}
+
+impl PinPlanner {
+    async fn plan_with_pins(&self, plan: &LogicalPlan, session: &dyn Session) -> Result<Plan> {
         let mut pins = self.pins_for(plan, session).await?;
         // Checking a large table takes as long as planning, so both go on at once.
         let checks = pins.iter().map(async |(id, (pin, table))| {

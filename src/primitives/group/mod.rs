@@ -4,6 +4,9 @@
 //! |---|---|---|---|---|
 //! | No key | Reduction tree | `reduce.rs` | `reduce.cuh` | `fixed_runs.cuh` |
 //! | Few rows | Global table | `run.rs` | `group_global.cuh` | `fixed_global.cuh` |
+//! | Four keys or fewer | Registers | `unhashed.rs` | `group_few.cuh` | None |
+//! | Keys that lie together | Runs | `unhashed.rs` | `reduce_by_key.cuh` | `fixed_runs.cuh` |
+//! | Keys of a small range | The global table is an array | `unhashed.rs` | `group_global.cuh` | `fixed_global.cuh` |
 //! | Few keys | Shared tables | `run.rs` | `group_shared.cuh` | `fixed_shared.cuh` |
 //! | Many rows and keys | Partitioned | `partition.rs` | `partition.cuh`, `group_parts.cuh` | None |
 //! | Rows that spill, and hardly repeat | Ungrouped | `list.rs` | `list_entries.cuh` | The interpreter |
@@ -18,10 +21,12 @@ mod progress;
 mod reduce;
 mod run;
 mod runs;
+mod sample;
 mod split;
 mod table;
 #[cfg(test)]
 mod tests;
+mod unhashed;
 
 pub use map::HashMap;
 pub use reduce::reduce;
@@ -36,5 +41,6 @@ pub(crate) use split::{SPLIT_PARTS, split};
 const FIXED_SHARED: &str = "#include \"fixed_shared.cuh\"\n";
 const FIXED_GLOBAL: &str = "#include \"fixed_global.cuh\"\n";
 /// The kernels that read only keys. They have no other form.
-const FIXED_KEYS: &str = "#include \"hash_index.cuh\"\n#include \"split.cuh\"\n";
+const FIXED_KEYS: &str =
+    "#include \"hash_index.cuh\"\n#include \"split.cuh\"\n#include \"unhashed.cuh\"\n";
 pub(super) const FIXED: [&str; 4] = [FIXED_SHARED, FIXED_RUNS, FIXED_GLOBAL, FIXED_KEYS];

@@ -86,9 +86,9 @@ fn at_most(mean: f64) -> f64 {
 }
 
 impl Partitioner {
-    /// `None` if the entries are too wide.
+    /// `None` if the entries are too wide for a block with so many `shared_bytes`.
     pub fn new(
-        device: Device,
+        shared_bytes: usize,
         (group, code): (&GroupCode, &RowCode),
         most_ways: usize,
     ) -> Option<Self> {
@@ -102,7 +102,7 @@ impl Partitioner {
         let bytes = |items| threads * items * (group.entry_bytes() + 4) + WAYS * 12 + 16;
         let words = group.words().max(code.row_bytes().div_ceil(8));
         let most_items = (WORDS_PER_THREAD / words).clamp(1, ITEMS);
-        let items = (1..=most_items).rfind(|items| bytes(*items) <= device.shared_bytes())?;
+        let items = (1..=most_items).rfind(|items| bytes(*items) <= shared_bytes)?;
         Some(Self {
             shape: Shape { threads, items },
             block: Block {

@@ -14,6 +14,8 @@ pub(super) struct Table {
     pub capacity: usize,
     /// Built when it is first needed: the result of partitioning is seldom searched.
     index: OnceLock<Buffer>,
+    /// Whether each key has a place of its own. There is then no index, and `len` stays 0.
+    pub is_array: bool,
 }
 
 fn slots(capacity: usize) -> usize {
@@ -38,11 +40,27 @@ fn affordable(stream: &Stream, group: &GroupCode, least: usize, reservation: usi
 impl Table {
     /// An empty table, with room for `capacity` entries.
     pub fn new(stream: &Stream, group: &GroupCode, capacity: usize) -> Result<Self> {
-        Ok(Self {
-            entries: stream.allocate(capacity * group.entry_bytes())?,
-            len: 0,
-            capacity,
+        let entries = stream.allocate(capacity * group.entry_bytes())?;
+        Ok(Self::of_entries(group, entries, 0))
+    }
+
+    /// One whose first `len` entries have distinct keys.
+    pub fn of_entries(group: &GroupCode, entries: Buffer, len: usize) -> Self {
+        Self {
+            capacity: entries.len() / group.entry_bytes().max(1),
+            entries,
+            len,
             index: OnceLock::new(),
+            is_array: false,
+        }
+    }
+
+    /// An empty array, for a group whose keys have few [bits](GroupCode::key_bits).
+    pub fn array(stream: &Stream, group: &GroupCode) -> Result<Self> {
+        let entries = stream.zeroed(group.entry_bytes() << group.key_bits.unwrap_or(0))?;
+        Ok(Self {
+            is_array: true,
+            ..Self::of_entries(group, entries, 0)
         })
     }
 
@@ -85,13 +103,14 @@ impl Table {
     /// The kernel argument for searching the table.
     pub fn view(&self, stream: &Stream, group: &GroupCode) -> Result<Words> {
         let index = match self.index.get() {
+            _ if self.is_array => return self.view_with(stream, 0),
             Some(index) => index,
             None => {
                 let built = self.build_index(stream, group)?;
                 self.index.get_or_init(|| built)
             }
         };
-        self.view_with(stream, index)
+        self.view_with(stream, index.read_on(stream)?)
     }
 
     /// The kernel argument for changing the table. The kernel counts its claims at `added`.
@@ -105,9 +124,9 @@ impl Table {
         Ok(view)
     }
 
-    fn view_with(&self, stream: &Stream, index: &Buffer) -> Result<Words> {
+    fn view_with(&self, stream: &Stream, index: u64) -> Result<Words> {
         Ok(Words(vec![
-            index.read_on(stream)?,
+            index,
             slots(self.capacity) as u64 - 1,
             self.entries.read_on(stream)?,
             self.capacity as u64,
@@ -121,7 +140,7 @@ impl Table {
         if self.len > 0 {
             let module = stream.module(FIXED_KEYS)?;
             let kernel = module.kernel(c"build_index", Block::of(256))?;
-            let view = self.view_with(stream, &index)?;
+            let view = self.view_with(stream, index.address())?;
             let blocks = kernel.blocks_for(self.len, 1);
             // SAFETY: the index is clear, and has more slots than there are entries.
             unsafe { stream.launch(&kernel, blocks, &[&view, &group.description])? };

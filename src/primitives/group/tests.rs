@@ -126,6 +126,21 @@ fn partitioning_takes_as_many_passes_as_the_tables_need() {
 }
 
 #[test]
+fn each_strategy_runs_with_the_shared_memory_of_smaller_cards() {
+    for kilobytes in [64, 99, 163] {
+        for (keys, strategy) in [(100, Counter::SharedTable), (200_003, Counter::Partitioned)] {
+            let (stream, mut aggregator) = (stream(), aggregator(1, 4));
+            aggregator.card_bytes = kilobytes << 10;
+            check(aggregator, &stream, &[(many_rows(), keys)]);
+            assert_eq!(
+                (stream.count(strategy), stream.count(Counter::GlobalTable)),
+                (1, 0)
+            );
+        }
+    }
+}
+
+#[test]
 fn two_blocks_share_a_part_of_wide_entries_to_save_a_pass() {
     let (stream, mut aggregator) = (stream(), aggregator(1, 4));
     // Each of 8 parts has about 1,000 keys, and a table holds 998.

@@ -217,6 +217,11 @@ impl JoinIndex {
         })
     }
 
+    /// Whether most lookups go to the card's memory.
+    pub fn misses_cache(&self) -> bool {
+        self.slots.len() > CLUSTER_FROM_BYTES / 2
+    }
+
     fn is_large(&self) -> bool {
         self.view.kind & HASHED != 0 && self.slots.len() > CLUSTER_FROM_BYTES
     }
