@@ -42,7 +42,7 @@ mod source;
 
 pub use cache::{CachedColumn, PinProgress, PinnedTable};
 pub use column::Tensor;
-pub use device::{SetupCheck, add_nvrtc, exit_at_once, find_gpu};
+pub use device::{SetupCheck, add_kernels, add_nvrtc, exit_at_once, find_gpu};
 pub use planner::Placement;
 pub use session::{
     ArrowDeviceArray, CudaDataFrameExt, CudaExt, CudaSessionExt, DeviceArray, DeviceTable,
@@ -54,6 +54,15 @@ pub use source::{CsvFiles, CsvLayout, Parser};
 /// some seconds on a machine where this version has not yet compiled its kernels.
 pub fn check_setup() -> Vec<SetupCheck> {
     device::check_setup(plan::fixed_sources)
+}
+
+/// Compiles the kernels that run every query into an existing `folder`, for [`add_kernels`]. An architecture is such as
+/// 90 for `sm_90`, and those that NVRTC does not know are left out. It needs no card, and takes about a minute of a core for each.
+pub fn compile_kernels(
+    folder: &std::path::Path,
+    architectures: &[i32],
+) -> Result<(), primitives::Error> {
+    device::compile_into(folder, architectures, &plan::fixed_sources())
 }
 
 #[cfg(doctest)]

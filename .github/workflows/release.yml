@@ -19,6 +19,8 @@ jobs:
           working-directory: crates/python
           manylinux: "2_28"
           args: --out dist
+      - name: Add the fixed kernels
+        run: scripts/add-kernels crates/python/dist/*.whl
       - name: Run a query from the wheel
         run: |
           pip install crates/python/dist/*.whl

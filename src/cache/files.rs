@@ -129,6 +129,8 @@ impl FileVersion {
         let times = [a, b].map(|meta| meta.last_modified);
         // A listing of S3 has milliseconds, and a `head` has not.
         let have_one_time = match times.iter().any(|time| time.timestamp_subsec_nanos() == 0) {
+            // A provider that lists its files from a log of its own gives no time.
+            _ if times.contains(&Default::default()) => true,
             true => times[0].timestamp() == times[1].timestamp(),
             false => times[0] == times[1],
         };

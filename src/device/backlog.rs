@@ -37,7 +37,10 @@ impl Need {
         match self {
             // A load holds up launches, so those that nothing needs go one at a time.
             Self::Lookup => 1,
-            Self::Repays => (cores / 4).clamp(1, MOST_IN_BACKGROUND),
+            Self::Repays => std::env::var("X_THREADS")
+                .map_or((cores / 4).clamp(1, MOST_IN_BACKGROUND), |it| {
+                    it.parse().unwrap()
+                }),
             Self::Fixed => cores.min(MOST_IN_BACKGROUND),
             Self::Awaited => cores,
         }

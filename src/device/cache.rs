@@ -7,8 +7,8 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{LazyLock, OnceLock};
 use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
@@ -54,6 +54,20 @@ pub(super) fn get() -> Option<&'static Cache> {
     CACHE.as_ref()
 }
 
+static SHIPPED: OnceLock<Cache> = OnceLock::new();
+
+/// Names a folder of kernels that came with the program, as [`compile_kernels`](crate::compile_kernels) has filled
+/// it. Call it before the first query. They serve the cards and the versions of NVRTC that they were compiled for.
+pub fn add_kernels(folder: impl Into<PathBuf>) {
+    SHIPPED.get_or_init(|| Cache::in_folder(folder.into(), 0));
+}
+
+/// The entry of the fixed set with this `name`, from the program's own folder or from the cache.
+pub(super) fn read_fixed(name: &str) -> Option<Vec<u8>> {
+    let mut caches = SHIPPED.get().into_iter().chain(get());
+    caches.find_map(|cache| cache.read(name, Kind::Fixed))
+}
+
 pub(super) fn name_of(hash: Sha256) -> String {
     let hash = hash.finalize();
     hash.iter().map(|byte| format!("{byte:02x}")).collect()
@@ -72,12 +86,10 @@ fn open() -> Result<Cache, String> {
         }
         bytes
     });
-    Ok(Cache {
-        // The program may change its directory.
-        folder: std::path::absolute(&folder).unwrap_or(folder),
-        limit: limit.map_or(DEFAULT_LIMIT, |bytes| bytes as u64),
-        allowance: 0.into(),
-    })
+    Ok(Cache::in_folder(
+        folder,
+        limit.map_or(DEFAULT_LIMIT, |bytes| bytes as u64),
+    ))
 }
 
 /// The cache's folder, or why new kernels cannot be kept there.
@@ -106,6 +118,15 @@ fn prepare(folder: &Path) -> io::Result<()> {
 }
 
 impl Cache {
+    pub fn in_folder(folder: PathBuf, limit: u64) -> Self {
+        Self {
+            // The program may change its directory.
+            folder: std::path::absolute(&folder).unwrap_or(folder),
+            limit,
+            allowance: 0.into(),
+        }
+    }
+
     fn path(&self, name: &str, kind: Kind) -> PathBuf {
         self.folder.join(format!("{name}{}", kind.suffix()))
     }
@@ -133,16 +154,18 @@ impl Cache {
             self.trim(Kind::Generated, most);
             self.trim(Kind::Fixed, FIXED_LIMIT);
         }
-        let store = || -> io::Result<()> {
-            let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
-            file.write_all(&Sha256::digest(contents))?;
-            file.write_all(contents)?;
-            file.as_file().set_modified(SystemTime::now())?;
-            file.persist(self.path(name, kind))?;
-            Ok(())
-        };
         // `check_setup` reports a folder that cannot be written.
-        let _ = store();
+        let _ = self.store(name, kind, contents);
+    }
+
+    /// The same, with no limit.
+    pub fn store(&self, name: &str, kind: Kind, contents: &[u8]) -> io::Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
+        file.write_all(&Sha256::digest(contents))?;
+        file.write_all(contents)?;
+        file.as_file().set_modified(SystemTime::now())?;
+        file.persist(self.path(name, kind))?;
+        Ok(())
     }
 
     /// Makes an entry one of the fixed set, and says whether there is one.
@@ -181,11 +204,7 @@ mod tests {
     use super::*;
 
     fn cache_in(folder: &Path, limit: u64) -> Cache {
-        Cache {
-            folder: folder.into(),
-            limit,
-            allowance: 0.into(),
-        }
+        Cache::in_folder(folder.into(), limit)
     }
 
     #[test]

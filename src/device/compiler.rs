@@ -5,7 +5,7 @@ use std::sync::Once;
 use sha2::{Digest, Sha256};
 
 use super::cache::{self, Kind};
-use super::error::Result;
+use super::error::{Error, Result};
 use super::exit;
 use super::headers::{self, Header};
 use super::nvrtc::Nvrtc;
@@ -69,9 +69,8 @@ impl Unit {
 
     /// Its machine code, if that is on disk.
     pub fn stored(&self) -> Option<Vec<u8>> {
-        let cache = cache::get()?;
-        let mut kinds = [Kind::Generated, Kind::Fixed].into_iter();
-        kinds.find_map(|kind| cache.read(&self.name, kind))
+        let generated = cache::get().and_then(|cache| cache.read(&self.name, Kind::Generated));
+        generated.or_else(|| cache::read_fixed(&self.name))
     }
 
     /// Keeps the code that is on disk from being pushed out by that of generated kernels. It says whether there is any.
@@ -92,7 +91,14 @@ impl Unit {
         exit::delaying(|| self.compile_until(kind, &|| is_unwanted() || exit::is_exiting()))
     }
 
-    /// The same, with no regard for the program's exit.
+    /// Compiles it into a `folder` of fixed kernels.
+    pub fn compile_into(&self, folder: &cache::Cache) -> Result<()> {
+        let cubin = (self.nvrtc).cubin(&self.source, &self.headers, &self.options, &|| false)?;
+        let stored = folder.store(&self.name, Kind::Fixed, &cubin);
+        stored.map_err(|error| Error::Unavailable(format!("{}: {error}", folder.folder.display())))
+    }
+
+    /// As [`Self::compile`], with no regard for the program's exit.
     pub fn compile_until(&self, kind: Kind, is_cancelled: &dyn Fn() -> bool) -> Result<Vec<u8>> {
         let cubin = (self.nvrtc).cubin(&self.source, &self.headers, &self.options, is_cancelled)?;
         if let Some(cache) = cache::get() {

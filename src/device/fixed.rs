@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::{panic, thread};
@@ -12,7 +13,9 @@ use sha2::{Digest, Sha256};
 use super::backlog::{self, CORES, Need};
 use super::cache::{self, Cache, Kind};
 use super::compiler::{Target, Unit};
+use super::error::Result;
 use super::headers::HEADERS;
+use super::libraries;
 
 /// A child that is still there after so many seconds has hung, and is ended.
 const LONGEST_SECONDS: u32 = 600;
@@ -29,7 +32,48 @@ static MARK: LazyLock<String> = LazyLock::new(|| {
 
 /// A guess that needs neither the driver nor NVRTC.
 pub(super) fn seems_stored() -> bool {
-    cache::get().is_some_and(|cache| cache.read(&MARK, Kind::Fixed).is_some())
+    cache::read_fixed(&MARK).is_some()
+}
+
+/// Compiles `sources` into `folder`, for each of the `architectures` that NVRTC knows. It needs no driver.
+pub(crate) fn compile_into(folder: &Path, architectures: &[i32], sources: &[String]) -> Result<()> {
+    let (nvrtc, folder) = (
+        libraries::without_driver()?,
+        Cache::in_folder(folder.into(), 0),
+    );
+    let known = architectures
+        .iter()
+        .filter(|it| nvrtc.architectures.contains(it));
+    let units = Vec::from_iter(known.flat_map(|&architecture| {
+        sources.iter().map(move |source| {
+            Unit::new(
+                Target {
+                    nvrtc,
+                    architecture,
+                },
+                source,
+            )
+        })
+    }));
+    let next = AtomicUsize::new(0);
+    let work = || {
+        std::iter::from_fn(|| units.get(next.fetch_add(1, Relaxed)))
+            .try_for_each(|unit| unit.compile_into(&folder))
+    };
+    thread::scope(|scope| {
+        let others = Vec::from_iter(
+            (0..*CORES).flat_map(|_| backlog::compiler_thread().spawn_scoped(scope, work)),
+        );
+        others.into_iter().try_for_each(|thread| {
+            thread
+                .join()
+                .unwrap_or_else(|panic| panic::resume_unwind(panic))
+        })
+    })?;
+    work()?;
+    // Without the mark, a first query only expects a longer start.
+    let _ = folder.store(&MARK, Kind::Fixed, &[]);
+    Ok(())
 }
 
 pub(super) struct FixedSet(Vec<Unit>);

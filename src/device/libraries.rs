@@ -43,6 +43,18 @@ pub(super) fn load() -> Result<&'static Nvrtc> {
     LOADED.get_or_init(first).as_ref().map_err(Clone::clone)
 }
 
+/// The NVRTC that the newest driver would use.
+pub(super) fn without_driver() -> Result<&'static Nvrtc> {
+    let missing = || {
+        Error::Unavailable(format!(
+            "NVRTC was not found. Set {NVRTC_VARIABLE} to the library's path"
+        ))
+    };
+    Ok(Box::leak(Box::new(
+        compilers(NEWEST_CUDA)?.next().ok_or_else(missing)?,
+    )))
+}
+
 /// Fails if there is no driver, or if NVRTC has failed to load. Loading it takes as long as a short query.
 pub(super) fn check_cheaply() -> Result<()> {
     match LOADED.get() {

@@ -32,6 +32,7 @@ mod start;
 mod stream;
 
 pub use activity::Counter;
+pub use cache::add_kernels;
 pub use context::Device;
 pub use error::Error;
 pub use exit::exit_at_once;
@@ -42,6 +43,7 @@ pub use stream::Stream;
 pub(crate) use budget::{Account, Budget, LEAST_ROOM, Pinned};
 pub(crate) use compiler::LONG_PROGRAM;
 pub(crate) use error::{Result, lost};
+pub(crate) use fixed::compile_into;
 pub(crate) use locked::Pages;
 pub(crate) use memory::{Buffer, GRAIN};
 pub(crate) use module::{Block, Kernel, Module, Parameter, Words};

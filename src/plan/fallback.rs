@@ -10,7 +10,7 @@ use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_plan::aggregates::AggregateExec;
-use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
+use datafusion::physical_plan::execution_plan::{replace_children_if_necessary, reset_plan_states};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::{ExecutionPlanProperties, PlanProperties};
 
@@ -58,7 +58,7 @@ impl Fallback {
             .map(
                 |((source, is_read), input)| match (self.is_current, is_read) {
                     (true, _) => Ok(Arc::clone(source)),
-                    (false, true) => Arc::clone(source).reset_state(),
+                    (false, true) => reset_plan_states(Arc::clone(source)),
                     (false, false) => Ok(Arc::clone(input)),
                 },
             );

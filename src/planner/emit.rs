@@ -72,6 +72,9 @@ impl Emitter<'_> {
         if !feeds_device && let Some(scan) = MemorySource::as_stock(node)? {
             return Ok(scan);
         }
+        if tree.children.is_empty() {
+            return Ok(Arc::clone(node));
+        }
         let children = tree.children.iter().zip(needs.of_children(node));
         let children = children.map(|(child, needs)| self.emit(child, needs, feeds_device));
         let plan =

@@ -16,7 +16,7 @@ use crate::cache::Cache;
 use crate::codegen::{Lowered, Unsupported};
 use crate::pipeline::{Gpu, Plan, list};
 use crate::plan::{CudaScanExec, ScanPlan, Scope, offers_device_rows};
-use crate::source::{Scan, Surroundings};
+use crate::source::{Scan, Surroundings, inputs_of, is_wrapped_scan};
 
 /// A scan waits for the keys of a join's other side if it has at least so many times the rows of that.
 const WAITING_RATIO: usize = 16;
@@ -63,7 +63,7 @@ fn obstacle<'a>(candidate: &'a Candidate, feed: &'a Feed) -> Option<Refusal<'a>>
     } else if found.scope == Scope::Partition {
         Some(Refusal::Partitions(name))
     } else {
-        let is_taken = feed.source.children().is_empty() && Arc::ptr_eq(&feed.plan, &feed.source);
+        let is_taken = inputs_of(&feed.source).is_empty() && Arc::ptr_eq(&feed.plan, &feed.source);
         (!is_taken).then(|| Refusal::Reader(feed.plan.name()))
     }
 }
@@ -84,7 +84,9 @@ impl ScanPlanner<'_> {
         if tree.children.is_empty() {
             if is_stock_scan(&tree.stock) {
                 tree.scan = Some(
-                    match refusal.filter(|_| tree.stock.is::<DataSourceExec>()) {
+                    match refusal.filter(|_| {
+                        tree.stock.is::<DataSourceExec>() || is_wrapped_scan(&tree.stock)
+                    }) {
                         Some(cause) => Err(Unsupported(cause.to_string())),
                         None => self.offer(tree, joins),
                     },

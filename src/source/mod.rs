@@ -121,3 +121,21 @@ pub(crate) fn with_predicate(files: &FileScanConfig, predicate: Expr) -> Option<
         None
     };
 }
+
+/// Whether `node` is a provider's own above its scan, and known well enough that the two count as one.
+#[cfg_attr(not(feature = "parquet"), expect(unused_variables))]
+pub(crate) fn is_wrapped_scan(node: &Plan) -> bool {
+    #[cfg(feature = "parquet")]
+    return parquet::files_below(node).is_some();
+    #[cfg(not(feature = "parquet"))]
+    false
+}
+
+/// The inputs of `node`, as the plugin plans it.
+pub(crate) fn inputs_of(node: &Plan) -> Vec<&Plan> {
+    if is_wrapped_scan(node) {
+        Vec::new()
+    } else {
+        node.children()
+    }
+}

@@ -138,7 +138,7 @@ impl Scan {
         let scan = match source {
             _ if plan.fetch().is_some() => Some(Err(Unsupported("it has a LIMIT".into()))),
             #[cfg(feature = "parquet")]
-            Some(source) if super::parquet::is_parquet(source) => {
+            _ if source.is_some_and(super::parquet::is_parquet) || super::is_wrapped_scan(plan) => {
                 super::parquet::scan(plan, surroundings)
             }
             source => source.and_then(|source| match source.downcast_ref() {

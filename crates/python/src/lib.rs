@@ -45,7 +45,7 @@ mod _native {
     #[pymodule_export]
     use super::stream::{close_streams, guard_stream};
     #[pymodule_export]
-    use super::{add_nvrtc, leak, missing_gpu, shell};
+    use super::{add_kernels, add_nvrtc, compile_kernels, leak, missing_gpu, shell};
 
     #[pymodule_init]
     fn init(_: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
@@ -57,6 +57,17 @@ mod _native {
 #[pyfunction]
 fn add_nvrtc(library: PathBuf) {
     datafusion_cuda::add_nvrtc(library);
+}
+
+#[pyfunction]
+fn add_kernels(folder: PathBuf) {
+    datafusion_cuda::add_kernels(folder);
+}
+
+#[pyfunction]
+fn compile_kernels(py: Python, folder: PathBuf, architectures: Vec<i32>) -> PyResult<()> {
+    let compiled = py.detach(|| datafusion_cuda::compile_kernels(&folder, &architectures));
+    compiled.map_err(|error| context::exception(error.into()))
 }
 
 /// Why there is no GPU to use, if there is none.

@@ -50,7 +50,8 @@ fn is_selective(test: &Expr) -> bool {
 }
 
 pub(super) fn is_of_scan(node: &Plan) -> bool {
-    node.is::<FilterExec>() && node.fetch().is_none() && below_steps(node).is::<DataSourceExec>()
+    let is_scan = |node: &Plan| node.is::<DataSourceExec>() || crate::source::is_wrapped_scan(node);
+    node.is::<FilterExec>() && node.fetch().is_none() && is_scan(below_steps(node))
 }
 
 /// The operator that only runs `node` and the steps below it.

@@ -24,7 +24,7 @@ use crate::pipeline::{Plan, list};
 use crate::plan::{CudaScanExec, Scope, chain};
 use crate::planner::needs::whole_properties;
 use crate::planner::streaming::streams;
-use crate::source::{MemorySource, estimated_rows};
+use crate::source::{MemorySource, estimated_rows, inputs_of};
 
 /// What the kinds of stock join have in common.
 #[derive(Clone, Copy)]
@@ -209,7 +209,7 @@ pub(super) fn join(node: &Plan) -> Result<Option<Found>> {
     ] {
         description.extend(is_so.then(|| (name, "true".into())));
     }
-    let is_scan = [left, right].map(|input| below_steps(input).children().is_empty());
+    let is_scan = [left, right].map(|input| inputs_of(below_steps(input)).is_empty());
     let join = Join {
         join_type: stock.join_type,
         projections: needed

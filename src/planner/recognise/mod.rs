@@ -34,7 +34,7 @@ use super::{Extent, Placement};
 use crate::codegen::{Input, Lowered};
 use crate::pipeline::{DeviceOperator, Plan};
 use crate::plan::{ScanPlan, Scope, chain};
-use crate::source::guessed_rows;
+use crate::source::{guessed_rows, inputs_of};
 
 pub(super) use fuse::{fuse, only_passes_rows, projection_of};
 pub(super) use kept::with_top_step;
@@ -318,8 +318,7 @@ impl Recogniser {
         let bound = own_bound
             .map(|bound| bound.k)
             .or(bound.filter(|_| passes_bound));
-        let children = node
-            .children()
+        let children = inputs_of(node)
             .into_iter()
             .zip(reading.of_children(node))
             .enumerate();

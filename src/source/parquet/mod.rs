@@ -3,6 +3,7 @@
 
 mod columns;
 mod decode;
+mod delta;
 mod file;
 mod format;
 mod header;
@@ -42,6 +43,7 @@ use crate::codegen::{Expr, Lowered, Unsupported};
 use crate::pipeline::{Plan, Query};
 
 pub(super) use decode::fixed_sources;
+pub(super) use delta::files_below;
 
 /// A stock scan of Parquet, and which of its table's columns it needs.
 #[derive(Debug)]
@@ -85,18 +87,7 @@ pub(super) fn with_predicate(files: &FileScanConfig, predicate: Expr) -> Option<
 fn obstacle(config: &FileScanConfig, source: &ParquetSource) -> Option<&'static str> {
     let has_schema = |file: &PartitionedFile| file.arrow_schema.is_some();
     let is_row_number = |field: &FieldRef| field.try_extension_type::<RowNumber>().is_ok();
-    let mut items = source
-        .projection()
-        .into_iter()
-        .flat_map(|items| items.iter());
-    let filters =
-        source.table_parquet_options().global.pushdown_filters && source.filter().is_some();
     let obstacles = [
-        (
-            config.expr_adapter_factory.is_some()
-                && (filters || items.any(|item| !item.expr.is::<Column>())),
-            "its expression adapter may rewrite more than columns",
-        ),
         (
             source.table_parquet_options().crypto != ParquetEncryptionOptions::default(),
             "its files are encrypted",
@@ -123,22 +114,46 @@ fn obstacle(config: &FileScanConfig, source: &ParquetSource) -> Option<&'static 
         .find_map(|(holds, cause)| holds.then_some(cause))
 }
 
+/// Whether a scan asks its expression adapter for more than columns.
+fn adapts_expressions(config: &FileScanConfig, source: &ParquetSource) -> bool {
+    let mut items = source
+        .projection()
+        .into_iter()
+        .flat_map(|items| items.iter());
+    let filters =
+        source.table_parquet_options().global.pushdown_filters && source.filter().is_some();
+    config.expr_adapter_factory.is_some()
+        && (filters || items.any(|item| !item.expr.is::<Column>()))
+}
+
 pub(super) fn scan(plan: &Plan, surroundings: &Surroundings) -> Option<Lowered<Scan>> {
-    let data_source = plan.downcast_ref::<DataSourceExec>()?.data_source();
+    let below = files_below(plan);
+    let data_source = below
+        .unwrap_or(plan)
+        .downcast_ref::<DataSourceExec>()?
+        .data_source();
     let (config, source) = parts(data_source.as_ref())?;
-    Some(match obstacle(config, source) {
-        Some(cause) => Err(Unsupported(cause.into())),
-        None => Files::scan(data_source, source, plan.schema(), surroundings),
+    let scan = |source: &_| Files::scan(source, plan.schema(), surroundings);
+    Some(match (obstacle(config, source), below) {
+        (Some(cause), _) => Err(Unsupported(cause.into())),
+        // The adapter of `deltalake` only fits columns to each file.
+        (None, Some(below)) => {
+            delta::plain_scan(plan, below, (config, source)).and_then(|plain| scan(&plain))
+        }
+        (None, None) if adapts_expressions(config, source) => Err(Unsupported(
+            "its expression adapter may rewrite more than columns".into(),
+        )),
+        (None, None) => scan(data_source),
     })
 }
 
 impl Files {
     fn scan(
         data_source: &Arc<dyn DataSource>,
-        source: &ParquetSource,
         output: SchemaRef,
         surroundings: &Surroundings,
     ) -> Lowered<Scan> {
+        let (_, source) = parts(data_source.as_ref()).expect("the source is Parquet");
         let predicate = source.filter();
         let is_dynamic = |term: &Expr| {
             term.exists(|part| Ok(part.is::<DynamicFilterPhysicalExpr>()))

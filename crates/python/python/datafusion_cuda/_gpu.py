@@ -1,4 +1,4 @@
-"""Finds NVRTC among pip's packages, and warns if there is no GPU to use."""
+"""Finds NVRTC among pip's packages and the wheel's own kernels, and warns if there is no GPU to use."""
 
 import functools
 import glob
@@ -61,6 +61,7 @@ class LateWarnings(logging.Handler):
 
 
 add_nvrtc()
+_native.add_kernels(os.path.join(os.path.dirname(__file__), "kernels"))
 logger = logging.getLogger("datafusion_cuda.no_gpu")
 logger.addHandler(LateWarnings())
 logger.propagate = False
