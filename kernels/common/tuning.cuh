@@ -125,6 +125,8 @@ constexpr int JOIN_TINY_SLOTS = 16384;
 // so many rows meanwhile.
 constexpr int JOIN_CLUSTER_FROM_BYTES = 67108864;
 constexpr int JOIN_CLUSTER_ITEMS = 8;
+// Slots get a bitmap of the keys if that takes at most so many bytes for each row.
+constexpr int JOIN_BITMAP_ROW_BYTES = 32;
 // Keys get an array if it takes at most so many bytes for each row, or so many in all.
 constexpr int JOIN_DENSE_ROW_BYTES = 64;
 constexpr int JOIN_DENSE_BYTES = 65536;

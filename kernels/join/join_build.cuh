@@ -110,6 +110,9 @@ INLINE u64* claim(const JoinView& table, u64 key, bool& is_new) {
   for (u64 at = table.home(tag);; at = table.after(at)) {
     const u64 held = atomicCAS(&slots[at].tag, 0ull, tag);
     is_new = held == 0;
+    if (is_new && table.kind & JoinView::BITMAP) {
+      atomicOr(table.bitmap() + (tag - 1) / 32, 1u << (tag - 1) % 32);
+    }
     if (is_new || held == tag) return &slots[at].word;
   }
 }
@@ -117,6 +120,7 @@ INLINE u64* claim(const JoinView& table, u64 key, bool& is_new) {
 // Sets `repeats` and gives up, if a key comes twice.
 extern "C" __global__ void __launch_bounds__(ROW_THREADS)
     join_insert(BuildRows rows, JoinView table, u64* repeats) {
+  if (peek(repeats)) return;
   for (u64 row = grid_thread(); row < rows.count; row += grid_threads()) {
     if (!rows.has(row)) continue;
     const u64 key = rows.key(row), word = rows.value(row) - table.base + 1;

@@ -3,6 +3,9 @@
 // Dense keys index an array of words, of 4 or 8 bytes. Others lie with their word in 16-byte slots,
 // and are found by linear probing. If no key repeats, a word is its value less `base`, plus 1.
 // Otherwise it holds the place of the key's first value in `values`, above their number.
+//
+// A bitmap of the keys may follow the slots. A key that is absent then costs one small load, and
+// keys that come in order share it.
 #pragma once
 #include "common.cuh"
 
@@ -13,11 +16,12 @@ struct __align__(16) JoinSlot {
 };
 
 struct JoinView {
-  static constexpr u64 WIDE = 1, HASHED = 2, REPEATS = 4;
+  static constexpr u64 WIDE = 1, HASHED = 2, REPEATS = 4, BITMAP = 8;
   u64 kind, slots, least, span, capacity, values, base;
 
   INLINE u64 home(u64 tag) const { return __umul64hi(mix(tag), capacity); }
   INLINE u64 after(u64 at) const { return at + 1 == capacity ? 0 : at + 1; }
+  INLINE u32* bitmap() const { return (u32*)((JoinSlot*)slots + capacity + 1); }
 
   INLINE u64 find(u64 key) const {
     const u64 distance = key - least, tag = distance + 1;
@@ -26,6 +30,7 @@ struct JoinView {
       return kind & WIDE ? __ldg((const u64*)slots + distance)
                          : __ldg((const u32*)slots + distance);
     }
+    if (kind & BITMAP && !(__ldg(bitmap() + distance / 32) >> distance % 32 & 1)) return 0;
     const JoinSlot* all = (const JoinSlot*)slots;
     if (tag == 0) return all[capacity].word;
     for (u64 at = home(tag);; at = after(at)) {

@@ -7,6 +7,20 @@
 #include "operators.cuh"
 #include "warp_rows.cuh"
 
+// Evaluates a row that has passed. A generated program then leaves out its tests.
+template <class R>
+INLINE auto eval_again(const R& rows, const typename R::Raw& raw, u64 row,
+                       typename R::Output& output, int)
+    -> decltype(rows.template eval<true>(raw, row, output)) {
+  return rows.template eval<true>(raw, row, output);
+}
+
+template <class R>
+INLINE bool eval_again(const R& rows, const typename R::Raw& raw, u64 row,
+                       typename R::Output& output, long) {
+  return rows.eval(raw, row, output);
+}
+
 // A thread takes `per_thread` rows: a multiple of ROWS_PER_THREAD, and at most 32.
 extern "C" __global__ void __launch_bounds__(ROW_THREADS)
     compact(Rows rows, u64 count, u32 per_thread, TileState<u64, COUNT_BYTES>* tiles, u64* total) {
@@ -38,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
     for (int i = 0; i < ROWS_PER_THREAD; i++) {
       u32 lanes = __ballot_sync(ALL_LANES, passed >> i & 1);
       Rows::Output output = {};
-      if (passed >> i & 1 && rows.eval(raw[i], first + i * WARP, output)) {
+      if (passed >> i & 1 && eval_again(rows, raw[i], first + i * WARP, output, 0)) {
         rows.store(position + __popc(lanes & lanes_below()), output);
       }
       position += __popc(lanes);

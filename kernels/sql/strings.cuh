@@ -38,14 +38,30 @@ BULKY i64 match_end(Text text, i64 from, Text part) {
 
 BULKY i64 match_anywhere(Text text, i64 from, Text part) {
   if (from < 0 || part.length() == 0) return from;
-  const u64 first = (u8)(part.head >> 32) * LOW_BIT_OF_BYTES;
-  for (; from + part.length() <= text.length(); from += 8) {
-    // Marks the bytes that equal the part's first, and a few others.
-    const u64 differences = word_at(text, from) ^ first;
+  // A long text is read by aligned words, so the first may start before it.
+  const i64 last = (i64)text.length() - part.length();
+  if (from > last) return -1;
+  const auto word_from = [&](i64 at) {
+    return text.is_inline() ? word_at(text, at) : *(const u64*)(text.tail + at);
+  };
+  // Only where its first three bytes lie is the whole part compared.
+  u64 bytes[3], counts[3];
+#pragma unroll
+  for (u32 i = 0; i < 3; i++) {
+    bytes[i] = (u8)(part.head >> (32 + 8 * i)) * LOW_BIT_OF_BYTES;
+    counts[i] = i < part.length() ? ~0ull : 0;
+  }
+  i64 at = text.is_inline() ? from : from - ((text.tail + from) & 7);
+  for (u64 word = word_from(at), next; at <= last; at += 8, word = next) {
+    next = at + 8 < text.length() ? word_from(at + 8) : 0;
+    const u64 differences = (word ^ bytes[0]) |
+                            (((word >> 8 | next << 56) ^ bytes[1]) & counts[1]) |
+                            (((word >> 16 | next << 48) ^ bytes[2]) & counts[2]);
+    // Marks the bytes with no difference, and a few others.
     u64 marks = (differences - LOW_BIT_OF_BYTES) & ~differences & HIGH_BIT_OF_BYTES;
     for (; marks; marks &= marks - 1) {
-      const i64 end = match_start(text, from + (__ffsll(marks) - 1) / 8, part);
-      if (end >= 0) return end;
+      const i64 place = at + (__ffsll(marks) - 1) / 8;
+      if (place >= from && lies_at(text, place, part)) return place + part.length();
     }
   }
   return -1;

@@ -9,6 +9,8 @@ trials![
     a_failing_row_gives_its_own_error,
     samples_order_the_probes_and_write_few_rows,
     a_selective_filter_makes_the_larger_side_build,
+    unique_keys_make_a_larger_side_build,
+    sparse_keys_get_a_bitmap,
     determined_keys_are_read_after_grouping,
     a_subplan_that_comes_twice_runs_once,
 ];
@@ -162,6 +164,57 @@ async fn a_selective_filter_makes_the_larger_side_build() -> Result {
         let sql = format!("SELECT sum(a.k), sum(v) FROM a JOIN b USING (k) WHERE {filter}");
         let run = session.same_by(Route::Pinned, &sql).await?;
         assert_eq!(run.metric("strategy_repeated_keys"), repeats, "{run}");
+    }
+    Ok(())
+}
+
+async fn unique_keys_make_a_larger_side_build() -> Result {
+    let session = Session::with(&[
+        &format!("CREATE TABLE a AS SELECT value / 2 AS k, value AS v FROM range({MANY_ROWS})"),
+        &format!("CREATE TABLE b AS SELECT value AS k, value / 2 + 500000 AS half FROM range({MANY_ROWS} + 9)"),
+    ])
+    .await?;
+    for (key, repeats) in [("k", 0), ("half", 1)] {
+        let sql = format!("SELECT sum(v), sum(half) FROM a JOIN b ON a.k = b.{key}");
+        let run = session.same_by(Route::Pinned, &sql).await?;
+        assert_eq!(
+            (
+                run.metric("strategy_repeated_keys"),
+                run.metric("fused_probes")
+            ),
+            (repeats, 1 - repeats),
+            "{run}"
+        );
+    }
+    Ok(())
+}
+
+async fn sparse_keys_get_a_bitmap() -> Result {
+    let session =
+        Session::with(&["CREATE TABLE t AS SELECT value - 20000 AS k FROM range(70000)"]).await?;
+    for (keys, bitmaps) in [
+        ("value * 101", 1),
+        ("value / 2 * 203", 1),
+        ("value * 1009", 0),
+    ] {
+        session
+            .run(&format!(
+                "CREATE OR REPLACE TABLE u AS SELECT {keys} - 19999 AS k FROM range(600)"
+            ))
+            .await?;
+        for run in session
+            .same_both_ways("SELECT t.k FROM u JOIN t USING (k)")
+            .await?
+        {
+            assert_eq!(
+                (
+                    run.metric("strategy_hashed_join"),
+                    run.metric("strategy_key_bitmap")
+                ),
+                (1, bitmaps),
+                "{run}"
+            );
+        }
     }
     Ok(())
 }

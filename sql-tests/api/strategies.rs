@@ -30,7 +30,7 @@ trials![
 const ROWS: usize = 200_000;
 const AGGREGATES: &str = "SELECT k, count(*), sum(v), min(v), max(v % 1000 / 8.0), avg(v), \
     sum(CAST(-v AS DECIMAL(20, 4))) FROM t GROUP BY k";
-pub const MANY_GROUPS: [&str; 2] = ["table_growths", "strategy_partitioned"];
+pub const MANY_GROUPS: [&str; 3] = ["table_growths", "strategy_partitioned", "strategy_array"];
 
 /// A session with two partitions, so that the streamed chunks of each grow large.
 async fn session(table: &str) -> Result<Session> {

@@ -54,6 +54,8 @@ pub enum Counter {
     Specialised,
     /// The most bytes that its session held, beside the cache, after one of its allocations.
     PeakBytes,
+    /// Join tables whose slots have a bitmap of the keys before them.
+    KeyBitmap,
     /// Inputs aggregated in an array with a place for each key, in whole or in part.
     Array,
     /// Inputs of a few keys that were aggregated in registers.

@@ -1,10 +1,12 @@
 //! The threads that compile and load programs. Each kind of need has a queue and a few threads of its own.
 
 use std::num::NonZero;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Weak};
 use std::thread;
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::programs::Program;
 
@@ -14,6 +16,9 @@ const STACK_BYTES: usize = 16 << 20;
 const MOST_IN_BACKGROUND: usize = 4;
 /// Beside a thread of normal priority, one of this niceness gets 4% of the core.
 const NICENESS: i32 = 14;
+/// Uploads are under way if so many bytes go in so long.
+const BUSY_BYTES: u64 = 16 << 20;
+const WATCHED_TIME: Duration = Duration::from_millis(60);
 
 pub(super) static CORES: LazyLock<usize> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
@@ -37,10 +42,7 @@ impl Need {
         match self {
             // A load holds up launches, so those that nothing needs go one at a time.
             Self::Lookup => 1,
-            Self::Repays => std::env::var("X_THREADS")
-                .map_or((cores / 4).clamp(1, MOST_IN_BACKGROUND), |it| {
-                    it.parse().unwrap()
-                }),
+            Self::Repays => (cores / 4).clamp(1, MOST_IN_BACKGROUND),
             Self::Fixed => cores.min(MOST_IN_BACKGROUND),
             Self::Awaited => cores,
         }
@@ -78,11 +80,31 @@ impl<T> Lane<T> {
     }
 }
 
+/// The bytes that have gone to any card.
+pub(super) static UPLOADED: AtomicU64 = AtomicU64::new(0);
+
+/// A query that uploads keeps the host's cores busy, and NVRTC slows it even at a low priority. So this waits until
+/// uploads pause, or until it is the only compile that goes on beside them.
+fn beside_uploads() -> Option<MutexGuard<'static, ()>> {
+    static BESIDE_UPLOADS: Mutex<()> = Mutex::new(());
+    loop {
+        if let Some(alone) = BESIDE_UPLOADS.try_lock() {
+            return Some(alone);
+        }
+        let before = UPLOADED.load(Relaxed);
+        thread::sleep(WATCHED_TIME);
+        if UPLOADED.load(Relaxed) - before < BUSY_BYTES {
+            return None;
+        }
+    }
+}
+
 pub(super) fn push(program: &Arc<Program>, need: Need) {
     let lane = &LANES[need as usize];
     let work = move || {
         let worth = |program: &Weak<Program>| program.upgrade().map_or(u64::MAX, |it| it.worth());
         while let Some(program) = { lane.lock().pop(worth) } {
+            let _alone = (need == Need::Repays).then(beside_uploads);
             if let Some(program) = program.upgrade() {
                 program.prepare(need);
             }

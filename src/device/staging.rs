@@ -7,12 +7,14 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, slice};
 
 use bytemuck::Pod;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::activity::Counter;
+use super::backlog::UPLOADED;
 use super::driver::call;
 use super::error::{Result, check};
 use super::event::Event;
@@ -289,6 +291,7 @@ impl<'a> Uploader<'a> {
         })?;
         if self.is_data {
             self.stream.add(Counter::BytesToDevice, bytes as u64);
+            UPLOADED.fetch_add(bytes as u64, Relaxed);
         }
         self.sent += bytes;
         Ok(())

@@ -70,7 +70,7 @@ impl<'a> Body<'a> {
         let code = operation.code(|index| self.names[&term.operands()[index]].clone());
         let name = format!("v{}", self.names.len());
         let _ = match operation.style() {
-            Style::Statement => writeln!(self.text, "    {code};"),
+            Style::Statement => writeln!(self.text, "    if (!HAS_PASSED) {{ {code}; }}"),
             // NVRTC evaluates a `const` one anew at each use, in time that can double with each link of a chain.
             _ => writeln!(self.text, "    {} {name} = {code};", term.kind().name()),
         };
@@ -136,7 +136,7 @@ impl Program {
     Raw raw;
 {load}    return raw;
   }}
-  template <class Out>
+  template <bool HAS_PASSED = false, class Out>
   INLINE bool eval(const Raw& raw, u64 row, Out& out) const {{
 {eval}    return true;
   }}

@@ -30,6 +30,8 @@ const ROW_BYTES: usize = 256;
 struct Download {
     schema: SchemaRef,
     batch_rows: usize,
+    /// The most rows of the next turn.
+    turn_rows: usize,
     dictionaries: Arc<Dictionaries>,
     /// Whether each morsel's rows are read before the next is downloaded.
     is_streamed: bool,
@@ -45,6 +47,11 @@ impl Download {
             decode: Decode::if_needed(&input)?,
             schema: input.schema,
             batch_rows: query.batch_rows(),
+            turn_rows: if query.is_limited {
+                query.batch_rows().min(TURN_ROWS)
+            } else {
+                TURN_ROWS
+            },
             dictionaries: Arc::clone(&query.dictionaries),
             is_streamed: false,
             has_text: batch
@@ -62,7 +69,7 @@ impl Sink for Download {
 
     fn demand(&self, _: usize) -> Demand {
         Demand {
-            most_device_rows: Some(TURN_ROWS),
+            most_device_rows: Some(self.turn_rows),
             ..Demand::default()
         }
     }
@@ -93,6 +100,7 @@ impl Sink for Download {
     }
 
     fn commit(&mut self, _: &Stream, batches: Vec<RecordBatch>) -> Result<()> {
+        self.turn_rows = TURN_ROWS.min(8 * self.turn_rows);
         self.ready.extend(batches.into_iter().map(Batch::Host));
         Ok(())
     }

@@ -105,6 +105,8 @@ pub(crate) struct Query {
     pub input_partitions: usize,
     /// Whether the input may pause for ever, or a limit may need no more of it.
     pub is_eager: bool,
+    /// Whether a limit above may be content with its first rows.
+    pub is_limited: bool,
     /// Whether the parent takes the rows on the device.
     pub feeds_device: bool,
     /// Whether the parent takes them as those of fused joins too.
@@ -192,6 +194,7 @@ impl Query {
             partition: None,
             input_partitions: 1,
             is_eager: false,
+            is_limited: false,
             feeds_device: false,
             may_fuse: false,
             is_pin: false,

@@ -87,12 +87,7 @@ impl Opened {
     /// The same rows, not fused if few of them pass.
     pub async fn written_if_sparse(self) -> Result<Self> {
         match self.fusion.as_ref().and_then(|fusion| fusion.share) {
-            Some(share)
-                if share
-                    < std::env::var("X_SHARE").map_or(LEAST_SHARE, |it| it.parse().unwrap()) =>
-            {
-                self.written().await
-            }
+            Some(share) if share < LEAST_SHARE => self.written().await,
             _ => Ok(self),
         }
     }

@@ -17,7 +17,7 @@ use super::host_memory::StagingShare;
 use crate::cancel::Waiter;
 use crate::device::{Account, Counter, Stream};
 
-const COUNTS: [(Counter, &str); 24] = [
+const COUNTS: [(Counter, &str); 25] = [
     (Counter::KernelLaunches, "kernel_launches"),
     (Counter::BytesToDevice, "bytes_to_device"),
     (Counter::BytesUnstaged, "bytes_from_locked_memory"),
@@ -34,6 +34,7 @@ const COUNTS: [(Counter, &str); 24] = [
     (Counter::Sort, "strategy_sort"),
     (Counter::DenseJoin, "strategy_dense_join"),
     (Counter::HashedJoin, "strategy_hashed_join"),
+    (Counter::KeyBitmap, "strategy_key_bitmap"),
     (Counter::RepeatedKeys, "strategy_repeated_keys"),
     (Counter::BandJoin, "strategy_band_join"),
     (Counter::RadixSort, "strategy_radix_sort"),

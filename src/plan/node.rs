@@ -91,6 +91,7 @@ impl CudaExec {
                 || inputs
                     .iter()
                     .any(|input| input.boundedness().is_unbounded()),
+            is_limited: self.position.is_limited,
             dictionaries: Arc::clone(&self.dictionaries),
             ..Query::new(gpu.clone(), context, self.metrics.clone(), self.schema())
         }
@@ -102,7 +103,7 @@ impl CudaExec {
         let (pipeline, inputs, scope) = (self.pipeline.clone(), inputs.clone(), *scope);
         let (twins, may_fuse) = (
             self.position.twins.clone(),
-            pipeline.operator.fuses() && !query.is_eager && std::env::var_os("X_APART").is_none(),
+            pipeline.operator.fuses() && !query.is_eager,
         );
         async move {
             let open = |(index, input)| {

@@ -26,6 +26,8 @@ pub(crate) struct Position {
     pub inputs: Vec<Plan>,
     /// Whether a limit above may have its rows before the input ends.
     pub may_stop: bool,
+    /// Whether it may have them before the node has given all.
+    pub is_limited: bool,
     pub requirements: Requirements,
     /// Those that it has while its input meets the `requirements`.
     pub properties: Arc<PlanProperties>,

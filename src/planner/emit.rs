@@ -168,6 +168,7 @@ impl Emitter<'_> {
             gpu: self.gpu.clone(),
             scope: found.scope,
             may_stop: tree.reading.may_stop && (found.is_sorted || candidate.has_several_inputs()),
+            is_limited: tree.reading.may_stop,
             requirements: Requirements {
                 partitioning: input.output_partitioning().clone(),
                 has_whole_groups: candidate.needs_whole_groups(),

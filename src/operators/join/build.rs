@@ -135,17 +135,20 @@ impl BoundJoin {
     }
 }
 
-/// The numbers of `rows`, by their column at `word`.
-pub(super) fn index_of(stream: &Stream, rows: &DeviceBatch, word: usize) -> Result<JoinIndex> {
+fn keys_of(stream: &Stream, rows: &DeviceBatch, word: usize) -> Result<BuildRows> {
     assert_eq!(rows.column(word)?.layout.stored(), Kind::U64);
-    let keys = BuildRows {
+    Ok(BuildRows {
         keys: rows.values(stream, word)?,
         values: 0,
         valid: rows.validity(stream, word)?,
         count: rows.rows(),
-    };
+    })
+}
+
+/// The numbers of `rows`, by their column at `word`.
+pub(super) fn index_of(stream: &Stream, rows: &DeviceBatch, word: usize) -> Result<JoinIndex> {
     // SAFETY: the word is a column of `u64` in a batch of so many rows.
-    Ok(unsafe { JoinIndex::new::<u64, u64>(stream, keys)? })
+    Ok(unsafe { JoinIndex::new::<u64, u64>(stream, keys_of(stream, rows, word)?)? })
 }
 
 pub(super) fn without_word(mut batch: DeviceBatch) -> DeviceBatch {
@@ -276,13 +279,31 @@ impl Built {
         })
     }
 
-    /// The same table, which has no flags and no band, for a `join` whose other side may lie differently.
-    pub(super) fn for_join(&self, join: Arc<BoundJoin>) -> Self {
+    /// The table of `rows`, which needs no flags and no band, unless a key repeats.
+    pub(super) fn if_unique(
+        stream: &Stream,
+        join: &Arc<BoundJoin>,
+        side: usize,
+        rows: DeviceBatch,
+    ) -> Result<Option<Self>> {
+        let keys = keys_of(stream, &rows, join.sides[side].word())?;
+        // SAFETY: as in `index_of`.
+        let index = unsafe { JoinIndex::build::<u64, u64>(stream, keys, false)? };
+        Ok(index.map(|index| Self::plain(Arc::clone(join), side, rows, Arc::new(index))))
+    }
+
+    /// One with no flags and no band.
+    pub(super) fn plain(
+        join: Arc<BoundJoin>,
+        side: usize,
+        rows: DeviceBatch,
+        index: Arc<JoinIndex>,
+    ) -> Self {
         Self {
             join,
-            side: self.side,
-            rows: self.rows.clone(),
-            index: Arc::clone(&self.index),
+            side,
+            rows,
+            index,
             sorted: None,
             flags: None,
             has_probe_row: false.into(),

@@ -23,6 +23,8 @@ use crate::primitives::JoinIndex;
 const SAMPLED_FROM_ROWS: usize = 1 << 20;
 /// The side with more rows builds if its filters leave so many times fewer, as its keys are the likelier to repeat.
 const SWAPPING_RATIO: f64 = 8.;
+/// A table of unique keys is as quick to build and to use as one of so many times fewer rows whose keys repeat.
+const RIVAL_RATIO: usize = 6;
 /// Building takes at most one part in so many of the device's room, as the table outlasts the join.
 const ROOM_SHARE: usize = 4;
 /// The most joins in one row program.
@@ -74,7 +76,10 @@ pub(super) async fn join(pipeline: Pipeline, query: Query, inputs: Vec<Opened>) 
     let dependencies = join.dependencies(&inputs, built.as_ref().map(|built| &*built.0));
     let opened = match built {
         Some((built, fused)) => {
-            let probe = inputs.into_iter().nth(1 - side).expect("there are two");
+            let probe = inputs
+                .into_iter()
+                .nth(1 - built.side)
+                .expect("there are two");
             let joining = Joining {
                 pipeline,
                 query,
@@ -164,23 +169,48 @@ impl BoundJoin {
             && !programs.any(Materialize::has_row_passes)
     }
 
-    /// The table of `side` if there is ample room for it, and the probe of the other side if that can be fused.
+    /// The table of `side` if there is ample room for it, and the probe of the other side if that can be fused. Where
+    /// its keys repeat, the table is that of the other side, if that is not much larger and its keys do not.
     async fn table(
         self: &Arc<Self>,
         query: &Query,
         side: usize,
         inputs: &[Resident; 2],
     ) -> Result<Option<(Arc<Built>, Option<Fused>)>> {
-        let [own, other] = [side, 1 - side].map(|side| inputs[side].rows.clone());
-        let bytes = SLACK + own.rows() * (2 * self.sides[side].row_bytes() + JoinIndex::ROW_BYTES);
-        if bytes > query.gpu.room() / ROOM_SHARE {
+        let (most, rows) = (
+            query.gpu.room() / ROOM_SHARE,
+            inputs.each_ref().map(|input| input.rows.clone()),
+        );
+        let bytes_of = |side: usize| {
+            SLACK + rows[side].rows() * (2 * self.sides[side].row_bytes() + JoinIndex::ROW_BYTES)
+        };
+        let has_rival = (SAMPLED_FROM_ROWS..=rows[1 - side].rows()).contains(&rows[side].rows())
+            && rows[1 - side].rows() <= RIVAL_RATIO * rows[side].rows()
+            && inputs[1 - side].fusion.is_none()
+            && self.spec.gives_pairs()
+            && self.may_fuse(1 - side)
+            && bytes_of(side) + bytes_of(1 - side) <= most;
+        let bytes = bytes_of(side) + usize::from(has_rival) * bytes_of(1 - side);
+        if bytes > most {
             return Ok(None);
         }
-        let (join, input) = (Arc::clone(self), self.input_of(1 - side, &inputs[1 - side]));
+        let (join, inputs) = (
+            Arc::clone(self),
+            [LEFT, RIGHT].map(|side| self.input_of(side, &inputs[side])),
+        );
         let work = move |stream: &Stream| {
-            let rows = join.read_to_build(stream, side, &Morsel::Device(own))?;
-            let built = Built::new(stream, join, side, &[rows])?;
-            let fused = unless_failed(built.fused(stream, input, other))?.flatten();
+            let read =
+                |side: usize| join.read_to_build(stream, side, &Morsel::Device(rows[side].clone()));
+            let (own, mut built) = (read(side)?, None);
+            if has_rival {
+                built = Built::if_unique(stream, &join, side, own.clone())?;
+            }
+            if has_rival && built.is_none() {
+                built = Built::if_unique(stream, &join, 1 - side, read(1 - side)?)?;
+            }
+            let built = built.map_or_else(move || Built::new(stream, join, side, &[own]), Ok)?;
+            let (input, probe) = (inputs[1 - built.side].clone(), rows[1 - built.side].clone());
+            let fused = unless_failed(built.fused(stream, input, probe))?.flatten();
             Ok(stream
                 .account()
                 .try_keep()
@@ -355,7 +385,13 @@ impl Joining {
         let mut layouts = [&self.built.join.sides[side].input.layout, &probe.layout];
         layouts.rotate_left(side);
         let join = bound_to(&self.pipeline, layouts)?;
-        let built = Arc::new(self.built.for_join(Arc::clone(&join)));
+        let Built { rows, index, .. } = &*self.built;
+        let built = Arc::new(Built::plain(
+            Arc::clone(&join),
+            side,
+            rows.clone(),
+            Arc::clone(index),
+        ));
         let rows = built.probe(self.query.clone(), probe.rows, None).await?;
         Ok(Pipeline::opened(&*join, &self.query, rows))
     }

@@ -125,11 +125,7 @@ impl Aggregator {
         let may_be_runs = bits >= *ARRAY_BITS.start()
             && count.saturating_mul(group.entry_bytes()) <= stream.account().available() / 2;
         let is_first = self.table.is_none() && group.key_words > 0 && code.is_interpretable();
-        if is_first
-            && count >= SAMPLED_FROM_ROWS
-            && (may_be_few || may_be_runs)
-            && std::env::var_os("X_PLAIN").is_none()
-        {
+        if is_first && count >= SAMPLED_FROM_ROWS && (may_be_few || may_be_runs) {
             let sample = KeySample::of(stream, group, (code, rows))?;
             if let Some(keys) = sample.few(FEW_KEYS).filter(|_| may_be_few) {
                 self.table = in_registers(stream, group, (code, rows), keys)?;
@@ -189,10 +185,7 @@ impl Aggregator {
         let sources = Vec::from_iter(sources.iter().map(String::as_str));
         let modules = specialised(stream, (code, &group.description), &sources, count)?;
         let partitioner = self.partitioner(device, code, count).filter(|_| shared);
-        let is_array = may_be_array
-            && (modules.is_none()
-                || partitioner.is_none()
-                || std::env::var_os("X_ARRAY").is_some());
+        let is_array = may_be_array && (modules.is_none() || partitioner.is_none());
         let partitioner = partitioner.filter(|_| !is_array);
         if self.table.is_none() {
             self.table = Some(match is_array {

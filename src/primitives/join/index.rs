@@ -16,14 +16,18 @@ const TINY_SLOTS: usize = tuned("JOIN_TINY_SLOTS");
 const LEAST_SLOTS: usize = tuned("JOIN_LEAST_SLOTS");
 const CLUSTER_FROM_BYTES: usize = tuned("JOIN_CLUSTER_FROM_BYTES");
 const DENSE_ROW_BYTES: usize = tuned("JOIN_DENSE_ROW_BYTES");
+const BITMAP_ROW_BYTES: usize = tuned("JOIN_BITMAP_ROW_BYTES");
 const DENSE_BYTES: usize = tuned("JOIN_DENSE_BYTES");
 
 const WIDE: u64 = 1;
 const HASHED: u64 = 2;
 const REPEATS: u64 = 4;
+const BITMAP: u64 = 8;
 const SLOT_BYTES: usize = 16;
 /// The spare slots of a tiny table take at most one part in so many of the device's room.
 const TINY_ROOM_SHARE: usize = 64;
+/// So much do slots that have a bitmap.
+const BITMAP_ROOM_SHARE: usize = 16;
 
 /// The `JoinView` of the kernels.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -113,10 +117,21 @@ impl JoinIndex {
     ///
     /// # Safety
     /// Each array of `rows` must hold `count` elements of its type, for `stream`.
-    pub unsafe fn new<K: Element, V: Element>(
+    pub unsafe fn new<K: Element, V: Element>(stream: &Stream, rows: BuildRows) -> Result<Self> {
+        // SAFETY: the caller vouches for the rows.
+        let index = unsafe { Self::build::<K, V>(stream, rows, true)? };
+        Ok(index.expect("its keys may repeat"))
+    }
+
+    /// The same, but there is none if a key repeats, unless one `may_repeat`.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    pub unsafe fn build<K: Element, V: Element>(
         stream: &Stream,
         mut rows: BuildRows,
-    ) -> Result<Self> {
+        may_repeat: bool,
+    ) -> Result<Option<Self>> {
         check_count(rows.count)?;
         let report = stream.zeroed(6 * size_of::<u64>())?;
         let (repeats, total) = (report.address() + 32, report.address() + 40);
@@ -162,8 +177,11 @@ impl JoinIndex {
                     &[&rows, &index.view, &repeats],
                 )?;
                 if stream.read::<[u64; 5]>(&report)?[4] == 0 {
-                    return Ok(index.noted(stream));
+                    return Ok(Some(index.noted(stream)));
                 }
+            }
+            if !may_repeat {
+                return Ok(None);
             }
             index.lay_out(stream, rows.count, WIDE | REPEATS)?;
             let (ranks, values) = (
@@ -174,7 +192,11 @@ impl JoinIndex {
             let (view, step) = (index.view, 1 + usize::from(index.view.kind & HASHED != 0));
             let (first, words) = (
                 view.slots + 8 * (step as u64 - 1),
-                index.slots.len() / 8 / step,
+                if step == 1 {
+                    index.slots.len() / 8
+                } else {
+                    view.capacity as usize + 1
+                },
             );
             index.launch(
                 stream,
@@ -195,7 +217,7 @@ impl JoinIndex {
                 &[&rows, &view, &ranks.address()],
             )?;
         }
-        Ok(index.noted(stream))
+        Ok(Some(index.noted(stream)))
     }
 
     /// An index whose only key, 0, has `count` words as its `values`. A word may stand for any stretch of them.
@@ -223,7 +245,8 @@ impl JoinIndex {
     }
 
     fn is_large(&self) -> bool {
-        self.view.kind & HASHED != 0 && self.slots.len() > CLUSTER_FROM_BYTES
+        self.view.kind & HASHED != 0
+            && self.view.capacity as usize * SLOT_BYTES > CLUSTER_FROM_BYTES
     }
 
     /// Points `rows` at copies, which it gives, in about the order of their slots.
@@ -285,6 +308,19 @@ impl JoinIndex {
         };
         // The earlier slots go first.
         self.slots = stream.allocate(0)?;
+        let bitmap = (self.view.span as usize / 32 + 1) * size_of::<u32>();
+        // It is beyond what a build is sure to have.
+        let has_bitmap = kind & HASHED != 0
+            && bitmap <= rows * BITMAP_ROW_BYTES
+            && bytes + bitmap <= stream.account().room() / BITMAP_ROOM_SHARE
+            && stream
+                .account()
+                .secure(bytes + bitmap + rows * 2 * SLOT_BYTES);
+        let (kind, bytes) = if has_bitmap {
+            (kind | BITMAP, bytes + bitmap)
+        } else {
+            (kind, bytes)
+        };
         self.slots = stream.zeroed(bytes)?;
         self.view = View {
             kind,
@@ -301,6 +337,7 @@ impl JoinIndex {
         } else {
             Counter::HashedJoin
         });
+        stream.add(Counter::KeyBitmap, (self.view.kind & BITMAP != 0).into());
         if self.has_repeats() {
             stream.note(Counter::RepeatedKeys);
         }
