@@ -93,10 +93,10 @@ constexpr int HOT_KEY_WORDS = 6;
 // A full shared table is worth flushing if it has taken this many rows for each key.
 constexpr int SHARED_ROWS_PER_KEY = 8;
 
-// The keys whose values lie in registers, a block's threads and the most rows that each has in
-// flight, and the rows of other keys after which a thread gives up.
+// The keys whose values a thread keeps to itself, a block's threads and the most rows that each has
+// in flight, and the rows of other keys after which a thread gives up.
 constexpr int FEW_KEYS = 4;
-constexpr int FEW_KEYS_THREADS = 256;
+constexpr int FEW_KEYS_THREADS = 128;
 constexpr int FEW_KEYS_ITEMS = 4;
 constexpr int FEW_KEYS_STRAYS = 16;
 

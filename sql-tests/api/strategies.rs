@@ -11,7 +11,7 @@ trials![
     many_keys_grow_the_table_or_partition,
     millions_of_keys_are_partitioned,
     keys_that_turn_from_few_to_many,
-    four_keys_lie_in_registers,
+    four_keys_need_no_table,
     clustered_keys_need_no_table,
     keys_of_a_small_range_index_an_array,
     many_groups_of_text_and_of_costly_aggregates,
@@ -83,8 +83,8 @@ async fn sampled(key: &str) -> Result<Session> {
     Ok(session)
 }
 
-async fn four_keys_lie_in_registers() -> Result {
-    for (key, in_registers) in [
+async fn four_keys_need_no_table() -> Result {
+    for (key, is_private) in [
         ("nullif(value % 4, 2)", 1),
         (
             "CASE WHEN value % 100000 = 7 THEN 5 + value % 3 ELSE value % 3 END",
@@ -100,7 +100,7 @@ async fn four_keys_lie_in_registers() -> Result {
             .await?;
         // A card has so many threads that each meets few rows of so small a table.
         if key != "value / 100000" || session.is_emulated().await? {
-            assert_eq!(run.metric("strategy_registers"), in_registers, "{run}");
+            assert_eq!(run.metric("strategy_private"), is_private, "{run}");
         }
     }
     Ok(())

@@ -58,8 +58,8 @@ pub enum Counter {
     KeyBitmap,
     /// Inputs aggregated in an array with a place for each key, in whole or in part.
     Array,
-    /// Inputs of a few keys that were aggregated in registers.
-    Registers,
+    /// Inputs of a few keys of which each thread kept values of its own.
+    Private,
     /// Inputs that were spilled as they came, since their keys hardly repeated.
     Ungrouped,
 }

@@ -27,7 +27,7 @@ const COUNTS: [(Counter, &str); 25] = [
     (Counter::SharedTable, "strategy_shared_table"),
     (Counter::GlobalTable, "strategy_global_table"),
     (Counter::Array, "strategy_array"),
-    (Counter::Registers, "strategy_registers"),
+    (Counter::Private, "strategy_private"),
     (Counter::Partitioned, "strategy_partitioned"),
     (Counter::Ungrouped, "strategy_ungrouped"),
     (Counter::PriorityQueue, "strategy_priority_queue"),

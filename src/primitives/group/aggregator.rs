@@ -9,7 +9,7 @@ use super::reduce::reduce_rows;
 use super::run::Run;
 use super::sample::KeySample;
 use super::table::{Table, most_bytes_per_entry};
-use super::unhashed::{FEW_KEYS, are_distinct, in_registers, listed};
+use super::unhashed::{FEW_KEYS, are_distinct, in_private_values, listed};
 use super::{FIXED_GLOBAL, FIXED_SHARED};
 use crate::device::{Buffer, Counter, Device, Parameter, Result, Stream};
 use crate::primitives::back_end::{Chunks, specialised};
@@ -28,7 +28,7 @@ const FEWEST_SHARED_KEYS: usize = 16;
 const ROWS_PER_FIRST_SLOT: usize = 256;
 /// Fewer rows take about as long as a sample of their keys.
 const SAMPLED_FROM_ROWS: usize = 1 << 20;
-/// Keys of so few bits may be few enough for registers. That pays for values of so many words, as a shared table
+/// Keys of so few bits may be few enough for private values. That pays for values of so many words, as a shared table
 /// adds fewer at the speed of memory.
 const FEW_KEYS_BITS: u32 = 8;
 const FEW_KEYS_WORDS: RangeInclusive<usize> = 3..=8;
@@ -128,7 +128,7 @@ impl Aggregator {
         if is_first && count >= SAMPLED_FROM_ROWS && (may_be_few || may_be_runs) {
             let sample = KeySample::of(stream, group, (code, rows))?;
             if let Some(keys) = sample.few(FEW_KEYS).filter(|_| may_be_few) {
-                self.table = in_registers(stream, group, (code, rows), keys)?;
+                self.table = in_private_values(stream, group, (code, rows), keys)?;
             } else if may_be_runs && sample.is_clustered() {
                 let (runs, len) = reduce_by_key(stream, group, code, rows)?;
                 if !are_distinct(stream, group, (&runs, len))? {

@@ -4,7 +4,7 @@
 //! |---|---|---|---|---|
 //! | No key | Reduction tree | `reduce.rs` | `reduce.cuh` | `fixed_runs.cuh` |
 //! | Few rows | Global table | `run.rs` | `group_global.cuh` | `fixed_global.cuh` |
-//! | Four keys or fewer | Registers | `unhashed.rs` | `group_few.cuh` | None |
+//! | Four keys or fewer | Values that are private to a thread | `unhashed.rs` | `group_few.cuh` | None |
 //! | Keys that lie together | Runs | `unhashed.rs` | `reduce_by_key.cuh` | `fixed_runs.cuh` |
 //! | Keys of a small range | The global table is an array | `unhashed.rs` | `group_global.cuh` | `fixed_global.cuh` |
 //! | Few keys | Shared tables | `run.rs` | `group_shared.cuh` | `fixed_shared.cuh` |

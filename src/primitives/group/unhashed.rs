@@ -1,4 +1,4 @@
-//! The aggregations that need no hash table: of runs of equal keys, of a few keys in registers, and in an array.
+//! The aggregations that need no hash table: of runs of equal keys, of a few keys in private values, and in an array.
 
 use super::FIXED_KEYS;
 use super::code::{GroupCode, Shape};
@@ -56,7 +56,7 @@ pub(super) fn are_distinct(
 
 /// The groups of `rows`, nearly all of which should have one of `keys`. There are none if many have not, or while
 /// the kernel is not compiled.
-pub(super) fn in_registers(
+pub(super) fn in_private_values(
     stream: &Stream,
     group: &GroupCode,
     (code, rows): (&RowCode, &Rows),
@@ -99,7 +99,7 @@ pub(super) fn in_registers(
     };
     let table = listed(stream, group, table, rows.count())?;
     let is_whole = stream.read::<u32>(&failed)? == 0;
-    stream.add(Counter::Registers, is_whole.into());
+    stream.add(Counter::Private, is_whole.into());
     Ok(is_whole.then_some(table))
 }
 

@@ -12,7 +12,7 @@ use datafusion::datasource::physical_plan::parquet::{
 };
 use datafusion::parquet::arrow::arrow_reader::RowSelection;
 use datafusion::parquet::file::metadata::ParquetMetaData;
-use datafusion::physical_expr::expressions::{Column, Literal};
+use datafusion::physical_expr::expressions::{CastExpr, Column, Literal};
 use datafusion::physical_expr::simplifier::PhysicalExprSimplifier;
 use datafusion::physical_expr_adapter::{
     DefaultPhysicalExprAdapterFactory, PhysicalExprAdapter, PhysicalExprAdapterFactory,
@@ -70,7 +70,13 @@ impl<'a> Adapter<'a> {
 
     /// That of the table's column with this `name` and `index`.
     pub fn origin(&self, name: &str, index: usize) -> Result<Origin> {
-        let expr = self.adapted(&(Arc::new(Column::new(name, index)) as Expr))?;
+        let mut expr = self.adapted(&(Arc::new(Column::new(name, index)) as Expr))?;
+        // A field that differs only in its metadata, or in whether it may be null, is cast to its own type.
+        if let Some(cast) = expr.downcast_ref::<CastExpr>()
+            && cast.expr().data_type(&self.schema)? == *cast.cast_type()
+        {
+            expr = Arc::clone(cast.expr());
+        }
         Ok(
             match (
                 expr.downcast_ref::<Column>(),
