@@ -1,6 +1,6 @@
 //! The back end that writes a program as instructions for `kernels/scan/interpret.cuh`, which describes them.
 
-use std::collections::HashMap;
+use datafusion::common::HashMap;
 
 use super::interpreter::head;
 use super::operations::{Operation, Style};

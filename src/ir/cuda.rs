@@ -1,7 +1,9 @@
 //! The back end that writes a program as the `Rows` struct of `kernels/common/common.cuh`.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::fmt::Write;
+
+use datafusion::common::HashMap;
 
 use super::operations::{Op, Style};
 use super::term::Form;

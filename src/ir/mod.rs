@@ -11,7 +11,7 @@ mod operations;
 mod operators;
 mod term;
 
-use std::collections::HashSet;
+use datafusion::common::HashSet;
 
 pub(crate) use bytecode::{Bytecode, Pass};
 pub(crate) use interpreter::interpreter_source;

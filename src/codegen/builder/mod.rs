@@ -7,10 +7,10 @@ mod derive;
 mod finish;
 mod probes;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Schema, SchemaRef};
+use datafusion::common::HashMap;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::split_conjunction;
 
