@@ -31,26 +31,32 @@ use futures::TryStreamExt;
 use parking_lot::Mutex;
 
 use crate::card;
-use crate::files::plainer_error;
+use crate::files::{plainer_error, without_capitals};
 use crate::place::Work;
 use crate::progress::QueryProgress;
 
 pub async fn run(ctx: &SessionContext, printing: &PrintOptions, sql: String) -> Result<()> {
-    let statements = Statements {
-        ctx,
-        printing,
-        start: Mutex::new(Instant::now()),
-    };
     let quiet = PrintOptions {
         quiet: true,
         ..printing.clone()
     };
-    let Err(error) = exec_from_commands(&statements, vec![sql.clone()], &quiet).await else {
+    let attempt = async |planner| {
+        let statements = Statements {
+            ctx,
+            planner,
+            printing,
+            start: Mutex::new(Instant::now()),
+        };
+        exec_from_commands(&statements, vec![sql.clone()], &quiet).await
+    };
+    let Err(error) = attempt(None).await else {
         return Ok(());
     };
-    Err(plainer_error(ctx, &sql, &error.to_string())
-        .await
-        .unwrap_or(error))
+    let message = error.to_string();
+    match without_capitals(ctx, &sql, &message).await {
+        None => Err(plainer_error(ctx, &sql, &message).await.unwrap_or(error)),
+        planner => attempt(planner).await,
+    }
 }
 
 /// A statement that fails, or is cancelled, must not leave its plans to the next.
@@ -62,6 +68,8 @@ impl Drop for Statements<'_> {
 
 struct Statements<'a> {
     ctx: &'a SessionContext,
+    /// What plans them, if not the context's own state.
+    planner: Option<SessionState>,
     printing: &'a PrintOptions,
     /// When the last one ended.
     start: Mutex<Instant>,
@@ -74,7 +82,7 @@ impl CliSessionContext for Statements<'_> {
     }
 
     fn session_state(&self) -> SessionState {
-        self.ctx.state()
+        self.planner.clone().unwrap_or_else(|| self.ctx.state())
     }
 
     fn register_object_store(

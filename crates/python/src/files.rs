@@ -71,6 +71,24 @@ pub fn raise_plainer_error(
     })
 }
 
+/// Runs `sql`, if it has failed with `message` only for a header's capitals.
+#[pyfunction]
+pub fn sql_without_capitals(
+    py: Python,
+    session: &PySessionContext,
+    sql: &str,
+    message: &str,
+) -> PyResult<Option<PyDataFrame>> {
+    wait(py, async {
+        let Some(state) = files::without_capitals(&session.ctx, sql, message).await else {
+            return Ok(None);
+        };
+        let plan = state.create_logical_plan(sql).await?;
+        let frame = session.ctx.execute_logical_plan(plan).await?;
+        Ok(Some(PyDataFrame::new(frame)))
+    })
+}
+
 #[derive(FromPyObject, IntoPyObject)]
 pub enum Plan {
     Logical(PyLogicalPlan),

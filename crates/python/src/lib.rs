@@ -31,6 +31,7 @@ mod _native {
     #[pymodule_export]
     use super::files::{
         add_path_tables, raise_plainer_error, read_inferred, register_inferred, serializable,
+        sql_without_capitals,
     };
     #[pymodule_export]
     use super::handover::{Array, Table, from_device};

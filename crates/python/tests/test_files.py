@@ -16,6 +16,7 @@ from datafusion_cuda import (
     ExecutionPlan,
     LogicalPlan,
     SessionContext,
+    SQLOptions,
     col,
 )
 from datafusion_cuda import functions as f
@@ -128,6 +129,15 @@ def test_a_bad_cell_is_named(ctx: SessionContext, tmp_path: Path) -> None:
     ctx.register_csv("t", tmp_path / "a.csv")
     with pytest.raises(ValueError, match=r'\'gross\' is text, as line 3 of .*a\.csv has "#REF!"'):
         ctx.sql("SELECT sum(gross) FROM t")
+
+
+def test_a_header_with_capitals_needs_no_quotes(ctx: SessionContext, tmp_path: Path) -> None:
+    (tmp_path / "a.csv").write_text("ID,Gross\n1,5\n2,7\n")
+    ctx.register_csv("t", tmp_path / "a.csv")
+    assert ctx.sql("SELECT * FROM t WHERE id = 2").to_pydict() == {"id": [2], "Gross": [7]}
+    with pytest.raises(Exception, match="No field named"):
+        ctx.sql("CREATE TABLE u AS SELECT id FROM t", SQLOptions().with_allow_ddl(False))
+    assert not ctx.table_exist("u")
 
 
 def test_a_stated_schema_wins(ctx: SessionContext, sales: Path) -> None:

@@ -5,11 +5,9 @@ use std::path::Path;
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{DataFusionError, plan_datafusion_err};
-use datafusion::datasource::listing::ListingTable;
 use datafusion::prelude::SessionContext;
-use datafusion::sql::parser::DFParser;
 
-use super::format::CheckedFormat;
+use super::named::{inferring_format, tables_of};
 use super::paths::options_for;
 
 /// A plainer error than the `message` that `sql` has failed with, if there is one.
@@ -38,22 +36,20 @@ fn missing_file(ctx: &SessionContext, message: &str) -> Option<DataFusionError> 
     })
 }
 
-/// DataFusion calls it a bug of its own when `sum` is given text. One bad cell is the usual cause.
+/// DataFusion calls it a bug of its own when `sum` is given text. One bad cell is the usual cause, as for arithmetic on text.
 async fn text_error(ctx: &SessionContext, sql: &str, message: &str) -> Option<DataFusionError> {
-    let (_, rest) = message.split_once("Internal error: Function '")?;
-    let (function, rest) = rest.split_once("' failed to match any signature")?;
-    if !rest.contains("received String") {
-        return None;
-    }
-    let (state, words, mut causes) = (ctx.state(), sql.to_lowercase(), BTreeSet::new());
-    let statements = DFParser::parse_sql(sql).unwrap_or_default();
-    let names = statements
-        .iter()
-        .flat_map(|statement| state.resolve_table_references(statement));
-    for name in Vec::from_iter(names.flatten()) {
-        if let Ok(table) = ctx.table_provider(name).await
-            && let Some(table) = table.downcast_ref::<ListingTable>()
-            && let Some(format) = table.options().format.downcast_ref::<CheckedFormat>()
+    let function = message
+        .split_once("Internal error: Function '")
+        .and_then(|(_, rest)| rest.split_once("' failed to match any signature"))
+        .filter(|(_, rest)| rest.contains("received String"));
+    let is_arithmetic = message.contains("Cannot coerce arithmetic") && message.contains("Utf8");
+    let subject = match function {
+        Some((function, _)) => format!("Function '{function}'"),
+        None => is_arithmetic.then_some("Arithmetic")?.into(),
+    };
+    let (words, mut causes) = (sql.to_lowercase(), BTreeSet::new());
+    for (_, table) in tables_of(ctx, sql).await {
+        if let Some(format) = inferring_format(&*table)
             && let Some(inferred) = &*format.inferred.lock()
         {
             causes.extend(inferred.cells.iter().filter_map(|(column, cells)| {
@@ -64,8 +60,10 @@ async fn text_error(ctx: &SessionContext, sql: &str, message: &str) -> Option<Da
             }));
         }
     }
-    Some(plan_datafusion_err!(
-        "Function '{function}' does not take text.{} TRY_CAST(... AS DOUBLE) gives a number, or else a null",
-        String::from_iter(causes)
-    ))
+    (function.is_some() || !causes.is_empty()).then(|| {
+        plan_datafusion_err!(
+            "{subject} does not take text.{} TRY_CAST(... AS DOUBLE) gives a number, or else a null",
+            String::from_iter(causes)
+        )
+    })
 }

@@ -14,13 +14,17 @@
 //! | `text` | Fetches, decompresses and decodes a file |
 //! | `paths`, `pattern` | Make a table of the files that a query names |
 //! | `advice` | Says which file is missing, or which cell made a column text |
+//! | `capitals` | Plans a statement again that has missed a column for its header's capitals |
+//! | `named` | Finds a statement's tables for those two |
 //! | `stock` | Takes our readers out of a plan that is to be serialized |
 
 mod advice;
+mod capitals;
 mod csv;
 mod exact;
 mod format;
 mod json;
+mod named;
 mod paths;
 mod pattern;
 mod sample;
@@ -41,6 +45,7 @@ use datafusion_cuda::CsvFiles;
 use futures::stream::BoxStream;
 
 pub use advice::plainer_error;
+pub use capitals::without_capitals;
 pub use format::{add_formats, checked_format};
 pub use paths::add_path_tables;
 pub use stock::{stock_execution_plan, stock_logical_plan};

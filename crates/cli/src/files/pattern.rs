@@ -22,7 +22,7 @@ use super::paths::{listing_table, options_for};
 pub(super) struct PatternTable {
     matcher: Matcher,
     /// That of the first match. It has the schema and the options.
-    first: ListingTable,
+    pub first: ListingTable,
 }
 
 #[derive(Debug)]

@@ -300,3 +300,42 @@ fn a_file_is_parsed_once() {
         );
     }
 }
+
+#[test]
+fn a_header_with_capitals_needs_no_quotes() {
+    let shell = Shell::new();
+    shell.write("a.csv", "ID,Gross,Net\n1,5,1\n2,7,3\n");
+    shell.write("b.json", "{\"Id\": 2, \"Name\": \"two\"}\n");
+    shell.write("twice.json", "{\"Id\": 1, \"ID\": 2}\n");
+    for (sql, rows) in [
+        ("SELECT sum(gross), max(\"Net\") FROM 'a.csv'", "12,3"),
+        (
+            "SELECT -gross AS gross FROM 'a*.csv' ORDER BY gross",
+            "-7\n-5",
+        ),
+        (
+            "SELECT name, a.gross FROM 'a.csv' a JOIN 'b.json' b USING (id)",
+            "two,7",
+        ),
+    ] {
+        let out = shell.csv(&["-c", sql]);
+        assert_eq!(out.trim().split_once('\n').unwrap().1, rows, "{sql}");
+    }
+    let stored = [
+        "-c",
+        "CREATE TABLE t AS SELECT id FROM 'a.csv'",
+        "SELECT sum(id) FROM t",
+    ];
+    assert_eq!(shell.csv(&stored).trim(), "sum(t.id)\n3");
+    for sql in ["SELECT id FROM 'twice.json'", "SELECT tax, id FROM 'a.csv'"] {
+        super::assert_has(&shell.failure(&["-c", sql]), "No field named");
+    }
+}
+
+#[test]
+fn arithmetic_names_the_cell_that_made_a_column_text() {
+    let shell = Shell::new();
+    shell.write("a.csv", "gross\n1\n#REF!\n");
+    let error = shell.failure(&["-c", "SELECT gross * 1.2 FROM 'a*.csv'"]);
+    super::assert_has(&error, "'gross' is text, as line 3");
+}

@@ -85,7 +85,7 @@ def scan(read: Callable[..., DataFrame], arguments: Arguments) -> tuple[object, 
 
 
 def with_plainer_errors(sql: Callable[P, DataFrame]) -> Callable[P, DataFrame]:
-    """Wraps `sql`, so that its errors name a missing file or a bad cell."""
+    """Wraps `sql`, so that it sees past a header's capitals, and errors name a missing file or a bad cell."""
 
     @functools.wraps(sql)
     def method(*positional: P.args, **keywords: P.kwargs) -> DataFrame:
@@ -93,10 +93,13 @@ def with_plainer_errors(sql: Callable[P, DataFrame]) -> Callable[P, DataFrame]:
             return sql(*positional, **keywords)
         except Exception as error:
             arguments = inspect.signature(sql).bind(*positional, **keywords).arguments
+            failure = arguments["self"].ctx, str(arguments["query"]), str(error)
+            # A second try would ignore options and parameters.
+            is_plain = arguments.keys() == {"self", "query"}
+            if is_plain and (frame := _native.sql_without_capitals(*failure)) is not None:
+                return DataFrame(frame)
             try:
-                _native.raise_plainer_error(
-                    arguments["self"].ctx, str(arguments["query"]), str(error)
-                )
+                _native.raise_plainer_error(*failure)
             except ValueError as plainer:
                 raise plainer from None
             raise
