@@ -80,10 +80,12 @@ impl BoundJoin {
             .unzip();
         let (effect, left, right) = (right.effect, (left.open)(None), (right.open)(keys));
         let (left, right) = match effect <= Effect::Brief && sender.is_none() {
-            // Only its error makes it matter whether the right input is needed.
+            // Rows that are all there cost nothing more, so it does not matter whether they are needed.
             true => match try_join(left, right.map(Ok)).await? {
-                (left, Ok(right)) => return Ok(vec![left, right]),
-                (left, failed) => (future::ok(left).boxed(), future::ready(failed).boxed()),
+                (left, Ok(right)) if matches!(right.rows, Rows::Resident(_)) => {
+                    return Ok(vec![left, right]);
+                }
+                (left, right) => (future::ok(left).boxed(), future::ready(right).boxed()),
             },
             false => (left, right),
         };
