@@ -52,12 +52,17 @@ async fn text_error(ctx: &SessionContext, sql: &str, message: &str) -> Option<Da
         if let Some(format) = inferring_format(&*table)
             && let Some(inferred) = &*format.inferred.lock()
         {
-            causes.extend(inferred.cells.iter().filter_map(|(column, cells)| {
-                let is_meant = cells.data_type() == Some(DataType::Utf8)
-                    && words.contains(&column.to_lowercase());
-                let witness = cells.witness.as_ref().filter(|_| is_meant)?;
-                Some(format!(" Column '{column}' is text, as {witness}."))
-            }));
+            let cells = inferred
+                .cells
+                .iter()
+                .filter(|(_, cells)| cells.data_type() == Some(DataType::Utf8));
+            let cells = cells.filter_map(|(column, cells)| Some((column, cells.witness.as_ref()?)));
+            let meant = cells
+                .chain(&inferred.texts)
+                .filter(|(column, _)| words.contains(&column.to_lowercase()));
+            causes.extend(
+                meant.map(|(column, witness)| format!(" Column '{column}' is text, as {witness}.")),
+            );
         }
     }
     (function.is_some() || !causes.is_empty()).then(|| {

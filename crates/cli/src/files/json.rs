@@ -63,8 +63,14 @@ impl Json {
     }
 }
 
-async fn sample_piece(text: Decoded, least: Least) -> Result<Sample> {
-    spawn_blocking(move || sample_records(BufReader::new(text), least)).await
+/// `text` is a piece of `file`. Only the records of one that must have some are numbered from the file's start.
+async fn sample_piece(file: &TextFile, text: Decoded, least: Least) -> Result<Sample> {
+    let path = file.meta.location.clone();
+    let place = move |number| match least.records {
+        0 => format!("a record of {path}"),
+        _ => format!("record {number} of {path}"),
+    };
+    spawn_blocking(move || sample_records(BufReader::new(text), least, place)).await
 }
 
 #[async_trait]
@@ -78,7 +84,7 @@ impl Reader for Json {
         let share = match quota {
             Quota::Share(share) => share,
             Quota::Records(records) => {
-                return sample_piece(text, Least { records, bytes: 0 }).await;
+                return sample_piece(file, text, Least { records, bytes: 0 }).await;
             }
         };
         let budget = PIECES * PIECE_BYTES / share as u64;
@@ -95,6 +101,7 @@ impl Reader for Json {
         let later = (1..pieces).map(|piece| {
             let start = piece * (size - bytes) / (pieces - 1);
             sample_piece(
+                file,
                 file.lines(start..start + bytes, b'\n'),
                 Least {
                     records: 0,
@@ -102,7 +109,7 @@ impl Reader for Json {
                 },
             )
         });
-        let first = sample_piece(text, Least { records, bytes });
+        let first = sample_piece(file, text, Least { records, bytes });
         let (first, later) = join(first, join_all(later)).await;
         let mut sample = first?;
         // A server may refuse ranges, and a record may span lines. The scan checks what is missed here.
@@ -197,12 +204,17 @@ fn numbers_as_text(field: &FieldRef) -> FieldRef {
 }
 
 /// A sample goes on until it has both amounts, or the text ends.
+#[derive(Clone, Copy)]
 struct Least {
     records: usize,
     bytes: u64,
 }
 
-fn sample_records(text: impl Read, least: Least) -> Result<Sample> {
+fn sample_records(
+    text: impl Read,
+    least: Least,
+    place: impl Fn(usize) -> String,
+) -> Result<Sample> {
     let mut records = serde_json::Deserializer::from_reader(text).into_iter::<Box<RawValue>>();
     let mut sample = Sample::default();
     while sample.records < least.records || (records.byte_offset() as u64) < least.bytes {
@@ -217,6 +229,18 @@ fn sample_records(text: impl Read, least: Least) -> Result<Sample> {
         }
         observe(&mut sample.shape, &record, 0).map_err(invalid)?;
         sample.records = number;
+        if sample.shape.text_keys().count() > sample.texts.len() {
+            let values: BTreeMap<String, &RawValue> =
+                serde_json::from_str(record.get()).map_err(invalid)?;
+            for (key, value) in sample
+                .shape
+                .text_keys()
+                .filter_map(|key| values.get_key_value(key))
+            {
+                let witness = || format!("{} has {:.80}", place(number), value.get());
+                sample.texts.entry(key.clone()).or_insert_with(witness);
+            }
+        }
     }
     sample.is_partial = true;
     Ok(sample)

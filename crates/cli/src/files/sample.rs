@@ -32,6 +32,8 @@ pub struct Sample {
     pub is_partial: bool,
     /// Whether DataFusion's reader would not find the same rows.
     pub is_unusual: bool,
+    /// Where the value is that made a key of JSON text.
+    pub texts: BTreeMap<String, String>,
 }
 
 impl Sample {
@@ -39,6 +41,9 @@ impl Sample {
         self.shape.merge(other.shape);
         self.records += other.records;
         self.is_partial |= other.is_partial;
+        for (key, witness) in other.texts {
+            self.texts.entry(key).or_insert(witness);
+        }
     }
 }
 
@@ -59,11 +64,14 @@ pub struct Inferred {
     pub layout: Layout,
     /// Those of each column of CSV.
     pub cells: BTreeMap<String, Cells>,
+    /// As in [`Sample`].
+    pub texts: BTreeMap<String, String>,
 }
 
 impl Inferred {
     pub fn merge(&mut self, other: Self) {
         self.layout = other.layout.max(std::mem::take(&mut self.layout));
+        self.texts.extend(other.texts);
         for (name, cells) in other.cells {
             self.cells
                 .entry(name)
@@ -106,7 +114,14 @@ pub async fn infer(
             _ => None,
         }));
     }
-    Ok((schema, Inferred { layout, cells }))
+    Ok((
+        schema,
+        Inferred {
+            layout,
+            cells,
+            texts: all.texts,
+        },
+    ))
 }
 
 async fn first_records(

@@ -338,4 +338,11 @@ fn arithmetic_names_the_cell_that_made_a_column_text() {
     shell.write("a.csv", "gross\n1\n#REF!\n");
     let error = shell.failure(&["-c", "SELECT gross * 1.2 FROM 'a*.csv'"]);
     super::assert_has(&error, "'gross' is text, as line 3");
+    shell.write(
+        "a.json",
+        "{\"gross\": 1}\n{\"gross\": \"n/a\"}\n{\"gross\": 2}\n",
+    );
+    let error = shell.failure(&["-c", "SELECT gross * 1.2 FROM 'a.json'"]);
+    super::assert_has(&error, "'gross' is text, as record 2 of ");
+    super::assert_has(&error, "a.json has \"n/a\"");
 }

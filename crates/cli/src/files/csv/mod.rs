@@ -139,6 +139,7 @@ impl Reader for Csv {
                 records: count,
                 is_partial: count == limit,
                 is_unusual,
+                ..Sample::default()
             })
         })
         .await
