@@ -57,7 +57,7 @@ pub(super) fn get() -> Option<&'static Cache> {
 static SHIPPED: OnceLock<Cache> = OnceLock::new();
 
 /// Names a folder of kernels that came with the program, as `compile_kernels` has filled
-/// it. Call it before the first query. They serve the cards and the versions of NVRTC that they were compiled for.
+/// it. Call it once, before the first query. They serve the cards and the versions of NVRTC that they were compiled for.
 pub fn add_kernels(folder: impl Into<PathBuf>) {
     SHIPPED.get_or_init(|| Cache::in_folder(folder.into(), 0));
 }

@@ -1,11 +1,13 @@
 """Machines that lack something, the doctor, the shell and the example."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import datafusion_cuda
 import pytest
 
 SHELL = Path(sys.executable).with_name("datafusion-cuda")
@@ -99,3 +101,21 @@ def test_the_example(folder, tmp_path):
     header, row = (line.split(",") for line in done.stdout.splitlines())
     row = dict(zip(header, row, strict=True))
     assert (row["query"], row["rows"]) == ("q1", "5") and float(row["cuda_ms"]) > 0
+
+
+@pytest.mark.emulator
+def test_the_kernels_of_a_wheel_are_not_compiled_again(python, tmp_path):
+    package = tmp_path / "site/datafusion_cuda"
+    shutil.copytree(Path(datafusion_cuda.__file__).parent, package, symlinks=True)
+    shipped = package / "kernels"
+    shipped.mkdir(mode=0o755)
+    python(f"from datafusion_cuda import _native; _native.compile_kernels({str(shipped)!r}, [75])")
+
+    def compiled(cache, **variables):
+        program = "ctx = context(); ctx.cuda_explain('SELECT 1'); print(sums(ctx))"
+        assert python(program, DATAFUSION_CUDA_CACHE=cache, **variables) == ["[249500, 250000]"]
+        names = {path.name for path in cache.rglob("*") if path.stat().st_size > 1000}
+        return names & {path.name for path in shipped.iterdir()}
+
+    assert len(compiled(tmp_path / "a")) > 20
+    assert not compiled(tmp_path / "b", PYTHONPATH=package.parent)
