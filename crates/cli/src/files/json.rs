@@ -227,20 +227,18 @@ fn sample_records(
         if !record.get().starts_with('{') {
             return exec_err!("Record {number} is not a JSON object");
         }
-        observe(&mut sample.shape, &record, 0).map_err(invalid)?;
-        sample.records = number;
-        if sample.shape.text_keys().count() > sample.texts.len() {
-            let values: BTreeMap<String, &RawValue> =
-                serde_json::from_str(record.get()).map_err(invalid)?;
-            for (key, value) in sample
-                .shape
-                .text_keys()
-                .filter_map(|key| values.get_key_value(key))
-            {
+        let values: BTreeMap<String, &RawValue> =
+            serde_json::from_str(record.get()).map_err(invalid)?;
+        let keys = sample.shape.add_object().expect("each record is an object");
+        for (key, value) in values {
+            let shape = keys.entry(key.clone()).or_default();
+            observe(shape, value, 1).map_err(invalid)?;
+            if matches!(shape, Shape::Scalar(DataType::Utf8)) {
                 let witness = || format!("{} has {:.80}", place(number), value.get());
-                sample.texts.entry(key.clone()).or_insert_with(witness);
+                sample.texts.entry(key).or_insert_with(witness);
             }
         }
+        sample.records = number;
     }
     sample.is_partial = true;
     Ok(sample)

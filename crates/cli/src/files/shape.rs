@@ -89,17 +89,6 @@ impl Shape {
         }
     }
 
-    /// Those of an object's keys whose values are text.
-    pub fn text_keys(&self) -> impl Iterator<Item = &String> {
-        let keys = match self {
-            Self::Object(keys) => Some(keys),
-            _ => None,
-        };
-        let is_text =
-            |(key, shape): (_, &Self)| matches!(shape, Self::Scalar(DataType::Utf8)).then_some(key);
-        keys.into_iter().flatten().filter_map(is_text)
-    }
-
     /// An object's fields. One that has only been null gets the type `unknown`.
     pub fn fields(&self, unknown: &DataType) -> Fields {
         let Self::Object(keys) = self else {
