@@ -4,11 +4,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use datafusion::arrow::util::display::array_value_to_string;
 use datafusion::common::config::ConfigOptions;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion_cuda::{CudaDataFrameExt, CudaSessionExt};
+use futures::TryStreamExt;
 use futures::future::try_join_all;
 use tempfile::TempDir;
 
@@ -20,6 +22,8 @@ in_children![
     any_change_plans_anew,
     copies_run_at_once_and_fall_back,
     only_some_plans_are_kept,
+    each_run_has_its_own_subqueries,
+    a_scan_that_waits_for_a_join_is_loaded_whole_at_last,
 ];
 
 /// Counts physical plans.
@@ -164,7 +168,7 @@ async fn only_some_plans_are_kept() -> Result {
         ("SELECT count(*) FROM t", false),
         (
             "SELECT sum(v) FROM t WHERE v > (SELECT avg(v) FROM t)",
-            false,
+            true,
         ),
         ("SELECT sum(v) FROM m", false),
     ] {
@@ -175,5 +179,63 @@ async fn only_some_plans_are_kept() -> Result {
             lake.run(sql).await?
         );
     }
+    Ok(())
+}
+
+async fn each_run_has_its_own_subqueries() -> Result {
+    let lake = Lake::new().await?;
+    let sql = "SELECT max(v + (SELECT sum(v) + random() FROM t)) FROM t";
+    let start = async || {
+        let frame = lake.session.ctx.sql(sql).await?.reuse_plan()?;
+        Result::Ok(frame.execute_stream().await?)
+    };
+    let mut values = Vec::new();
+    // A stream that is not read yet keeps the plan from the next run.
+    for (streams, plannings) in [
+        (1, None),
+        (1, None),
+        (1, Some(0)),
+        (3, Some(2)),
+        (1, Some(0)),
+    ] {
+        let before = lake.plannings.0.load(Relaxed);
+        for mut rows in try_join_all((0..streams).map(|_| start())).await? {
+            let batch = rows.try_next().await?.ok_or("no row")?;
+            values.push(array_value_to_string(batch.column(0), 0)?.parse::<f64>()?);
+        }
+        let planned = lake.plannings.0.load(Relaxed) - before;
+        assert!(
+            plannings.is_none_or(|expected| planned == expected),
+            "{planned}"
+        );
+    }
+    values.sort_by(f64::total_cmp);
+    assert!(values.is_sorted_by(|a, b| a < b), "{values:?}");
+    assert!(
+        values.iter().all(|value| value.floor() == 1274.),
+        "{values:?}"
+    );
+    Ok(())
+}
+
+async fn a_scan_that_waits_for_a_join_is_loaded_whole_at_last() -> Result {
+    let lake = Lake::new().await?;
+    let folder = TempDir::new()?;
+    let path = folder.path().join("f.parquet");
+    let path = path.display();
+    for sql in [
+        format!(
+            "COPY (SELECT value AS v FROM range(4000) ORDER BY v) TO '{path}' OPTIONS (max_row_group_size 100)"
+        ),
+        format!("CREATE EXTERNAL TABLE f STORED AS PARQUET LOCATION '{path}'"),
+    ] {
+        lake.session.run(&sql).await?;
+    }
+    settle().await;
+    let sql = "SELECT k, sum(f.v) FROM t JOIN f USING (v) GROUP BY k";
+    lake.run(sql)
+        .await?
+        .ensure_counted(&["row_groups_pruned_dynamically"])?;
+    assert!(!lake.planned::<5>(sql).await?[4]);
     Ok(())
 }

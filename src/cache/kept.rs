@@ -18,12 +18,17 @@ use futures::TryStreamExt;
 use futures::future::join_all;
 use parking_lot::Mutex;
 
+use crate::codegen::type_name_of;
 use crate::pipeline::Plan;
 
 /// A plan has a copy of each file's name and statistics.
-const MOST_FILES: usize = 1024;
+pub(crate) const MOST_FILES: usize = 1024;
+/// So many bytes load in the time that a run loses for lack of a kept plan.
+const BYTES_BY_RUN: usize = 256 << 20;
+/// The providers of `deltalake` and of the Python package. Each is one snapshot, whose files never change.
+const SNAPSHOTS: [&str; 2] = ["DeltaScan", "LakeSnapshot"];
 
-/// The places that have a plan, and how often they have been emptied.
+/// The places that have had a plan, and how often they have been emptied.
 static KEPT: Mutex<Vec<Weak<KeptPlan>>> = Mutex::new(Vec::new());
 static EPOCH: AtomicU64 = AtomicU64::new(0);
 
@@ -38,9 +43,12 @@ pub(crate) struct Basis {
     epoch: u64,
 }
 
-/// The files that `scan` would find now, if it is of a table of files.
+/// The files that `scan` would find now, if it is of a table of files. A snapshot needs none listed.
 async fn files_of(scan: &TableScan, session: &dyn Session) -> Option<Vec<ObjectMeta>> {
     let provider = source_as_provider(&scan.source).ok()?;
+    if SNAPSHOTS.contains(&&*type_name_of(&provider)) {
+        return Some(Vec::new());
+    }
     let table = provider.downcast_ref::<ListingTable>()?;
     let (extension, columns) = (
         &table.options().file_extension,
@@ -113,7 +121,11 @@ impl Basis {
 
 /// The place of one query's plan. That plan never runs: each run has a copy.
 #[derive(Debug, Default)]
-pub(crate) struct KeptPlan(Mutex<State>);
+pub(crate) struct KeptPlan {
+    state: Mutex<State>,
+    /// A copy holds this if it must be the only one.
+    pub turn: Arc<tokio::sync::Mutex<()>>,
+}
 
 #[derive(Debug, Default)]
 struct State {
@@ -125,13 +137,23 @@ struct State {
 impl KeptPlan {
     /// Whether it has a plan, or may get one. A try that fails costs a planning, so tries become rarer.
     pub fn is_worth_trying(&self) -> bool {
-        let state = self.0.lock();
+        let state = self.state.lock();
         state.plan.is_some() || state.near_misses.is_power_of_two()
+    }
+
+    /// Whether the near misses have lost as much time as it takes to load so many `bytes`. If so, the next run tries again.
+    pub fn may_load(&self, bytes: usize) -> bool {
+        let mut state = self.state.lock();
+        let repays = bytes / BYTES_BY_RUN < state.near_misses as usize;
+        if repays {
+            (state.plan, state.near_misses) = (None, 1);
+        }
+        repays
     }
 
     /// Notes a run that it has not served, and whether that was a near miss.
     pub fn note(&self, is_near: bool) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         (state.plan, state.near_misses) = (
             None,
             state.near_misses.saturating_add(1) * u32::from(is_near),
@@ -139,7 +161,7 @@ impl KeptPlan {
     }
 
     pub fn get(&self, basis: &Basis) -> Option<Plan> {
-        let state = self.0.lock();
+        let state = self.state.lock();
         let (_, plan) = state.plan.as_ref().filter(|kept| kept.0.is_same(basis))?;
         Some(Arc::clone(plan))
     }
@@ -149,7 +171,7 @@ impl KeptPlan {
         if basis.epoch == EPOCH.load(SeqCst) {
             kept.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(self));
             kept.push(Arc::downgrade(self));
-            *self.0.lock() = State {
+            *self.state.lock() = State {
                 plan: Some((basis, Arc::clone(plan))),
                 near_misses: 1,
             };
@@ -158,14 +180,29 @@ impl KeptPlan {
 }
 
 /// Part of each entry of the cache. Plans were chosen for what was cached, and hold its dictionaries, so they go with it.
-pub(super) struct DropsPlans;
+#[derive(Default)]
+pub(super) struct DropsPlans {
+    /// Only plans that scan a column of this name go, as when the entry gives way to a larger one of its column.
+    pub only_of: Option<String>,
+}
+
+#[recursive::recursive]
+fn scans(plan: &Plan, column: &str) -> bool {
+    match &plan.children()[..] {
+        [] => plan.schema().column_with_name(column).is_some(),
+        children => children.iter().any(|child| scans(child, column)),
+    }
+}
 
 impl Drop for DropsPlans {
     fn drop(&mut self) {
         EPOCH.fetch_add(1, SeqCst);
-        let kept = std::mem::take(&mut *KEPT.lock());
-        for kept in kept.iter().filter_map(Weak::upgrade) {
-            let _plan = kept.0.lock().plan.take();
+        let kept = Vec::from_iter(KEPT.lock().iter().filter_map(Weak::upgrade));
+        let goes = |(_, plan): &mut (Basis, Plan)| {
+            self.only_of.as_ref().is_none_or(|name| scans(plan, name))
+        };
+        for kept in kept {
+            let _plan = kept.state.lock().plan.take_if(goes);
         }
     }
 }

@@ -20,7 +20,7 @@ pub(crate) use columns::{Cache, CacheUser, OnHost};
 pub(crate) use files::{FileVersion, Variant};
 pub(crate) use flag::PinnedColumn;
 pub(crate) use folders::keep_listings_fresh;
-pub(crate) use kept::{Basis, KeptPlan};
+pub(crate) use kept::{Basis, KeptPlan, MOST_FILES};
 pub use listing::CachedColumn;
 pub(crate) use memory_table::{MANY_ARRAYS, map_partitions};
 pub use pins::PinnedTable;

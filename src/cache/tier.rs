@@ -51,7 +51,7 @@ pub(super) struct Entry<T> {
     used: Instant,
     /// The flag of a pinned entry. That counts against no limit of the cache, and goes only with its pins.
     pub pin: Option<Weak<PinnedColumn>>,
-    _plans: DropsPlans,
+    plans: DropsPlans,
 }
 
 /// What a tier has of some segments.
@@ -97,7 +97,7 @@ impl<T: Held> Entry<T> {
             readers: vec![(Arc::downgrade(&account.session), all)],
             used: Instant::now(),
             pin: None,
-            _plans: DropsPlans,
+            plans: DropsPlans::default(),
         })
     }
 
@@ -356,12 +356,15 @@ impl<T: Held> Tier<T> {
             return;
         }
         if limits.iter().all(|(most, _)| entry.bytes <= *most) {
-            self.entries.retain(|old| {
-                old.pin.is_some()
-                    || old.device != entry.device
-                    || old.name != entry.name
-                    || !old.gives_way_to(&entry)
-            });
+            let is_outdated = |old: &mut Entry<T>| {
+                old.pin.is_none()
+                    && old.device == entry.device
+                    && old.name == entry.name
+                    && old.gives_way_to(&entry)
+            };
+            for mut old in self.entries.extract_if(.., is_outdated) {
+                old.plans.only_of = Some(old.name);
+            }
         }
         if self.make_room(SegmentId::key(&entry.segments.ids), entry.bytes, limits) {
             if entry.pin.is_none() {

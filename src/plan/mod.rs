@@ -25,6 +25,7 @@ mod run;
 mod scan;
 mod start;
 mod streamed;
+mod subquery_loan;
 mod write;
 
 use std::fmt;

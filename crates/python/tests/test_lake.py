@@ -198,7 +198,8 @@ def test_a_table_keeps_its_snapshot_and_the_next_loads_only_new_files(ctx, delta
     ctx.register_table("t", table)
     assert run() == (780, 1)
     write_deltalake(table, rows(40, 2), mode="append")
-    assert run() == (780, 0)
+    # By the third run, the physical plan is kept.
+    assert [run() for _ in range(4)] == [(780, 0)] * 4
     ctx.deregister_table("t")
     ctx.register_table("t", table)
     assert run() == (861, 1)

@@ -115,15 +115,23 @@ impl PinPlanner {
             let gpu = rule.begin_query(session.config_options());
             gpu.device()
                 .inspect(|device| Cache::new(&gpu, *device).tidy());
-            if let Some(template) = kept.get(&basis) {
-                return renewed(&template);
+            let mut template = kept.get(&basis);
+            if template.is_none() {
+                let mut session = QuerySession::new(session, CudaRule::clone);
+                session.skip_dynamic_filters();
+                let plan = self.plan(plan, &session).await?;
+                match renewal(&plan) {
+                    Renewal::Now => kept.keep(basis, template.insert(plan)),
+                    // Its scans load all their rows, where a join's filter would leave the cache some for ever.
+                    Renewal::OnceCached(bytes) if kept.may_load(bytes) => return Ok(plan),
+                    _ => {}
+                }
             }
-            let mut session = QuerySession::new(session, CudaRule::clone);
-            session.skip_dynamic_filters();
-            let template = self.plan(plan, &session).await?;
-            if renewal(&template) == Renewal::Now {
-                kept.keep(basis, &template);
-                return renewed(&template);
+            if let Some(template) = template {
+                return match renewed(&template, &kept.turn)? {
+                    Some(copy) => Ok(copy),
+                    None => self.plan(plan, session).await,
+                };
             }
         }
         let plan = self.plan(plan, session).await?;

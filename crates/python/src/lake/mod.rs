@@ -41,8 +41,9 @@ pub struct Snapshot {
     fields: Vec<TableField>,
 }
 
+/// The library knows it by this name, and keeps the plans of its scans.
 #[derive(Debug)]
-struct LakeTable {
+struct LakeSnapshot {
     package: String,
     schema: SchemaRef,
     read: Arc<Py<PyAny>>,
@@ -57,7 +58,7 @@ pub fn lake_table(snapshot: Snapshot) -> PyResult<PyTable> {
         Some(obstacle) => Err(obstacle.clone()),
         None => Ok(Files::new(&schema, &snapshot).map_err(exception)?),
     };
-    let table = LakeTable {
+    let table = LakeSnapshot {
         package: snapshot.package,
         read: Arc::new(snapshot.read),
         schema,
@@ -67,7 +68,7 @@ pub fn lake_table(snapshot: Snapshot) -> PyResult<PyTable> {
 }
 
 #[async_trait]
-impl TableProvider for LakeTable {
+impl TableProvider for LakeSnapshot {
     fn schema(&self) -> SchemaRef {
         Arc::clone(&self.schema)
     }
