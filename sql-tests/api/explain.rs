@@ -70,14 +70,9 @@ async fn analyze_shows_strategies_bytes_and_times() -> Result {
         ensure_says(&plan, &["copy_time=", "compile_time=", "kernel_time="])?;
     }
     let run = session.run(QUERY).await?;
-    for metric in [
-        "bytes_to_device",
-        "bytes_to_host",
-        "copy_time",
-        "kernel_time",
-    ] {
-        run.ensure_counted(&[metric])?;
-    }
+    run.ensure_counted(&["bytes_to_device"])?;
+    run.ensure_counted(&["bytes_to_host"])?;
+    assert_eq!(run.metric("kernel_time"), 0, "only EXPLAIN ANALYZE times");
     Ok(())
 }
 

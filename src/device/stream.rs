@@ -204,6 +204,10 @@ impl Stream {
         self.0.activity.take(counter)
     }
 
+    pub(crate) fn is_timed(&self) -> bool {
+        self.0.spans.is_some()
+    }
+
     pub(crate) fn account(&self) -> &Account {
         &self.0.home.account
     }

@@ -18,6 +18,8 @@ pub(crate) struct Gpu {
     pub budget: Arc<Budget>,
     pub cache_limit: MemoryLimit,
     pub host_cache_limit: MemoryLimit,
+    /// Whether each copy and launch is timed. That takes two events, which cost the host more than the launch does.
+    pub is_timed: bool,
 }
 
 impl Gpu {
@@ -30,6 +32,7 @@ impl Gpu {
             budget: Arc::clone(budget),
             cache_limit: options.cache_limit(),
             host_cache_limit: options.host_cache_limit(),
+            is_timed: false,
         }
     }
 

@@ -1,6 +1,6 @@
 //! Runs device work off Tokio's workers, and counts it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use datafusion::common::runtime::SpawnedTask;
@@ -99,8 +99,8 @@ pub(crate) struct Worker {
 struct Metrics {
     set: ExecutionPlanMetricsSet,
     partition: usize,
-    counts: [std::sync::OnceLock<Count>; COUNTS.len()],
-    times: [Time; TIMES.len()],
+    counts: [OnceLock<Count>; COUNTS.len()],
+    times: [OnceLock<Time>; TIMES.len()],
     peak: Gauge,
 }
 
@@ -114,13 +114,12 @@ impl Worker {
         } = query;
         let account = gpu.account(gpu.open().await?);
         let share = StagingShare::of(context.memory_pool(), gpu.ordinal);
-        let stream = Stream::new(account, share.staging, true)?;
-        let times = TIMES.map(|(_, name)| summary(metrics).subset_time(name, partition));
+        let stream = Stream::new(account, share.staging, gpu.is_timed)?;
         let metrics = Metrics {
             set: metrics.clone(),
             partition,
             counts: Default::default(),
-            times,
+            times: Default::default(),
             peak: query.peak.clone(),
         };
         Ok(Self {
@@ -195,7 +194,6 @@ impl Metrics {
     fn take_from(&self, stream: &Stream) {
         self.peak
             .set_max(stream.take_count(Counter::PeakBytes) as usize);
-        let times = TIMES.map(|(counter, _)| stream.take_count(counter));
         for ((counter, name), count) in COUNTS.into_iter().zip(&self.counts) {
             let amount = stream.take_count(counter) as usize;
             if amount > 0 || matches!(counter, Counter::BytesToDevice | Counter::BytesToHost) {
@@ -204,8 +202,12 @@ impl Metrics {
                     .add(amount);
             }
         }
-        for (nanoseconds, time) in times.into_iter().zip(&self.times) {
-            time.add_duration(Duration::from_nanos(nanoseconds));
+        for ((counter, name), time) in TIMES.into_iter().zip(&self.times) {
+            let nanoseconds = stream.take_count(counter);
+            if nanoseconds > 0 || stream.is_timed() {
+                time.get_or_init(|| summary(&self.set).subset_time(name, self.partition))
+                    .add_duration(Duration::from_nanos(nanoseconds));
+            }
         }
     }
 }

@@ -75,6 +75,8 @@ pub(crate) struct CudaRule {
     /// False for a query with no `ORDER BY`. A physical plan does not show whether its order was asked
     /// for or is an accident.
     may_be_sorted: bool,
+    /// Whether the query is that of an `EXPLAIN ANALYZE`, whose node the rule does not see.
+    is_analyzed: bool,
     /// That of the query, which has the footers of its files.
     runtime: Option<Arc<RuntimeEnv>>,
     /// Where `cuda_explain` has planning leave its decisions.
@@ -91,6 +93,7 @@ impl CudaRule {
             budget,
             extent,
             may_be_sorted: true,
+            is_analyzed: false,
             runtime: None,
             report: None,
             keeps_rows: false,
@@ -216,7 +219,12 @@ impl PhysicalOptimizerRule for CudaRule {
         } else {
             stock
         };
-        let gpu = &self.begin_query(config);
+        let is_stage = self.extent != Extent::Query;
+        let gpu = &Gpu {
+            // A stage does not show whether its query is analyzed.
+            is_timed: is_stage || self.is_analyzed,
+            ..self.begin_query(config)
+        };
         let needs = match self.extent {
             Extent::Query => Needs::of_root(&stock, self.may_be_sorted),
             Extent::Stage { keeps_partitions } => Needs {
@@ -225,7 +233,6 @@ impl PhysicalOptimizerRule for CudaRule {
                 ..Needs::of_root(&stock, true)
             },
         };
-        let is_stage = self.extent != Extent::Query;
         let (mut tree, mut placements) = self.decide((&stock, needs), config, gpu, true)?;
         if !is_stage && let Some(other) = with_late_sorts(&stock)? {
             let joins = |verdicts: &[Verdict]| {

@@ -78,6 +78,7 @@ impl PinPlanner {
         let is_off = CudaOptions::of(session.config_options()).mode == Mode::Off;
         let mut session = QuerySession::new(session, |rule| CudaRule {
             may_be_sorted,
+            is_analyzed: matches!(plan, LogicalPlan::Analyze(_)),
             runtime: Some(Arc::clone(session.runtime_env())),
             ..rule.clone()
         });
