@@ -1,11 +1,9 @@
 //! Brings the bytes of a text column to the host.
 
-use std::collections::HashMap;
-
 use datafusion::arrow::array::{ArrayData, ArrayRef, BinaryViewArray, make_array};
 use datafusion::arrow::buffer::{Buffer, MutableBuffer, NullBuffer};
 use datafusion::arrow::datatypes::{DataType, Schema};
-use datafusion::common::{Result, internal_datafusion_err};
+use datafusion::common::{HashMap, Result, internal_datafusion_err};
 
 use super::batch::DeviceBatch;
 use super::download::Parts;

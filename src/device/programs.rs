@@ -1,10 +1,10 @@
 //! A card's programs: those that are loaded, and those on their way.
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Once, OnceLock};
 use std::time::Instant;
 
+use datafusion::common::HashMap;
 use parking_lot::Mutex;
 
 use super::activity::Counter;
@@ -24,7 +24,7 @@ const MOST_PROGRAMS: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Programs {
-    /// By source.
+    /// By source. Each launch hashes one, so the hasher is a fast one.
     known: Mutex<HashMap<Arc<str>, LastUsed>>,
     loaded: AtomicU64,
 }
