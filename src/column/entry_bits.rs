@@ -3,6 +3,8 @@
 use std::ffi::CStr;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::EntryLayout;
 use super::gather::launch;
 use super::text::heap_bytes;
@@ -50,15 +52,18 @@ impl EntryPacking {
         })
     }
 
-    /// One that holds so many `entries` of `layout` too: the `earlier` one if that does.
+    /// One that holds so many `entries` of `layout` too. It takes the place of the `last`, unless that does.
+    ///
+    /// Packings only widen, so a store has few of them. Each costs a copy and a launch for every part that comes back.
     pub fn covering(
         stream: &Stream,
-        earlier: Option<Arc<Self>>,
+        last: &Mutex<Option<Arc<Self>>>,
         layout: &EntryLayout,
         (entries, count): (&Buffer, usize),
     ) -> Result<Arc<Self>> {
-        if let Some(none) = earlier.as_ref().filter(|it| it.fields.is_empty()) {
-            return Ok(Arc::clone(none));
+        let is_none = |packing: &Arc<Self>| packing.fields.is_empty();
+        if let Some(none) = last.lock().clone().filter(is_none) {
+            return Ok(none);
         }
         let (words, address) = (layout.words, entries.read_on(stream)?);
         let found = stream.zeroed(size_of::<[u64; 3]>() * words)?;
@@ -72,6 +77,11 @@ impl EntryPacking {
             )?;
         }
         let found = stream.download::<[u64; 3]>(&found, 0, words)?.into_iter();
+        let mut last = last.lock();
+        let earlier = last.take();
+        if let Some(none) = earlier.clone().filter(is_none) {
+            return Ok(Arc::clone(last.insert(none)));
+        }
         let seen = found
             .enumerate()
             .map(|(word, [first, differences, length])| {
@@ -89,9 +99,10 @@ impl EntryPacking {
                 }
             });
         let seen = Vec::from_iter(seen);
-        Ok(earlier
-            .filter(|earlier| earlier.seen == seen)
-            .unwrap_or_else(|| Self::new(layout, seen)))
+        let same = earlier.filter(|earlier| earlier.seen == seen);
+        Ok(Arc::clone(
+            last.insert(same.unwrap_or_else(|| Self::new(layout, seen))),
+        ))
     }
 
     fn new(whole: &EntryLayout, mut seen: Vec<Seen>) -> Arc<Self> {
@@ -119,6 +130,11 @@ impl EntryPacking {
             seen,
             fields,
         })
+    }
+
+    /// The bits that it keeps of an entry, unless it keeps all.
+    pub fn bits(&self) -> u64 {
+        self.fields.iter().map(|field| field[3]).sum()
     }
 
     /// What so many packed `words` take when they are whole.

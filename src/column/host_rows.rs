@@ -12,7 +12,7 @@ use super::bits::{Field, packed_bytes};
 use super::recode::Source;
 use super::text::{Strings, Views, views_of_ends};
 use super::{DeviceBatch, DeviceColumn, Kind, Layout, Range, StoredColumn};
-use crate::device::{Buffer, GRAIN, Pages, Stream, Uploader};
+use crate::device::{self, Buffer, GRAIN, Pages, Stream, Uploader};
 
 /// Less is staged, as a copy of its own would take longer.
 const LEAST_DIRECT_BYTES: usize = 64 << 10;
@@ -116,18 +116,19 @@ impl<'a> Pieces<'a> {
         Ok(Array { start, bits, least })
     }
 
-    fn download(&self, stream: &Stream, target: &mut [u8]) -> Result<()> {
+    /// Appends them to `target`.
+    fn download(&self, stream: &Stream, target: &mut Vec<u8>) -> device::Result<()> {
         let ranges = self.all.iter().map(|(piece, bytes, _)| match piece {
             Piece::New(buffer) => (buffer, bytes.clone()),
             Piece::Old(buffer) => (*buffer, bytes.clone()),
         });
-        let mut next = Vec::from_iter(self.all.iter().map(|piece| piece.2));
-        Ok(
-            stream.download_all(&Vec::from_iter(ranges), |index, bytes| {
-                target[next[index]..][..bytes.len()].copy_from_slice(bytes);
-                next[index] += bytes.len();
-            })?,
-        )
+        let first = target.len();
+        stream.download_all(&Vec::from_iter(ranges), |index, bytes| {
+            target.resize(target.len().max(first + self.all[index].2), 0);
+            target.extend_from_slice(bytes);
+        })?;
+        target.resize(first + self.bytes, 0);
+        Ok(())
     }
 }
 
@@ -167,14 +168,13 @@ impl HostRows {
             });
         }
         let place = if is_lasting && pieces.bytes >= LEAST_DIRECT_BYTES {
-            let mut pages = Pages::new(pieces.bytes);
-            pieces.download(stream, &mut pages)?;
+            let mut pages = Pages::new(pieces.bytes, |bytes| pieces.download(stream, bytes))?;
             match pages.lock(stream.device()) {
                 Ok(()) => Place::Locked(Arc::new(pages)),
                 Err(_) => Place::Pageable(pages.to_vec()),
             }
         } else {
-            let mut bytes = vec![0; pieces.bytes];
+            let mut bytes = Vec::with_capacity(pieces.bytes);
             pieces.download(stream, &mut bytes)?;
             Place::Pageable(bytes)
         };

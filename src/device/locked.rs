@@ -40,15 +40,19 @@ static UNLOCKING: LazyLock<Sender<(Device, Vec<u8>, usize)>> = LazyLock::new(|| 
 });
 
 impl Pages {
-    /// So many `bytes`, all 0.
-    pub fn new(bytes: usize) -> Self {
-        let memory = vec![0; bytes + 2 * PAGE_BYTES];
+    /// The bytes that `append` adds to a vector. They must be just so many.
+    pub fn new(bytes: usize, append: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<Self> {
+        let mut memory = Vec::<u8>::with_capacity(bytes + 2 * PAGE_BYTES);
         let start = memory.as_ptr().addr().wrapping_neg() % PAGE_BYTES;
-        Self {
+        memory.resize(start, 0);
+        append(&mut memory)?;
+        assert_eq!(memory.len(), start + bytes);
+        memory.resize(start + bytes.next_multiple_of(PAGE_BYTES), 0);
+        Ok(Self {
             memory,
             range: start..start + bytes,
             device: None,
-        }
+        })
     }
 
     pub fn lock(&mut self, device: Device) -> Result<()> {

@@ -127,8 +127,8 @@ impl Store {
             let piece = (&entries.buffer, first..first + count);
             let fetch = || {
                 let (ordered, sizes) = split(stream, (group, layout.words), piece, self.level)?;
-                let earlier = self.packing.lock().clone();
-                let packing = EntryPacking::covering(stream, earlier, layout, (&ordered, count))?;
+                let packing =
+                    EntryPacking::covering(stream, &self.packing, layout, (&ordered, count))?;
                 let packed = packing.pack(stream, ordered, count)?;
                 let fetched = packing
                     .layout
@@ -150,7 +150,6 @@ impl Store {
             match attempt(fetch())? {
                 Attempt::Done(Some((packing, blocks))) => {
                     self.insert(&packing, blocks)?;
-                    *self.packing.lock() = Some(packing);
                     first += count;
                 }
                 Attempt::Full(full) if count == 1 => return Err(full),

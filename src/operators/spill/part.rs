@@ -83,6 +83,8 @@ impl Part {
     pub(super) fn join(&mut self, other: Self) {
         self.bytes += other.bytes;
         self.blocks.extend(other.blocks);
+        // Blocks that are packed alike go up together.
+        self.blocks.sort_by_key(|block| block.packing.bits());
         self.held.extend(other.held);
     }
 
