@@ -7,7 +7,7 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::fs::Metadata;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
@@ -21,6 +21,7 @@ use datafusion::object_store::local::LocalFileSystem;
 use datafusion::object_store::{GetOptions, GetResult, GetResultPayload, ObjectMeta, ObjectStore};
 use parking_lot::Mutex;
 
+use super::local::read_ranges;
 use crate::pipeline::blocking;
 
 /// A file that is written twice within one tick of its clock keeps its time, so a younger one is not cached. A time in
@@ -166,7 +167,8 @@ impl FileVersion {
         let ((urls, stamp), end) = match read.payload {
             GetResultPayload::Stream(_) => (describe(&read), read.bytes().await?),
             GetResultPayload::File(..) => {
-                blocking(move || Ok((describe(&read), read_at(&read, read.range.clone())?))).await?
+                let end = |read: &GetResult| read_ranges(read, std::slice::from_ref(&read.range));
+                blocking(move || Ok((describe(&read), end(&read)?.remove(0)))).await?
             }
         };
         Ok(Self::named(urls, stamp, end))
@@ -292,16 +294,6 @@ impl FileVersion {
         });
         (number as u32, Arc::clone(&all[number].rows))
     }
-}
-
-/// A `range` of the local file that `read` has opened. It blocks.
-pub(super) fn read_at(read: &GetResult, range: Range<u64>) -> std::io::Result<Bytes> {
-    let GetResultPayload::File(file, _) = &read.payload else {
-        return Err(std::io::ErrorKind::Unsupported.into());
-    };
-    let mut bytes = vec![0; (range.end - range.start) as usize];
-    file.read_exact_at(&mut bytes, range.start)?;
-    Ok(bytes.into())
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ mod flag;
 mod folders;
 mod kept;
 mod listing;
+mod local;
 mod memory_table;
 mod pins;
 mod plans;

@@ -19,7 +19,8 @@ use datafusion::object_store::{
 use futures::stream::BoxStream;
 use url::Url;
 
-use super::files::{FileVersion, read_at};
+use super::files::FileVersion;
+use super::local::read_ranges;
 use crate::pipeline::blocking;
 
 #[derive(Debug)]
@@ -60,12 +61,7 @@ impl ObjectStore for WatchedStore {
             .get_opts(location, GetOptions::new().with_range(Some(first.clone())))
             .await?;
         let ranges = ranges.to_vec();
-        let all = blocking(move || {
-            ranges
-                .into_iter()
-                .map(|range| Ok(read_at(&read, range)?))
-                .collect()
-        });
+        let all = blocking(move || Ok(read_ranges(&read, &ranges)?));
         all.await.map_err(|error| Error::Generic {
             store: "LocalFileSystem",
             source: error.into(),

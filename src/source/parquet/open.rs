@@ -6,6 +6,7 @@ use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{Result, exec_datafusion_err};
 use datafusion::datasource::physical_plan::ParquetFileReaderFactory;
 use datafusion::datasource::physical_plan::parquet::DefaultParquetFileReaderFactory;
+use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::object_store::ObjectStore;
 use datafusion::parquet::arrow::arrow_reader::ArrowReaderOptions;
 use datafusion::parquet::arrow::async_reader::AsyncFileReader;
@@ -39,6 +40,10 @@ impl Files {
         factory.is_none_or(|factory| kinds.contains(&&*type_name_of(factory)))
     }
 
+    fn is_local(&self) -> bool {
+        self.parts().0.object_store_url == ObjectStoreUrl::local_filesystem()
+    }
+
     pub(super) fn reader(
         &self,
         factory: &Factory,
@@ -70,9 +75,11 @@ impl Files {
         &self,
         place: &Place,
         mut factory: Factory,
-        cached: Option<(Arc<dyn ObjectStore>, Arc<FileVersion>)>,
+        watched: Option<(Arc<dyn ObjectStore>, Arc<FileVersion>)>,
+        may_cache: bool,
     ) -> Result<OpenFile> {
-        let version = cached.map(|(store, version)| {
+        let own = Arc::clone(&factory);
+        let version = watched.map(|(store, version)| {
             let url = self.parts().0.object_store_url.clone();
             let versions = [(self.listed(place).path().clone(), Arc::clone(&version))].into();
             // DataFusion's own cache of footers goes by size and time alone, and has no room for a large one.
@@ -85,6 +92,8 @@ impl Files {
             )));
             version
         });
+        let version = version.filter(|_| may_cache);
+        let of_footer = if may_cache { &factory } else { &own };
         let known = version
             .as_ref()
             .and_then(|version| Arc::clone(version.footer.get()?).downcast().ok());
@@ -92,7 +101,7 @@ impl Files {
         let footer = match known {
             Some(footer) => footer,
             None => {
-                self.reader(&factory, place)?
+                self.reader(of_footer, place)?
                     .get_metadata(Some(&options))
                     .await?
             }
@@ -104,7 +113,7 @@ impl Files {
         let mut file = File::open(self, place, footer, version)?;
         // The cache takes whole row groups, which later queries of any predicate can use.
         if file.cached_as.is_none() && self.predicate.is_some() {
-            match selections(self, &file, self.reader(&factory, place)?).await {
+            match selections(self, &file, self.reader(of_footer, place)?).await {
                 Ok(found) if found.is_empty() => {}
                 Ok(found) => file = Arc::new(file.with_selections(found)),
                 Err(error) => log::debug!("a page index is not used: {error}"),
@@ -129,7 +138,9 @@ impl Files {
             .get();
 
         let mut versions = vec![None; self.files.len()];
-        if !query.gpu.cache_limit.is_zero()
+        let may_cache = !query.gpu.cache_limit.is_zero();
+        // A local file of a known version is read faster than by its store.
+        if (may_cache || self.is_local())
             && !self.projection.leaves.is_empty()
             && self.has_stock_reader()
         {
@@ -165,8 +176,8 @@ impl Files {
         }
         let open = |(place, version): (Place, Option<Arc<FileVersion>>)| {
             let (this, factory) = (Arc::clone(self), Arc::clone(&factory));
-            let cached = version.map(|version| (Arc::clone(&store), version));
-            spawned(async move { this.open_file(&place, factory, cached).await })
+            let watched = version.map(|version| (Arc::clone(&store), version));
+            spawned(async move { this.open_file(&place, factory, watched, may_cache).await })
         };
         stream::iter(self.files.clone().into_iter().zip(versions))
             .map(open)
