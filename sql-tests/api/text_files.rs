@@ -20,6 +20,7 @@ in_children![
     other_options_give_other_rows,
     a_range_may_have_no_rows,
     a_bad_cell_fails_as_in_stock,
+    a_file_that_the_cache_will_not_keep_streams,
     a_session_gets_only_what_it_may_read,
     auto_caches_a_large_file_for_a_plain_sum,
 ];
@@ -207,5 +208,20 @@ async fn auto_caches_a_large_file_for_a_plain_sum() -> Result {
         assert_eq!(files.session.same(SUM).await?.used_device(), rows > 100);
     }
     assert_eq!(files.counts(SUM).await?, [0, 1]);
+    Ok(())
+}
+
+async fn a_file_that_the_cache_will_not_keep_streams() -> Result {
+    let files = Files::new(&[("a.csv", "v\n1\n2\n4\n")]).await?;
+    files.session.set("cuda.cache_limit", 0)?;
+    files.declare("STORED AS CSV", "a.csv").await?;
+    let placements = files.session.ctx.cuda_explain_all(SUM).await?;
+    ensure_says(&format!("{placements:?}"), &["read in parts"])?;
+    let run = files.session.run(SUM).await?;
+    run.ensure_counted(&["segments_parsed"])?;
+    assert_eq!(
+        (run.rows(), run.metric("columns_loaded")),
+        (vec!["7".to_owned()], 0)
+    );
     Ok(())
 }

@@ -22,6 +22,9 @@ use crate::source::{Scan, Surroundings, inputs_of, is_wrapped_scan};
 const WAITING_RATIO: usize = 16;
 /// A scan is large if it takes over one part in so many of the device's room.
 const LARGE_SHARE: usize = 16;
+/// Columns that the cache will not keep are held whole up to so many bytes, and else stream. On an H200, TPC-H from
+/// Parquet takes a sixth longer if all stream. CSV always streams, as the query then runs while it is read.
+const MOST_HELD_BYTES: usize = 2 << 30;
 
 pub(super) struct ScanPlanner<'a> {
     pub gpu: &'a Gpu,
@@ -165,8 +168,10 @@ impl ScanPlanner<'_> {
             .flatten()
             .is_some_and(|rows| rows <= scan.statistics.rows / WAITING_RATIO);
         let only_counts = scan.statistics.is_text && scan.schema.fields().is_empty();
+        let is_held =
+            may_be_cached || (fits && bytes <= MOST_HELD_BYTES && !scan.statistics.is_text);
         (reading.is_resident, reading.may_be_cached) =
-            (fits && !waits && !only_counts, may_be_cached);
+            (is_held && !waits && !only_counts, may_be_cached);
         Ok(reading)
     }
 }
