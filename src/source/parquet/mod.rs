@@ -1,5 +1,16 @@
 //! Parquet files, as scans. The host prunes and reads, and the device inflates and decodes.
-//! `docs/parquet.md` explains it.
+//!
+//! 1. **Prune** (`file.rs`, `index.rs`). Statistics, byte ranges and the page index rule rows out, as in
+//!    DataFusion.
+//! 2. **Read** (`read.rs`, `pages.rs`). Each core fetches a morsel of the column chunks that the cache lacks, and
+//!    parses the pages' headers.
+//! 3. **Inflate** (`inflate/`). All of a morsel's pages inflate side by side, so a launch lasts as long as its
+//!    slowest page. The morsel's core takes the chunks of Zstd that would hold it up.
+//! 4. **Decode** (`decode.rs`, `nested.rs`). A block decodes each page into a plain column.
+//!
+//! `operators::load` then narrows the morsels, and merges them into one array for each column. No range is taken
+//! from statistics on trust. A scan that is sorted by a join's key, and is much larger than the join's other side,
+//! waits for that side, and loads only the row groups that its dynamic filter leaves.
 
 mod columns;
 mod decode;
@@ -244,7 +255,8 @@ impl Files {
             .map(|place| self.listed(place).statistics.clone());
         if let Some(statistics) = statistics
             .collect::<Option<Vec<Arc<Statistics>>>>()
-            .filter(|all| !all.is_empty())
+            // The statistics of one file's row groups say more, and are looked at next.
+            .filter(|all| all.len() > 1)
             && let Some(pruning) = self
                 .predicate
                 .clone()
