@@ -90,24 +90,31 @@ struct Regex {
   }
 };
 
+// A result that is one stretch of the text points into that, and so needs no second run.
 struct RegexReplace : Regex {
-  static INLINE void write(Writer& out, Text text, const u32* table) {
-    u32 copied = 0;
+  static INLINE Text of(Writer out, Text text, const u32* table) {
+    u32 copied = 0, stretches = 0, first = 0, end = 0;
+    bool has_literal = false;
+    const auto copy = [&](u32 from, u32 to) {
+      if (from < to) stretches++, first = from, end = to;
+      out.append(text, from, to);
+    };
     each_match(text, table, [&](const u32* match) {
-      out.append(text, copied, match[0]);
+      copy(copied, match[0]);
       each_part(table, [&](const u32* part) {
-        part[1] ? out.append(part[0], part[1])
-                : out.append(text, match[part[0]], match[part[0] + 1]);
+        has_literal |= part[1] > 0;
+        part[1] ? out.append(part[0], part[1]) : copy(match[part[0]], match[part[0] + 1]);
       });
       copied = match[1];
     });
-    out.append(text, copied, text.length());
+    copy(copied, text.length());
+    return stretches == 1 && !has_literal ? slice(text, first, end) : out.finish();
   }
 };
 
 // A list of those of the replacement's groups that took part in the match. With none, no bytes.
 struct RegexGroups : Regex {
-  static INLINE void write(Writer& out, Text text, const u32* table) {
+  static INLINE Text of(Writer out, Text text, const u32* table) {
     each_match(text, table, [&](const u32* match) {
       write_list(out, text, [&](auto visit) {
         each_part(table, [&](const u32* part) {
@@ -115,15 +122,17 @@ struct RegexGroups : Regex {
         });
       });
     });
+    return out.finish();
   }
 };
 
 // The number of the matches, in 4 bytes.
 struct RegexCount : Regex {
-  static INLINE void write(Writer& out, Text text, const u32* table) {
+  static INLINE Text of(Writer out, Text text, const u32* table) {
     u32 count = 0;
     each_match(text, table, [&](const u32*) { count++; });
     out.append(count, 4);
+    return out.finish();
   }
 };
 

@@ -45,17 +45,18 @@ INLINE void for_each_block(Text text, Work work) {
 }
 
 struct Hex {
-  static INLINE void write(Writer& out, Text text, const u32*) {
+  static INLINE Text of(Writer out, Text text, const u32*) {
     for (u32 at = 0; at < text.length(); at += 4) {
       const u32 count = 2 * lesser(text.length() - at, 4u);
       out.append(first_bytes(hex_digits(word_at(text, at)), count), count);
     }
+    return out.finish();
   }
 };
 
 // The digest in hexadecimal. The table has the constant of each step.
 struct Md5 {
-  static INLINE void write(Writer& out, Text text, const u32* table) {
+  static INLINE Text of(Writer out, Text text, const u32* table) {
     u32 state[4] = {0x67452301, 0xefcdab89, 0x98badcfe, 0x10325476};
     if (!out.only_measures()) {
       for_each_block<false>(text, [&](const u32* words) {
@@ -76,6 +77,7 @@ struct Md5 {
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) out.append(hex_digits(state[i]), 8);
+    return out.finish();
   }
 };
 
@@ -85,7 +87,7 @@ struct Sha256 {
     return rotated_right(word, a) ^ rotated_right(word, b);
   }
 
-  static INLINE void write(Writer& out, Text text, const u32* table) {
+  static INLINE Text of(Writer out, Text text, const u32* table) {
     u32 state[8];
 #pragma unroll
     for (int i = 0; i < 8; i++) state[i] = table[64 + i];
@@ -116,6 +118,7 @@ struct Sha256 {
     }
 #pragma unroll
     for (int i = 0; i < 8; i++) out.append(bytes_reversed(state[i]), 4);
+    return out.finish();
   }
 };
 

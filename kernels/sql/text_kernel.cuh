@@ -1,5 +1,5 @@
 // The row program of a function of one string that is too large for the interpreter. It runs twice,
-// as text_writer.cuh says. `Function::write(out, text, table)` has the constants in `table`.
+// as text_writer.cuh says. `Function::of(writer, text, table)` has the constants in `table`.
 #pragma once
 #include "text_writer.cuh"
 
@@ -18,9 +18,7 @@ struct TextRows {
   INLINE Raw load(u64 row) const { return wanted[row]; }
   INLINE bool eval(Raw is_wanted, u64 row, Text& result) const {
     if (!is_wanted || !Writer::has_work(offsets, heap, row)) return false;
-    Writer out = Writer::of(offsets, heap, row);
-    Function::write(out, texts[row], table);
-    result = out.finish();
+    result = Function::of(Writer::of(offsets, heap, row), texts[row], table);
     return true;
   }
   INLINE void store(u64 row, const Text& result) const { results[row] = result; }

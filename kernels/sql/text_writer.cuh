@@ -8,11 +8,15 @@ namespace sql {
 // No string may be as long as this.
 constexpr u32 TOO_LONG = 1u << 31;
 
-// The words that each string takes in a heap. One that is too long asks for more than a card has.
+// The words that each string takes in a heap, unless it lies somewhere already. One that is too
+// long asks for more than a card has.
 struct HeapWords {
   const Text* views;
   typedef u32 Raw;
-  INLINE Raw load(u64 row) const { return (u32)views[row].head; }
+  INLINE Raw load(u64 row) const {
+    const Text view = views[row];
+    return view.tail ? 0 : (u32)view.head;
+  }
   INLINE bool eval(Raw length, u64, u64& words) const {
     words = length <= Text::INLINE_BYTES ? 0 : length < TOO_LONG ? (length + 7) / 8 : 1ull << 40;
     return true;
