@@ -12,7 +12,8 @@ use futures::{FutureExt, StreamExt};
 use super::build::{ROOM_SHARE, peeked_bytes};
 use super::sieve::Left;
 use super::{BoundJoin, LEFT, RIGHT};
-use crate::codegen::Input;
+use crate::codegen::{Input, Step};
+use crate::column::DeviceBatch;
 use crate::device::Stream;
 use crate::pipeline::{
     Batch, Demand, Effect, Morsel, Opened, Opening, Query, Rows, Sink, drain_all, stream_of,
@@ -111,6 +112,20 @@ impl BoundJoin {
         Ok(vec![left, right])
     }
 
+    /// Whether each of these `rows` of the left input is sure to count: no filter drops it, and no key is null.
+    fn counts_all(&self, rows: &DeviceBatch) -> bool {
+        let steps = &self.sides[LEFT].input.steps;
+        let is_valid = |key: &usize| {
+            let column = Step::source_of(steps, *key).and_then(|column| rows.column(column).ok());
+            column.is_some_and(|column| {
+                column.validity.is_none() && !column.layout.data_type.is_null()
+            })
+        };
+        self.bands.is_none()
+            && !steps.iter().any(|step| matches!(step, Step::Filter(_)))
+            && self.spec.keys[LEFT].iter().all(is_valid)
+    }
+
     /// The rows of `left` that count, perhaps with others, and whether there are any. If they are few, `sender` gets them too.
     async fn search(
         self: &Arc<Self>,
@@ -131,13 +146,20 @@ impl BoundJoin {
             Rows::Resident(all) => Some(Rows::Resident(all.clone())),
             Rows::Streams(_) => None,
         };
-        let has_row = Arc::<AtomicBool>::default();
+        let is_sure =
+            matches!(&left.rows, Rows::Resident(all) if all.rows() > 0 && join.counts_all(all));
+        let has_row = Arc::new(AtomicBool::new(is_sure));
         let search = |_| Search {
             join: Arc::clone(&join),
             has_row: Arc::clone(&has_row),
             kept: Vec::new(),
         };
-        let drivers = drain_all(query, left.rows.into_streams(1, 0), search).await?;
+        let searched = if is_sure {
+            Vec::new()
+        } else {
+            left.rows.into_streams(1, 0)
+        };
+        let drivers = drain_all(query, searched, search).await?;
         let streams = drivers.into_iter().map(|driver| {
             let kept = std::mem::take(&mut driver.sink().kept);
             stream_of(kept).chain(driver.into_rest()).boxed()
