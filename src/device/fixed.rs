@@ -55,25 +55,32 @@ pub(crate) fn compile_into(folder: &Path, architectures: &[i32], sources: &[Stri
             )
         })
     }));
+    compile_each(&units, *CORES, |unit| unit.compile_into(&folder))?;
+    // Without the mark, a first query only expects a longer start.
+    let _ = folder.store(&MARK, Kind::Fixed, &[]);
+    Ok(())
+}
+
+/// Shares `units` among so many `threads`, each of which ends at its first error.
+fn compile_each(
+    units: &[Unit],
+    threads: usize,
+    compile: impl Fn(&Unit) -> Result<()> + Sync,
+) -> Result<()> {
     let next = AtomicUsize::new(0);
-    let work = || {
-        std::iter::from_fn(|| units.get(next.fetch_add(1, Relaxed)))
-            .try_for_each(|unit| unit.compile_into(&folder))
-    };
+    let work =
+        || std::iter::from_fn(|| units.get(next.fetch_add(1, Relaxed))).try_for_each(&compile);
     thread::scope(|scope| {
-        let others = Vec::from_iter(
-            (0..*CORES).flat_map(|_| backlog::compiler_thread().spawn_scoped(scope, work)),
-        );
-        others.into_iter().try_for_each(|thread| {
+        let threads =
+            (0..threads).flat_map(|_| backlog::compiler_thread().spawn_scoped(scope, work));
+        Vec::from_iter(threads).into_iter().try_for_each(|thread| {
             thread
                 .join()
                 .unwrap_or_else(|panic| panic::resume_unwind(panic))
         })
     })?;
-    work()?;
-    // Without the mark, a first query only expects a longer start.
-    let _ = folder.store(&MARK, Kind::Fixed, &[]);
-    Ok(())
+    // Some are left if no thread could start.
+    work()
 }
 
 pub(super) struct FixedSet(Vec<Unit>);
@@ -107,22 +114,12 @@ impl FixedSet {
         let Some(_lock) = lock.ok().filter(|file| file.try_lock().is_ok()) else {
             return;
         };
-        let (next, is_gone) = (AtomicUsize::new(0), || !cache.folder.exists());
-        let work = || {
-            while let Some(unit) = self.0.get(next.fetch_add(1, Relaxed)) {
-                if unit.stored().is_none()
-                    && (is_gone() || unit.compile_until(Kind::Fixed, &is_gone).is_err())
-                {
-                    break;
-                }
-            }
+        let is_gone = || !cache.folder.exists();
+        let compile = |unit: &Unit| match unit.stored() {
+            None if !is_gone() => unit.compile_until(Kind::Fixed, &is_gone).map(drop),
+            _ => Ok(()),
         };
-        thread::scope(|scope| {
-            for _ in 0..Need::Fixed.most_threads(*CORES) {
-                // With fewer threads, it only takes longer.
-                let _ = backlog::compiler_thread().spawn_scoped(scope, work);
-            }
-        });
+        let _ = compile_each(&self.0, Need::Fixed.most_threads(*CORES), compile);
         self.keep();
     }
 }

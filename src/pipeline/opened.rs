@@ -13,30 +13,31 @@ use crate::column::DeviceBatch;
 const LEAST_SHARE: f64 = 1. / 8.;
 
 /// Rows, and how they lie once they are on the device.
-pub(crate) struct Opened {
+#[derive(Clone)]
+pub(crate) struct Opened<R = Rows> {
     pub layout: InputLayout,
-    pub rows: Rows,
+    pub rows: R,
     /// It is there if the layout is fused. The rows are then those that the first of the joins probes with.
     pub fusion: Option<Fusion>,
     pub dependencies: Dependencies,
 }
 
 /// The same, of rows that are all there.
-#[derive(Clone)]
-pub(crate) struct Resident {
-    pub layout: InputLayout,
-    pub rows: DeviceBatch,
-    pub fusion: Option<Fusion>,
-    pub dependencies: Dependencies,
-}
+pub(crate) type Resident = Opened<DeviceBatch>;
 
 impl From<Resident> for Opened {
     fn from(all: Resident) -> Self {
-        Self {
-            layout: all.layout,
-            rows: Rows::Resident(all.rows),
-            fusion: all.fusion,
-            dependencies: all.dependencies,
+        all.with_rows(Rows::Resident(all.rows.clone()))
+    }
+}
+
+impl<R> Opened<R> {
+    fn with_rows<T>(&self, rows: T) -> Opened<T> {
+        Opened {
+            layout: self.layout.clone(),
+            rows,
+            fusion: self.fusion.clone(),
+            dependencies: self.dependencies.clone(),
         }
     }
 }
@@ -62,15 +63,10 @@ impl Opened {
 
     /// A copy, unless it streams.
     pub fn resident(&self) -> Option<Resident> {
-        let Rows::Resident(all) = &self.rows else {
-            return None;
-        };
-        Some(Resident {
-            layout: self.layout.clone(),
-            rows: all.clone(),
-            fusion: self.fusion.clone(),
-            dependencies: self.dependencies.clone(),
-        })
+        match &self.rows {
+            Rows::Resident(all) => Some(self.with_rows(all.clone())),
+            Rows::Streams(_) => None,
+        }
     }
 
     /// The same rows, not fused.

@@ -26,7 +26,9 @@ pub use order::{Ascending, Comparator, Descending, PriorityQueue};
 pub use vec::{DeviceVec, Element};
 
 pub(crate) use accumulator::Accumulator;
-pub(crate) use group::{Aggregator, GroupCode, SPLIT_PARTS, list_entries, split};
+pub(crate) use group::{
+    Aggregator, GroupCode, SAMPLED_FROM_ROWS, SPLIT_PARTS, list_entries, split,
+};
 pub(crate) use join::{BuildRows, JoinIndex, Matches};
 pub(crate) use keys::KeyWord;
 pub(crate) use order::{OrderCode, RadixSort, Values, select, sort};

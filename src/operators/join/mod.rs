@@ -1,4 +1,23 @@
-//! Joins. One input builds a table, and the other probes it. `docs/joins.md` explains them.
+//! Joins. One input builds a table, and the other probes it.
+//!
+//! 1. **Sides** (`build.rs`, `resident.rs`). The side with fewer rows builds, by real sizes and samples where rows
+//!    are on the device, and else by DataFusion's estimates.
+//! 2. **Keys go down.** Their bounds go to DataFusion's dynamic filter (`bounds.rs`), a bitmap lets the host drop
+//!    rows before it uploads them (`bitmap.rs`), and a small table sieves large scans (`sieve.rs`).
+//! 3. **Probe** (`probe.rs`). One kernel runs the steps, looks each row up, and writes the rows that count.
+//! 4. **Pairs** (`pairs.rs`). A scan numbers the matches, and each thread takes one, so a hot key is no one
+//!    thread's work. A row program keeps the pairs that pass the join's condition.
+//! 5. **Output.** Columns are gathered as they are stored. Flags note which rows matched, and the stream that ends
+//!    last gives the table's own rows for an outer, semi, anti or mark join.
+//!
+//! Where each resident row gives at most one, the probe becomes a step of the next operator's row program
+//! (`fuse.rs`, `fused_probes`), so a star join into an aggregate is one kernel. A sample orders such probes and
+//! filters, with those that drop most first. Joins that are not fused keep DataFusion's order. A fused program may
+//! meet a row that stock's order would have dropped, so after an error the joins run again, apart.
+//!
+//! A join with no keys gives all rows the same one, unless its condition is a band (`band.rs`,
+//! `strategy_band_join`). A table that may not stay on the device is split (`split.rs`), or left to DataFusion
+//! (`host_join.rs`).
 
 mod band;
 mod bitmap;
@@ -9,6 +28,7 @@ mod host_join;
 mod open;
 mod pairs;
 mod probe;
+mod resident;
 mod sieve;
 mod split;
 
@@ -72,6 +92,12 @@ enum Singles {
 }
 
 impl Join {
+    /// The place of each output column in a pair whose left row has so many columns.
+    fn output_of_pair(&self, left_width: usize) -> Vec<Option<usize>> {
+        let place = |(side, column)| side * left_width + column;
+        Vec::from_iter(self.output.iter().map(|column| column.map(place)))
+    }
+
     fn gives_pairs(&self) -> bool {
         use JoinType::*;
         matches!(self.join_type, Inner | Left | Right | Full)
@@ -280,7 +306,7 @@ impl DeviceOperator for Join {
         query: Query,
         inputs: Vec<Opened>,
     ) -> BoxFuture<'static, Result<Opened>> {
-        fuse::join(pipeline, query, inputs).boxed()
+        resident::join(pipeline, query, inputs).boxed()
     }
 
     fn bind(&self, inputs: &[Input]) -> Lowered<Arc<dyn BoundOperator>> {

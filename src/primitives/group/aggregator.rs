@@ -26,8 +26,8 @@ const FIXED_SHAPE: Shape = Shape {
 const FEWEST_SHARED_KEYS: usize = 16;
 /// The first global table has a slot for every so many rows of a large input.
 const ROWS_PER_FIRST_SLOT: usize = 256;
-/// Fewer rows take about as long as a sample of their keys.
-const SAMPLED_FROM_ROWS: usize = 1 << 20;
+/// Fewer rows take about as long as a sample of them.
+pub(crate) const SAMPLED_FROM_ROWS: usize = 1 << 20;
 /// Keys of so few bits may be few enough for private values. That pays for values of so many words, as a shared table
 /// adds fewer at the speed of memory.
 const FEW_KEYS_BITS: u32 = 8;

@@ -3,6 +3,9 @@
 //!
 //! The groups so far go in with each slice of rows, and the result replaces them only if nothing
 //! overflowed. So a wrong estimate loses time alone, and the global table takes over.
+//!
+//! The keys of one part of the first pass are counted, which is a fair sample whatever the rows' order or skew, and
+//! says how many more passes are needed. Parts need scratch memory, so a large input goes in slices.
 
 use std::sync::Arc;
 

@@ -308,7 +308,7 @@ impl JoinIndex {
         };
         // The earlier slots go first.
         self.slots = stream.allocate(0)?;
-        let bitmap = (self.view.span as usize / 32 + 1) * size_of::<u32>();
+        let bitmap = self.bitmap_words() * size_of::<u32>();
         // It is beyond what a build is sure to have.
         let has_bitmap = kind & HASHED != 0
             && bitmap <= rows * BITMAP_ROW_BYTES
@@ -385,12 +385,16 @@ impl JoinIndex {
         [0, self.view.span].map(|distance| self.view.least.wrapping_add(distance) as i64)
     }
 
+    fn bitmap_words(&self) -> usize {
+        self.view.span as usize / u32::BITS as usize + 1
+    }
+
     /// The least key, and a bit for each from there on that says whether the table has it, unless that takes over `most_bits`.
     pub fn bitmap(&self, stream: &Stream, most_bits: usize) -> Result<Option<(u64, Vec<u32>)>> {
         if self.view.span >= most_bits as u64 {
             return Ok(None);
         }
-        let words = self.view.span as usize / 32 + 1;
+        let words = self.bitmap_words();
         let (bits, view, count) = (
             stream.allocate(words * size_of::<u32>())?,
             self.view(stream)?,

@@ -3,6 +3,9 @@
 //! One pass gathers the candidates: the rows that pass, less those beyond a bound from a sample.
 //! The priority queue then finishes a small k, and sorting a large one. Until those kernels are
 //! compiled, `fixed.rs` does the work.
+//!
+//! Ties are broken by position, so neither they nor the order of the input change the work. If the bound lets too
+//! few rows through, or more than there is room for, the pass runs again with that put right.
 
 use std::sync::Arc;
 
