@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use datafusion::arrow::datatypes::DataType;
-use datafusion::common::{DataFusionError, plan_datafusion_err};
+use datafusion::common::{DataFusionError, exec_datafusion_err, plan_datafusion_err};
 use datafusion::prelude::SessionContext;
 
 use super::named::{inferring_format, tables_of};
@@ -17,6 +17,11 @@ pub async fn plainer_error(
     message: &str,
 ) -> Option<DataFusionError> {
     match missing_file(ctx, message) {
+        None if message.contains("Cannot cast string")
+            || message.contains("Error parsing timestamp") =>
+        {
+            cast_error(ctx, sql, message).await
+        }
         None => text_error(ctx, sql, message).await,
         missing => missing,
     }
@@ -47,6 +52,31 @@ async fn text_error(ctx: &SessionContext, sql: &str, message: &str) -> Option<Da
         Some((function, _)) => format!("Function '{function}'"),
         None => is_arithmetic.then_some("Arithmetic")?.into(),
     };
+    let causes = text_columns(ctx, sql).await;
+    (function.is_some() || !causes.is_empty()).then(|| {
+        plan_datafusion_err!(
+            "{subject} does not take text.{} TRY_CAST(... AS DOUBLE) gives a number, or else a null",
+            String::from_iter(causes)
+        )
+    })
+}
+
+/// A cast from text names only the value that it failed on, as with a date in JSON that is not ISO's.
+async fn cast_error(ctx: &SessionContext, sql: &str, message: &str) -> Option<DataFusionError> {
+    let (mut causes, value) = (text_columns(ctx, sql).await, message.split('\'').nth(1)?);
+    if causes.iter().any(|cause| cause.contains(value)) {
+        causes.retain(|cause| cause.contains(value));
+    }
+    (!causes.is_empty()).then(|| {
+        exec_datafusion_err!(
+            "{message}.{} TRY_CAST gives a null for such text, and to_date and to_timestamp take a format",
+            String::from_iter(causes)
+        )
+    })
+}
+
+/// A sentence for each column that `sql` names and that was inferred as text, with a place that made it so.
+async fn text_columns(ctx: &SessionContext, sql: &str) -> BTreeSet<String> {
     let (words, mut causes) = (sql.to_lowercase(), BTreeSet::new());
     for (_, table) in tables_of(ctx, sql).await {
         if let Some(format) = inferring_format(&*table)
@@ -65,10 +95,5 @@ async fn text_error(ctx: &SessionContext, sql: &str, message: &str) -> Option<Da
             );
         }
     }
-    (function.is_some() || !causes.is_empty()).then(|| {
-        plan_datafusion_err!(
-            "{subject} does not take text.{} TRY_CAST(... AS DOUBLE) gives a number, or else a null",
-            String::from_iter(causes)
-        )
-    })
+    causes
 }

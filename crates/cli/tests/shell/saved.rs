@@ -346,3 +346,15 @@ fn arithmetic_names_the_cell_that_made_a_column_text() {
     super::assert_has(&error, "'gross' is text, as record 2 of ");
     super::assert_has(&error, "a.json has \"n/a\"");
 }
+
+#[test]
+fn a_cast_names_the_record_that_spells_a_date_otherwise() {
+    let shell = Shell::new();
+    shell.write("a.json", "{\"day\": \"31/01/2024\", \"note\": \"late\"}\n");
+    for kind in ["DATE", "TIMESTAMP"] {
+        let sql = format!("SELECT note, CAST(day AS {kind}) FROM 'a.json'");
+        let error = shell.failure(&["-c", &sql]);
+        super::assert_has(&error, "'day' is text, as record 1 of ");
+        super::assert_has(&error, "a.json has \"31/01/2024\". TRY_CAST");
+    }
+}
