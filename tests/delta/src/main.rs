@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use datafusion::arrow::util::pretty::pretty_format_batches;
 use datafusion::physical_plan::displayable;
 use datafusion::prelude::SessionContext;
-use datafusion_cuda::{CudaExt, CudaSessionExt};
+use datafusion_cuda::{CudaDataFrameExt, CudaExt, CudaSessionExt};
 use deltalake_core::operations::convert_to_delta::ConvertToDeltaBuilder;
 use deltalake_core::operations::write::SchemaMode;
 use deltalake_core::{DeltaTable, open_table};
@@ -49,7 +49,7 @@ const QUERIES: [&str; 5] = [
     "SELECT * FROM t ORDER BY s DESC, v LIMIT 5",
 ];
 
-/// Each query gives stock's rows from the device's scan, and then from the cache.
+/// Each query gives stock's rows from the device's scan, then from the cache, and then from a kept plan.
 async fn check(ctx: &SessionContext, table: &DeltaTable, queries: &[&str]) -> Result {
     register(ctx, "t", table).await?;
     // A file that has just been written is not cached.
@@ -63,6 +63,10 @@ async fn check(ctx: &SessionContext, table: &DeltaTable, queries: &[&str]) -> Re
                 plan.contains(metric) && !plan.contains("DeltaScanExec"),
                 "{sql}\n{plan}"
             );
+        }
+        for _ in 0..4 {
+            let rows = ctx.sql(sql).await?.reuse_plan()?.collect().await?;
+            assert_eq!(pretty_format_batches(&rows)?.to_string(), expected, "{sql}");
         }
     }
     Ok(())
@@ -155,16 +159,29 @@ async fn time(ctx: &SessionContext, tables: &Path, queries: &Path) -> Result {
         )
         .await?;
     }
+    for ctx in [&plain, ctx] {
+        ctx.sql("SET cuda.back_end = 'compiled'").await?;
+    }
     println!("case,path,median_ms");
     for file in queries.read_dir()? {
         let file = file?.path();
         let sql = std::fs::read_to_string(&file)?;
-        for (path, ctx) in [("parquet", &plain), ("delta", ctx)] {
-            ctx.sql("SET cuda.back_end = 'compiled'").await?;
+        for (path, ctx) in [
+            ("parquet", &plain),
+            ("delta", ctx),
+            ("parquet_reused", &plain),
+            ("delta_reused", ctx),
+        ] {
             let mut times = Vec::new();
             for _ in 0..11 {
                 let start = Instant::now();
-                ctx.sql(&sql).await?.collect().await?;
+                let frame = ctx.sql(&sql).await?;
+                let frame = if path.ends_with("reused") {
+                    frame.reuse_plan()?
+                } else {
+                    frame
+                };
+                frame.collect().await?;
                 times.push(start.elapsed().as_secs_f64() * 1e3);
             }
             times.sort_by(f64::total_cmp);
