@@ -1,4 +1,4 @@
-//! Holds the layering of `docs/architecture.md`.
+//! Holds the layering of `docs/internals/architecture.md`.
 
 /// Each uses only those after it.
 const LAYERS: [&str; 16] = [

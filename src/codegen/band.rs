@@ -3,6 +3,8 @@
 //! The table is sorted by a column that must be at most the probe's, so one search finds where its candidates end.
 //! Another, in the running maximum of a column that must be at least the probe's, finds where they start. The join's
 //! condition still tests each candidate, so the words of two values may be equal, as long as they are never out of order.
+//!
+//! One long interval that starts early makes candidates of all the short ones after it.
 
 use datafusion::arrow::datatypes::DataType;
 

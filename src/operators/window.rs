@@ -1,4 +1,16 @@
-//! Window functions, over rows that the device has sorted. `docs/sorts.md` explains them.
+//! Window functions, over rows that the device has sorted by the partition's keys and then by the `ORDER BY`.
+//!
+//! One scan numbers the partitions and the runs of peers. Each function is then a row program:
+//!
+//! | Function | How |
+//! |---|---|
+//! | Ranks, `ntile` | From the row's place, and the first rows of its partition and its peers |
+//! | `lag`, `lead`, `first_value`, `last_value`, `nth_value` | One read at another row |
+//! | The same with `IGNORE NULLS` | A binary search in the running count of values |
+//! | The ends of a `RANGE` with an offset | A binary search in the partition |
+//! | Aggregates | A few reads at each level of a tree of folds (`fold_tree.cuh`) |
+//!
+//! Past the memory limit, the sort's ranges end with whole partitions, and the device takes each by itself.
 
 use std::sync::Arc;
 

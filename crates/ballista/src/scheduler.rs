@@ -1,4 +1,16 @@
 //! Ballista's scheduler, which drops the settings that it does not know.
+//!
+//! It corrects these plans of Ballista's, for every executor:
+//!
+//! | Query | In Ballista 55 | Here |
+//! |---|---|---|
+//! | `UNION ALL` with an input in one partition, such as an aggregate without keys, or a `LIMIT` | Every task of the stage gives that input's rows. | One task runs the stage (`slices.rs`), on one executor. |
+//! | An outer, semi or anti join whose partitions share their left input, as without equal keys | Each task decides alone which left rows matched. | The same |
+//! | `UNION ALL` with a row of constants, or `VALUES` with a `LIMIT` | Rows are lost, the query never ends, or the limit is dropped. | The leaf is replaced by one that tasks can share. |
+//! | Windows over different keys, as in TPC-DS query 57, or another use of an earlier stage's order | The shuffle loses an order that the plan relies on. | The stage sorts its input (`order.rs`). |
+//! | A window over no rows, or a union sorted by a constant of each input | The adaptive planner never ends the query. | Two more rules (`replanning.rs`) let it finish. |
+//! | A sort, a window or an aggregate by a constant that an outer join or a grouping set pads with nulls | The key is dropped, as in DataFusion 55. | The scheduler and each executor hide the constant (`HideConstants`). |
+//! | A hash join under the static planner | A broadcast is undone below nodes that rely on it. | Only Ballista chooses broadcasts. |
 
 use std::sync::{Arc, OnceLock};
 

@@ -107,7 +107,7 @@ fn read<T>(name: &str, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
     let text = env::var(&name).ok().filter(|text| !text.is_empty())?;
     parse(&text).or_else(|| {
         fatal(format_args!(
-            "{name} cannot be {text:?}: see docs/testing.md"
+            "{name} cannot be {text:?}: see crates/emulator/src/lib.rs"
         ))
     })
 }

@@ -3,6 +3,21 @@
 //! A row program has no memory of its own and cannot call the host. So text is built, and stock DataFusion
 //! evaluates what the device lacks, in a pass of their own. That pass is a copy of the program so far, which
 //! drops the same rows and ends by storing something.
+//!
+//! An expression is computed in the first of these ways that fits:
+//!
+//! | Way | For | Cost |
+//! |---|---|---|
+//! | In the row program | The fused expressions | A few instructions a row |
+//! | Built text (`text.rs`) | `upper`, `replace` and their kin | One more pass, or two if a result is over 12 bytes |
+//! | A kernel of its own (`text_kernel.cuh`) | Regular expressions with groups, and digests | A pass that stores the operands, and then as built text |
+//! | A table over dictionaries (`dictionary.rs`) | An immutable function of resident columns with up to 16,384 combinations | DataFusion evaluates each once |
+//! | A table over the values that occur | The same, for up to 2²⁴ combinations | One more pass |
+//! | A visit to the host (`stock.rs`) | Any other immutable function | Its columns go there and its results come back |
+//! | A stock node below the operator | Volatile functions, types that the device lacks, and over 32 passes | The query reads its source on the CPU |
+//!
+//! An error counts only if a row that passes the filters has that value. Finding the values that fail takes some
+//! evaluations each, so where over 32,768 fail, the stock plan decides.
 
 mod accumulated;
 mod collected;

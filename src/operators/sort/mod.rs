@@ -1,4 +1,14 @@
-//! Full sorts. `docs/sorts.md` explains them.
+//! Full sorts.
+//!
+//! 1. The rows that pass the fused filters are collected on the device. Resident columns are read where they lie.
+//! 2. A row program packs the keys into order-preserving words, with only the bits that a column's range or sorted
+//!    dictionary needs.
+//! 3. Text with no dictionary becomes a rank. It is sorted by its first bytes, and later passes refine the rows
+//!    that still tie.
+//! 4. The radix sort orders the row numbers by each word, from the last to the first, and the columns are gathered
+//!    in that order.
+//!
+//! In `auto`, up to 2,048 rows that go to the host anyway are sorted there. `external.rs` sorts what does not fit.
 
 mod external;
 mod sorter;

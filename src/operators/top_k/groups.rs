@@ -1,4 +1,8 @@
 //! The top-k of each group, with all the rows on the device at once.
+//!
+//! With k up to 16 and partition keys of up to 24 bits, k passes find each group's bound, and only the rows within
+//! it are sorted (`strategy_bounded_ranks`). Streamed rows are ranked a morsel at a time, unless that keeps over an
+//! eighth of them.
 
 use std::sync::Arc;
 

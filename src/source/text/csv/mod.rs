@@ -1,4 +1,16 @@
 //! Parses a segment of CSV on the device, a piece at a time.
+//!
+//! The bytes cross the link as they are, in pieces. Kernels read these plain forms, bit for bit as the CPU does:
+//!
+//! | Column | Its plain forms |
+//! |---|---|
+//! | Text | UTF-8, with quoted newlines and doubled quotes |
+//! | Integers, and decimals of a scale up to 18 | A minus, and up to 19 digits |
+//! | Floats | The same, with an exponent or without, if the last digit's place is from 10⁻²⁷ to 10²⁷ |
+//! | Dates, and timestamps in no zone or UTC | ISO 8601, with all of their seconds' digits within the column's unit |
+//! | Booleans | `true` and `false`, in any case |
+//!
+//! The CPU's reader takes the rest of a segment from the first piece that has anything else.
 
 mod decode;
 mod layout;
