@@ -3,7 +3,7 @@
 //! New memory costs as much as the read itself, as it is mapped and cleared first. While many threads map memory, the
 //! driver's own allocations stall too.
 
-use std::io::{Error, ErrorKind, Read, Result, Seek, SeekFrom};
+use std::io::{ErrorKind, Read, Result, Seek, SeekFrom};
 use std::ops::Range;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -79,6 +79,10 @@ pub(super) fn read_ranges(read: &GetResult, ranges: &[Range<u64>]) -> Result<Vec
     let GetResultPayload::File(file, _) = &read.payload else {
         return Err(ErrorKind::Unsupported.into());
     };
+    // A damaged file may name any range.
+    if ranges.iter().any(|range| range.end > read.meta.size) {
+        return Err(ErrorKind::UnexpectedEof.into());
+    }
     let sizes = ranges
         .iter()
         .map(|range| range.end.saturating_sub(range.start) as usize);
@@ -86,7 +90,7 @@ pub(super) fn read_ranges(read: &GetResult, ranges: &[Range<u64>]) -> Result<Vec
     for (range, bytes) in ranges.iter().zip(sizes.clone()) {
         file.seek(SeekFrom::Start(range.start))?;
         if file.take(bytes as u64).read_to_end(&mut buffer.0)? < bytes {
-            return Err(Error::from(ErrorKind::UnexpectedEof));
+            return Err(ErrorKind::UnexpectedEof.into());
         }
     }
     let mut all = Bytes::from_owner(buffer);
@@ -112,7 +116,7 @@ mod tests {
                 assert!(bytes == all[range.start as usize..range.end as usize]);
             }
         }
-        let past_the_end = read_ranges(&read, &[0..1, 2..4 << 20]).unwrap_err();
+        let past_the_end = read_ranges(&read, &[0..1, 2..1 << 60]).unwrap_err();
         assert_eq!(past_the_end.kind(), ErrorKind::UnexpectedEof);
     }
 }

@@ -205,6 +205,17 @@ def test_a_table_keeps_its_snapshot_and_the_next_loads_only_new_files(ctx, delta
     assert run() == (861, 1)
 
 
+def test_a_snapshot_keeps_its_physical_plans(ctx, delta):
+    ctx.register_table("t", delta())
+    time.sleep(0.05)
+    sql = "SELECT sum(id + 1) AS s FROM t WHERE id > (SELECT avg(id) FROM t)"
+    for _ in range(3):
+        df = ctx.sql(sql)
+        assert df.to_pydict() == {"s": [610]}
+    # Only the copy of a kept plan has this node.
+    assert "SubqueryLoanExec" in df.execution_plan().display_indent()
+
+
 def test_each_way_to_take_a_table(delta, iceberg):
     iceberg.append(rows())
     for table in (delta(), iceberg):

@@ -69,6 +69,19 @@ async fn check(ctx: &SessionContext, table: &DeltaTable, queries: &[&str]) -> Re
             assert_eq!(pretty_format_batches(&rows)?.to_string(), expected, "{sql}");
         }
     }
+    // Only the copy of a kept plan has a node that lends it its subqueries.
+    let sql = "SELECT sum(v + 1) FROM t WHERE v > (SELECT avg(v) FROM t)";
+    for _ in 0..4 {
+        ctx.sql(sql).await?.reuse_plan()?.collect().await?;
+    }
+    let plan = ctx
+        .sql(sql)
+        .await?
+        .reuse_plan()?
+        .create_physical_plan()
+        .await?;
+    let plan = displayable(&*plan).indent(false).to_string();
+    assert!(plan.contains("SubqueryLoanExec"), "{plan}");
     Ok(())
 }
 
