@@ -8,8 +8,9 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::catalog::TableProvider;
 use datafusion::common::TableReference;
 use datafusion::datasource::{MemTable, TableType};
-use datafusion::execution::SessionState;
+use datafusion::execution::memory_pool::{MemoryLimit, UnboundedMemoryPool};
 use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::physical_plan::{ExecutionPlan, collect};
@@ -177,12 +178,24 @@ impl Session {
         )
     }
 
-    /// This session's state, in mode `off`.
+    /// This session's state, in mode `off`. It has no memory limit, under which stock's sort fails now and then.
     pub fn stock_state(&self) -> SessionState {
         let mut state = self.ctx.state();
         let options = state.config_mut().options_mut();
         options.set("cuda.mode", "off").expect("off is a mode");
-        state
+        if !matches!(
+            state.runtime_env().memory_pool.memory_limit(),
+            MemoryLimit::Finite(_)
+        ) {
+            return state;
+        }
+        let runtime = RuntimeEnv {
+            memory_pool: Arc::new(UnboundedMemoryPool::default()),
+            ..RuntimeEnv::clone(state.runtime_env())
+        };
+        SessionStateBuilder::from(state)
+            .with_runtime_env(runtime.into())
+            .build()
     }
 
     pub async fn is_emulated(&self) -> Result<bool> {
