@@ -69,6 +69,9 @@ async fn analyze_shows_strategies_bytes_and_times() -> Result {
         )?;
         ensure_says(&plan, &["copy_time=", "compile_time=", "kernel_time="])?;
     }
+    let analyzed = session.run(&format!("EXPLAIN ANALYZE {QUERY}")).await?;
+    analyzed.ensure_counted(&["copy_time"])?;
+    analyzed.ensure_counted(&["kernel_time"])?;
     let run = session.run(QUERY).await?;
     run.ensure_counted(&["bytes_to_device"])?;
     run.ensure_counted(&["bytes_to_host"])?;
