@@ -26,6 +26,7 @@ mod cancel;
 mod chunks;
 mod codegen;
 mod column;
+mod copies;
 mod device;
 pub mod distributed;
 mod ir;

@@ -3,14 +3,17 @@
 //! New memory costs as much as the read itself, as it is mapped and cleared first. While many threads map memory, the
 //! driver's own allocations stall too.
 
-use std::io::{ErrorKind, Read, Result, Seek, SeekFrom};
+use std::io::{ErrorKind, Result};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use datafusion::object_store::{GetResult, GetResultPayload};
 use parking_lot::Mutex;
+
+use crate::copies::gather;
 
 /// The allocator reuses smaller blocks by itself.
 const LEAST_KEPT_BYTES: usize = 1 << 20;
@@ -51,7 +54,6 @@ impl Drop for Buffer {
         let mut idle = IDLE.lock();
         let thread = || thread::Builder::new().name("cuda-reads".into());
         if idle.is_some() || thread().spawn(free_idle).is_ok() {
-            self.0.clear();
             let own = (Instant::now(), std::mem::take(&mut self.0));
             idle.get_or_insert_default().push(own);
         }
@@ -86,13 +88,12 @@ pub(super) fn read_ranges(read: &GetResult, ranges: &[Range<u64>]) -> Result<Vec
     let sizes = ranges
         .iter()
         .map(|range| range.end.saturating_sub(range.start) as usize);
-    let (mut buffer, mut file) = (Buffer::with_capacity(sizes.clone().sum()), file);
-    for (range, bytes) in ranges.iter().zip(sizes.clone()) {
-        file.seek(SeekFrom::Start(range.start))?;
-        if file.take(bytes as u64).read_to_end(&mut buffer.0)? < bytes {
-            return Err(ErrorKind::UnexpectedEof.into());
-        }
-    }
+    let mut buffer = Buffer::with_capacity(sizes.clone().sum());
+    gather((&mut buffer.0, 0), sizes.clone(), |piece, target| {
+        piece.fill(target, |index, first, target| {
+            file.read_exact_at(target, ranges[index].start + first as u64)
+        })
+    })?;
     let mut all = Bytes::from_owner(buffer);
     Ok(sizes.map(|bytes| all.split_to(bytes)).collect())
 }

@@ -41,6 +41,10 @@ fn spanning(bits: u64) -> u64 {
     }
 }
 
+fn bits_of(fields: &[[u64; 4]]) -> u64 {
+    fields.iter().map(|field| field[3]).sum()
+}
+
 impl EntryPacking {
     /// The one that leaves entries of `layout` as they are.
     pub fn none(layout: &EntryLayout) -> Arc<Self> {
@@ -116,7 +120,7 @@ impl EntryPacking {
             [word as u64, first, shift.into(), bits.into()]
         });
         let fields = Vec::from_iter(fields);
-        let bits: u64 = fields.iter().map(|field| field[3]).sum();
+        let bits = bits_of(&fields);
         let layout = EntryLayout {
             words: bits.div_ceil(u64::BITS.into()).max(1) as usize,
             text_words: (0..long.len()).step_by(2).collect(),
@@ -134,7 +138,7 @@ impl EntryPacking {
 
     /// The bits that it keeps of an entry, unless it keeps all.
     pub fn bits(&self) -> u64 {
-        self.fields.iter().map(|field| field[3]).sum()
+        bits_of(&self.fields)
     }
 
     /// What so many packed `words` take when they are whole.

@@ -12,6 +12,7 @@ use super::bits::{Field, packed_bytes};
 use super::recode::Source;
 use super::text::{Strings, Views, views_of_ends};
 use super::{DeviceBatch, DeviceColumn, Kind, Layout, Range, StoredColumn};
+use crate::copies::{PIECE_BYTES, gather};
 use crate::device::{self, Buffer, GRAIN, Pages, Stream, Uploader};
 
 /// Less is staged, as a copy of its own would take longer.
@@ -50,7 +51,7 @@ struct Array {
     least: i128,
 }
 
-/// Some rows of one [`HostRows`].
+/// Some rows of one [`HostRows`], or some of its bytes.
 type HostSlice<'a> = (&'a HostRows, ops::Range<usize>);
 
 impl Array {
@@ -75,6 +76,15 @@ struct Pieces<'a> {
 enum Piece<'a> {
     New(Buffer),
     Old(&'a Buffer),
+}
+
+impl Piece<'_> {
+    fn buffer(&self) -> &Buffer {
+        match self {
+            Self::New(buffer) => buffer,
+            Self::Old(buffer) => buffer,
+        }
+    }
 }
 
 impl<'a> Pieces<'a> {
@@ -118,17 +128,25 @@ impl<'a> Pieces<'a> {
 
     /// Appends them to `target`.
     fn download(&self, stream: &Stream, target: &mut Vec<u8>) -> device::Result<()> {
-        let ranges = self.all.iter().map(|(piece, bytes, _)| match piece {
-            Piece::New(buffer) => (buffer, bytes.clone()),
-            Piece::Old(buffer) => (*buffer, bytes.clone()),
-        });
-        let first = target.len();
-        stream.download_all(&Vec::from_iter(ranges), |index, bytes| {
-            target.resize(target.len().max(first + self.all[index].2), 0);
-            target.extend_from_slice(bytes);
-        })?;
-        target.resize(first + self.bytes, 0);
-        Ok(())
+        if self.bytes > PIECE_BYTES {
+            // The cores that copy serve all streams, so they must not wait for this one's kernels.
+            stream.synchronize()?;
+        }
+        let sizes = self.all.iter().map(|it| it.1.len().next_multiple_of(GRAIN));
+        let start = target.len();
+        gather((target, start), sizes, |piece, target| {
+            let (mut ranges, mut places) = (Vec::new(), Vec::new());
+            for (index, part) in &piece.parts {
+                let (source, bytes, place) = &self.all[*index];
+                let [first, end] = [part.start, part.end].map(|at| bytes.end.min(bytes.start + at));
+                ranges.push((source.buffer(), first..end));
+                places.push(place + part.start - piece.place.start);
+            }
+            stream.download_all(&ranges, |index, bytes| {
+                target[places[index]..][..bytes.len()].copy_from_slice(bytes);
+                places[index] += bytes.len();
+            })
+        })
     }
 }
 
@@ -210,19 +228,24 @@ impl HostRows {
         Ok(())
     }
 
-    fn write(&self, bytes: ops::Range<usize>, uploader: &mut Uploader) -> Result<()> {
-        if let Place::Locked(all) = &self.place
-            && bytes.len() >= LEAST_DIRECT_BYTES
-        {
-            return Ok(uploader.write_locked(all, bytes)?);
-        }
-        let mut outcome = Ok(());
-        uploader.write_with(bytes.len(), |first, target| {
-            if outcome.is_ok() {
-                outcome = self.read(bytes.start + first, target);
+    /// A new buffer with these bytes of each of the `sources`, end to end.
+    fn send(stream: &Stream, sources: &[HostSlice]) -> Result<Buffer> {
+        fn direct<'a>((all, bytes): &HostSlice<'a>) -> Option<&'a Arc<Pages>> {
+            match &all.place {
+                Place::Locked(pages) if bytes.len() >= LEAST_DIRECT_BYTES => Some(pages),
+                _ => None,
             }
-        })?;
-        Ok(outcome?)
+        }
+        let mut uploader = Uploader::new(stream, sources.iter().map(|it| it.1.len()).sum())?;
+        for run in sources.chunk_by(|a, b| direct(a).or(direct(b)).is_none()) {
+            match direct(&run[0]) {
+                Some(pages) => uploader.write_locked(pages, run[0].1.clone())?,
+                None => uploader.write_all(run.iter().map(|it| it.1.len()), |at, first, to| {
+                    Result::<_>::Ok(run[at].0.read(run[at].1.start + first, to)?)
+                })?,
+            }
+        }
+        Ok(uploader.finish()?)
     }
 
     /// The bytes of the text of these `rows` in the column at `index`, counted from its heap's start.
@@ -254,9 +277,7 @@ impl HostRows {
         let upload = |array: Array| -> Result<Buffer> {
             let (bytes, bit) = array.cover(rows);
             assert!(bit == 0 && array.least == 0);
-            let mut uploader = Uploader::new(stream, bytes.len())?;
-            self.write(bytes, &mut uploader)?;
-            Ok(uploader.finish()?)
+            Self::send(stream, &[(self, bytes)])
         };
         Ok(DeviceColumn {
             values: upload(self.columns[0].values)?,
@@ -300,24 +321,22 @@ impl HostRows {
             let values = (*values, rows.start + skipped..rows.end + skipped);
             [Some(values), validity.map(|valid| (valid, rows.clone()))]
         };
-        let covers = slices.iter().flat_map(arrays).flatten();
-        let mut uploader = Uploader::new(
-            stream,
-            covers.map(|(array, rows)| array.cover(&rows).0.len()).sum(),
-        )?;
+        let covers = slices.iter().flat_map(|slice| {
+            let arrays = arrays(slice).into_iter().flatten();
+            arrays.map(|(array, rows)| (slice.0, array.cover(&rows).0))
+        });
+        let packed = Self::send(stream, &Vec::from_iter(covers))?;
         let (mut sources, mut texts, mut text_bytes) = (Vec::new(), Vec::new(), 0);
+        let mut address = packed.address();
         for slice @ (all, rows) in slices {
-            let mut send = |array: Option<(Array, ops::Range<usize>)>| -> Result<Option<Field>> {
-                let Some((array, rows)) = array else {
-                    return Ok(None);
-                };
+            let mut next = |(array, rows): (Array, ops::Range<usize>)| {
                 let (bytes, bit) = array.cover(&rows);
-                let first = 8 * uploader.next_address() + bit;
-                all.write(bytes, &mut uploader)?;
-                Ok(Some(Field {
+                let first = 8 * address + bit;
+                address += bytes.len() as u64;
+                Field {
                     first,
                     bits: array.bits,
-                }))
+                }
             };
             let ([values, valid], own) = (arrays(slice), &all.columns[index]);
             let mut offset = own.values.least;
@@ -325,17 +344,16 @@ impl HostRows {
                 let text = all.text(index, rows)?;
                 offset = text_bytes as i128 - text.start as i128;
                 text_bytes += text.len();
-                texts.push((all, heap + text.start..heap + text.end));
+                texts.push((*all, heap + text.start..heap + text.end));
             }
             sources.push(Source {
-                values: send(values)?.expect("a column has values"),
-                valid: send(valid)?,
+                values: values.map(&mut next).expect("a column has values"),
+                valid: valid.map(next),
                 table: 0,
                 offset,
                 rows: rows.len(),
             });
         }
-        let _packed = uploader.finish()?;
         // SAFETY: the sources lie in what was just uploaded, and were packed from this encoding.
         let unpack =
             |layout| unsafe { DeviceColumn::of_sources(stream, layout, &sources, is_text) };
@@ -346,12 +364,8 @@ impl HostRows {
             });
         }
         let ends = unpack(&Layout::of(&layout.data_type, Kind::U64, false))?;
-        let mut heap = Uploader::new(stream, text_bytes)?;
-        for (all, bytes) in texts {
-            all.write(bytes, &mut heap)?;
-        }
         let (heap, rows) = (
-            heap.finish()?,
+            Self::send(stream, &texts)?,
             sources.iter().map(|source| source.rows).sum(),
         );
         let column = DeviceColumn {

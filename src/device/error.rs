@@ -25,7 +25,7 @@ pub enum Error {
     InvalidInput(String),
 }
 
-pub(crate) type Result<T> = std::result::Result<T, Error>;
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What a call into the driver came to.
 #[derive(Clone, Copy, PartialEq)]

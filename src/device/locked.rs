@@ -57,8 +57,9 @@ impl Pages {
 
     pub fn lock(&mut self, device: Device) -> Result<()> {
         let (_current, bytes) = (device.bind()?, self.len().next_multiple_of(PAGE_BYTES));
+        let first = self.memory[self.range.start..].as_mut_ptr();
         // SAFETY: these are whole pages of the vector, which is freed only once they are unlocked.
-        let status = unsafe { call!(cuMemHostRegister_v2(self.as_mut_ptr().cast(), bytes, 0)) };
+        let status = unsafe { call!(cuMemHostRegister_v2(first.cast(), bytes, 0)) };
         check(status, "page-lock host memory")?;
         self.device = Some(device);
         Ok(())
@@ -74,12 +75,6 @@ impl ops::Deref for Pages {
 
     fn deref(&self) -> &[u8] {
         &self.memory[self.range.clone()]
-    }
-}
-
-impl ops::DerefMut for Pages {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.memory[self.range.clone()]
     }
 }
 

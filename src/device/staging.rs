@@ -16,11 +16,12 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::activity::Counter;
 use super::backlog::UPLOADED;
 use super::driver::call;
-use super::error::{Result, check};
+use super::error::{Error, Result, check};
 use super::event::Event;
 use super::locked::Pages;
 use super::memory::{Buffer, GRAIN};
 use super::stream::Stream;
+use crate::copies::{Piece, spread};
 
 /// The bytes of a page, and the most pages, of each pool. On an H100 with PCIe 5, pages of 1 to
 /// 4 MiB fill the link, and 32 let 16 threads gather while as many copies are queued.
@@ -223,6 +224,28 @@ impl<'a> Uploader<'a> {
         })
     }
 
+    /// Appends sources of these `sizes`, on several cores if they are large. `read` fills a target from a source and an
+    /// offset in that, and must not copy to or from the device.
+    pub fn write_all<E: From<Error> + Send>(
+        &mut self,
+        sizes: impl IntoIterator<Item = usize>,
+        read: impl Fn(usize, usize, &mut [u8]) -> Result<(), E> + Sync,
+    ) -> Result<(), E> {
+        self.flush()?;
+        let pieces = Piece::all(sizes, self.stream.staging().page_bytes);
+        let bytes = pieces.last().map_or(0, |last| last.place.end);
+        let (stream, target, sent) = (self.stream, &self.target, self.sent);
+        spread(pieces, |piece| {
+            let mut loan = Loan::new(stream)?;
+            piece.fill(loan.bytes(), &read)?;
+            let (to, bytes) = ((target, sent + piece.place.start), piece.place.len());
+            // SAFETY: the page is not lent again before the copy is over.
+            Ok::<_, E>(unsafe { stream.send(loan.memory, to, bytes) }?)
+        })?;
+        self.count(bytes);
+        Ok(())
+    }
+
     /// Appends these `bytes` of `source`, which are not staged.
     pub fn write_locked(&mut self, source: &Arc<Pages>, bytes: Range<usize>) -> Result<()> {
         assert!(source.is_locked());
@@ -280,25 +303,43 @@ impl<'a> Uploader<'a> {
     }
 
     /// # Safety
-    /// So many `bytes` at `source` must be page-locked, and stay as they are until the copy is over.
+    /// As for [`Stream::send`].
     unsafe fn send(&mut self, source: *const u8, bytes: usize) -> Result<()> {
-        self.target.check_range(self.sent, bytes)?;
-        let target = self.next_address();
-        self.stream.timed(Counter::CopyTime, |raw| {
-            // SAFETY: the range lies in the buffer, and the caller vouches for the source.
-            let status = unsafe { call!(cuMemcpyHtoDAsync_v2(target, source.cast(), bytes, raw)) };
-            check(status, "copy to the GPU")
-        })?;
+        // SAFETY: the caller vouches for the source.
+        unsafe { self.stream.send(source, (&self.target, self.sent), bytes)? };
+        self.count(bytes);
+        Ok(())
+    }
+
+    fn count(&mut self, bytes: usize) {
         if self.is_data {
             self.stream.add(Counter::BytesToDevice, bytes as u64);
             UPLOADED.fetch_add(bytes as u64, Relaxed);
         }
         self.sent += bytes;
-        Ok(())
     }
 }
 
 impl Stream {
+    /// Queues a copy to an offset in a new buffer of this stream's.
+    ///
+    /// # Safety
+    /// So many `bytes` at `source` must be page-locked, and stay as they are until the copy is over.
+    unsafe fn send(
+        &self,
+        source: *const u8,
+        (target, offset): (&Buffer, usize),
+        bytes: usize,
+    ) -> Result<()> {
+        target.check_range(offset, bytes)?;
+        let target = target.address() + offset as u64;
+        self.timed(Counter::CopyTime, |raw| {
+            // SAFETY: the range lies in the buffer, and the caller vouches for the source.
+            let status = unsafe { call!(cuMemcpyHtoDAsync_v2(target, source.cast(), bytes, raw)) };
+            check(status, "copy to the GPU")
+        })
+    }
+
     /// Gives this stream's pool a page ahead of its use, unless it has all that it may.
     pub(super) fn add_page(&self) -> Result<()> {
         let (pool, _current) = (self.staging(), self.bind()?);

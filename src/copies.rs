@@ -1,0 +1,151 @@
+//! Shares large copies on the host between its cores, as one core moves a fifth of what the link does.
+//!
+//! Copies are served in the order of their coming. Streams that start together therefore finish one after another, and
+//! the card works on the first while the host still copies for the last.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use parking_lot::Mutex;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+/// One core copies so much at a time.
+pub(crate) const PIECE_BYTES: usize = 2 << 20;
+
+/// The program's own pool may be waiting for a query. There is none if the process can start no more threads.
+static CORES: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
+    let pool = ThreadPoolBuilder::new().thread_name(|_| "cuda-copies".into());
+    pool.build().ok()
+});
+
+/// A piece of some sources that are laid end to end.
+pub(crate) struct Piece {
+    /// Where it lies in the whole.
+    pub place: Range<usize>,
+    /// The index of each source in it, and which of that source's bytes it has.
+    pub parts: Vec<(usize, Range<usize>)>,
+}
+
+impl Piece {
+    /// Cuts sources of these `sizes` into pieces of `most_bytes`.
+    pub fn all(sizes: impl IntoIterator<Item = usize>, most_bytes: usize) -> Vec<Self> {
+        let (mut all, mut end) = (Vec::<Self>::new(), 0);
+        for (index, size) in sizes.into_iter().enumerate() {
+            let mut first = 0;
+            while first < size {
+                let bytes = (size - first).min(most_bytes - end % most_bytes);
+                all.resize_with(end / most_bytes + 1, || Self {
+                    place: end..end,
+                    parts: Vec::new(),
+                });
+                let piece = &mut all[end / most_bytes];
+                piece.parts.push((index, first..first + bytes));
+                (first, end) = (first + bytes, end + bytes);
+                piece.place.end = end;
+            }
+        }
+        all
+    }
+
+    /// Has `read` fill each part of `target`, from a source and an offset in that.
+    pub fn fill<E>(
+        &self,
+        mut target: &mut [u8],
+        read: impl Fn(usize, usize, &mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.parts.iter().try_for_each(|(index, bytes)| {
+            let own = target.split_off_mut(..bytes.len());
+            read(*index, bytes.start, own.expect("a target holds its piece"))
+        })
+    }
+}
+
+/// Runs `copy` on all the `items`, and waits for that. A `copy` must not call this.
+pub(crate) fn spread<T: Send, E: Send>(
+    items: Vec<T>,
+    copy: impl Fn(T) -> Result<(), E> + Sync,
+) -> Result<(), E> {
+    let Some(cores) = (items.len() > 1).then(|| CORES.as_ref()).flatten() else {
+        return items.into_iter().try_for_each(copy);
+    };
+    let failure = Mutex::new(None);
+    cores.in_place_scope_fifo(|scope| {
+        for item in items {
+            scope.spawn_fifo(|_| {
+                let may_go_on = failure.lock().is_none();
+                if may_go_on && let Err(error) = copy(item) {
+                    *failure.lock() = Some(error);
+                }
+            });
+        }
+    });
+    failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// Makes sources of these `sizes` the bytes of `target` from `start` on, and ends it there or where it did. Each piece's
+/// memory is new to `fill`, or holds what it did before. New memory is mapped by the core that fills it.
+pub(crate) fn gather<E: Send>(
+    (target, start): (&mut Vec<u8>, usize),
+    sizes: impl IntoIterator<Item = usize>,
+    fill: impl Fn(&Piece, &mut [u8]) -> Result<(), E> + Sync,
+) -> Result<(), E> {
+    let (pieces, written) = (Piece::all(sizes, PIECE_BYTES), target.len());
+    assert!(start <= written);
+    let end = start + pieces.last().map_or(0, |last| last.place.end);
+    target.reserve_exact(end.saturating_sub(written));
+    // SAFETY: the vector has room for these bytes, and nothing else uses it meanwhile.
+    let all = unsafe {
+        std::slice::from_raw_parts_mut(target.as_mut_ptr().cast::<MaybeUninit<u8>>(), end)
+    };
+    let items = pieces.iter().zip(all[start..].chunks_mut(PIECE_BYTES));
+    spread(items.collect(), |(piece, memory)| {
+        let old = written.saturating_sub(start + piece.place.start);
+        let bytes = memory.len();
+        memory[old.min(bytes)..].fill(MaybeUninit::new(0));
+        // SAFETY: each byte was the vector's before, or has just been written.
+        fill(piece, unsafe { memory.assume_init_mut() })
+    })?;
+    // SAFETY: every piece has been written.
+    unsafe { target.set_len(written.max(end)) };
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn byte(index: usize, offset: usize) -> u8 {
+        (index + offset % 251) as u8
+    }
+
+    #[test]
+    fn sources_of_any_size_follow_each_other_in_old_and_new_memory() {
+        let sizes = [0, 3, PIECE_BYTES - 3, 0, 2 * PIECE_BYTES + 5, 1];
+        let source = |(index, size)| (0..size).map(move |offset| byte(index, offset));
+        let all = Vec::from_iter(sizes.into_iter().enumerate().flat_map(source));
+        for written in [7, PIECE_BYTES + 100, 4 * PIECE_BYTES] {
+            let mut target = vec![9; written];
+            let read = |index, first, target: &mut [u8]| {
+                let bytes = (first..).map(|offset| byte(index, offset));
+                target.iter_mut().zip(bytes).for_each(|(to, it)| *to = it);
+                Ok::<_, ()>(())
+            };
+            gather((&mut target, 7), sizes, |piece, own| piece.fill(own, read)).unwrap();
+            assert_eq!(target.len(), written.max(7 + all.len()));
+            assert!(target[..7] == [9; 7] && target[7..][..all.len()] == all);
+        }
+    }
+
+    #[test]
+    fn a_piece_that_fails_adds_nothing() {
+        let mut target = vec![1];
+        let outcome = gather((&mut target, 1), [5 * PIECE_BYTES], |piece, _| {
+            match piece.place.start / PIECE_BYTES {
+                3 => Err("the fourth"),
+                _ => Ok(()),
+            }
+        });
+        assert_eq!((outcome, target), (Err("the fourth"), vec![1]));
+    }
+}
