@@ -37,6 +37,7 @@ mod pipeline;
 mod plan;
 mod planner;
 pub mod primitives;
+mod printed;
 mod session;
 mod settings;
 mod source;

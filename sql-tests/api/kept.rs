@@ -4,9 +4,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use async_trait::async_trait;
+use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::arrow::util::display::array_value_to_string;
+use datafusion::catalog::{self, TableProvider};
 use datafusion::common::config::ConfigOptions;
 use datafusion::execution::SessionStateBuilder;
+use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion_cuda::{CudaDataFrameExt, CudaSessionExt};
@@ -22,6 +26,7 @@ in_children![
     any_change_plans_anew,
     copies_run_at_once_and_fall_back,
     only_some_plans_are_kept,
+    a_changing_table_of_a_snapshots_name_keeps_no_plan,
     each_run_has_its_own_subqueries,
     a_scan_that_waits_for_a_join_is_loaded_whole_at_last,
 ];
@@ -179,6 +184,55 @@ async fn only_some_plans_are_kept() -> Result {
             lake.run(sql).await?
         );
     }
+    Ok(())
+}
+
+/// A user's table that moves on to other files, under the name of the provider of `deltalake`.
+#[derive(Debug)]
+struct DeltaScan {
+    snapshot: AtomicUsize,
+    versions: [Arc<dyn TableProvider>; 2],
+}
+
+#[async_trait]
+impl TableProvider for DeltaScan {
+    fn schema(&self) -> SchemaRef {
+        self.versions[0].schema()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn catalog::Session,
+        columns: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
+        let version = &self.versions[self.snapshot.load(Relaxed)];
+        version.scan(session, columns, &[], None).await
+    }
+}
+
+async fn a_changing_table_of_a_snapshots_name_keeps_no_plan() -> Result {
+    let (old, new) = (Lake::new().await?, Lake::new().await?);
+    new.write("p=1/a", 50..70).await?;
+    let (ctx, other) = (&old.session.ctx, &new.session.ctx);
+    let table = Arc::new(DeltaScan {
+        snapshot: 0.into(),
+        versions: [
+            ctx.table_provider("t").await?,
+            other.table_provider("t").await?,
+        ],
+    });
+    ctx.register_table("d", table.clone())?;
+    let sql = "SELECT k, sum(v) FROM d GROUP BY k";
+    old.planned::<4>(sql).await?;
+    old.run(sql).await?.ensure_counted(&["columns_cached"])?;
+    table.snapshot.store(1, Relaxed);
+    assert_eq!(old.planned::<1>(sql).await?, [true]);
     Ok(())
 }
 

@@ -240,11 +240,12 @@ impl<F: Fn() -> Plan + Send + Sync + 'static> TableProvider for Provider<F> {
     }
 }
 
-/// Reads another file than the one that is named, as a reader that decrypts gives other bytes.
+/// Reads another file than the one that is named, as a reader that decrypts gives other bytes. It has the name of one
+/// of DataFusion's.
 #[derive(Debug)]
-struct Redirect(object_store::path::Path);
+struct CachedParquetFileReaderFactory(object_store::path::Path);
 
-impl ParquetFileReaderFactory for Redirect {
+impl ParquetFileReaderFactory for CachedParquetFileReaderFactory {
     fn create_reader(
         &self,
         partition: usize,
@@ -274,8 +275,9 @@ async fn a_reader_of_the_users_own_is_not_bypassed() -> Result {
         session.register_parquet("t", &named).await?;
         assert_eq!(sum(&session).await?, "2");
         let schema = session.ctx.table_provider("t").await?.schema();
-        let source = ParquetSource::new(Arc::clone(&schema))
-            .with_parquet_file_reader_factory(Arc::new(Redirect(location(&other)?)));
+        let source = ParquetSource::new(Arc::clone(&schema)).with_parquet_file_reader_factory(
+            Arc::new(CachedParquetFileReaderFactory(location(&other)?)),
+        );
         let files =
             FileScanConfigBuilder::new(ObjectStoreUrl::local_filesystem(), Arc::new(source));
         let files = files.with_file(meta.clone().into()).build();

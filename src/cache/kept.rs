@@ -18,15 +18,19 @@ use futures::TryStreamExt;
 use futures::future::join_all;
 use parking_lot::Mutex;
 
-use crate::codegen::type_name_of;
 use crate::pipeline::Plan;
+use crate::printed::prints_as;
 
 /// A plan has a copy of each file's name and statistics.
 pub(crate) const MOST_FILES: usize = 1024;
 /// So many bytes load in the time that a run loses for lack of a kept plan.
 const BYTES_BY_RUN: usize = 256 << 20;
 /// The providers of `deltalake` and of the Python package. Each is one snapshot, whose files never change.
-const SNAPSHOTS: [&str; 2] = ["DeltaScan", "LakeSnapshot"];
+const SNAPSHOTS: [&str; 3] = [
+    "DeltaScan { snapshot: Snapshot(Snapshot {",
+    "DeltaScan { snapshot: EagerSnapshot(EagerSnapshot {",
+    "LakeSnapshot { package: \"",
+];
 
 /// The places that have had a plan, and how often they have been emptied.
 static KEPT: Mutex<Vec<Weak<KeptPlan>>> = Mutex::new(Vec::new());
@@ -46,7 +50,7 @@ pub(crate) struct Basis {
 /// The files that `scan` would find now, if it is of a table of files. A snapshot needs none listed.
 async fn files_of(scan: &TableScan, session: &dyn Session) -> Option<Vec<ObjectMeta>> {
     let provider = source_as_provider(&scan.source).ok()?;
-    if SNAPSHOTS.contains(&&*type_name_of(&provider)) {
+    if prints_as(&provider, &SNAPSHOTS) {
         return Some(Vec::new());
     }
     let table = provider.downcast_ref::<ListingTable>()?;

@@ -36,7 +36,6 @@ pub(crate) use aggregate::{Aggregation, AggregationSpec, Collector, TableCode, s
 
 pub(crate) use band::{Band, Compared};
 pub(crate) use derived::fixed_sources;
-pub(crate) use expression::type_name_of;
 pub(crate) use fused::{FusedProbe, Sample};
 pub(crate) use join::{JoinKeys, Keep, fit_in_a_word, join_input};
 pub(crate) use materialize::{Decode, Materialize};

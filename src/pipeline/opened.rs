@@ -27,17 +27,11 @@ pub(crate) type Resident = Opened<DeviceBatch>;
 
 impl From<Resident> for Opened {
     fn from(all: Resident) -> Self {
-        all.with_rows(Rows::Resident(all.rows.clone()))
-    }
-}
-
-impl<R> Opened<R> {
-    fn with_rows<T>(&self, rows: T) -> Opened<T> {
-        Opened {
-            layout: self.layout.clone(),
-            rows,
-            fusion: self.fusion.clone(),
-            dependencies: self.dependencies.clone(),
+        Self {
+            layout: all.layout,
+            rows: Rows::Resident(all.rows),
+            fusion: all.fusion,
+            dependencies: all.dependencies,
         }
     }
 }
@@ -64,7 +58,12 @@ impl Opened {
     /// A copy, unless it streams.
     pub fn resident(&self) -> Option<Resident> {
         match &self.rows {
-            Rows::Resident(all) => Some(self.with_rows(all.clone())),
+            Rows::Resident(all) => Some(Opened {
+                layout: self.layout.clone(),
+                rows: all.clone(),
+                fusion: self.fusion.clone(),
+                dependencies: self.dependencies.clone(),
+            }),
             Rows::Streams(_) => None,
         }
     }

@@ -167,11 +167,9 @@ impl ScanPlanner<'_> {
         let waits = build_rows
             .flatten()
             .is_some_and(|rows| rows <= scan.statistics.rows / WAITING_RATIO);
-        let only_counts = scan.statistics.is_text && scan.schema.fields().is_empty();
         let is_held =
             may_be_cached || (fits && bytes <= MOST_HELD_BYTES && !scan.statistics.is_text);
-        (reading.is_resident, reading.may_be_cached) =
-            (is_held && !waits && !only_counts, may_be_cached);
+        (reading.is_resident, reading.may_be_cached) = (is_held && !waits, may_be_cached);
         Ok(reading)
     }
 }

@@ -29,8 +29,6 @@ mod text;
 mod time;
 mod tuple;
 
-use std::fmt::{self, Write};
-
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::physical_expr::ScalarFunctionExpr;
@@ -50,6 +48,7 @@ use super::builder::Builder;
 use super::value::{Value, kind_of, plain};
 use super::{Expr, Lowered, refuse};
 use crate::ir::Term;
+use crate::printed::type_name_of;
 
 /// Bounds the stack that compiling takes. A chain such as `a OR b OR c` is one level.
 const MAX_DEPTH: usize = 100;
@@ -163,24 +162,6 @@ fn compute(builder: &mut Builder, expr: &Expr) -> Lowered<Value> {
         builder.evaluated_on_host(expr, &expr.data_type(builder.schema())?)
     } else {
         refuse(format!("expressions of the kind {}", type_name_of(expr)))
-    }
-}
-
-/// The name of the type behind a trait object.
-pub(crate) fn type_name_of(value: &dyn fmt::Debug) -> String {
-    let mut name = FirstWord(String::new());
-    let _ = write!(name, "{value:?}");
-    name.0
-}
-
-/// Stops whatever writes to it after one word, which in `Debug` output is the name of a type.
-struct FirstWord(String);
-
-impl Write for FirstWord {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        let letters = text.chars().take_while(|c| c.is_alphanumeric());
-        self.0.extend(letters);
-        Err(fmt::Error)
     }
 }
 

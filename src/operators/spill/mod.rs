@@ -200,6 +200,7 @@ impl Store {
                 _ => parts.push(part),
             }
         }
+        parts.iter_mut().for_each(Part::arrange);
         Ok(parts)
     }
 }

@@ -83,9 +83,12 @@ impl Part {
     pub(super) fn join(&mut self, other: Self) {
         self.bytes += other.bytes;
         self.blocks.extend(other.blocks);
-        // Blocks that are packed alike go up together.
-        self.blocks.sort_by_key(|block| block.packing.bits());
         self.held.extend(other.held);
+    }
+
+    /// Puts blocks that are packed alike side by side, so that they go up together.
+    pub(super) fn arrange(&mut self) {
+        self.blocks.sort_by_cached_key(|block| block.packing.bits());
     }
 
     /// A part of just `entries`, which stand for `group_rows`.

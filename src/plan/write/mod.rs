@@ -26,8 +26,9 @@ use datafusion::physical_plan::{
 use futures::TryStreamExt;
 
 use self::store::Write;
-use crate::codegen::{Expr, type_name_of};
+use crate::codegen::Expr;
 use crate::pipeline::Plan;
+use crate::printed::type_name_of;
 
 /// Other sinks may have a protocol of their own, which reads what it has written.
 const FILE_SINKS: [&str; 4] = ["ArrowFileSink", "CsvSink", "JsonSink", "ParquetSink"];

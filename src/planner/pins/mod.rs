@@ -33,9 +33,9 @@ use super::recognise::only_passes_rows;
 use super::rewrites::rewritten;
 use super::{CudaRule, Optimized, Report};
 use crate::cache::{Basis, Cache, KeptPlan, Pin, Pins, keep_listings_fresh};
-use crate::codegen::type_name_of;
 use crate::pipeline::Plan;
 use crate::plan::{CudaScanExec, Renewal, renewal, renewed, takes_device_input};
+use crate::printed::type_name_of;
 use crate::settings::{CudaOptions, Mode};
 
 /// For the source of each scan that has a pin: the pin, and the table.

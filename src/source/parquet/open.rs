@@ -17,8 +17,8 @@ use super::file::File;
 use super::index::selections;
 use super::{Files, Place};
 use crate::cache::{FileVersion, WatchedStore};
-use crate::codegen::type_name_of;
 use crate::pipeline::Query;
+use crate::printed::prints_as;
 
 pub(super) type Factory = Arc<dyn ParquetFileReaderFactory>;
 
@@ -33,11 +33,11 @@ impl Files {
     /// so the cache is not used with it.
     pub(super) fn has_stock_reader(&self) -> bool {
         let kinds = [
-            "DefaultParquetFileReaderFactory",
-            "CachedParquetFileReaderFactory",
+            "DefaultParquetFileReaderFactory { store: ",
+            "CachedParquetFileReaderFactory { store: ",
         ];
         let factory = self.parts().1.parquet_file_reader_factory();
-        factory.is_none_or(|factory| kinds.contains(&&*type_name_of(factory)))
+        factory.is_none_or(|factory| prints_as(factory, &kinds))
     }
 
     fn is_local(&self) -> bool {

@@ -41,7 +41,7 @@ pub struct Snapshot {
     fields: Vec<TableField>,
 }
 
-/// The library knows it by this name, and keeps the plans of its scans.
+/// The library knows it by its name and first field, and keeps the plans of its scans.
 #[derive(Debug)]
 struct LakeSnapshot {
     package: String,
