@@ -4,8 +4,10 @@
 //! the card works on the first while the host still copies for the last.
 
 use std::mem::MaybeUninit;
+use std::num::NonZero;
 use std::ops::Range;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -13,10 +15,15 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 /// One core copies so much at a time.
 pub(crate) const PIECE_BYTES: usize = 2 << 20;
 
+/// The bytes that the host's cores have copied for any card.
+pub(crate) static COPIED: AtomicU64 = AtomicU64::new(0);
+
 /// The program's own pool may be waiting for a query. There is none if the process can start no more threads.
 static CORES: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
-    let pool = ThreadPoolBuilder::new().thread_name(|_| "cuda-copies".into());
-    pool.build().ok()
+    // With no core left, a thread that holds the driver's lock has to wait for one, and all streams with it.
+    let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+    let pool = ThreadPoolBuilder::new().num_threads(cores - cores / 4);
+    pool.thread_name(|_| "cuda-copies".into()).build().ok()
 });
 
 /// A piece of some sources that are laid end to end.
@@ -46,6 +53,10 @@ impl Piece {
             }
         }
         all
+    }
+
+    pub fn end(all: &[Self]) -> usize {
+        all.last().map_or(0, |last| last.place.end)
     }
 
     /// Has `read` fill each part of `target`, from a source and an offset in that.
@@ -83,31 +94,35 @@ pub(crate) fn spread<T: Send, E: Send>(
     failure.into_inner().map_or(Ok(()), Err)
 }
 
-/// Makes sources of these `sizes` the bytes of `target` from `start` on, and ends it there or where it did. Each piece's
-/// memory is new to `fill`, or holds what it did before. New memory is mapped by the core that fills it.
-pub(crate) fn gather<E: Send>(
-    (target, start): (&mut Vec<u8>, usize),
+/// Has `fill` write each piece of sources of these `sizes` to its place in `target`.
+pub(crate) fn spread_over<T: Send, E: Send>(
+    target: &mut [T],
     sizes: impl IntoIterator<Item = usize>,
+    fill: impl Fn(&Piece, &mut [T]) -> Result<(), E> + Sync,
+) -> Result<(), E> {
+    let pieces = Piece::all(sizes, PIECE_BYTES);
+    assert_eq!(Piece::end(&pieces), target.len());
+    COPIED.fetch_add(target.len() as u64, Relaxed);
+    let items = pieces.iter().zip(target.chunks_mut(PIECE_BYTES));
+    spread(items.collect(), |(piece, target)| fill(piece, target))
+}
+
+/// The same at the end of `target`. The core that fills a piece maps and zeroes its memory.
+pub(crate) fn append<E: Send>(
+    target: &mut Vec<u8>,
+    sizes: impl Iterator<Item = usize> + Clone,
     fill: impl Fn(&Piece, &mut [u8]) -> Result<(), E> + Sync,
 ) -> Result<(), E> {
-    let (pieces, written) = (Piece::all(sizes, PIECE_BYTES), target.len());
-    assert!(start <= written);
-    let end = start + pieces.last().map_or(0, |last| last.place.end);
-    target.reserve_exact(end.saturating_sub(written));
-    // SAFETY: the vector has room for these bytes, and nothing else uses it meanwhile.
-    let all = unsafe {
-        std::slice::from_raw_parts_mut(target.as_mut_ptr().cast::<MaybeUninit<u8>>(), end)
-    };
-    let items = pieces.iter().zip(all[start..].chunks_mut(PIECE_BYTES));
-    spread(items.collect(), |(piece, memory)| {
-        let old = written.saturating_sub(start + piece.place.start);
-        let bytes = memory.len();
-        memory[old.min(bytes)..].fill(MaybeUninit::new(0));
-        // SAFETY: each byte was the vector's before, or has just been written.
+    let bytes = sizes.clone().sum();
+    target.reserve_exact(bytes);
+    let spare = &mut target.spare_capacity_mut()[..bytes];
+    spread_over(spare, sizes, |piece, memory| {
+        memory.fill(MaybeUninit::new(0));
+        // SAFETY: each byte has just been written.
         fill(piece, unsafe { memory.assume_init_mut() })
     })?;
     // SAFETY: every piece has been written.
-    unsafe { target.set_len(written.max(end)) };
+    unsafe { target.set_len(target.len() + bytes) };
     Ok(())
 }
 
@@ -120,32 +135,31 @@ mod tests {
     }
 
     #[test]
-    fn sources_of_any_size_follow_each_other_in_old_and_new_memory() {
-        let sizes = [0, 3, PIECE_BYTES - 3, 0, 2 * PIECE_BYTES + 5, 1];
+    fn sources_of_any_size_follow_each_other() {
+        let sizes = [0, 3, PIECE_BYTES - 3, 0, 2 * PIECE_BYTES + 5, 1].into_iter();
         let source = |(index, size)| (0..size).map(move |offset| byte(index, offset));
-        let all = Vec::from_iter(sizes.into_iter().enumerate().flat_map(source));
-        for written in [7, PIECE_BYTES + 100, 4 * PIECE_BYTES] {
-            let mut target = vec![9; written];
-            let read = |index, first, target: &mut [u8]| {
-                let bytes = (first..).map(|offset| byte(index, offset));
-                target.iter_mut().zip(bytes).for_each(|(to, it)| *to = it);
-                Ok::<_, ()>(())
-            };
-            gather((&mut target, 7), sizes, |piece, own| piece.fill(own, read)).unwrap();
-            assert_eq!(target.len(), written.max(7 + all.len()));
-            assert!(target[..7] == [9; 7] && target[7..][..all.len()] == all);
-        }
+        let all = Vec::from_iter(sizes.clone().enumerate().flat_map(source));
+        let read = |index, first, target: &mut [u8]| {
+            let bytes = (first..).map(|offset| byte(index, offset));
+            target.iter_mut().zip(bytes).for_each(|(to, it)| *to = it);
+            Ok::<_, ()>(())
+        };
+        let mut target = vec![9; 7];
+        append(&mut target, sizes, |piece, own| piece.fill(own, read)).unwrap();
+        assert!(target[..7] == [9; 7] && target[7..] == all);
     }
 
     #[test]
     fn a_piece_that_fails_adds_nothing() {
         let mut target = vec![1];
-        let outcome = gather((&mut target, 1), [5 * PIECE_BYTES], |piece, _| {
-            match piece.place.start / PIECE_BYTES {
+        let outcome = append(
+            &mut target,
+            [5 * PIECE_BYTES].into_iter(),
+            |piece, _| match piece.place.start / PIECE_BYTES {
                 3 => Err("the fourth"),
                 _ => Ok(()),
-            }
-        });
+            },
+        );
         assert_eq!((outcome, target), (Err("the fourth"), vec![1]));
     }
 }

@@ -29,6 +29,7 @@ mod pins;
 mod prices;
 mod process;
 mod projected;
+mod reads;
 mod repeatable;
 mod repins;
 mod reuse;
@@ -140,6 +141,7 @@ pub fn trials() -> Vec<Trial> {
         memory::trials,
         sharing::trials,
         faults::trials,
+        reads::trials,
         repeatable::trials,
         size::trials,
         oracle::trials,

@@ -1,11 +1,12 @@
 //! Reads ranges of a local file into memory that earlier reads have used.
 //!
 //! New memory costs as much as the read itself, as it is mapped and cleared first. While many threads map memory, the
-//! driver's own allocations stall too.
+//! driver's own allocations stall too. A buffer that serves often is page-locked, so that its bytes need no staging.
 
 use std::io::{ErrorKind, Result};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -13,49 +14,82 @@ use bytes::Bytes;
 use datafusion::object_store::{GetResult, GetResultPayload};
 use parking_lot::Mutex;
 
-use crate::copies::gather;
+use super::HostMemory;
+use crate::copies::{Piece, append, spread_over};
+use crate::device::{Device, Pages};
 
 /// The allocator reuses smaller blocks by itself.
 const LEAST_KEPT_BYTES: usize = 1 << 20;
+/// Sizes are rounded up to so many leading bits, so that a buffer suits similar reads.
+const SIZE_BITS: u32 = 3;
 /// A buffer is freed once it has been idle for so long.
 const PAUSE: Duration = Duration::from_millis(500);
+/// By so many uses, staging has cost more than locking and unlocking would.
+const USES_TO_LOCK: usize = 6;
 
-/// The buffers, and since when each is idle, while a thread looks after them.
-type Idle = Option<Vec<(Instant, Vec<u8>)>>;
+/// The buffers that no read uses, while a thread looks after them.
+static IDLE: Mutex<Option<Vec<Idle>>> = Mutex::new(None);
+/// Those in use that are worth locking.
+static WORN: Mutex<Vec<Arc<Pages>>> = Mutex::new(Vec::new());
 
-static IDLE: Mutex<Idle> = Mutex::new(None);
+struct Idle {
+    pages: Pages,
+    uses: usize,
+    since: Instant,
+}
 
-struct Buffer(Vec<u8>);
+/// One in use. It has its pages until it is dropped.
+struct Lent {
+    pages: Option<Arc<Pages>>,
+    uses: usize,
+}
 
-impl Buffer {
-    fn with_capacity(bytes: usize) -> Self {
-        if bytes < LEAST_KEPT_BYTES {
-            return Self(Vec::with_capacity(bytes));
-        }
-        let idle = IDLE.lock().as_mut().and_then(Vec::pop);
-        let idle = idle
-            .map(|idle| idle.1)
-            .filter(|idle| idle.capacity() >= bytes);
-        Self(idle.unwrap_or_else(|| Vec::with_capacity(bytes.next_power_of_two())))
+impl Idle {
+    /// The smallest with room for so many `bytes`, or else one that is to give way to a larger.
+    fn take(bytes: usize) -> Option<Self> {
+        let mut idle = IDLE.lock();
+        let all = idle.as_mut()?;
+        let misfit = |index: &usize| (all[*index].pages.len() < bytes, all[*index].pages.len());
+        let best = (0..all.len()).rev().min_by_key(misfit)?;
+        Some(all.remove(best))
     }
 }
 
-impl AsRef<[u8]> for Buffer {
+impl Lent {
+    fn new(pages: Pages, uses: usize) -> Self {
+        let pages = Arc::new(pages);
+        if pages.is_locked() || (uses >= USES_TO_LOCK && HostMemory::now().can_spare(pages.len())) {
+            WORN.lock().push(Arc::clone(&pages));
+        }
+        Self {
+            pages: Some(pages),
+            uses,
+        }
+    }
+}
+
+impl AsRef<[u8]> for Lent {
     fn as_ref(&self) -> &[u8] {
-        &self.0
+        self.pages.as_ref().map_or(&[], |pages| pages)
     }
 }
 
-impl Drop for Buffer {
+impl Drop for Lent {
     fn drop(&mut self) {
-        if self.0.capacity() < LEAST_KEPT_BYTES {
+        let Some(own) = self.pages.take() else { return };
+        WORN.lock().retain(|other| !Arc::ptr_eq(other, &own));
+        // After a failure, a copy may still hold it.
+        let Some(pages) = Arc::into_inner(own) else {
             return;
-        }
+        };
         let mut idle = IDLE.lock();
         let thread = || thread::Builder::new().name("cuda-reads".into());
         if idle.is_some() || thread().spawn(free_idle).is_ok() {
-            let own = (Instant::now(), std::mem::take(&mut self.0));
-            idle.get_or_insert_default().push(own);
+            idle.get_or_insert_default().push(Idle {
+                pages,
+                uses: self.uses,
+                since: Instant::now(),
+            });
         }
     }
 }
@@ -66,7 +100,7 @@ fn free_idle() {
         let mut idle = IDLE.lock();
         let all = idle
             .iter_mut()
-            .flat_map(|all| all.extract_if(.., |idle| idle.0.elapsed() > PAUSE));
+            .flat_map(|all| all.extract_if(.., |idle| idle.since.elapsed() > PAUSE));
         let _unused = Vec::from_iter(all);
         let is_over = idle.take_if(|all| all.is_empty()).is_some();
         drop(idle);
@@ -74,6 +108,13 @@ fn free_idle() {
             return;
         }
     }
+}
+
+/// The page-locked buffer that these `bytes` were read into, if there is one.
+pub(crate) fn locked_buffer_of(bytes: &[u8], device: Device) -> Option<Arc<Pages>> {
+    let holds = |pages: &&Arc<Pages>| pages.as_ptr_range().contains(&bytes.as_ptr());
+    let pages = WORN.lock().iter().find(holds).cloned();
+    pages.filter(|pages| pages.lock(device))
 }
 
 /// These `ranges` of the file that `read` has opened. It blocks.
@@ -88,13 +129,31 @@ pub(super) fn read_ranges(read: &GetResult, ranges: &[Range<u64>]) -> Result<Vec
     let sizes = ranges
         .iter()
         .map(|range| range.end.saturating_sub(range.start) as usize);
-    let mut buffer = Buffer::with_capacity(sizes.clone().sum());
-    gather((&mut buffer.0, 0), sizes.clone(), |piece, target| {
-        piece.fill(target, |index, first, target| {
-            file.read_exact_at(target, ranges[index].start + first as u64)
+    let read = |piece: &Piece, target: &mut [u8]| {
+        piece.fill(target, |index, first, target| match ranges.get(index) {
+            Some(range) => file.read_exact_at(target, range.start + first as u64),
+            None => Ok(()),
         })
-    })?;
-    let mut all = Bytes::from_owner(buffer);
+    };
+    let bytes: usize = sizes.clone().sum();
+    let mut all = if bytes < LEAST_KEPT_BYTES {
+        let mut all = Vec::new();
+        append(&mut all, sizes.clone(), read)?;
+        Bytes::from(all)
+    } else {
+        Bytes::from_owner(match Idle::take(bytes) {
+            Some(mut idle) if idle.pages.len() >= bytes => {
+                spread_over(&mut idle.pages[..bytes], sizes.clone(), read)?;
+                Lent::new(idle.pages, idle.uses + 1)
+            }
+            smaller => {
+                let uses = smaller.map_or(1, |idle| idle.uses.min(USES_TO_LOCK - 1));
+                let size = bytes.next_multiple_of(1 << (bytes.ilog2() + 1 - SIZE_BITS));
+                let padded = sizes.clone().chain([size - bytes]);
+                Lent::new(Pages::new(size, |all| append(all, padded, read))?, uses)
+            }
+        })
+    };
     Ok(sizes.map(|bytes| all.split_to(bytes)).collect())
 }
 

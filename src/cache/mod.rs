@@ -23,6 +23,8 @@ pub(crate) use flag::PinnedColumn;
 pub(crate) use folders::keep_listings_fresh;
 pub(crate) use kept::{Basis, KeptPlan, MOST_FILES};
 pub use listing::CachedColumn;
+#[cfg(feature = "parquet")]
+pub(crate) use local::locked_buffer_of;
 pub(crate) use memory_table::{MANY_ARRAYS, map_partitions};
 pub use pins::PinnedTable;
 pub(crate) use pins::{Pin, Pins, find, look_up};

@@ -12,7 +12,7 @@ use super::bits::{Field, packed_bytes};
 use super::recode::Source;
 use super::text::{Strings, Views, views_of_ends};
 use super::{DeviceBatch, DeviceColumn, Kind, Layout, Range, StoredColumn};
-use crate::copies::{PIECE_BYTES, gather};
+use crate::copies::{PIECE_BYTES, append};
 use crate::device::{self, Buffer, GRAIN, Pages, Stream, Uploader};
 
 /// Less is staged, as a copy of its own would take longer.
@@ -133,8 +133,7 @@ impl<'a> Pieces<'a> {
             stream.synchronize()?;
         }
         let sizes = self.all.iter().map(|it| it.1.len().next_multiple_of(GRAIN));
-        let start = target.len();
-        gather((target, start), sizes, |piece, target| {
+        append(target, sizes, |piece, target| {
             let (mut ranges, mut places) = (Vec::new(), Vec::new());
             for (index, part) in &piece.parts {
                 let (source, bytes, place) = &self.all[*index];
@@ -186,10 +185,10 @@ impl HostRows {
             });
         }
         let place = if is_lasting && pieces.bytes >= LEAST_DIRECT_BYTES {
-            let mut pages = Pages::new(pieces.bytes, |bytes| pieces.download(stream, bytes))?;
+            let pages = Pages::new(pieces.bytes, |bytes| pieces.download(stream, bytes))?;
             match pages.lock(stream.device()) {
-                Ok(()) => Place::Locked(Arc::new(pages)),
-                Err(_) => Place::Pageable(pages.to_vec()),
+                true => Place::Locked(Arc::new(pages)),
+                false => Place::Pageable(pages.to_vec()),
             }
         } else {
             let mut bytes = Vec::with_capacity(pieces.bytes);

@@ -1,7 +1,7 @@
 //! The threads that compile and load programs. Each kind of need has a queue and a few threads of its own.
 
 use std::num::NonZero;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Weak};
 use std::thread;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::programs::Program;
+use crate::copies::COPIED;
 
 /// NVRTC recurses over long expressions.
 const STACK_BYTES: usize = 16 << 20;
@@ -16,7 +17,7 @@ const STACK_BYTES: usize = 16 << 20;
 const MOST_IN_BACKGROUND: usize = 4;
 /// Beside a thread of normal priority, one of this niceness gets 4% of the core.
 const NICENESS: i32 = 14;
-/// Uploads are under way if so many bytes go in so long.
+/// The cores are busy with copies if they make so many bytes in so long.
 const BUSY_BYTES: u64 = 16 << 20;
 const WATCHED_TIME: Duration = Duration::from_millis(60);
 
@@ -80,20 +81,17 @@ impl<T> Lane<T> {
     }
 }
 
-/// The bytes that have gone to any card.
-pub(super) static UPLOADED: AtomicU64 = AtomicU64::new(0);
-
-/// A query that uploads keeps the host's cores busy, and NVRTC slows it even at a low priority. So this waits until
-/// uploads pause, or until it is the only compile that goes on beside them.
-fn beside_uploads() -> Option<MutexGuard<'static, ()>> {
-    static BESIDE_UPLOADS: Mutex<()> = Mutex::new(());
+/// A query that reads or stages keeps the host's cores busy, and NVRTC slows it even at a low priority. So this waits
+/// until copies pause, or until it is the only compile that goes on beside them.
+fn beside_copies() -> Option<MutexGuard<'static, ()>> {
+    static BESIDE_COPIES: Mutex<()> = Mutex::new(());
     loop {
-        if let Some(alone) = BESIDE_UPLOADS.try_lock() {
+        if let Some(alone) = BESIDE_COPIES.try_lock() {
             return Some(alone);
         }
-        let before = UPLOADED.load(Relaxed);
+        let before = COPIED.load(Relaxed);
         thread::sleep(WATCHED_TIME);
-        if UPLOADED.load(Relaxed) - before < BUSY_BYTES {
+        if COPIED.load(Relaxed) - before < BUSY_BYTES {
             return None;
         }
     }
@@ -104,7 +102,7 @@ pub(super) fn push(program: &Arc<Program>, need: Need) {
     let work = move || {
         let worth = |program: &Weak<Program>| program.upgrade().map_or(u64::MAX, |it| it.worth());
         while let Some(program) = { lane.lock().pop(worth) } {
-            let _alone = (need == Need::Repays).then(beside_uploads);
+            let _alone = (need == Need::Repays).then(beside_copies);
             if let Some(program) = program.upgrade() {
                 program.prepare(need);
             }

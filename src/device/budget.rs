@@ -19,6 +19,8 @@ use crate::settings::MemoryLimit;
 /// Pins leave queries a sixteenth of the memory, within these bounds.
 pub(crate) const LEAST_ROOM: usize = 1 << 20;
 const MOST_LEFT_BY_PINS: usize = 1 << 30;
+/// Enough for the largest morsels of several streams, and for spilling what is kept.
+const LEFT_BY_QUERIES: usize = 1 << 30;
 const UNLIMITED: i64 = i64::MAX / 4;
 
 static FREED: Notify = Notify::const_new();
@@ -337,12 +339,13 @@ impl Account {
         });
     }
 
-    /// Whether what the stream's turn now holds may outlast it. Queries keep at most half of what pins and the
-    /// cache leave.
+    /// Whether what the stream's turn now holds may outlast it. Queries leave turns a quarter of what pins and
+    /// the cache leave, or up to half where that is little.
     pub fn try_keep(&self) -> bool {
         self.settle_if(|ledger, more| {
-            ledger.settled + more - ledger.pinned - ledger.cached
-                <= (ledger.room() - ledger.cached) / 2
+            let rest = ledger.room() - ledger.cached;
+            let for_turns = (rest / 4).max(signed(LEFT_BY_QUERIES).min(rest - rest / 2));
+            ledger.settled + more - ledger.pinned - ledger.cached <= rest - for_turns
         })
     }
 

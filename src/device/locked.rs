@@ -1,11 +1,11 @@
 //! Page-locked host memory that outlasts a copy. The link reads it where it lies.
 
-use std::sync::LazyLock;
 use std::sync::mpsc::{self, Sender};
+use std::sync::{LazyLock, OnceLock};
 use std::{fmt, ops, thread};
 
 use super::context::Device;
-use super::driver::call;
+use super::driver::{call, sys};
 use super::error::{Result, check};
 use super::exit::delaying;
 
@@ -15,8 +15,8 @@ const PAGE_BYTES: usize = 4096;
 pub(crate) struct Pages {
     memory: Vec<u8>,
     range: ops::Range<usize>,
-    /// The card that they are locked for.
-    device: Option<Device>,
+    /// The card that has locked them for all cards, unless the host refused.
+    device: OnceLock<Option<Device>>,
 }
 
 /// Unlocking waits for the whole device, so a thread of its own does it.
@@ -41,7 +41,10 @@ static UNLOCKING: LazyLock<Sender<(Device, Vec<u8>, usize)>> = LazyLock::new(|| 
 
 impl Pages {
     /// The bytes that `append` adds to a vector. They must be just so many.
-    pub fn new(bytes: usize, append: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<Self> {
+    pub fn new<E>(
+        bytes: usize,
+        append: impl FnOnce(&mut Vec<u8>) -> Result<(), E>,
+    ) -> Result<Self, E> {
         let mut memory = Vec::<u8>::with_capacity(bytes + 2 * PAGE_BYTES);
         let start = memory.as_ptr().addr().wrapping_neg() % PAGE_BYTES;
         memory.resize(start, 0);
@@ -51,22 +54,36 @@ impl Pages {
         Ok(Self {
             memory,
             range: start..start + bytes,
-            device: None,
+            device: OnceLock::new(),
         })
     }
 
-    pub fn lock(&mut self, device: Device) -> Result<()> {
-        let (_current, bytes) = (device.bind()?, self.len().next_multiple_of(PAGE_BYTES));
-        let first = self.memory[self.range.start..].as_mut_ptr();
-        // SAFETY: these are whole pages of the vector, which is freed only once they are unlocked.
-        let status = unsafe { call!(cuMemHostRegister_v2(first.cast(), bytes, 0)) };
-        check(status, "page-lock host memory")?;
-        self.device = Some(device);
-        Ok(())
+    /// Says whether they are locked. It tries only once.
+    pub fn lock(&self, device: Device) -> bool {
+        let lock = || {
+            let (_current, bytes) = (device.bind()?, self.len().next_multiple_of(PAGE_BYTES));
+            let first = self.as_ptr().cast_mut().cast();
+            // SAFETY: these are whole pages of the vector, which is freed only once they are unlocked.
+            let status = unsafe {
+                call!(cuMemHostRegister_v2(
+                    first,
+                    bytes,
+                    sys::CU_MEMHOSTREGISTER_PORTABLE
+                ))
+            };
+            check(status, "page-lock host memory").map(|()| device)
+        };
+        self.device.get_or_init(|| lock().ok()).is_some()
     }
 
     pub fn is_locked(&self) -> bool {
-        self.device.is_some()
+        self.device.get().is_some_and(Option::is_some)
+    }
+}
+
+impl ops::DerefMut for Pages {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.memory[self.range.clone()]
     }
 }
 
@@ -80,7 +97,7 @@ impl ops::Deref for Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        if let Some(device) = self.device
+        if let Some(device) = self.device.take().flatten()
             && let Err(unsent) =
                 UNLOCKING.send((device, std::mem::take(&mut self.memory), self.range.start))
         {

@@ -14,14 +14,13 @@ use bytemuck::Pod;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::activity::Counter;
-use super::backlog::UPLOADED;
 use super::driver::call;
 use super::error::{Error, Result, check};
 use super::event::Event;
 use super::locked::Pages;
 use super::memory::{Buffer, GRAIN};
 use super::stream::Stream;
-use crate::copies::{Piece, spread};
+use crate::copies::{COPIED, Piece, spread};
 
 /// The bytes of a page, and the most pages, of each pool. On an H100 with PCIe 5, pages of 1 to
 /// 4 MiB fill the link, and 32 let 16 threads gather while as many copies are queued.
@@ -233,7 +232,7 @@ impl<'a> Uploader<'a> {
     ) -> Result<(), E> {
         self.flush()?;
         let pieces = Piece::all(sizes, self.stream.staging().page_bytes);
-        let bytes = pieces.last().map_or(0, |last| last.place.end);
+        let bytes = Piece::end(&pieces);
         let (stream, target, sent) = (self.stream, &self.target, self.sent);
         spread(pieces, |piece| {
             let mut loan = Loan::new(stream)?;
@@ -242,6 +241,7 @@ impl<'a> Uploader<'a> {
             // SAFETY: the page is not lent again before the copy is over.
             Ok::<_, E>(unsafe { stream.send(loan.memory, to, bytes) }?)
         })?;
+        COPIED.fetch_add(bytes as u64, Relaxed);
         self.count(bytes);
         Ok(())
     }
@@ -298,6 +298,7 @@ impl<'a> Uploader<'a> {
             return Ok(());
         };
         let bytes = std::mem::take(&mut self.staged);
+        COPIED.fetch_add(bytes as u64, Relaxed);
         // SAFETY: the page is not lent again before the copy is over.
         unsafe { self.send(loan.memory, bytes) }
     }
@@ -314,7 +315,6 @@ impl<'a> Uploader<'a> {
     fn count(&mut self, bytes: usize) {
         if self.is_data {
             self.stream.add(Counter::BytesToDevice, bytes as u64);
-            UPLOADED.fetch_add(bytes as u64, Relaxed);
         }
         self.sent += bytes;
     }

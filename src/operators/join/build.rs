@@ -19,7 +19,7 @@ pub(super) const ROOM_SHARE: usize = 16;
 const MOST_ONE_TURN_ROWS: usize = 1 << 24;
 
 /// The right side builds in place of a large left one if all its rows come within one part in so many of the room.
-const RIVAL_SHARE: usize = 8;
+const RIVAL_SHARE: usize = 4;
 
 /// The most bytes of the left side that a join looks at before it builds.
 pub(super) fn peeked_bytes(room: usize) -> usize {

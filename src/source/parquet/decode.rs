@@ -8,6 +8,7 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, FieldRef, Schema};
 use datafusion::common::{Result, ScalarValue, internal_datafusion_err};
 
+use super::direct::Direct;
 use super::format::{Format, Storage};
 use super::header::{DELTA, DELTA_LENGTH, DELTA_PREFIX, PageKind, SPLIT};
 use super::index::append;
@@ -44,6 +45,13 @@ impl Chunk {
     pub fn pages(&mut self) -> Option<&mut Pages> {
         match self {
             Self::Pages(_, pages) => Some(pages),
+            Self::Constant(..) | Self::Counting(..) => None,
+        }
+    }
+
+    fn compressed(&self) -> Option<&[u8]> {
+        match self {
+            Self::Pages(_, pages) => pages.compressed(),
             Self::Constant(..) | Self::Counting(..) => None,
         }
     }
@@ -84,6 +92,7 @@ struct DevicePage {
 /// The pages of all a morsel's columns, which share each launch.
 #[derive(Default)]
 struct Launches {
+    direct: Direct,
     inflater: Inflater,
     dictionaries: Vec<DevicePage>,
     pages: Vec<DevicePage>,
@@ -94,8 +103,10 @@ struct Launches {
     constants: Vec<DeviceBatch>,
 }
 
-fn pages_of(chunks: &[Chunk]) -> impl Iterator<Item = (&Format, &Page)> + Clone {
-    let stored = chunks.iter().filter_map(|chunk| match chunk {
+fn pages_of<'a>(
+    chunks: impl IntoIterator<Item = &'a Chunk, IntoIter: Clone>,
+) -> impl Iterator<Item = (&'a Format, &'a Page)> + Clone {
+    let stored = chunks.into_iter().filter_map(|chunk| match chunk {
         Chunk::Pages(format, pages) => Some(pages.list.iter().map(move |page| (format, page))),
         Chunk::Constant(..) | Chunk::Counting(..) => None,
     });
@@ -210,12 +221,18 @@ impl Launches {
         status: u64,
     ) -> Result<Option<Vec<Arc<Buffer>>>> {
         let (bytes, pages) = (column.layout.kind.bytes(), pages_of(chunks));
-        let [stored, inflated, scratch] = [0, 1, 2].map(|part| {
+        let [inflated, scratch] = [1, 2].map(|part| {
             pages
                 .clone()
                 .map(|page| page_bytes(page, bytes)[part])
                 .sum::<usize>()
         });
+        let is_staged = |chunk: &&Chunk| {
+            let chunk = chunk.compressed();
+            chunk.is_none_or(|chunk| self.direct.address_of(chunk).is_none())
+        };
+        let staged = pages_of(chunks.iter().filter(is_staged));
+        let stored = staged.map(|page| page_bytes(page, bytes)[0]).sum();
         let constants = constants(stream, field, chunks)?;
         // Kernels load whole words, so no byte may be unwritten.
         let (inflated, scratch) = (stream.zeroed(inflated)?, stream.allocate(scratch)?);
@@ -285,10 +302,13 @@ impl Launches {
                     return Ok(None);
                 };
                 let is_dictionary = page.kind == PageKind::Dictionary;
-                let levels = uploader.next_address();
-                uploader.write(&body[page.levels.clone()])?;
-                let (mut data, mut data_bytes) = (uploader.next_address(), page.data.len() as u32);
-                uploader.write(&body[page.data.clone()])?;
+                let first = self.direct.address_of(&body);
+                let levels = first.unwrap_or(uploader.next_address());
+                if first.is_none() {
+                    uploader.write(&body)?;
+                }
+                let (mut data, mut data_bytes) =
+                    (levels + page.data.start as u64, page.data.len() as u32);
                 if let Some(codec) = &page.codec {
                     let place = Place {
                         input: data,
@@ -435,7 +455,12 @@ pub(super) fn decode(
 ) -> Result<Option<Vec<Leaf>>> {
     let status_words = 1 + sizes.len();
     let status = stream.zeroed(leaves.len() * status_words * size_of::<u32>())?;
-    let (mut launches, mut columns, mut heaps) = (Launches::default(), Vec::new(), Vec::new());
+    let chunks = leaves.iter().flat_map(|leaf| &leaf.1);
+    let mut launches = Launches {
+        direct: Direct::upload(stream, chunks.filter_map(Chunk::compressed))?,
+        ..Launches::default()
+    };
+    let (mut columns, mut heaps) = (Vec::new(), Vec::new());
     for (index, (field, chunks)) in leaves.iter().enumerate() {
         assert_eq!(chunks.len(), sizes.len());
         let layout = Layout::plain(field)

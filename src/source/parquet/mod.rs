@@ -15,6 +15,7 @@
 mod columns;
 mod decode;
 mod delta;
+mod direct;
 mod file;
 mod format;
 mod header;

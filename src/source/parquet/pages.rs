@@ -248,6 +248,12 @@ impl Pages {
         self.stored.is_none()
     }
 
+    /// The whole chunk, if the device inflates all its pages, so that no value points into them.
+    pub fn compressed(&self) -> Option<&[u8]> {
+        let is_compressed = self.list.iter().all(|page| page.codec.is_some());
+        is_compressed.then_some(&self.chunk.0)
+    }
+
     fn inflate_on_host(&mut self) {
         self.stored = None;
         for page in &mut self.list {
