@@ -82,6 +82,7 @@ pub async fn in_child(module: &str, test: &str) -> crate::harness::Result {
         "cache" => cache::in_child(test).await,
         "text_files" => text_files::in_child(test).await,
         "kept" => kept::in_child(test).await,
+        "reads" => reads::in_child(test).await,
         "sieves" => sieves::in_child(test).await,
         "tiers" => tiers::in_child(test).await,
         "starting" => starting::in_child(test).await,
