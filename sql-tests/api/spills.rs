@@ -156,13 +156,21 @@ async fn a_join_far_past_a_small_limit_goes_to_the_host() -> Result {
     let table =
         "CREATE TABLE t AS SELECT nullif(value, 5) AS k, value * 0.5 AS x FROM range(500000)";
     let session = Session::with(&[table, "SET cuda.memory_limit = '1200K'"]).await?;
-    let sql = "SELECT count(*), sum(a.x), sum(b.x) FROM t a FULL JOIN t b ON a.k = b.k + 1000";
-    let run = session.same_by(Route::Streamed, sql).await?;
-    assert_eq!(
-        [run.metric("strategy_host_join"), run.metric("join_parts")],
-        [1, 0],
-        "{run}"
-    );
+    session.set("datafusion.optimizer.join_reordering", false)?;
+    // A scan's size is known before any row has been spilled.
+    let union = "(SELECT * FROM t UNION ALL SELECT * FROM t WHERE k = 7)";
+    for (left, spills) in [("t", false), (union, true)] {
+        let sql = format!(
+            "SELECT count(*), sum(a.x), sum(b.x) FROM {left} a FULL JOIN t b ON a.k = b.k + 1000"
+        );
+        let run = session.same_by(Route::Streamed, &sql).await?;
+        assert_eq!(
+            [run.metric("strategy_host_join"), run.metric("join_parts")],
+            [1, 0],
+            "{run}"
+        );
+        assert_eq!(run.metric("spilled_to_host_bytes") > 0, spills, "{run}");
+    }
     session.ensure_memory_returns().await
 }
 

@@ -53,8 +53,9 @@ struct Split {
     whole: Arc<Whole>,
     stores: [Arc<RowStore>; 2],
     room: usize,
-    /// The rows of the side that was to build, so far.
+    /// The rows of the side that was to build: so far, and as the plan expects of a scan.
     rows: AtomicUsize,
+    expected_rows: Option<usize>,
 }
 
 /// Both sides' rows of some hashes, and the device memory that each would take as a table.
@@ -195,6 +196,10 @@ impl BoundJoin {
                 stores: [LEFT, RIGHT].map(store),
                 room: query.worker(0).await?.account().room(),
                 rows: 0.into(),
+                expected_rows: self
+                    .spec
+                    .left_rows
+                    .filter(|_| side == LEFT && above.is_none()),
                 join: self,
                 query,
                 whole,
@@ -270,8 +275,8 @@ impl Split {
 
     fn is_hopeless(&self) -> bool {
         let most_bytes = SPLIT_PARTS * self.room / ROOM_SHARE;
-        self.room < LEAST_ROOM_TO_SPLIT_AGAIN
-            && self.rows.load(Relaxed) * JoinIndex::ROW_BYTES > most_bytes
+        let rows = self.rows.load(Relaxed).max(self.expected_rows.unwrap_or(0));
+        self.room < LEAST_ROOM_TO_SPLIT_AGAIN && rows > most_bytes / JoinIndex::ROW_BYTES
     }
 
     /// Adds the rows of `streams` to `hashed`, and says whether there was room for all. The others stay in `streams`.
