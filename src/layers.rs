@@ -1,7 +1,7 @@
 //! Holds the layering of `docs/internals/architecture.md`.
 
 /// Each uses only those after it.
-const LAYERS: [&str; 16] = [
+const LAYERS: [&str; 18] = [
     "distributed",
     "session",
     "planner",
@@ -18,6 +18,8 @@ const LAYERS: [&str; 16] = [
     "settings",
     "chunks",
     "cancel",
+    "copies",
+    "printed",
 ];
 
 #[test]
