@@ -2,12 +2,13 @@
 //!
 //! An entry holds some segments of a column as one array, and counts against the session that used it last.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use datafusion::arrow::datatypes::Field;
+use datafusion::common::HashMap;
 
 use super::kept::DropsPlans;
 use super::{Owner, PinnedColumn, SegmentId, Segments};
@@ -102,6 +103,9 @@ impl<T: Held> Entry<T> {
     }
 
     fn place(&self, id: &SegmentId) -> Option<Range<usize>> {
+        if !self.span.contains(id) {
+            return None;
+        }
         let places = self.places.get_or_init(|| {
             let ranges = self.segments.rows.iter().scan(0, |end, rows| {
                 *end += rows;
@@ -154,7 +158,7 @@ impl<T: Held> Entry<T> {
         let Segments { ids, rows, owners } = &self.segments;
         let (mut shared, mut own) = (0, 0);
         for (index, id) in ids.iter().enumerate() {
-            match newer.span.contains(id).then(|| newer.place(id)).flatten() {
+            match newer.place(id) {
                 Some(_) => shared += rows[index],
                 None if owners[index].is_alive() => own += rows[index],
                 None => {}
