@@ -10,12 +10,13 @@ use tempfile::TempDir;
 use super::child::in_children;
 use super::scans::in_groups_of;
 use crate::harness::parquet::settle;
-use crate::harness::{Result, Route, Session};
+use crate::harness::{Result, Route, Run, Session};
 
 in_children![
     the_host_holds_nothing_while_all_fits,
     a_scan_past_the_limit_is_cached_when_it_repeats,
     a_cycle_past_the_cache_is_decoded_once,
+    text_from_the_host_is_not_counted_again,
     without_the_host_a_part_stays_on_the_card,
     the_host_keeps_to_its_limits,
     a_rewritten_file_leaves_both_tiers,
@@ -103,6 +104,22 @@ async fn a_cycle_past_the_cache_is_decoded_once() -> Result {
     }
     let run = session.same("SELECT count(DISTINCT text) FROM t").await?;
     assert!(run.metric("bytes_from_locked_memory") > 500_000, "{run}");
+    Ok(())
+}
+
+/// Its distinct values were too many for a dictionary when it was first read.
+async fn text_from_the_host_is_not_counted_again() -> Result {
+    let (session, _folder) = with_table(Session::new("strict")?, "none").await?;
+    session.set("cuda.cache_limit", "480K")?;
+    let sql = "SELECT sum(length(text)) FROM t";
+    let counts =
+        |run: &Run| run.metric("strategy_global_table") + run.metric("strategy_shared_table");
+    let (first, again) = (session.same(sql).await?, session.same(sql).await?);
+    again.ensure_counted(&["columns_from_host"])?;
+    assert!(
+        counts(&first) > 0 && counts(&again) == 0,
+        "{first}\n{again}"
+    );
     Ok(())
 }
 

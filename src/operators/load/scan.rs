@@ -263,7 +263,9 @@ impl Loading {
             .flatten();
         let shape = Shape {
             range: self.statistics[column].range.filter(|_| !is_part),
-            most_codes: if segments.is_some() || is_pin {
+            most_codes: if lookup.is_one_entry() && !is_pin {
+                0
+            } else if segments.is_some() || is_pin {
                 MANY_CODES
             } else {
                 FEW_CODES

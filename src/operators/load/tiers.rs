@@ -55,6 +55,11 @@ impl Lookup {
         }
     }
 
+    /// Whether one entry has all the segments, so that their encoding has been chosen.
+    pub fn is_one_entry(&self) -> bool {
+        self.missing.is_empty() && self.on_device.columns.len() + self.on_host.columns.len() == 1
+    }
+
     /// All that was found, on the device.
     pub async fn uploaded(self, query: &Query) -> Result<Found<StoredColumn>> {
         let Self {
