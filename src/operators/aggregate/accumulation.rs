@@ -132,7 +132,7 @@ impl Accumulation {
     pub(super) fn take_apart(
         self,
         stream: &Stream,
-        mut take: impl FnMut(Option<usize>, &Entries, &Heaps) -> Result<()>,
+        mut take: impl FnMut(Option<usize>, Entries, &Heaps) -> Result<()>,
     ) -> Result<()> {
         // Finishing a table frees its index, so all are finished first.
         let (groups, heaps) = self.table.finish(stream)?;
@@ -144,7 +144,7 @@ impl Accumulation {
         for (collector, parts, heaps) in all {
             parts
                 .into_iter()
-                .try_for_each(|part| take(collector, &part, &heaps))?;
+                .try_for_each(|part| take(collector, part, &heaps))?;
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ use super::overflow::Overflow;
 use super::table::Heaps;
 use crate::column::DeviceBatch;
 use crate::device::Stream;
+use crate::operators::spill::Leaving;
 use crate::pipeline::{Demand, Morsel, Query, Rows, SLACK, Sink, Worker, drain_all, if_room};
 
 /// Rows are numbered by partition, then by their place in it, which takes this many bits.
@@ -122,9 +123,7 @@ impl Sink for Feed {
 
     fn reservation(&self, rows: usize, room: usize) -> usize {
         match self.groups.overflow.get() {
-            Some(overflow) => rows
-                .saturating_mul(overflow.row_bytes())
-                .min(Overflow::slice_bytes(room)),
+            Some(overflow) => overflow.reservation(rows, room),
             None => FEW_GROUPS_ROWS * self.groups.operator.row_bytes(),
         }
     }
@@ -177,8 +176,14 @@ impl Groups {
         }
         // The table's stream serves one turn at a time.
         if let Some(full) = table.take() {
-            self.worker
-                .run_beside(stream, |stream| self.overflow().spill(stream, full))?;
+            let own_bytes = stream.account().available();
+            self.worker.run_beside(stream, |stream| {
+                self.overflow().spill_together(stream, full)
+            })?;
+            // The other streams need the room that the table's index has left.
+            stream
+                .account()
+                .release_above(own_bytes + Leaving::WORKING_BYTES);
         }
         drop(table);
         self.overflow().add(stream, &batch, first_row)

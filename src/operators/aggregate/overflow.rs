@@ -17,7 +17,7 @@ use super::table::{GroupTable, Heaps};
 use crate::codegen::{Bindings, Collector, Entries, Input, Materialize, Step, TableCode};
 use crate::column::DeviceBatch;
 use crate::device::{Buffer, Stream};
-use crate::operators::spill::{Host, Part, Queue, Shape, Store};
+use crate::operators::spill::{Host, Leaving, Part, Queue, Shape, Store};
 use crate::pipeline::{Attempt, BoundOperator, Query, Rows, SLACK, attempt, in_parallel};
 use crate::primitives::list_entries;
 
@@ -36,6 +36,7 @@ pub(super) struct Overflow {
     host: Arc<Host>,
     groups: Arc<Store>,
     collectors: Vec<Arc<Store>>,
+    leaving: Leaving,
     /// What the input's dictionaries point into.
     heaps: Vec<Arc<Buffer>>,
     ungrouped_slices: AtomicUsize,
@@ -91,6 +92,7 @@ impl Overflow {
         Arc::new(Self {
             groups: store(&host, &code.table, &code.table, None),
             collectors: collectors.collect(),
+            leaving: Leaving::default(),
             operator: Arc::clone(operator),
             // A parent has more use for the memory than for small parts on the device.
             query: Query {
@@ -109,7 +111,7 @@ impl Overflow {
     }
 
     /// The device memory that a row of the next slice needs.
-    pub fn row_bytes(&self) -> usize {
+    fn row_bytes(&self) -> usize {
         let code = &self.operator.code;
         match self.ungrouped_slices.load(Relaxed) {
             0 => self.operator.row_bytes(),
@@ -117,20 +119,42 @@ impl Overflow {
         }
     }
 
+    /// The device memory that a turn on so many `rows` should have, out of `room`.
+    pub fn reservation(&self, rows: usize, room: usize) -> usize {
+        rows.saturating_mul(self.row_bytes())
+            .min(Self::slice_bytes(room))
+    }
+
     pub fn add_groups(&self, stream: &Stream, entries: &Entries, heaps: &Heaps) -> Result<()> {
         self.groups.add(stream, entries, &heaps.0)
     }
 
+    fn store_of(&self, collector: Option<usize>) -> &Arc<Store> {
+        collector.map_or(&self.groups, |collector| &self.collectors[collector])
+    }
+
     pub fn spill(&self, stream: &Stream, accumulation: Accumulation) -> Result<()> {
         accumulation.take_apart(stream, |collector, entries, heaps| {
-            let store = collector.map_or(&self.groups, |collector| &self.collectors[collector]);
-            store.add(stream, entries, &heaps.0)
+            self.store_of(collector).add(stream, &entries, &heaps.0)
+        })
+    }
+
+    /// Leaves that to all the streams that [add](Self::add) next. The caller must be one of them, in this turn.
+    pub fn spill_together(&self, stream: &Stream, accumulation: Accumulation) -> Result<()> {
+        accumulation.take_apart(stream, |collector, entries, heaps| {
+            self.leaving
+                .push(self.store_of(collector), entries, &heaps.0);
+            Ok(())
         })
     }
 
     /// Adds a batch whose first row has the number `first_row`.
     pub fn add(&self, stream: &Stream, batch: &DeviceBatch, first_row: u64) -> Result<()> {
-        let mut most = stream.account().available() / self.row_bytes();
+        self.leaving.spill(stream)?;
+        // A turn that began before the groups overflowed has reserved next to nothing.
+        let account = stream.account();
+        account.secure(self.reservation(batch.rows(), account.room()));
+        let mut most = account.available() / self.row_bytes();
         let mut first = 0;
         while first < batch.rows() {
             let (slice, first_row) = (batch.slice(first, most.max(1)), first_row + first as u64);

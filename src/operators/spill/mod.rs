@@ -2,11 +2,13 @@
 //! memory pool refuses them.
 
 mod disk;
+mod leaving;
 mod middle;
 mod part;
 mod queue;
 mod rows;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::common::Result;
@@ -23,6 +25,7 @@ use crate::device::{Buffer, Stream};
 use crate::pipeline::{Attempt, Query, attempt};
 use crate::primitives::{GroupCode, SPLIT_PARTS, split};
 
+pub(super) use leaving::Leaving;
 pub(super) use part::Part;
 pub(super) use queue::Queue;
 pub(super) use rows::{Chunk, RowStore, Slice};
@@ -119,12 +122,21 @@ impl Store {
     /// Takes a copy of `entries`, whose text lies in `heaps`. It makes do with little device memory.
     /// After an error, it has some of them.
     pub fn add(&self, stream: &Stream, entries: &Entries, heaps: &[Arc<Buffer>]) -> Result<()> {
+        self.add_range(stream, (&entries.buffer, 0..entries.count), heaps)
+    }
+
+    fn add_range(
+        &self,
+        stream: &Stream,
+        (entries, Range { start, end }): (&Buffer, Range<usize>),
+        heaps: &[Arc<Buffer>],
+    ) -> Result<()> {
         let Shape { layout, group, .. } = &*self.shape;
         let bytes = PIECE_BYTES.min(stream.account().available());
-        let (mut first, mut most) = (0, bytes / (8 * layout.words));
-        while first < entries.count {
-            let count = most.clamp(1, entries.count - first);
-            let piece = (&entries.buffer, first..first + count);
+        let (mut first, mut most) = (start, bytes / (8 * layout.words));
+        while first < end {
+            let count = most.clamp(1, end - first);
+            let piece = (entries, first..first + count);
             let fetch = || {
                 let (ordered, sizes) = split(stream, (group, layout.words), piece, self.level)?;
                 let packing =
