@@ -14,6 +14,8 @@ trials![
     windows_take_whole_partitions,
     rows_leave_packed,
     groups_leave_packed,
+    a_table_of_many_pieces_leaves_whole,
+    the_text_of_a_joins_table_is_not_copied_again,
 ];
 
 /// Each width, with ranges of few bits and of all, and with nulls.
@@ -252,6 +254,51 @@ async fn groups_leave_packed() -> Result {
     assert!(
         (1..200000 * 16).contains(&run.metric("spilled_to_host_bytes")),
         "{run}"
+    );
+    Ok(())
+}
+
+/// Its streams share the pieces.
+async fn a_table_of_many_pieces_leaves_whole() -> Result {
+    let session = Session::new("strict")?;
+    session.set_partitions(4)?;
+    session.set("cuda.memory_limit", "48M")?;
+    let sums = Vec::from_iter((0..12).map(|more| format!("sum(value + {more}) AS s{more}")));
+    let sql = format!(
+        "SELECT count(*), min(k), max(k), sum(length(k) * s0), sum(s11), sum(n) FROM \
+         (SELECT 'a key that is not inline ' || (value % 170000) AS k, count(DISTINCT value % 3) AS n, {} \
+         FROM range(200000) GROUP BY k)",
+        sums.join(", ")
+    );
+    let run = session.same_by(Route::Streamed, &sql).await?;
+    assert!(run.metric("spilled_to_host_bytes") > 8 << 20, "{run}");
+    drop(run);
+    session.ensure_memory_returns().await
+}
+
+/// Each morsel brings all the table's text, of which the groups use a little, or each string many times.
+async fn the_text_of_a_joins_table_is_not_copied_again() -> Result {
+    let session = Session::with(&[
+        "CREATE TABLE d AS SELECT value AS k, repeat('text ', 200) || value AS s FROM range(1500)",
+        "CREATE TABLE f AS SELECT value AS id, value % 20 AS k FROM range(600000)",
+    ])
+    .await?;
+    session.set("cuda.memory_limit", "16M")?;
+    let mut passes = Vec::new();
+    for keys in ["length(s)", "s", "s, id % 15000"] {
+        let sql = format!(
+            "SELECT count(*), max(n) FROM (SELECT count(*) AS n FROM d JOIN f USING (k) GROUP BY {keys})"
+        );
+        let run = session.same_by(Route::Streamed, &sql).await?;
+        assert_eq!(run.metric("spilled_to_host_bytes"), 0, "{run}");
+        passes.push(run.metric("strategy_global_table") + run.metric("strategy_shared_table"));
+    }
+    // A copy merges the groups into a new table.
+    assert!(
+        passes
+            .iter()
+            .all(|own| (20..passes[0] * 5 / 4).contains(own)),
+        "{passes:?}"
     );
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use datafusion::common::Result;
 
 use super::text::{Strings, Views, heap_bytes};
-use crate::device::{Buffer, Stream, Uploader};
+use crate::device::{self, Buffer, Stream, Uploader};
 
 /// The words of an entry, and where views lie in it.
 #[derive(Clone, Debug)]
@@ -38,6 +38,35 @@ impl EntryLayout {
         heap_bytes(entry[word].into())
     }
 
+    /// The long strings of each view in the `count` entries of `buffer`, whose text lies in `heaps`.
+    fn measure<'a>(
+        &'a self,
+        stream: &'a Stream,
+        (buffer, count): (&'a Buffer, usize),
+        heaps: &'a [Arc<Buffer>],
+    ) -> impl Iterator<Item = device::Result<Views<'a>>> {
+        let words = self.text_words.iter().filter(|_| !heaps.is_empty());
+        words.map(move |word| {
+            heaps
+                .iter()
+                .try_for_each(|heap| heap.read_on(stream).map(drop))?;
+            let address = buffer.read_on(stream)? + 8 * *word as u64;
+            // SAFETY: the entries and the heaps were given out for this stream, and are borrowed.
+            unsafe { Views::measure(stream, (address, self.words), count, Strings::Long) }
+        })
+    }
+
+    /// The bytes that those would take if each entry had a copy of its own.
+    pub fn copied_bytes(
+        &self,
+        stream: &Stream,
+        entries: (&Buffer, usize),
+        heaps: &[Arc<Buffer>],
+    ) -> Result<usize> {
+        let all = self.measure(stream, entries, heaps);
+        all.map(|views| Ok(views?.heap_bytes)).sum()
+    }
+
     /// Downloads the `count` entries of `buffer`, whose text lies in `heaps`. It gives up if there
     /// are several, and one of their views has over `most_text` bytes in all.
     pub fn fetch(
@@ -48,14 +77,8 @@ impl EntryLayout {
         most_text: usize,
     ) -> Result<Option<Fetched<'_>>> {
         let mut texts = Vec::new();
-        for word in self.text_words.iter().filter(|_| !heaps.is_empty()) {
-            heaps
-                .iter()
-                .try_for_each(|heap| heap.read_on(stream).map(drop))?;
-            let address = buffer.read_on(stream)? + 8 * *word as u64;
-            // SAFETY: the entries and the heaps were given out for this stream, and are borrowed.
-            let views =
-                unsafe { Views::measure(stream, (address, self.words), count, Strings::Long)? };
+        for views in self.measure(stream, (buffer, count), heaps) {
+            let views = views?;
             if views.heap_bytes > most_text && count > 1 {
                 return Ok(None);
             }

@@ -1,6 +1,6 @@
 //! A hash table of groups, with the text that its entries point to.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use datafusion::common::Result;
 
@@ -58,6 +58,8 @@ pub(super) struct GroupTable {
     heaps: Heaps,
     /// The bytes of the heaps when they last held nothing spare.
     live_bytes: usize,
+    /// The heaps that it dropped then, by address. One that comes again has another holder, such as a join's table.
+    dropped: Vec<Weak<Buffer>>,
     /// See [`Aggregator::add_whole`].
     pub takes_whole: bool,
 }
@@ -69,6 +71,7 @@ impl GroupTable {
             aggregator: Aggregator::new(&code.group),
             heaps: Heaps::default(),
             live_bytes: 0,
+            dropped: Vec::new(),
             takes_whole: false,
         }
     }
@@ -128,22 +131,38 @@ impl GroupTable {
     /// Keeps the heaps in proportion to the groups, if there is sure to be the memory for that. It
     /// is for uploaded input, whose text is never a dictionary's code.
     pub fn drop_spare_text(&mut self, stream: &Stream) -> Result<()> {
-        let views = self.code.text_words.len();
-        if views == 0 {
+        if self.code.text_words.is_empty() {
             self.heaps.0.clear();
         }
-        let (account, bytes) = (stream.account(), self.heaps.bytes());
+        let (account, bytes) = (stream.account(), self.freeable_bytes());
         let spare = SPARE_HEAP_BYTES.min(account.room() / SPARE_SHARE);
-        if bytes <= 2 * self.live_bytes + spare
-            || !account.secure(views * bytes + self.most_bytes(0) + SLACK)
-        {
+        let merging_bytes = self.most_bytes(0) + SLACK;
+        if bytes <= 2 * self.live_bytes + spare || !account.secure(merging_bytes) {
             return Ok(());
         }
         let (mut entries, mut heaps) =
             std::mem::replace(self, Self::new(&self.code)).finish(stream)?;
-        heaps.shrink_to(stream, &mut entries, &self.code)?;
+        // Many groups may share one string, and each would get a copy.
+        let all = (&entries.buffer, entries.count);
+        let copied = self.code.layout().copied_bytes(stream, all, &heaps.0)?;
+        if copied < bytes && account.secure(copied + merging_bytes) {
+            self.dropped = heaps.0.iter().map(Arc::downgrade).collect();
+            self.dropped.sort_by_key(Weak::as_ptr);
+            heaps.shrink_to(stream, &mut entries, &self.code)?;
+        }
         self.live_bytes = heaps.bytes();
         self.merge(stream, &entries, heaps.0)
+    }
+
+    /// The bytes of the heaps that have not outlasted being dropped.
+    fn freeable_bytes(&self) -> usize {
+        let is_new = |heap: &&Arc<Buffer>| {
+            let found = self
+                .dropped
+                .binary_search_by_key(&Arc::as_ptr(heap), Weak::as_ptr);
+            found.is_err()
+        };
+        self.heaps.0.iter().filter(is_new).map(|it| it.len()).sum()
     }
 
     pub fn finish(self, stream: &Stream) -> Result<(Entries, Heaps)> {
